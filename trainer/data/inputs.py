@@ -14,6 +14,7 @@ from typing import IO
 from trainer import console, hub
 from trainer.config.load import absolute
 from trainer.data.manifest import OUTPUT_FILES
+from trainer.data.walk import files_below
 from trainer.errors import InputError
 from trainer.storage import Folder, open_folder
 
@@ -63,8 +64,8 @@ def _on_disk(name: str, out: Path) -> list[Input]:
     files: list[Path] = []
     for path in matches:
         if path.is_dir():
-            broken = [str(link.relative_to(path)) for link in path.rglob("*") if not link.exists()]
-            files += [path / file for file in _visible([*open_folder(path).files(True), *broken], name)]
+            below = [str(file.relative_to(path)) for file in files_below(path)]
+            files += [path / file for file in _visible(below, name)]
         else:
             files.append(path)
     for path in files:

@@ -12,6 +12,7 @@ import numpy as np
 from trainer.data import arrow
 from trainer.data.manifest import PREFIX, TokenManifest
 from trainer.data.megatron import TokenFile
+from trainer.data.walk import files_below
 from trainer.data.writer import TokenWriter
 from trainer.errors import InputError
 
@@ -80,12 +81,13 @@ class Source:
 
 def _find_prefixes(path: Path) -> list[str]:
     if path.is_dir():
-        for folder in (path, *filter(Path.is_dir, path.rglob("*"))):
+        files = list(files_below(path))
+        for folder in {file.parent for file in files}:
             if TokenWriter.left_unfinished(folder) and not TokenManifest.read(folder):
                 raise InputError(f"{folder} is unfinished. Run its trainer prepare command again, or delete it.")
-        files = {file for suffix in (".bin", ".idx") for file in path.rglob(f"*{suffix}")}
         # macOS leaves a hidden ._ twin beside each file that it copies.
-        if prefixes := sorted({str(file.with_suffix("")) for file in files if not file.name.startswith(".")}):
+        halves = [file for file in files if file.suffix in (".bin", ".idx") and not file.name.startswith(".")]
+        if prefixes := sorted({str(file.with_suffix("")) for file in halves}):
             return prefixes
     elif Path(f"{path}.bin").exists() or Path(f"{path}.idx").exists():
         return [str(path)]

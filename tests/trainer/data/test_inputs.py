@@ -64,9 +64,18 @@ def test_only_the_outputs_own_files_are_left_out():
     assert len(find_inputs(["in/a.txt", "in/empty"], Path("in/empty"))) == 1
 
 
-def test_a_broken_link_in_a_folder_is_refused():
-    Path("in").mkdir()
+@pytest.mark.parametrize(
+    ("link", "target", "message"),
+    [
+        ("in/b.txt", "/not/mounted", "in/b.txt is a link"),
+        ("elsewhere/b.txt", "/not/mounted", "in/linked/b.txt is a link"),
+        ("elsewhere/up", "../in", "in/linked/up leads back"),
+    ],
+)
+def test_a_broken_or_circular_link_in_a_folder_is_refused(link, target, message):
+    Path("in").mkdir(), Path("elsewhere").mkdir()
     Path("in/a.txt").touch()
-    Path("in/b.txt").symlink_to("/not/mounted")
-    with pytest.raises(InputError, match="b.txt is a link"):
+    Path("in/linked").symlink_to("../elsewhere")
+    Path(link).symlink_to(target)
+    with pytest.raises(InputError, match=message):
         find_inputs(["in"], Path("out"))
