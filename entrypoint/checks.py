@@ -185,11 +185,7 @@ def _tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
         yield Finding("fail", f"data.tokenizer has {sizes}. Set model.overrides.vocab_size={tokenizer.vocab_size}.")
         return
     if not any(map(needs_staging, (*data.path, *data.val_path))):
-        for source in (samples.source for samples in Corpus(job.config, tokenizer.vocab_size).training):
-            if source.manifests and source.manifests[0].tokenizer_sha256 != tokenizer.sha256:
-                made_with = f"{source.name} was made with {source.manifests[0].tokenizer}"
-                yield Finding("fail", f"{made_with}, which differs from data.tokenizer. Unset that key.")
-                return
+        Corpus(job.config, tokenizer.vocab_size).require_made_with(tokenizer)
     yield Finding("ok", f"{data.tokenizer} fits the data and the model.")
 
 

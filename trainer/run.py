@@ -135,6 +135,9 @@ def _open_corpus(job: Job, hosts: HostGroup, link: RankLink) -> Corpus:
     corpus = Corpus(job.config, job.shape.vocab_size, staged)
     if any(identity != corpus.identity() for identity in hosts.gather(corpus.identity())):
         raise InputError(f"data.path ({', '.join(data.path)}) does not hold the same tokens on every node.")
+    # The entrypoint has already looked at data that needed no fetching.
+    if staged and job.config.model.init_from and (mismatch := corpus.tokenizer_mismatch(job.shape.bos_token_id)):
+        console.warn(mismatch)
     return corpus
 
 
@@ -154,7 +157,8 @@ def _tokenizer_files(job: Job, corpus: Corpus, start: Start, hosts: HostGroup) -
 
     def search() -> None:
         if config.data.tokenizer:
-            found.update(load_tokenizer(config.data.tokenizer).files())
+            corpus.require_made_with(tokenizer := load_tokenizer(config.data.tokenizer))
+            found.update(tokenizer.files())
             return
         folders = [open_folder(samples.source.folder) for samples in corpus.training]
         if start.checkpoint:

@@ -6,7 +6,7 @@ import math
 from entrypoint.trained import Trained
 from trainer import console
 from trainer.checkpoint.store import Checkpoint
-from trainer.data.corpus import Corpus, loss_fields
+from trainer.data.corpus import Corpus, loss_fields, mark_before_documents
 from trainer.data.staging import stage_all
 from trainer.data.tokenizer import stored_tokenizer
 from trainer.errors import InputError, Status
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> int:
 def _warn_of_misleading_data(trained: Trained, corpus: Corpus) -> None:
     with contextlib.suppress(InputError):  # The loss does not need a tokenizer that can be read.
         tokenizer = stored_tokenizer(trained.folder)
-        if tokenizer and (mismatch := corpus.tokenizer_mismatch(tokenizer.begin_id)):
+        if tokenizer and (mismatch := corpus.tokenizer_mismatch(mark_before_documents(tokenizer))):
             console.warn(mismatch)
     if isinstance(trained.origin, Checkpoint):
         then, now = trained.origin.manifest.data, corpus.identity()

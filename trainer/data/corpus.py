@@ -12,8 +12,10 @@ import numpy as np
 
 from trainer.config.schema import Config
 from trainer.data import arrow
+from trainer.data.manifest import TokenManifest
 from trainer.data.order import SampleOrder
 from trainer.data.source import Source
+from trainer.data.tokenizer import Tokenizer
 from trainer.errors import InputError
 
 
@@ -104,18 +106,30 @@ class Corpus:
         """Ids can fit a trained model's vocabulary and still be another tokenizer's."""
         for source in (samples.source for samples in self.training + self.held_out):
             for made in source.manifests:
-                if first_mark not in (None, made.first_mark):
+                if first_mark not in (None, found := mark_before_documents(made)):
                     return (
                         f"{source.name} was made with {made.tokenizer}, whose documents begin with id "
-                        f"{made.first_mark}, but the model's begin with {first_mark}. Use the model's own tokenizer."
+                        f"{found}, but the model's begin with {first_mark}. Use the model's own tokenizer."
                     )
         return None
+
+    def require_made_with(self, tokenizer: Tokenizer) -> None:
+        """Or the export would carry a tokenizer that the model has never seen."""
+        for source in (samples.source for samples in self.training):
+            if source.manifests and source.manifests[0].tokenizer_sha256 != tokenizer.sha256:
+                made_with = f"{source.name} was made with {source.manifests[0].tokenizer}"
+                raise InputError(f"{made_with}, which differs from data.tokenizer. Unset that key.")
 
     def _check_one_tokenizer(self) -> None:
         sources = [samples.source for samples in self.training + self.held_out]
         by_tokenizer = {made.tokenizer_sha256: source.name for source in sources for made in source.manifests}
         if len(by_tokenizer) > 1:
             raise InputError(f"{' and '.join(by_tokenizer.values())} were prepared with different tokenizers.")
+
+
+def mark_before_documents(tokenizer: Tokenizer | TokenManifest) -> int:
+    """The id that tells the usual tokenizers apart."""
+    return tokenizer.end_id if tokenizer.begin_id is None else tokenizer.begin_id
 
 
 def limit_samples(sources: list[Samples], limit: int | None) -> list[Samples]:

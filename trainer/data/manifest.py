@@ -29,11 +29,6 @@ class TokenManifest:
     end_id: int
     request: str  # A digest of the inputs and options, which tells a repeated command from a different one.
 
-    @property
-    def first_mark(self) -> int:
-        """The id that stands before a document. It tells the usual tokenizers apart."""
-        return self.end_id if self.begin_id is None else self.begin_id
-
     def write(self, folder: Path) -> None:
         content = {"format": _FORMAT, "format_version": _VERSION, **asdict(self)}
         LocalFolder(str(folder)).write(MANIFEST, json.dumps(content, indent=2).encode() + b"\n")

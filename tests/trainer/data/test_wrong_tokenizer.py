@@ -1,0 +1,51 @@
+"""Ids that fit the model's vocabulary, and are another tokenizer's. test_doctor.py has this for data on a disk."""
+
+import json
+from pathlib import Path
+
+import pytest
+import tokenizers
+
+from entrypoint.cli import main
+from trainer.errors import InputError
+
+SHAPE = ["model.overrides.vocab_size=258", "model.overrides.bos_token_id=0", "train.max_steps=1", "data.val_path="]
+
+
+@pytest.fixture(autouse=True)
+def _two_tokenizers():
+    """`words.json` has no begin token, and ends a document with id 0. The bytes tokenizer begins one with 256."""
+    Path("text.txt").write_text("a b " * 200)
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<|endoftext|>": 0, "a": 1, "b": 2}, "a"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    words.save("words.json")
+    assert main(["prepare", "text.txt", "--tokenizer=words.json", "--out=by-words"]) == 0
+    assert main(["prepare", "text.txt", "--tokenizer=bytes", "--out=by-bytes"]) == 0
+
+
+@pytest.fixture
+def bytes_in_s3(s3):
+    for path in Path("by-bytes").iterdir():
+        s3.put(f"tokens/{path.name}", path.read_bytes())
+    return f"data.path={s3.url}/tokens"
+
+
+def test_eval_warns_although_the_models_tokenizer_has_no_begin_token(train, capsys):
+    train(*SHAPE, "data.path=by-words")
+    assert main(["eval", "run", "data.val_path=by-words"]) == 0
+    assert "own tokenizer" not in capsys.readouterr().err
+    assert main(["eval", "run", "data.val_path=by-bytes"]) == 0
+    assert "id 256, but the model's begin with 0" in capsys.readouterr().err
+
+
+def test_fetched_data_must_agree_with_the_named_tokenizer(train, bytes_in_s3):
+    with pytest.raises(InputError, match="made with bytes, which differs from data.tokenizer"):
+        train(*SHAPE, bytes_in_s3, "data.tokenizer=words.json")
+
+
+def test_fetched_data_is_compared_with_the_first_weights(train, bytes_in_s3, capsys):
+    train(*SHAPE, "data.path=by-words", "run.dir=first")
+    assert main(["export", "first", "--out=weights"]) == 0
+    assert json.loads(Path("weights/config.json").read_text())["bos_token_id"] == 0
+    train(*SHAPE, bytes_in_s3, "model.init_from=weights")
+    assert "id 256, but the model's begin with 0" in capsys.readouterr().err
