@@ -65,7 +65,7 @@ class Peers:
 
 
 @contextlib.contextmanager
-def failing_together(config: Config, platform: Platform, stop: StopRequest, patient: bool = False) -> Iterator[None]:
+def failing_together(config: Config, platform: Platform, stop: StopRequest) -> Iterator[None]:
     """Tells the other nodes of an error that only this one may have met, so that they do not wait for it."""
     try:
         yield
@@ -73,7 +73,7 @@ def failing_together(config: Config, platform: Platform, stop: StopRequest, pati
         if platform.local_rank is None:
             with contextlib.suppress(TrainerError):
                 peers = Peers(platform.nodes or config.parallel.nodes or 1, platform, stop)
-                peers.leave(Outcome(error.status, str(error)), _FAREWELL_S if patient else _QUICK_FAREWELL_S)
+                peers.leave(Outcome(error.status, str(error)), _QUICK_FAREWELL_S)
         raise
 
 

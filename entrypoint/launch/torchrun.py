@@ -14,11 +14,11 @@ from typing import NoReturn
 from entrypoint.launch import precompile
 from entrypoint.launch.attempt import run_attempt
 from entrypoint.launch.environment import rank_environment
-from entrypoint.launch.peers import Peers, failing_together
+from entrypoint.launch.peers import Peers
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
 from trainer import console
-from trainer.control import NodeFolder
+from trainer.control import NodeFolder, Outcome
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
 from trainer.storage import LocalFolder
@@ -50,8 +50,11 @@ def supervise(
     restarts, last_cause, patience_s = 0, "", job.config.parallel.join_timeout_s
     while (network := peers.meet(job, patience_s)) is not None:
         if restarts:  # Only now has every node ended its ranks, so that a lock cannot be a live compiler's.
-            with failing_together(job.config, platform, stop, patient=True):
+            try:
                 precompile.refuse_leftover_locks(job)
+            except TrainerError as error:
+                peers.leave(Outcome(error.status, str(error)))
+                raise
         # Again, to hear how that check went. Always, since a replaced node knows of no restart.
         if peers.meet(job, job.config.parallel.join_timeout_s) is None:
             break

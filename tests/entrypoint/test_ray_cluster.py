@@ -1,7 +1,13 @@
+import contextlib
+
 import pytest
 
+from entrypoint.launch import ray_cluster, ray_driver
 from entrypoint.launch.ray_cluster import Allotment, allot, fit
+from entrypoint.launch.stopping import StopRequest
+from tests.support.in_process import job_for
 from trainer.config.schema import ParallelConfig
+from trainer.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
 
 HEAD = {"NodeID": "head", "Resources": {"node:__internal_head__": 1, "CPU": 8}}
@@ -36,3 +42,19 @@ def test_a_node_that_is_not_replaced_is_no_config_error(monkeypatch, has_fitted,
     with pytest.raises(TrainerError, match="needs 2 nodes") as caught:
         allot(ParallelConfig(nodes=2), patience_s=0, stop=False, has_fitted=has_fitted)
     assert caught.value.status == status
+
+
+@pytest.mark.parametrize(
+    ("status", "draining", "resumes"),
+    [(Status.FAILED, True, True), (Status.FAILED, False, False), (Status.BAD_INPUT, True, False)],
+)
+def test_the_driver_resumes_when_a_leaving_node_has_failed_the_others(monkeypatch, status, draining, resumes):
+    first = [(Outcome(Status.STOPPED), draining), (Outcome(status, "the cause"), False)]
+    attempts = [first, [(Outcome(Status.DONE), False)] * 2]
+    monkeypatch.setattr(ray_cluster, "connected", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(ray_cluster, "allot", lambda *_, **__: Allotment("cpu", 2, 1, None))
+    monkeypatch.setattr(ray_driver, "_fit", lambda *_: attempts.pop(0))
+    monkeypatch.setattr(ray_driver, "_DRAIN_S", 0)
+    monkeypatch.setattr(StopRequest, "listen", lambda _: None)
+    with StopRequest() as stop, contextlib.nullcontext() if resumes else pytest.raises(TrainerError, match="the cause"):
+        assert ray_driver.run(job_for("tiny", "run.max_restarts=0").config, stop) == Status.DONE

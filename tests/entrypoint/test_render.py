@@ -76,6 +76,21 @@ def test_docker_gets_every_device_and_the_users_text_as_it_is(render, tmp_path, 
     assert inside == outside.updated({"checkpoint.grace_s": 300})
 
 
+@pytest.mark.parametrize(
+    ("setting", "variables"),
+    [
+        ("checkpoint.dir=s3://bucket/run", {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"}),
+        ("log.mlflow_uri=https://mlflow.example", {"MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"}),
+        ("parallel.nodes=2", {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}),
+    ],
+)
+def test_docker_passes_on_a_variable_by_name_and_only_where_it_is_needed(render, setting, variables):
+    def passed_on(*settings):
+        return set(re.findall(r"--env (\S+)", render("docker", "--config=tiny", "run.dir=/run", *settings)))
+
+    assert variables <= passed_on(setting) - passed_on()
+
+
 @pytest.mark.parametrize(("status", "requeued"), [(75, True), (0, False), (2, False)])
 def test_the_sbatch_script_requeues_only_a_saved_run(render, status, requeued):
     srun, _ = fake_program("srun", f"sys.exit({status})"), fake_program("scontrol")

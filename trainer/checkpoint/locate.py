@@ -32,5 +32,6 @@ def find_store(folder: Folder) -> CheckpointStore:
             return store
     if ".metadata" not in folder.files() and (config := folder.read(CONFIG)):
         named = parse_yaml(config.decode(), f"{folder}/{CONFIG}")["checkpoint"]["dir"]
+        # By text, since the loader would fill someone else's config with this host's environment variables.
         return CheckpointStore(open_folder(named.replace(RUN_DIR, folder.url)))
     return store
