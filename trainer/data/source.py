@@ -81,7 +81,10 @@ class Source:
 
 def _find_prefixes(path: Path) -> list[str]:
     if path.is_dir():
-        files = list(files_below(path))
+        # Not from hidden folders: a file server's .snapshot would repeat every token.
+        files = [
+            file for file in files_below(path) if not any(name[0] == "." for name in file.relative_to(path).parts[:-1])
+        ]
         for folder in {file.parent for file in files}:
             if TokenWriter.left_unfinished(folder) and not TokenManifest.read(folder):
                 raise InputError(f"{folder} is unfinished. Run its trainer prepare command again, or delete it.")

@@ -141,8 +141,9 @@ def test_a_training_folder_that_includes_the_held_out_one_is_refused():
         corpus("data.path=d", "data.val_path=d/val")
 
 
-def test_a_folder_includes_linked_folders_but_not_a_disks_lost_and_found():
+def test_a_folder_includes_linked_folders_but_not_hidden_ones_or_a_disks_lost_and_found():
     write_tokens("d/a", [1, 2]), write_tokens("elsewhere/b", [3, 4]), write_tokens("d/lost+found/c", [5])
+    write_tokens("d/.snapshot/daily/a", [1, 2]), write_tokens("d/._a", [6])
     Path("d/linked").symlink_to("../elsewhere")
     data = source("d")
     assert data.read(0, data.length).tolist() == [1, 2, 3, 4]
