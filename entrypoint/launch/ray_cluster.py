@@ -20,6 +20,7 @@ from trainer.errors import InputError, TrainerError
 
 RESOURCES = {"neuron": "neuron_cores", "cuda": "GPU", "cpu": "CPU"}
 _HEAD = "node:__internal_head__"
+_LOCAL_STARTS = 3
 
 
 @dataclass(frozen=True)
@@ -57,8 +58,7 @@ def _start_local(home: Path, devices: Devices, ranks: int) -> None:
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     real_home, os.environ["HOME"] = str(Path.home()), str(home)
     try:
-        ray.init(
-            "local",
+        _init_local(
             resources={RESOURCES["neuron"]: devices.count or ranks} if devices.kind == "neuron" else None,
             object_store_memory=2**27,
             include_dashboard=False,
@@ -67,6 +67,22 @@ def _start_local(home: Path, devices: Devices, ranks: int) -> None:
         )
     finally:
         os.environ["HOME"] = real_home
+
+
+def _init_local(**options: Any) -> None:
+    """Ray gives its processes a fixed time to start, which a busy host or a cold disk can miss."""
+    for _ in range(_LOCAL_STARTS):
+        try:
+            ray.init("local", **options)
+            return
+        except Exception as error:  # Ray raises nothing more specific.
+            if "timed out during startup" not in str(error):
+                raise
+            console.warn("Ray's processes did not start in time.")
+    raise TrainerError(
+        f"Ray did not start in {_LOCAL_STARTS} tries. Is the host overloaded? "
+        "See raylet.out in ray/session_latest/logs, in the temporary folder. One host can also use mode=torchrun."
+    )
 
 
 def allot(parallel: ParallelConfig, patience_s: float, stop: StopRequest, has_fitted: bool) -> Allotment | None:

@@ -1,7 +1,9 @@
 import contextlib
+from unittest import mock
 
 import pytest
 
+from entrypoint.devices import Devices
 from entrypoint.launch import ray_cluster, ray_driver
 from entrypoint.launch.ray_cluster import Allotment, allot, fit
 from entrypoint.launch.stopping import StopRequest
@@ -58,3 +60,12 @@ def test_the_driver_resumes_when_a_leaving_node_has_failed_the_others(monkeypatc
     monkeypatch.setattr(StopRequest, "listen", lambda _: None)
     with StopRequest() as stop, contextlib.nullcontext() if resumes else pytest.raises(TrainerError, match="the cause"):
         assert ray_driver.run(job_for("tiny", "run.max_restarts=0").config, stop) == Status.DONE
+
+
+def test_a_local_cluster_that_starts_too_slowly_is_tried_again_and_then_explained(monkeypatch):
+    late = Exception("The current node timed out during startup. This could happen because ...")
+    monkeypatch.setattr("ray.init", init := mock.Mock(side_effect=[late, None, late, late, late]))
+    with ray_cluster.connected(Devices("cpu")):
+        assert init.call_count == 2
+    with pytest.raises(TrainerError, match="did not start in 3 tries.*raylet.out"):
+        ray_cluster.connected(Devices("cpu")).__enter__()
