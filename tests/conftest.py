@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -9,6 +10,7 @@ for name in [name for name in os.environ if name.startswith(("TRAINER_", "AWS_",
 os.environ.update(SWITCHES)
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and waiting threads would spin.
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  At Ray's own 15, the other tests would starve its workers.
+gc.set_threshold(100_000)  # By default, it goes over the millions of objects that torch imports again and again.
 
 
 @pytest.fixture(autouse=True)

@@ -1,5 +1,6 @@
 """Python imports this at start where tests.support.command has put it on the path. It plants faults in the ranks."""
 
+import gc
 import json
 import os
 import sys
@@ -7,6 +8,7 @@ from pathlib import Path
 
 if sys.orig_argv[4:5] == ["trainer.rank"]:
     sys.path.append(str(Path(__file__).parents[3]))  # Last, so that an installed trainer is the one under test.
+    gc.disable()  # As the rank does for these imports, which takes a third off them. It turns it on again.
     from tests.support import faults
 
     for name, arguments in json.loads(os.environ["TEST_FAULTS"]).items():
