@@ -14,7 +14,7 @@ from typing import IO
 from trainer import console, hub
 from trainer.config.load import absolute
 from trainer.data.manifest import OUTPUT_FILES
-from trainer.data.walk import files_below
+from trainer.data.walk import is_hidden, list_below, refuse_broken_link
 from trainer.errors import InputError
 from trainer.storage import Folder, open_folder
 
@@ -51,10 +51,10 @@ def find_inputs(names: Sequence[str], out: Path) -> list[Input]:
 
 
 def _visible(names: Sequence[str], place: str) -> list[str]:
-    """Leaves out such files as .DS_Store and Spark's _SUCCESS, and says so."""
-    hidden = {name for name in names if any(part[0] == "." or part == "_SUCCESS" for part in PurePosixPath(name).parts)}
+    """Says what it leaves out."""
+    hidden = set(filter(is_hidden, names))
     if hidden:
-        console.warn(f"Leaving out {len(hidden)} hidden files in {place}, such as {min(hidden)}.")
+        console.warn(f"Leaving out {len(hidden)} hidden files or folders in {place}, such as {min(hidden)}.")
     return sorted(set(names) - hidden)
 
 
@@ -64,13 +64,13 @@ def _on_disk(name: str, out: Path) -> list[Input]:
     files: list[Path] = []
     for path in matches:
         if path.is_dir():
-            below = [str(file.relative_to(path)) for file in files_below(path)]
+            listing = list_below(path)
+            below = [str(file.relative_to(path)) for file in listing.files + listing.hidden]
             files += [path / file for file in _visible(below, name)]
         else:
+            refuse_broken_link(path)
             files.append(path)
     for path in files:
-        if not path.exists():
-            raise InputError(f"{path} is a link to a file that does not exist. In a container, is its folder mounted?")
         if not path.is_file():
             raise InputError(f"{path} is not a regular file. A pipe could not be read again after a kill.")
     # A pattern with ** matches a folder and its files too, and the output may lie inside the input.

@@ -12,7 +12,7 @@ import numpy as np
 from trainer.data import arrow
 from trainer.data.manifest import PREFIX, TokenManifest
 from trainer.data.megatron import TokenFile
-from trainer.data.walk import files_below
+from trainer.data.walk import list_below
 from trainer.data.writer import TokenWriter
 from trainer.errors import InputError
 
@@ -81,15 +81,11 @@ class Source:
 
 def _find_prefixes(path: Path) -> list[str]:
     if path.is_dir():
-        # Not from hidden folders: a file server's .snapshot would repeat every token.
-        files = [
-            file for file in files_below(path) if not any(name[0] == "." for name in file.relative_to(path).parts[:-1])
-        ]
-        for folder in {file.parent for file in files}:
+        listing = list_below(path)
+        for folder in {file.parent for file in listing.hidden}:  # The writer's working files are hidden.
             if TokenWriter.left_unfinished(folder) and not TokenManifest.read(folder):
                 raise InputError(f"{folder} is unfinished. Run its trainer prepare command again, or delete it.")
-        # macOS leaves a hidden ._ twin beside each file that it copies.
-        halves = [file for file in files if file.suffix in (".bin", ".idx") and not file.name.startswith(".")]
+        halves = [file for file in listing.files if file.suffix in (".bin", ".idx")]
         if prefixes := sorted({str(file.with_suffix("")) for file in halves}):
             return prefixes
     elif Path(f"{path}.bin").exists() or Path(f"{path}.idx").exists():

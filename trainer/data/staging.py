@@ -11,6 +11,7 @@ from pathlib import Path
 from trainer import console
 from trainer.config.schema import Config
 from trainer.data.manifest import TokenManifest
+from trainer.data.walk import is_hidden
 from trainer.errors import InputError
 from trainer.storage import Folder, open_folder
 
@@ -37,7 +38,11 @@ def stage_all(config: Config, on_progress: Callable[[], None] = lambda: None) ->
 def find_in_s3(url: str) -> tuple[Folder, dict[str, int]]:
     """The files of a folder, or else the pair that has this prefix."""
     folder = open_folder(url)
-    if not (sizes := folder.files(recursive=True)) and url.count("/") > 2:
+    below = folder.files(recursive=True)
+    if outside := [name for name in below if ".." in Path(name).parts]:
+        raise InputError(f"{url} holds the key {outside[0]}, which leads outside the folder.")
+    sizes = {name: size for name, size in below.items() if not is_hidden(name)}
+    if not sizes and url.count("/") > 2:
         parent, _, prefix = url.rpartition("/")
         folder, prefix = open_folder(parent), prefix.removesuffix(".bin").removesuffix(".idx")
         beside = folder.files()
@@ -57,8 +62,6 @@ def _fetch(url: str, cache: Path, on_progress: Callable[[], None]) -> Path:
     if missing := [name for name in sizes if not (local / name).exists()]:
         console.say(f"Fetching {sum(sizes[name] for name in missing) / 1e9:.2f} GB from {url} to {local}.")
     for name in missing:
-        if ".." in Path(name).parts:
-            raise InputError(f"{url} holds the key {name}, which leads outside the folder.")
         _copy(remote, name, local / name, on_progress)
     return local
 

@@ -1,24 +1,50 @@
 """Lists a folder of users' data."""
 
 import os
-from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 
 from trainer.errors import InputError
 
 
-def files_below(top: Path) -> Iterator[Path]:
-    """Follows links to folders. A broken link counts as a file, so that its reader fails and no data goes missing."""
-    return _walk(top, ())
+@dataclass(frozen=True)
+class Listing:
+    files: list[Path] = field(default_factory=list)
+    hidden: list[Path] = field(default_factory=list)  # Files, and folders that were not entered.
 
 
-def _walk(folder: Path, above: tuple[Path, ...]) -> Iterator[Path]:
+def is_hidden(relative_name: str) -> bool:
+    """Such as a file server's .snapshot, which would repeat all the data, macOS's ._ twins and Spark's _SUCCESS."""
+    return any(part.startswith(".") or part == "_SUCCESS" for part in PurePosixPath(relative_name).parts)
+
+
+def list_below(top: Path) -> Listing:
+    """Follows links to folders, and refuses broken ones, so that no data goes missing."""
+    listing = Listing()
+    _walk(top, (), listing)
+    return listing
+
+
+def refuse_broken_link(path: Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{path} is a link to {path.readlink()}, which does not exist. Mount what it leads to, or remove the link."
+        )
+
+
+def _walk(folder: Path, above: tuple[Path, ...], listing: Listing) -> None:
     if (real := folder.resolve()) in above:
         raise InputError(f"{folder} leads back to {real}, which holds it. Remove that link.")
-    with os.scandir(folder) as listing:
-        entries = list(listing)
+    with os.scandir(folder) as scan:  # Unlike iterdir, it tells folders from files without a call for each.
+        entries = list(scan)
     for entry in entries:
+        path = Path(entry)
+        if is_hidden(entry.name):
+            listing.hidden.append(path)
+            continue
+        if entry.is_symlink():
+            refuse_broken_link(path)
         if not entry.is_dir():
-            yield Path(entry)
+            listing.files.append(path)
         elif entry.name != "lost+found":  # At the top of a mounted disk, and readable only by root.
-            yield from _walk(Path(entry), (*above, real))
+            _walk(path, (*above, real), listing)

@@ -79,3 +79,11 @@ def test_a_broken_or_circular_link_in_a_folder_is_refused(link, target, message)
     Path(link).symlink_to(target)
     with pytest.raises(InputError, match=message):
         find_inputs(["in"], Path("out"))
+
+
+def test_a_hidden_folder_is_reported_and_not_entered(capsys):
+    Path("in/.snapshot").mkdir(parents=True)
+    Path("in/.snapshot/circle").symlink_to("..")
+    Path("in/a.txt").touch()
+    assert [Path(item.name).name for item in find_inputs(["in"], Path("out"))] == ["a.txt"]
+    assert "such as .snapshot" in capsys.readouterr().err

@@ -9,6 +9,7 @@ from tests.support.in_process import job_for
 from tests.support.small import assert_same_curve, write_index, write_tokens
 from trainer.data.corpus import Corpus, Samples
 from trainer.data.source import Source
+from trainer.data.staging import find_in_s3
 from trainer.errors import InputError
 
 
@@ -147,3 +148,25 @@ def test_a_folder_includes_linked_folders_but_not_hidden_ones_or_a_disks_lost_an
     Path("d/linked").symlink_to("../elsewhere")
     data = source("d")
     assert data.read(0, data.length).tolist() == [1, 2, 3, 4]
+
+
+def test_a_hidden_folder_is_not_entered():
+    write_tokens("d/a", [1, 2])
+    Path("d/.snapshot").mkdir()
+    Path("d/.snapshot/circle").symlink_to("..")
+    Path("d/.#notes.txt").symlink_to("user@host.123")  # An editor's lock.
+    assert source("d").length == 2
+
+
+@pytest.mark.parametrize("target", ["/not/mounted", "more"])
+def test_a_broken_link_to_a_subfolder_is_refused(target):
+    write_tokens("d/a", [1, 2])
+    Path("d/more").symlink_to(target)
+    with pytest.raises(InputError, match=f"d/more is a link to {target}"):
+        source("d")
+
+
+def test_hidden_files_in_s3_are_not_fetched(s3):
+    for name in ("a.bin", "a.idx", "._a.bin", ".old/a.bin", ".old/a.idx"):
+        s3.put(f"data/{name}", b"tokens")
+    assert sorted(find_in_s3(f"{s3.url}/data")[1]) == ["a.bin", "a.idx"]
