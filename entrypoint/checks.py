@@ -184,8 +184,10 @@ def _tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
         sizes = f"{tokenizer.vocab_size:,} tokens, and the model only {job.shape.vocab_size:,}"
         yield Finding("fail", f"data.tokenizer has {sizes}. Set model.overrides.vocab_size={tokenizer.vocab_size}.")
         return
-    if not any(map(needs_staging, (*data.path, *data.val_path))):
-        Corpus(job.config, tokenizer.vocab_size).require_made_with(tokenizer)
+    if any(map(needs_staging, (*data.path, *data.val_path))):
+        yield Finding("ok", f"{data.tokenizer} fits the model. A run compares it with the data, once that is fetched.")
+        return
+    Corpus(job.config, tokenizer.vocab_size).require_made_with(tokenizer)
     yield Finding("ok", f"{data.tokenizer} fits the data and the model.")
 
 

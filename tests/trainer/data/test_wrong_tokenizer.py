@@ -49,3 +49,9 @@ def test_fetched_data_is_compared_with_the_first_weights(train, bytes_in_s3, cap
     assert json.loads(Path("weights/config.json").read_text())["bos_token_id"] == 0
     train(*SHAPE, bytes_in_s3, "model.init_from=weights")
     assert "id 256, but the model's begin with 0" in capsys.readouterr().err
+
+
+def test_doctor_does_not_vouch_for_data_that_it_has_not_fetched(bytes_in_s3, capsys):
+    main(["doctor", "--config=tiny", *SHAPE, bytes_in_s3, "data.tokenizer=words.json"])
+    report = capsys.readouterr().out
+    assert "words.json fits the model" in report and "fits the data" not in report
