@@ -189,7 +189,7 @@ def _find_field(fields: Iterable[str], text_key: str, place: str) -> str:
     alike = [field for field in fields if field == text_key]
     alike = alike or [field for field in fields if field.strip().lower() == text_key.lower()]
     if len(alike) != 1:
-        found = ", ".join(map(repr, fields))[:300]
+        found = ", ".join(map(repr, fields))[:300] or "none"
         raise InputError(f"{place}: needs one field {text_key!r}, and has {found}. Name the text's with --text-key.")
     return alike[0]
 

@@ -83,6 +83,7 @@ BAD = {
     "cut.jsonl": (LINES[:-9], "line 3: not valid JSON"),
     "cut.json": (json.dumps(RECORDS)[:-1], "no closing bracket"),
     "other.jsonl": (LINES + '{"body": "a"}\n', "line 4: needs one field 'text', and has 'body'.*--text-key"),
+    "fieldless.jsonl": (LINES + "{}\n", "line 4: needs one field 'text', and has none"),
     "number.jsonl": ('{"text": 3}', "line 1: the document is a int"),
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: .*surrogate"),
     "latin.txt": ("a\nb\ncafé".encode("cp1252"), "line 3: byte 0xe9 is not UTF-8"),
