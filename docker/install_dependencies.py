@@ -12,9 +12,13 @@ import tomllib
 from pathlib import Path
 
 PROTECTED = re.compile(r"torch|torch-xla|numpy|protobuf|nki|.*neuron.*")
-# The base's torchmetrics needs a setuptools that still has pkg_resources, and its numpy an older pyarrow.
-# Its TensorBoard cannot stand beside MLflow.
-ALWAYS_PINNED = {"setuptools", "pyarrow", "tensorboard"}
+# These move to our pins even where the base has them.
+ALWAYS_PINNED = {
+    "setuptools",  # The base's torchmetrics needs one that still has pkg_resources.
+    "pyarrow",  # From 26 it refuses numpy 1, which a base may have.
+    *("tensorboard", "tensorboard-data-server"),  # The base's cannot stand beside MLflow.
+    *("aiohttp", "yarl", "cachetools", "google-auth"),  # The base's are too old for Ray and MLflow.
+}
 EXTRAS = ["ray"]
 AWS_CLI = "awscli==1.46.3"
 CA_BUNDLE = Path("/run/secrets/ca-bundle")
@@ -30,6 +34,13 @@ def pip_install(python: str, *arguments: str) -> None:
     subprocess.run(
         [python, "-m", "pip", "install", "--no-cache-dir", "--find-links=/run/wheels", *arguments], check=True
     )
+
+
+def install_torch(index: str) -> None:
+    """Installs the pinned version from another index. The later steps then keep it, as they would a base's own."""
+    pins = Path("requirements/default.txt").read_text().splitlines()
+    pip_install(sys.executable, f"--index-url={index}", next(pin for pin in pins if pin.startswith("torch==")))
+    importlib.invalidate_caches()
 
 
 def install_packages() -> None:
@@ -74,16 +85,23 @@ def build_hostname_library() -> None:
 
 
 def install_aws_cli() -> None:
-    """In an environment of its own, because it pins botocore."""
-    if not shutil.which("aws"):
-        subprocess.run([sys.executable, "-m", "venv", "/opt/awscli"], check=True)
-        pip_install("/opt/awscli/bin/python", AWS_CLI)
-        Path("/usr/local/bin/aws").symlink_to("/opt/awscli/bin/aws")
+    """Installs it in an environment of its own, because it pins botocore.
+
+    It replaces the base's own: in SDK 2.28 that one fails at import, since a later step lowers botocore.
+    """
+    subprocess.run([sys.executable, "-m", "venv", "/opt/awscli"], check=True)
+    pip_install("/opt/awscli/bin/python", AWS_CLI)
+    for link in {Path("/usr/local/bin/aws"), Path(shutil.which("aws") or "/usr/local/bin/aws")}:
+        link.unlink(missing_ok=True)
+        link.symlink_to("/opt/awscli/bin/aws")
+    subprocess.run(["aws", "--version"], check=True)
 
 
 if __name__ == "__main__":
     if CA_BUNDLE.exists():
         os.environ["PIP_CERT"] = str(CA_BUNDLE)
+    if index := os.environ.get("TORCH_INDEX_URL"):
+        install_torch(index)
     install_packages()
     install_aws_cli()
     link_programs()

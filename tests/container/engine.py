@@ -12,7 +12,7 @@ import pytest
 from tests.support.command import ROOT, Started
 from tests.support.offline import SWITCHES
 
-BASE, IMAGE = "localhost/trainer-test-base:1", "localhost/trainer-test:latest"
+BASE, IMAGE = "localhost/trainer-test-base:2", "localhost/trainer-test:latest"
 # crun refuses hybrid cgroups, and podman's default limits exceed what a nested container may set.
 _PODMAN_SETTINGS = """\
 [containers]
@@ -42,7 +42,9 @@ class Engine:
         if self("image", "inspect", BASE).process.wait():
             archive = self.scratch / "base.tar"
             packages = "--include=python3,python3-pip,python3-venv,ca-certificates"
-            subprocess.run(["mmdebstrap", "--quiet", "--variant=apt", packages, "bookworm", archive], check=True)
+            broken_aws = '--customize-hook=cp "$1/bin/false" "$1/usr/local/bin/aws"'  # The Neuron base's fails too.
+            options = ["--quiet", "--variant=apt", packages, broken_aws]
+            subprocess.run(["mmdebstrap", *options, "bookworm", archive], check=True)
             path = "ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
             self("import", "--change", path, archive, BASE).expect(0)
         options = ["--network=host", f"--build-arg=BASE_IMAGE={BASE}"]

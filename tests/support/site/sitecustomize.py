@@ -7,7 +7,11 @@ import sys
 from pathlib import Path
 
 if sys.orig_argv[4:5] == ["trainer.rank"]:
-    sys.path.append(str(Path(__file__).parents[3]))  # Last, so that an installed trainer is the one under test.
+    # The checkout is on the path for this import alone, so that an installed trainer is the one under test.
+    sys.path.insert(0, str(Path(__file__).parents[3]))
+    import tests  # noqa: F401
+
+    del sys.path[0]
     gc.disable()  # As the rank does for these imports, which takes a third off them. It turns it on again.
     from tests.support import faults
 
