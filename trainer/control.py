@@ -122,7 +122,7 @@ class NodeFolder:
 
 
 class RankLink:
-    """A rank's end. A signal only sets a flag: the ranks act on it together, between steps."""
+    """A rank's end. A signal only sets a flag: the ranks act on it together, between micro-batches."""
 
     def __init__(self, folder: NodeFolder, rank: int) -> None:
         self.folder = folder

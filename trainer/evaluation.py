@@ -10,7 +10,10 @@ from trainer.module import Pretraining
 
 
 def evaluate(module: Pretraining, sources: Sequence[Samples], stopping: Callable[[], bool]) -> dict[str, Any]:
-    """All ranks call it. Returns the fields for the step's metrics, or none where a stop has cut it short."""
+    """All ranks call it. Returns the fields for the step's metrics, or none where a stop has cut it short.
+
+    `stopping` is asked before each micro-batch. Once it is true it must stay so.
+    """
     backend = module.backend
     share = backend.job.config.train.micro_batch_size, backend.dp_rank, backend.job.layout.dp
     sums = []
@@ -19,7 +22,7 @@ def evaluate(module: Pretraining, sources: Sequence[Samples], stopping: Callable
         sums.append(
             module.held_out_loss(itertools.takewhile(lambda _: not stopping(), held_out_batches(samples, *share)))
         )
-    return {} if stopping() else loss_fields(sources, sums)
+    return {} if backend.hosts.sum([stopping()])[0] else loss_fields(sources, sums)
 
 
 def check_ids(sources: Sequence[Samples], rank: int, ranks: int) -> None:

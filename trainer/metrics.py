@@ -44,14 +44,23 @@ class Metrics:
         ready = self._unread[: len(self._unread) - (0 if settle or evaluate else self.backend.reads_lag)]
         if not (settle or evaluate or any(self._is_logged(step.update.step) for step in ready)):
             ready = []
-        if ready:
-            for step, report in zip(ready, self.backend.read([step.update.report for step in ready]), strict=True):
-                step.report = report
-            del self._unread[: len(ready)]
+        self._read(ready)
         now = time.perf_counter()
         newest.seconds, self._clock = now - self._clock, now
         for step in ready:
             self._account(step, evaluate() if evaluate and step is newest else {})
+
+    def settle(self) -> None:
+        """Accounts for the steps that are still unread, before a save that follows no update."""
+        self._read(ready := list(self._unread))
+        for step in ready:
+            self._account(step, {})
+
+    def _read(self, oldest: list[_Step]) -> None:
+        if oldest:
+            for step, report in zip(oldest, self.backend.read([step.update.report for step in oldest]), strict=True):
+                step.report = report
+            del self._unread[: len(oldest)]
 
     def _is_logged(self, step: int) -> bool:
         return step % self.job.config.log.every_steps == 0 or step == self.job.config.train.max_steps

@@ -23,6 +23,17 @@ class Update:
     report: torch.Tensor  # [loss, gradient norm], still on the device.
 
 
+class StepGates:
+    """The points at which a step can be given up. These ones are always open."""
+
+    def may_begin_micro_batch(self) -> bool:
+        return True
+
+    def may_update(self, whole: bool) -> bool:
+        """All ranks call it once a step. `whole` says whether this one ran all of its micro-batches."""
+        return whole
+
+
 class Pretraining(pl.LightningModule):
     def __init__(self, backend: Backend, steps_done: int, on_micro_batch: Callable[[], None]) -> None:
         super().__init__()
@@ -31,20 +42,26 @@ class Pretraining(pl.LightningModule):
         self.model = backend.model_part
         self.steps_done = steps_done
         self.on_micro_batch = on_micro_batch
+        self.gates = StepGates()
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return self.backend.optimizer
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Update]:
+        """Returns no update where a stop has dropped the step. The weights and Adam's moments are then untouched."""
         job = self.backend.job
         step = self.steps_done + batch_idx + 1
         self.on_micro_batch()
         # Gradients are averaged over data-parallel ranks, so this gives each counted token of the step equal weight.
         scale = job.layout.world_size / self.backend.hosts.sum([batch.counted_tokens])[0]
-        loss = self.backend.new_total()
+        loss, whole = self.backend.new_total(), True
         for tokens, labels in batch.micro_batches():
+            if not (whole := self.gates.may_begin_micro_batch()):
+                break
             loss = loss + self._accumulate(tokens, labels, scale)
             self._end_micro_batch()
+        if not self.gates.may_update(whole):
+            return {}
         lr = learning_rate(job.config.optim, step, job.config.train.max_steps)
         return {"update": Update(step, lr, self.backend.update(loss, lr))}
 
@@ -63,6 +80,8 @@ class Pretraining(pl.LightningModule):
         return total / tp, round(count / tp)
 
     def fit(self, batches: Iterable[Batch], callback: pl.Callback) -> None:
+        if isinstance(callback, StepGates):
+            self.gates = callback
         trainer = pl.Trainer(
             strategy=self.backend,
             accelerator="cpu",  # The backend places everything itself.

@@ -83,7 +83,7 @@ class _Watch:
                 self.folder.request_stop()
                 passed_on = True
                 if not self.job.precompiling:
-                    console.say(f"{self.stop.reason}: saving after this step, then stopping.")
+                    console.say(f"{self.stop.reason}: saving the last whole step, then stopping.")
             launcher_ended = self.launcher.poll() is not None
             self._read_pulses()
             ended = {rank for rank in self.pulses if not self.folder.is_alive(rank)}

@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoModelForCausalLM
 
 from tests.container.engine import mounts, variables
-from tests.support.command import ROOT, fault_variables, held_at, reached, release, trainer, wait_until
+from tests.support.command import ROOT, STOPPING, fault_variables, held_at, reached, release, trainer, wait_until
 from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
 
@@ -47,13 +47,13 @@ def test_sagemaker_resumes_after_a_stop_and_leaves_a_model(engine, shared, small
         write_tree(host, {"checkpoint.dir": f'"{tmp_path}/fsx"'}, hosts, host, channels)
 
     def job():
-        common = [*shared, "--hostname=aws", *variables(fault_variables(held_at(3)))]
+        common = [*shared, "--hostname=aws", *variables(fault_variables(held_at(4)))]
         return [engine.run([*network[host], *common, f"--volume={tmp_path / host}:/opt/ml"], "train") for host in hosts]
 
     nodes = job()
-    nodes[0].wait_for(reached(3))
+    nodes[0].wait_for(reached(4))
     engine("kill", "--signal=TERM", nodes[1].container).expect(0)
-    nodes[1].wait_for("saving after this step")
+    nodes[1].wait_for(STOPPING)
     release()
     for node in nodes:
         node.expect(75)
@@ -71,7 +71,7 @@ def test_a_ray_job_outlives_a_drained_pod_a_killed_one_and_its_own_stop(
 ):
     network = engine.network("head", "a", "b", "c", "d")
     Path("ray_bootstrap_config.yaml").write_text("{}")  # In its home, this keeps the head from probing for a cloud.
-    environment = fault_variables(held_at(3, 6, 10) | {"slow_commit": {"seconds": 40, "steps": [3, 10]}}) | {
+    environment = fault_variables(held_at(4, 6, 11) | {"slow_commit": {"seconds": 40, "steps": [3, 10]}}) | {
         "HOME": tmp_path,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(16),
@@ -107,10 +107,10 @@ def test_a_ray_job_outlives_a_drained_pod_a_killed_one_and_its_own_stop(
     trainer(*prepare, "--out=here")
     assert all(path.read_bytes() == Path("by-ray", path.name).read_bytes() for path in Path("here").iterdir())
 
-    job = submit("first").wait_for(reached(3))
+    job = submit("first").wait_for(reached(4))
 
     pre_stop = engine("exec", drained, "trainer", "stop", "--drain")
-    job.wait_for("saving after this step")
+    job.wait_for(STOPPING)
     release()
     pre_stop.expect(0)
     assert saved_steps() == [3]
@@ -122,9 +122,9 @@ def test_a_ray_job_outlives_a_drained_pod_a_killed_one_and_its_own_stop(
     release()
     worker("d")
 
-    job.wait_for(reached(10), timeout=600)
+    job.wait_for(reached(11), timeout=600)
     stopping = ray_job("stop", "first")
-    job.wait_for("SIGTERM: saving after this step")
+    job.wait_for(f"SIGTERM: {STOPPING}")
     release()
     stopping.expect(0)
     wait_until(lambda: job.process.poll() is not None)

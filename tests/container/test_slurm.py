@@ -10,6 +10,7 @@ import pytest
 
 from tests.support.command import (
     BIN,
+    STOPPING,
     Started,
     fault_variables,
     free_port,
@@ -76,11 +77,11 @@ def test_the_script_runs_and_requeues_itself_after_the_early_signal(slurm, small
         trainer("render", "slurm", "--config", small_config, "run.dir=run", "parallel.nodes=2")
     )
     # The nodes' names do not resolve here.
-    job = slurm("sbatch", "--parsable", "job.sbatch", MASTER_ADDR="127.0.0.1", **fault_variables(held_at(3)))
+    job = slurm("sbatch", "--parsable", "job.sbatch", MASTER_ADDR="127.0.0.1", **fault_variables(held_at(4)))
     log = Path(f"slurm-{job}.out")
-    wait_until(reached(3))
+    wait_until(reached(4))
     slurm("scancel", "--signal=USR1", job)
-    wait_until(lambda: "saving after this step" in log.read_text())
+    wait_until(lambda: STOPPING in log.read_text())
     release()
     wait_until(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") == "PENDING")
     assert len(metrics()) == 3

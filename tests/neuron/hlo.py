@@ -32,6 +32,7 @@ def describe(hlo, world, tp_group, logits_size):
         types[match["name"]] = results
         operands = [array for name in re.findall(r"%([\w.-]+)", rest) for array in types.get(name, [])]
         found["float64"] += any(dtype == "f64" and sizes for dtype, sizes in results)
+        found["powers of arrays"] += kind == "power" and any(sizes for _, sizes in results)
         if kind == "dot":
             summed = re.search(r"lhs_contracting_dims=\{([\d,]*)\}", rest)[1].split(",")
             found["flops"] += 2 * math.prod(results[0][1]) * math.prod(operands[0][1][int(at)] for at in summed if at)
@@ -44,4 +45,7 @@ def describe(hlo, world, tp_group, logits_size):
                 found[f"{reach} bytes"] += round(_SENT[kind](size) * sum(_bytes(*array) for array in results))
         elif kind in _NEED_WHOLE_OPERANDS:
             found["fp32 logits"] += any(dtype == "f32" and math.prod(sizes) == logits_size for dtype, sizes in operands)
+    inputs, _, outputs = re.search(r"entry_computation_layout=(.*)", hlo)[1].partition("->")
+    for side, text in (("in", inputs), ("out", outputs)):
+        found[f"bf16 bytes {side}"] = sum(_bytes(*array) for array in _arrays(text) if array[0] == "bf16")
     return dict(+found)

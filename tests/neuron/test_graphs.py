@@ -2,7 +2,9 @@
 
 import pytest
 
+from entrypoint.devices import Devices
 from tests.neuron.simulation import needs_nxd, trace
+from tests.support.command import ROOT
 from tests.support.small import learnable_tokens, write_tokens
 
 pytestmark = needs_nxd
@@ -20,10 +22,17 @@ def test_the_8b_recipe_has_few_graphs_and_never_waits_for_the_host(rank, world):
     assert [phase for phase, _ in found["order"]].count("micro-batch") == 6
     assert [len(graphs_of(found, phase)) for phase in ("micro-batch", "update", "evaluation")] == [1, 1, 1]
     assert len(found["graphs"]) <= 6
+    assert [save["step"] for save in found["saved"]] == [3] and not graphs_of(found, "save", "between steps")
     assert found["fallbacks"] == found["other_device_work"] == []
     assert found["reads"] == ["between steps", "between steps", "evaluation"]
     assert not any("float64" in graph for graph in found["graphs"].values())
     assert found["planned_bytes"] == found["device_bytes"]
+    micro_batch, update = (found["graphs"][min(graphs_of(found, phase))] for phase in ("micro-batch", "update"))
+    assert found["planned_flops"] == pytest.approx(micro_batch["flops"], rel=0.01)
+    assert "bf16 bytes out" not in micro_batch  # Recompute's barrier would make the weights outputs.
+    assert "powers of arrays" not in update  # The gradient's norm does not depend on 0 ** 0.5.
+    # The update reads no old weight, so XLA cannot put a new one in its place.
+    assert "bf16 bytes in" not in update and update["bf16 bytes out"] == found["planned_weight_bytes"]
     # Here the device's tensors lie in host memory too. Even so, 32 ranks fit a trn1.32xlarge.
     assert 32 * found["peak_bytes_at_start"] < 512 * 2**30
     print({key: round(found[key] / 2**30, 2) for key in ("peak_bytes_at_start", "device_bytes")})
@@ -39,10 +48,26 @@ def test_the_other_recipes_trace_cleanly(recipe, chip, world):
     assert found["fallbacks"] == found["other_device_work"] == []
 
 
+@pytest.mark.parametrize(("chip", "cores", "tp"), [("trn1", 32, 8), ("trn2", 64, 16)])
+def test_the_acceptance_scripts_small_run_traces_in_awss_layout(monkeypatch, chip, cores, tp):
+    monkeypatch.syspath_prepend(ROOT / "scripts")
+    from acceptance.host import SmallRun
+
+    recipe, *settings = SmallRun.on(Devices("neuron", cores, chip)).on_device
+    assert f"parallel.tp={tp}" in settings
+    found = trace(
+        21, cores, recipe.removeprefix("--config="), *settings, "data.val_fraction=0", "mode=precompile", chip=chip
+    )
+    assert len(graphs_of(found, "micro-batch", "update")) == 2 and found["fallbacks"] == []
+
+
 def test_recompute_repeats_no_gather_and_tp_8_sends_far_less():
     def traced(recipe, *settings):
         shorter = ["train.max_steps=1", "train.global_batch_size=4", "model.overrides.num_hidden_layers=2"]
         found = trace(5, 32, recipe, *shorter, "data.val_path=", *settings)
+        assert found["planned_flops"] == pytest.approx(
+            max(g.get("flops", 0) for g in found["graphs"].values()), rel=0.05
+        )
         return next(found["graphs"][name] for name in graphs_of(found, "micro-batch"))
 
     kept = traced("llama3.1-8b-trn1", "train.recompute=none")
@@ -53,7 +78,7 @@ def test_recompute_repeats_no_gather_and_tp_8_sends_far_less():
     assert 8 * narrow["tp bytes"] < 0.3 * 32 * kept["tp bytes"]
 
 
-def test_precompile_reaches_every_graph_of_a_fresh_and_of_a_resumed_run(train):
+def test_precompile_reaches_every_graph_of_a_fresh_run_and_of_a_resumed_one_that_stops_inside_a_step(train):
     sizes = "hidden_size: 64, intermediate_size: 64, num_hidden_layers: 2, vocab_size: 99, head_dim: 2"
     data = write_tokens("tokens", learnable_tokens(2 * 8192 + 1, 0))
     shared = [
@@ -66,6 +91,9 @@ def test_precompile_reaches_every_graph_of_a_fresh_and_of_a_resumed_run(train):
     longer = ["train.max_steps=5", "eval.every_steps=2", "log.every_steps=3", "optim.lr=1", "optim.weight_decay=0"]
 
     precompiled = trace(5, 64, "llama3.1-8b-trn1", *shared, "mode=precompile")["graphs"].keys()
-    for origin in ("auto", "run/checkpoints/step-00000001"):
-        found = trace(5, 64, "llama3.1-8b-trn1", *shared, *longer, f"checkpoint.resume={origin}")
+    for origin, stop_at, saved in (("auto", "0", 5), ("run/checkpoints/step-00000001", "4", 3)):
+        settings = [*shared, *longer, f"checkpoint.resume={origin}"]
+        found = trace(5, 64, "llama3.1-8b-trn1", *settings, TEST_STOP_AT=stop_at)
         assert graphs_of(found, "evaluation") and found["graphs"].keys() <= precompiled
+        assert [(save["step"], save["updates"]) for save in found["saved"]] == [(saved, saved)]
+        assert found["saved"][0]["values"]

@@ -1,5 +1,6 @@
 """The neuron backend, on the real NxD and through the installed command, against the native one."""
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -7,7 +8,8 @@ import torch
 
 from tests.neuron.simulation import NEURON, needs_nxd, simulated
 from tests.support import faults
-from tests.support.small import assert_same_curve, learnable_tokens, metrics, stored_tensors, write_tokens
+from tests.support.command import STOPPING, reached, release
+from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, stored_tensors, write_tokens
 
 pytestmark = needs_nxd
 LAST = "checkpoints/step-00000012"
@@ -42,15 +44,46 @@ def test_every_layout_follows_the_native_backend(start, unbroken, chip, settings
     assert "Using plain attention" in output and "Gloo" not in output
 
 
-def test_tied_embeddings_and_a_nan_on_one_rank(start, train, monkeypatch):
+def test_tied_embeddings_and_a_nan_on_one_rank_where_xla_has_to_be_told_of_the_others(start, train, monkeypatch):
     tied = ["model.overrides.tie_word_embeddings=true", "train.micro_batch_size=8"]
     faults.nan_loss([3], patch=monkeypatch.setattr)
     train("run.dir=native", *tied)
     layout = ["parallel.procs_per_node=2", "parallel.tp=2"]
-    start(*NEURON, *tied, *layout, env=simulated(), faults={"nan_loss": {"steps": [3], "rank": 1}}).expect(0)
+    stock = simulated(TEST_STOCK_XLA="1")
+    start(*NEURON, *tied, *layout, env=stock, faults={"nan_loss": {"steps": [3], "rank": 1}}).expect(0)
     assert metrics()[2]["skipped"]
     assert_same_curve("run", "native")
     assert_same_state("run", "native")
+
+
+def test_four_ranks_in_bf16_follow_the_native_backend_through_a_nan_and_a_stop(start, train, monkeypatch):
+    """The NaN reaches the first value of every gradient, which is the one that XLA's collective token picks up."""
+    bf16 = ["train.precision=bf16", "train.max_steps=6", "train.global_batch_size=4", "train.micro_batch_size=1"]
+    faults.nan_activations([2], patch=monkeypatch.setattr)
+    train("run.dir=native", *bf16)
+    settings = [*NEURON, *bf16, "parallel.procs_per_node=4", "parallel.tp=2"]
+    nan = {"nan_activations": {"steps": [2], "rank": 3}}
+    start(*settings, env=simulated(), faults=nan | {"stop_inside": {"step": 4, "after": 1}}).expect(75)
+    assert saved_steps() == [3]
+    start(*settings, env=simulated()).expect(0)
+    assert [record["step"] for record in metrics() if record.get("skipped")] == [2]
+    assert_same_curve("run", "native", tolerance=0.05)
+
+
+def test_a_replica_that_is_far_behind_stops_where_it_is(start):
+    """ZeRO-1's replicas meet only in the update. Rank 0 waits for it, while rank 1 is in its second micro-batch."""
+    settings = [*NEURON, "parallel.procs_per_node=2", "train.global_batch_size=40", "train.micro_batch_size=1"]
+    held = {"record_micro_batches": {"folder": "."}, "wait_inside": {"step": 2, "after": 2, "folder": ".", "rank": 1}}
+    job = start(*settings, "model.overrides.num_hidden_layers=1", env=simulated(), faults=held)
+
+    def begun(rank):
+        return Path(f"micro-batches-{rank}").read_text().split().count("2")
+
+    job.wait_for(lambda: reached(2)() and begun(0) == 20).process.send_signal(signal.SIGTERM)
+    job.wait_for(STOPPING)
+    release()
+    job.expect(75)
+    assert (begun(1), saved_steps(), len(metrics())) == (2, [1], 1)
 
 
 def test_a_checkpoint_moves_between_backends_and_layouts(start, train):

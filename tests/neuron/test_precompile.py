@@ -1,11 +1,10 @@
 """Precompile mode, through the installed command and a stand-in for AWS's tool."""
 
 import json
-import sys
 from pathlib import Path
 
 from tests.neuron.simulation import NEURON, needs_nxd, simulated
-from tests.support.command import ROOT, Started, node_environments
+from tests.support.command import accept, node_environments
 from tests.support.small import assert_same_curve
 
 pytestmark = needs_nxd
@@ -35,20 +34,18 @@ def test_a_graph_that_fails_to_compile_fails_the_job(start):
     assert not Path("run").exists() and not Path("compile-cache/receipts").exists()
 
 
-def test_the_acceptance_script_passes():
+def test_the_acceptance_script_vouches_only_for_what_can_fail_without_a_device():
     smaller = "model.overrides={hidden_size: 32, intermediate_size: 32, num_hidden_layers: 1, vocab_size: 258}"
     heads = ["model.overrides.num_attention_heads=2", "model.overrides.num_key_value_heads=1"]
-    arguments = [
-        ROOT / "scripts/accept",
-        "--dir",
-        "accept",
-        "--recipe",
-        "small-trn1",
-        smaller,
-        *heads,
-        "parallel.tp=1",
-        "data.seq_len=64",
-        "optim.lr=1e-2",
-    ]
-    output = Started(arguments, env=simulated(XLA_FLAGS=""), program=[sys.executable]).expect(0)
-    assert output.count(" pass ") == 7 and "FAIL" not in output and "MFU" in output
+    settings = [smaller, *heads, "parallel.tp=1", "data.seq_len=64", "optim.lr=1e-2"]
+    assert accept("--recipe=small-trn1", *settings, status=0, env=simulated(XLA_FLAGS="")) == {
+        "flash kernel against the CPU": "n/a",
+        "precompile": "n/a",
+        "stop inside a step": "pass",
+        "resume": "pass",
+        "a NaN step, and good ones after it": "pass",
+        "no compile after precompile": "n/a",
+        "losses against the CPU": "pass",
+        "speed of small-trn1": "n/a",
+        "tracing of small-trn1": "n/a",
+    }

@@ -3,7 +3,10 @@
     RANK=5 WORLD_SIZE=64 python -m tests.neuron.trace RECIPE key=value ...
 
 The state is really allocated, and the graphs hold real collectives. Nothing is compiled or run: the step marker records
-the pending graph and drops it, through private calls of torch-xla 2.9.
+the pending graph and drops it, through private calls of torch-xla 2.9. A copy to the host records the graph that it
+would have had to run, so a save is traced up to the writing of its files.
+
+TEST_STOP_AT=STEP asks for a stop in that step's first micro-batch. TEST_HLO_DIR gets each graph as a protocol buffer.
 """
 
 import functools
@@ -12,44 +15,70 @@ import json
 import os
 import resource
 import sys
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
 import torch_xla
+import torch_xla.runtime as xr
 from torch_xla.debug import metrics
 
 from entrypoint import neuron
 from entrypoint.devices import Devices
+from entrypoint.planning.graph_size import flops_per_micro_batch
 from entrypoint.planning.memory import memory_per_rank
 from tests.neuron.hlo import describe
+from tests.neuron.hlo_proto import without_float64
 from tests.support import faults
 from tests.support.in_process import QuietLink, job_for
-from trainer import boundary, console, hosts, rehearsal, run
+from trainer import console, hosts, rehearsal, run
 from trainer.backends.neuron.backend import NeuronBackend
+from trainer.checkpoint.saver import Saver
 from trainer.model.weights import SeededWeights
 from trainer.module import Pretraining
+from trainer.stop_agreement import LockstepGroup
 
 XLA = torch_xla._XLAC
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-found = {"graphs": {}, "order": [], "reads": []}
+found = {"graphs": {}, "order": [], "reads": [], "saved": []}
 phase = "start"
 
 
-def record_graph(*_, **__):
-    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
-    by_id = {XLA._xla_get_tensor_id(tensor): tensor for tensor in tensors if tensor.device.type == "xla"}
-    live = [by_id[number] for number in sorted(by_id)]
-    if pending := [item for item, due in zip(live, XLA._check_tensor_need_materialization(live), strict=True) if due]:
+def record(tensors):
+    """The graph that would compute these tensors, unless they have their values."""
+    due = XLA._check_tensor_need_materialization(tensors)
+    if pending := [tensor for tensor, is_due in zip(tensors, due, strict=True) if is_due]:
         name = XLA._get_graph_hash(pending).hex()
         found["order"].append([phase, name])
         if name not in found["graphs"]:
             found["graphs"][name] = XLA._get_xla_tensors_hlo(pending)
+            if folder := os.environ.get("TEST_HLO_DIR"):
+                Path(folder, f"{name}.pb").write_bytes(without_float64(XLA._get_xla_tensors_hlo_proto(pending)))
+
+
+def record_live_tensors(*_, **__):
+    tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
+    by_id = {XLA._xla_get_tensor_id(tensor): tensor for tensor in tensors if tensor.device.type == "xla"}
+    record([by_id[number] for number in sorted(by_id)])
     XLA._clear_pending_irs(str(torch_xla.device()))
 
 
 def pretend_read(tensors):
+    record(tensors)
     found["reads"].append(phase)
     return [torch.ones(tensor.shape) for tensor in tensors]
+
+
+def pretend_copy(tensor, to_host=torch.Tensor.cpu):
+    if phase != "save":
+        return to_host(tensor)
+    record([tensor])
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def pretend_write(_saver, snapshot):
+    values = sum(tile.values.numel() for tile in snapshot.tiles)
+    found["saved"].append({"step": snapshot.progress.step, "updates": snapshot.progress.updates, "values": values})
 
 
 def in_phase(owner, method, name):
@@ -74,7 +103,9 @@ def act_alone():
     hosts.HostGroup.sum = lambda group, values: [value * WORLD for value in values]
     hosts.HostGroup.broadcast = lambda group, value, source=0: value
     hosts.HostGroup.gather = lambda group, value: [value] * WORLD
-    boundary.StepBoundary.save = NeuronBackend.snapshot = lambda _: None
+    NeuronBackend.lockstep = LockstepGroup(0, 1)
+    xr.global_ordinal = lambda: RANK
+    xr.world_size = xr.global_device_count = lambda: WORLD
 
 
 def note_start(*_):
@@ -86,21 +117,26 @@ def main():
     gc.freeze()
     console.set_muted(True)
     cores, chip, lnc = neuron.cores_of(os.environ["TEST_CHIP"], 16, {})
+    cores = min(cores, WORLD)
     job = job_for(*sys.argv[1:], f"parallel.nodes={WORLD // cores}", devices=Devices("neuron", cores, chip, lnc))
     os.environ |= {"LOCAL_RANK": str(RANK % cores), "LOCAL_WORLD_SIZE": str(cores)}
-    XLA._xla_step_marker, XLA._xla_get_cpu_tensors = record_graph, pretend_read
+    XLA._xla_step_marker, XLA._xla_get_cpu_tensors = record_live_tensors, pretend_read
+    torch.Tensor.cpu, Saver._write = pretend_copy, pretend_write
     act_alone()
     in_phase(Pretraining, "training_step", "micro-batch")
     in_phase(NeuronBackend, "update", "update")
     in_phase(Pretraining, "held_out_loss", "evaluation")
+    in_phase(NeuronBackend, "snapshot", "save")
     in_phase(Pretraining, "fit", "between steps")
     faults.before(Pretraining, "fit", note_start)
 
     if os.environ.get("TEST_SKIP_WEIGHTS"):  # No graph depends on their values.
         SeededWeights.fill = lambda *_: None
 
+    link, stop_at = QuietLink(), int(os.environ.get("TEST_STOP_AT", 0))
+    faults.before_micro_batch(lambda step, _: setattr(link, "stop_requested", step == stop_at))
     backend = NeuronBackend(job)
-    (rehearsal.rehearse if job.precompiling else run.train)(backend, QuietLink())
+    (rehearsal.rehearse if job.precompiling else run.train)(backend, link)
     tp_group = next(group for group in backend.tp_groups if RANK in group)
     logits = job.config.train.micro_batch_size * job.config.data.seq_len * backend.partition.vocab_rows
     found["graphs"] = {name: describe(hlo, WORLD, tp_group, logits) for name, hlo in found["graphs"].items()}
@@ -109,6 +145,8 @@ def main():
     found["device_bytes"] = sum(tensor.numel() * tensor.element_size() for tensor in state)
     planned = memory_per_rank(job)
     found["planned_bytes"] = planned.weights + planned.gradients + planned.optimizer
+    found["planned_weight_bytes"] = planned.weights
+    found["planned_flops"] = flops_per_micro_batch(job)
     found["fallbacks"] = [name for name in metrics.counter_names() if name.startswith("aten::")]
     found["other_device_work"] = [
         name for name in ("TransferFromDeviceTime", "ExecuteTime") if metrics.metric_data(name)

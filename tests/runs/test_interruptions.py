@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.command import (
     ROOT,
+    STOPPING,
     TRAINER,
     Started,
     fault_variables,
@@ -30,10 +31,10 @@ TWO_RANKS = "parallel.procs_per_node=2"
 
 
 def test_a_signal_to_the_entrypoint_saves_although_that_outlasts_torchruns_thirty_seconds(start, train, unbroken):
-    job = start(TWO_RANKS, faults=held_at(3) | {"slow_commit": {"seconds": 33}}).wait_for(reached(3))
+    job = start(TWO_RANKS, faults=held_at(4) | {"slow_commit": {"seconds": 33}}).wait_for(reached(4))
     for process in [job.process, *job.descendants()]:  # As a platform does that signals every process.
         process.send_signal(signal.SIGTERM)
-    job.wait_for("saving after this step")
+    job.wait_for(STOPPING)
     release()
     job.expect(75)
     assert saved_steps() == [3] and job.descendants() == []
@@ -42,8 +43,8 @@ def test_a_signal_to_the_entrypoint_saves_although_that_outlasts_torchruns_thirt
 
 
 def test_a_signal_to_one_rank_on_one_node_stops_all_nodes_at_one_step(start, train, unbroken):
-    nodes = [start(env=node, faults=held_at(3, rank=1)) for node in node_environments(2)]
-    nodes[1].wait_for(reached(3)).ranks()[1].send_signal(signal.SIGUSR1)
+    nodes = [start(env=node, faults=held_at(4, rank=1)) for node in node_environments(2)]
+    nodes[1].wait_for(reached(4)).ranks()[1].send_signal(signal.SIGUSR1)
     release()
     for node in nodes:
         node.expect(75)
@@ -67,9 +68,9 @@ def test_a_signal_to_one_node_before_training_stops_those_that_wait(start, signa
 def test_a_terminal_that_closes_stops_the_run_in_good_order(small_config):
     ours, terminal = pty.openpty()
     command = [TRAINER, "--config", small_config, "run.dir=run"]
-    with subprocess.Popen(command, env=os.environ | fault_variables(held_at(3)), stdout=terminal) as job:
+    with subprocess.Popen(command, env=os.environ | fault_variables(held_at(4)), stdout=terminal) as job:
         os.close(terminal)
-        while not reached(3)() and job.poll() is None:
+        while not reached(4)() and job.poll() is None:
             if select.select([ours], [], [], 0.1)[0]:
                 os.read(ours, 2**16)
         os.close(ours)
@@ -113,9 +114,9 @@ def test_a_crash_is_shown_once_and_retried_only_so_often(start):
 
 def test_trainer_stop_waits_for_the_save(start, tmp_path):
     apart = {"TMPDIR": str(tmp_path)}  # So that it finds no other test's trainer.
-    job = start(env=apart, faults=held_at(2)).wait_for(reached(2))
+    job = start(env=apart, faults=held_at(3)).wait_for(reached(3))
     stopping = Started(["stop"], env=apart)
-    job.wait_for("saving after this step")
+    job.wait_for(STOPPING)
     release()
     assert "Stopped 1 trainers" in stopping.expect(0) and saved_steps() == [2]
     job.expect(75)

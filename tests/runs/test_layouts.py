@@ -33,7 +33,8 @@ def assert_close_state(run, reference):
     ],
 )
 def test_every_layout_follows_one_process(start, unbroken, settings):
-    output = start(*settings.split()).expect(0)
+    output = start(*settings.split(), faults={"record_timeouts": {}}).expect(0)
+    assert json.loads(Path("timeouts-1").read_text()) == [7260, 7260]  # run.compile_timeout_s, and a minute.
     assert_same_curve("run", unbroken)
     assert_close_state("run", unbroken)
     assert [record["step"] for record in metrics() if "val_loss" in record] == [5, 10, 12]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
-from tests.support.command import Started, held_at, reached, release
+from tests.support.command import STOPPING, Started, held_at, reached, release
 from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
 
@@ -15,10 +15,10 @@ pytestmark = pytest.mark.slow
 
 def test_sagemaker_saves_on_a_stop_and_publishes_only_a_finished_model(small_config, unbroken):
     variables = write_tree("ml", {"optim.schedule": '"cosine"'}, channels=small_job(small_config))
-    job = Started(["train"], env=variables, faults=held_at(3))
+    job = Started(["train"], env=variables, faults=held_at(4))
     try:
-        job.wait_for(reached(3)).process.send_signal(signal.SIGTERM)
-        job.wait_for("saving after this step")
+        job.wait_for(reached(4)).process.send_signal(signal.SIGTERM)
+        job.wait_for(STOPPING)
         release()
         job.expect(75)
         assert job.descendants() == []

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import psutil
 ROOT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 TRAINER = str(BIN / "trainer")
+STOPPING = "saving the last whole step"  # The entrypoint says this once it has passed a stop on to its ranks.
 
 
 class Started:
@@ -76,6 +78,14 @@ def _runs(process):
 
 def trainer(*arguments, status=0, **options):
     return Started(arguments, **options).expect(status)
+
+
+def accept(*arguments, status, env=None):
+    """Runs scripts/accept, and returns each row's verdict, by its name."""
+    output = Started([ROOT / "scripts/accept", "--dir=accept", *arguments], env, program=[sys.executable]).expect(
+        status
+    )
+    return dict(re.findall(r"^(.+?) +(pass|FAIL|warn|n/a) ", output, re.MULTILINE))
 
 
 def held_at(*steps, rank=None):

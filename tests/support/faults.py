@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -49,16 +50,75 @@ def nan_loss(steps, rank=None, patch=setattr):
     patch(Pretraining, "_summed_loss", poisoned)
 
 
+def nan_activations(steps, rank=None, patch=setattr):
+    """Swaps the rotary table, which is an input of the graph, so that every value of every gradient is NaN."""
+    tables = {}
+
+    def swap(step, module, _batch):
+        sound = tables.setdefault("sound", module.model.cos)
+        poisoned = step in steps and _is_rank(rank)
+        module.model.cos = sound.cpu().clone().fill_(float("nan")).to(sound.device) if poisoned else sound
+
+    before_step(swap, patch)
+
+
+def before_micro_batch(action, patch=setattr):
+    """`action` gets the step, and how many of its micro-batches this rank has begun before this one."""
+    place = []
+    before_step(lambda step, *_: place.__setitem__(slice(None), [step, 0]), patch)
+
+    def call(*_):
+        action(*place)
+        place[1] += 1
+
+    before(Pretraining, "_accumulate", call, patch)
+
+
+def stop_inside(step, after, rank=None):
+    """The rank gets SIGTERM during the step's micro-batch number `after`, counted from 1."""
+
+    def signal_self(*place):
+        if place == (step, after - 1) and _is_rank(rank):
+            signal.raise_signal(signal.SIGTERM)
+
+    before_micro_batch(signal_self)
+
+
+def wait_inside(step, after, folder, rank=None):
+    """Holds the ranks in the step's micro-batch number `after`, between the files reached-STEP and go-STEP."""
+    before_micro_batch(lambda *place: place == (step, after - 1) and _is_rank(rank) and _hold(step, folder))
+
+
+def record_micro_batches(folder):
+    """Appends each micro-batch's step to a file of this rank."""
+
+    def record(step, _begun):
+        with Path(folder, f"micro-batches-{os.environ['RANK']}").open("a") as stream:
+            stream.write(f"{step}\n")
+
+    before_micro_batch(record)
+
+
 def wait_at(steps, folder, rank=None):
-    """Holds the rank inside each of these steps, between the files reached-STEP and go-STEP."""
+    """Holds the rank at the start of each of these steps, between the files reached-STEP and go-STEP."""
+    before_step(lambda step, *_: step in steps and _is_rank(rank) and _hold(step, folder))
 
-    def wait(step, *_):
-        if step in steps and _is_rank(rank):
-            Path(folder, f"reached-{step}").touch()
-            while not Path(folder, f"go-{step}").exists():
-                time.sleep(0.02)
 
-    before_step(wait)
+def _hold(step, folder):
+    Path(folder, f"reached-{step}").touch()
+    while not Path(folder, f"go-{step}").exists():
+        time.sleep(0.02)
+
+
+def record_timeouts():
+    """Writes the timeout, in seconds, of each group of the native backend's mesh."""
+
+    def record(_step, module, _batch):
+        groups = module.backend.mesh.get_all_groups()
+        seconds = [group._get_backend(module.backend.device).options._timeout.total_seconds() for group in groups]
+        Path(f"timeouts-{os.environ['RANK']}").write_text(json.dumps(seconds))
+
+    before_step(record)
 
 
 def slow_steps(seconds):

@@ -16,6 +16,7 @@ from trainer.hosts import HostGroup
 from trainer.job import Job
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
+from trainer.stop_agreement import LockstepGroup
 
 _STORED_TILE_VALUES = 2**24  # DCP reads a whole stored tile to get any part of it, so none is large.
 
@@ -77,6 +78,11 @@ class Backend(Strategy):
     def compilations(self) -> int:
         """How many graphs this process has compiled."""
 
+    @property
+    def lockstep(self) -> LockstepGroup:
+        """The ranks that share collectives with this one inside a micro-batch. Under FSDP, that is all of them."""
+        return LockstepGroup(0, self.job.layout.world_size)
+
     def end_micro_batch(self) -> None:
         """A lazy device runs what has been traced."""
 
@@ -127,12 +133,16 @@ class Backend(Strategy):
         `gradients` are in the order of `shards`. All three results stay on the device.
         """
         # Row by row, because one long fp32 sum loses digits, and a different number of them on each layout.
-        rows = torch.cat([torch.linalg.vector_norm(grad.unsqueeze(-1).flatten(1), dim=1) for grad in gradients])
-        squares = (rows * rows * self._row_shares).sum().reshape(1)
+        rows = self._squares_by_row([grad.unsqueeze(-1).flatten(1) for grad in gradients])
+        squares = (rows * self._row_shares).sum().reshape(1)
         totals = self.sum_over_ranks(torch.cat([loss / self.job.layout.world_size, squares]))
         norm = totals[1].sqrt()
         finite = totals.abs().sum() < torch.finfo(torch.float32).max
         return torch.stack([totals[0], norm]), ((norm + 1e-6) / clip_norm).clamp(min=1), finite
+
+    def _squares_by_row(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+        norms = torch.cat([torch.linalg.vector_norm(matrix, dim=1) for matrix in matrices])  # It copies no matrix.
+        return norms * norms
 
     @property
     def clip_norm(self) -> float:

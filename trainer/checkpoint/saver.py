@@ -14,6 +14,7 @@ from trainer.checkpoint.manifest import DamagedError, FileRecord, Manifest, reco
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import MOMENTS, WEIGHT, stored_name, write_tiles
 from trainer.errors import TrainerError
+from trainer.grace import grace_warning
 from trainer.hosts import HostGroup
 from trainer.job import Job
 from trainer.model.partition import Tile
@@ -43,6 +44,7 @@ class Saver:
     _thread: threading.Thread | None = None
     _crash: BaseException | None = None
     _failures: list[str] = field(default_factory=list)
+    _stop_delay_s: float = 0.0
 
     def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
         """A run outlasts a short outage of its storage, but does not go on unsaved for good."""
@@ -60,6 +62,11 @@ class Saver:
         if self._failures:
             left = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is saved and whole"
             raise TrainerError(f"Stopping, because the run cannot be saved: {self._failures[-1]}. {left}.")
+
+    def expect_stop_delay(self, seconds: float) -> None:
+        """Notes how long the ranks take from a stop signal to the start of its save."""
+        self._stop_delay_s = seconds
+        self._compare_with_grace(0)
 
     def linger(self) -> None:
         """Waits for the save that is under way, however it ends."""
@@ -125,16 +132,16 @@ class Saver:
     def _after_commit(self, step: int, seconds: float) -> None:
         settings = self.job.config.checkpoint
         console.say(f"Saved {self.store.folder(step)} in {seconds:.1f} s.")
-        if settings.grace_s and seconds > settings.grace_s:
-            console.warn(
-                f"That is longer than the {settings.grace_s:g} s between a stop signal and the kill, so a stop would "
-                "lose the steps since the last save. Lengthen the platform's grace period, and set checkpoint.grace_s."
-            )
+        self._compare_with_grace(seconds)
         try:
             self.on_saved(step, seconds)
             self.store.prune(step, settings.keep, self.damaged_steps)
         except OSError as error:
             console.warn(f"Old checkpoints were not removed: {error}.")
+
+    def _compare_with_grace(self, save_s: float) -> None:
+        if warning := grace_warning(self._stop_delay_s, save_s, self.job.config.checkpoint.grace_s):
+            console.warn(warning)
 
 
 def is_multiple(step: int, interval: int | None) -> bool:

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import hashlib
 import io
+import math
 import pickle
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +13,9 @@ from typing import IO, Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
 from torch.distributed.checkpoint.filesystem import FileSystem
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
@@ -93,6 +95,16 @@ class _SaveTiles(dcp.DefaultSavePlanner):
         return SavePlan(
             [WriteItem(index, WriteItemType.SHARD, tensor_data=describe(tile)) for index, tile in self.tiles.items()]
         )
+
+    def create_global_plan(self, all_plans: list[SavePlan]) -> tuple[list[SavePlan], Metadata]:
+        """Checks the tiles by their volume. torch 2.9 compares every pair, which takes minutes on 1,024 ranks."""
+        plans, metadata = create_default_global_save_plan(all_plans)
+        for name, shape in self.shapes.items():
+            chunks = getattr(metadata.state_dict_metadata.get(name), "chunks", [])
+            distinct = {chunk.offsets: chunk.sizes.numel() for chunk in chunks}
+            if len(distinct) < len(chunks) or sum(distinct.values()) != math.prod(shape):
+                raise ValueError(f"The ranks' tiles do not add up to {name}.")
+        return plans, metadata
 
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor:
         return self.tiles[write_item.index].values.contiguous()

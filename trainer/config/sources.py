@@ -1,13 +1,12 @@
 """The places that settings come from. Each gives a list of settings under checked keys, with values still unread."""
 
 import contextlib
+import importlib.util
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_origin
-
-import trainer_recipes
 
 from trainer.config.schema import KEYS, SECTIONS
 from trainer.config.values import looks_secret, parse_yaml, read_mapping
@@ -26,13 +25,21 @@ class Setting:
 
 
 def recipes() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(Path(trainer_recipes.__file__).parent.glob("*.yaml"))}
+    """Those that were installed with the trainer, or else those of its checkout."""
+    package = importlib.util.find_spec("trainer_recipes")
+    folder = Path(package.origin).parent if package and package.origin else Path(__file__).parents[2] / "configs"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def describe_recipes() -> str:
     """A line for each recipe, from the comment that opens its file."""
     summaries = {name: read_text(path).partition("\n")[0].lstrip("# ") for name, path in recipes().items()}
     return "\n".join(f"  {name:<26}{summary}" for name, summary in summaries.items())
+
+
+def is_experimental(name: str) -> bool:
+    """Whether the comment that opens a recipe or config file says so."""
+    return read_text(find_config(name)).startswith("# Experimental")
 
 
 def find_config(name: str) -> Path:

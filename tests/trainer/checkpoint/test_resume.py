@@ -46,9 +46,9 @@ def test_a_finished_run_is_left_as_it_is(train, capsys):
     assert Path("run/metrics.jsonl").read_bytes() == before
 
 
-def test_a_stop_request_saves_the_step_under_way(train, unbroken, monkeypatch):
+def test_a_stop_request_saves_the_last_whole_step(train, unbroken, monkeypatch):
     link = QuietLink()
-    faults.before_step(lambda step, *_: setattr(link, "stop_requested", step == 3), monkeypatch.setattr)
+    faults.before_step(lambda step, *_: setattr(link, "stop_requested", step == 4), monkeypatch.setattr)
     assert (train(link=link), saved_steps()) == (Status.STOPPED, [3])
     assert (train(link=link), saved_steps()) == (Status.STOPPED, [3])  # Asked before its first step.
     assert train() == Status.DONE

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.distributed.checkpoint import default_planner
 
 from tests.support import faults
 from tests.support.small import assert_same_curve, metrics, saved_steps, stored_tensors
@@ -115,3 +116,14 @@ def test_metrics_that_the_disk_did_not_take_are_written_later(train, unbroken, m
     train()
     assert capsys.readouterr().err.count("No space left") == 1
     assert_same_curve("run", unbroken, tolerance=0)
+
+
+def test_planning_a_save_compares_no_pairs_of_tiles_and_still_notices_a_gap(train, monkeypatch):
+    monkeypatch.setattr(default_planner, "_validate_global_plan", None)
+    train("train.max_steps=1")
+    snapshot = base.Backend.snapshot
+    monkeypatch.setattr(base, "_STORED_TILE_VALUES", 100)
+    monkeypatch.setattr(base.Backend, "snapshot", lambda backend: snapshot(backend)[1:])
+    with pytest.raises(ValueError, match="do not add up to model.embed_tokens.weight"):
+        train("train.max_steps=2")
+    assert saved_steps() == [1]

@@ -25,6 +25,8 @@ class NativeBackend(Backend):
         with silent_stdout():
             dist.init_process_group(dist.get_default_backend_for_device(device), timeout=collective_timeout(job))
             self.mesh = init_device_mesh(device.type, (layout.dp, layout.tp), mesh_dim_names=("dp", "tp"))
+        for group in self.mesh.get_all_groups():  # They come with PyTorch's default, which for NCCL is 10 minutes.
+            dist.distributed_c10d._set_pg_timeout(collective_timeout(job), group)
         super().__init__(job, device)
         self.dp_rank, tp_rank = self.mesh.get_local_rank("dp"), self.mesh.get_local_rank("tp")
         self.partition = Partition(job.shape, layout.tp, tp_rank, tp_rank)

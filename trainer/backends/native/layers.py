@@ -40,6 +40,10 @@ class NativeLayers:
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
         grouped = queries.shape[1] != keys.shape[1]
+        if grouped and queries.dtype == torch.float32 and not queries.is_cpu:
+            # In torch 2.13 CUDA's one fused kernel for fp32 takes no grouped heads, and the fallback keeps all scores.
+            copies, grouped = queries.shape[1] // keys.shape[1], False
+            keys, values = keys.repeat_interleave(copies, dim=1), values.repeat_interleave(copies, dim=1)
         return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=grouped)
 
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+import torch_xla
 
 from trainer.backends.base import is_norm
 from trainer.checkpoint.tensors import MOMENTS
@@ -49,3 +50,6 @@ class DeviceAdamW(torch.optim.Optimizer):
             for old, new in ((shard, new_weight), (mean, new_mean), (variance, new_variance)):
                 old.copy_(torch.where(finite, new, old))
         self.updates.add_(finite.float())
+        # torch-xla 2.9 orders collectives through a number, which a NaN gradient has made NaN. ZeRO-1's all-gathers
+        # would add it to the weights. They wait for the earlier collectives anyway, through `finite`, so start afresh.
+        torch_xla._XLAC._set_all_reduce_token(str(self.updates.device), None)

@@ -29,6 +29,7 @@ from trainer.hardware import flash_obstacle
 from trainer.job import Job
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
+from trainer.stop_agreement import LockstepGroup
 
 
 class NeuronBackend(Backend):
@@ -36,7 +37,9 @@ class NeuronBackend(Backend):
 
     def __init__(self, job: Job) -> None:
         layout = job.layout
-        dist.init_process_group("xla", timeout=collective_timeout(job))
+        if not dist.is_initialized():  # Under torchrun, importing parts of transformers 4.56 makes the group.
+            dist.init_process_group("xla", timeout=collective_timeout(job))
+        _require_replication(layout.world_size)
         super().__init__(job, torch_xla.device())
         # This also makes the process groups.
         self.nxd_config = nxd.neuronx_distributed_config(
@@ -47,11 +50,6 @@ class NeuronBackend(Backend):
                 ("use_master_weights", "use_fp32_grad_acc", "use_master_weights_in_ckpt"), True
             ),
         )
-        # Where XLA believes that it is alone, its collectives do nothing, and raise no error.
-        if (seen := (xr.global_ordinal(), xr.world_size())) != (dist.get_rank(), layout.world_size):
-            raise TrainerError(
-                f"XLA takes rank {dist.get_rank()} of {layout.world_size} for rank {seen[0]} of {seen[1]}."
-            )
         parallel_state.initialize_kv_group(layout.kv_copies)
         # Asked of NxD, never computed: its groups are not always consecutive ranks.
         self.dp_rank = parallel_state.get_data_parallel_rank()
@@ -59,6 +57,11 @@ class NeuronBackend(Backend):
         self.kv_groups = parallel_state.get_kv_shared_replica_groups()
         place = head_rank(dist.get_rank(), self.tp_groups, self.kv_groups)
         self.partition = Partition(job.shape, layout.tp, parallel_state.get_tensor_model_parallel_rank(), place)
+
+    @property
+    def lockstep(self) -> LockstepGroup:
+        """ZeRO-1's replicas meet only in the update, so they can be many micro-batches apart."""
+        return LockstepGroup(self.dp_rank, self.job.layout.tp)
 
     def build(self) -> None:
         config, layout = self.job.config, self.job.layout
@@ -120,6 +123,10 @@ class NeuronBackend(Backend):
         # One transfer. Stacking them would be a new graph for each number of tensors.
         return [values.tolist() for values in torch_xla._XLAC._xla_get_cpu_tensors(list(tensors))]
 
+    def _squares_by_row(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
+        # XLA lowers a norm to powers, and an unused embedding row would then rest on the device's value of 0 ** 0.5.
+        return torch.cat([(matrix * matrix).sum(1) for matrix in matrices])
+
     def _zeros(self, shape: torch.Size, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype).to(self.device)
 
@@ -132,6 +139,18 @@ class NeuronBackend(Backend):
                 queries, shared = total.tensor_split([self.partition.query_width])
                 shared = xm.all_reduce(xm.REDUCE_SUM, shared, groups=self.kv_groups, pin_layout=False)
                 total.copy_(torch.cat([queries, shared]))
+
+
+def _require_replication(world_size: int) -> None:
+    """Where XLA believes that it is alone, its all-reduces do nothing, and raise no error.
+
+    AWS's start-up code should have told it of the other ranks. If not, this does what init_method="xla://" would.
+    """
+    if xr.world_size() != world_size:
+        xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices())
+        xr._WORLD_SIZE = None  # torch-xla 2.9 remembers its first answer.
+    if (seen := (xr.global_ordinal(), xr.world_size())) != (dist.get_rank(), world_size):
+        raise TrainerError(f"XLA takes rank {dist.get_rank()} of {world_size} for rank {seen[0]} of {seen[1]}.")
 
 
 def head_rank(rank: int, tp_groups: list[list[int]], kv_groups: list[list[int]]) -> int:

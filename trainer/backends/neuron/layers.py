@@ -1,5 +1,6 @@
 """The model's layers, from NxD."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -86,7 +87,8 @@ class NeuronLayers:
 
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
         # torch-xla's own adds a barrier, without which the compiler would merge the two forward passes again.
-        return checkpoint(function, *inputs, use_reentrant=True, preserve_rng_state=False)
+        # Given a module's method, it would put the weights through that barrier, and make them outputs of the graph.
+        return checkpoint(functools.partial(function), *inputs, use_reentrant=True, preserve_rng_state=False)
 
     def call_cheap(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
         return function(*inputs)  # The compiler decides.

@@ -1,0 +1,31 @@
+"""The script that the image's workflow runs, with a stand-in for the compiler. It shows nothing about the real one."""
+
+import sys
+from pathlib import Path
+
+from tests.neuron.simulation import needs_nxd, simulated
+from tests.support.command import ROOT, Started
+
+pytestmark = needs_nxd
+
+
+def compile_graphs(recipe, status, **variables):
+    arguments = ["--out=out", f"--recipe={recipe}", "model.overrides.num_hidden_layers=1"]
+    environment = {"PATH": simulated()["PATH"], "PYTHONPATH": str(ROOT), **variables}
+    program = [sys.executable, "-m", "tests.neuron.compile_graphs"]
+    return Started(arguments, env=environment, program=program).expect(status)
+
+
+def test_the_compiler_gets_each_graph_without_float64_and_its_failure_fails_the_script():
+    table = compile_graphs("llama3.1-8b-trn2", 1, TEST_COMPILER="fails")
+    assert all(f"| trn2 | {graph} | stand-in | FAILED" in table for graph in ("micro-batch", "update", "evaluation"))
+    read_by_xla = [path.read_text() for path in Path("out").glob("*/*.log")]
+    assert len(read_by_xla) == table.count("FAILED")
+    assert all("ENTRY" in text and "f64[" not in text for text in read_by_xla)
+    assert any("reduce-scatter" in text for text in read_by_xla)
+
+
+def test_an_experimental_recipe_is_reported_and_fails_nothing():
+    assert "| trn1 | micro-batch | stand-in | FAILED" in compile_graphs(
+        "llama3.1-8b-tp8-trn1", 0, TEST_COMPILER="fails"
+    )
