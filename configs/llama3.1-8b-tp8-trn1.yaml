@@ -1,4 +1,4 @@
-# Llama 3.1 8B on trn1.32xlarge nodes, with a quarter of the traffic. Not yet run on the device.
+# Experimental: Llama 3.1 8B on trn1.32xlarge nodes with a quarter of the traffic. It may not compile, or not fit.
 model:
   config: llama3.1-8b
 data:

@@ -10,9 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from entrypoint import nccl
 from entrypoint.launch import precompile
-from entrypoint.launch.environment import has_efa
+from entrypoint.launch.environment import has_efa, has_rdma
 from entrypoint.neuron import is_simulated
+from entrypoint.planning import graph_size
+from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform, in_container
 from trainer import console
 from trainer.data.corpus import Corpus
@@ -26,6 +29,8 @@ DRIVER_VERSION = Path("/sys/module/neuron/version")
 RUNTIME_FOLDER = Path("/opt/aws/neuron/lib")
 SHARED_MEMORY = Path("/dev/shm")
 MOUNTS = Path("/proc/mounts")
+# Driver and runtime of SDK 2.28, 2.29 and 2.30. No later SDK has an image for torch-xla training.
+_RELEASED_TOGETHER = {((2, 26), (2, 30)), ((2, 27), (2, 31)), ((2, 28), (2, 32))}
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "fuse", "cifs", "ceph", "gpfs", "beegfs", "wekafs", "virtiofs")
 
 
@@ -77,14 +82,44 @@ def _driver(job: Job, _: Platform) -> Iterator[Finding]:
         )
     elif host < (2, 27) and image >= (2, 32):
         yield Finding("fail", f"The runtime {runtime} needs a newer driver than {driver}. Upgrade aws-neuronx-dkms.")
+    elif (host, image) in _RELEASED_TOGETHER:
+        yield Finding("ok", f"AWS released driver {driver} together with runtime {runtime}.")
     else:
-        yield Finding("ok", f"Driver {driver} works with runtime {runtime}.")
+        slower = " That runtime may also lack asynchronous execution, which AWS values at 12%." * (image >= (2, 33))
+        yield Finding(
+            "warn",
+            f"Driver {driver} with runtime {runtime} is untested for training: no SDK with a training image had both. "
+            f"SDK 2.28 had driver 2.26 and runtime 2.30.{slower}",
+        )
 
 
 def _efa(job: Job, _: Platform) -> Iterator[Finding]:
     if _on_trainium(job) and job.layout.nodes > 1:
         missing = "Trainium nodes talk over EFA, but no EFA device is mounted. Add --device /dev/infiniband."
         yield Finding("ok", "EFA devices are mounted.") if has_efa() else Finding("warn", missing)
+    elif job.layout.device == "cuda" and job.layout.nodes > 1:
+        yield _nccl_network()
+
+
+def _nccl_network() -> Finding:
+    if os.environ.get("NCCL_NET", "").lower() == "socket":
+        return Finding("ok", "NCCL_NET chooses TCP between the nodes.")
+    if not has_rdma():
+        return Finding(
+            "warn",
+            "No EFA or InfiniBand device is mounted, so the GPUs of different nodes talk over TCP, and two nodes may "
+            "be slower than one. Add --device /dev/infiniband, or set NCCL_NET=Socket to accept that.",
+        )
+    if not has_efa():
+        return Finding("ok", "InfiniBand devices are mounted.")
+    if plugin := nccl.efa_plugin(os.environ):
+        return Finding("ok", f"EFA devices are mounted, and NCCL has {plugin}.")
+    return Finding(
+        "fail",
+        "EFA devices are mounted, but NCCL will not find aws-ofi-nccl, and would use TCP, on which two nodes may be "
+        "slower than one. Build the image on a base that has that plugin, such as AWS's deep-learning-containers/base, "
+        "or name it in NCCL_NET_PLUGIN. To use TCP on purpose, set NCCL_NET=Socket.",
+    )
 
 
 def _compiler(job: Job, _: Platform) -> Iterator[Finding]:
@@ -109,6 +144,18 @@ def _open_files(job: Job, _: Platform) -> Iterator[Finding]:
         yield Finding("warn", f"Only {limit} files can be open, of {needed} needed. Add --ulimit nofile=65535:65535.")
     else:
         yield Finding("ok", "The limit is high enough.")
+
+
+def _graph_size(job: Job, _: Platform) -> Iterator[Finding]:
+    if job.layout.device == "neuron":
+        yield Finding("ok" if graph_size.should_compile(job) else "warn", graph_size.describe(job))
+
+
+def _grace(job: Job, _: Platform) -> Iterator[Finding]:
+    if (grace_s := job.config.checkpoint.grace_s) and not job.precompiling:
+        stop = StopTime.of(job)
+        fine = f"A stop and its save take an estimated {stop.total_s:,.0f} s, of {grace_s:g} s."
+        yield Finding("warn", warning) if (warning := stop.warning(grace_s)) else Finding("ok", fine)
 
 
 def _written_folders(job: Job) -> dict[str, str]:
@@ -229,6 +276,8 @@ QUICK: dict[str, Check] = {
     "compiler": _compiler,
     "shared memory": _shared_memory,
     "open files": _open_files,
+    "graph size": _graph_size,
+    "grace period": _grace,
     "data": _data,
     "folders": _folders,
     "disk": _disk,

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import trainer
-from entrypoint.launch.environment import compiler_flags
+from entrypoint.launch.environment import INDUCTOR_FOLDER, compiler_flags, inductor_cache
 from trainer.job import Job
 from trainer.storage import Folder
 
@@ -86,6 +86,8 @@ def graph_settings(job: Job) -> dict[str, Any]:
     if layout.device == "neuron":
         settings["NEURON_CC_FLAGS"] = compiler_flags(layout, os.environ).replace(" --retry_failed_compilation", "")
         settings |= {name: os.environ[name] for name in _GRAPH_VARIABLES if name in os.environ}
+    elif (folder := inductor_cache(job, os.environ)) != f"{config.precompile.cache}/{INDUCTOR_FOLDER}":
+        settings["TORCHINDUCTOR_CACHE_DIR"] = folder
     settings["the trainer's code"] = _code_digest()
     return settings | {f"{package} version": version for package in _PACKAGES if (version := _version(package))}
 

@@ -37,20 +37,30 @@ def resolve_config(
         settings = [*platform.defaults, *first, *middle, *flagged, *last]
         return load_config(path.stem if path else "default", settings, platform.runs_dir)
 
-    config = _load_with_flags(load, sample_flags.translate(flags), platform) if flags else load({}, {})
+    config = _load_with_flags(load, flags, platform, beside_config=bool(path)) if flags else load({}, {})
     check_config(config)
     return config
 
 
-def _load_with_flags(load: Callable[..., Config], flags: sample_flags.Translation, platform: Platform) -> Config:
-    config = load(flags.defaults, flags.given)
-    if flags.accumulation:
+def _load_with_flags(
+    load: Callable[..., Config], flags: Mapping[str, str], platform: Platform, beside_config: bool
+) -> Config:
+    """A flag changes only what it names. The sample's defaults fill in the rest only where there is no config."""
+    translation = sample_flags.translate(flags)
+    defaults = {} if beside_config else translation.defaults
+    given = {key: value for key, value in translation.given.items() if key != "optim.betas"}
+    config = load(defaults, given)
+    if translation.betas:
+        given["optim.betas"] = [translation.betas.get(place, beta) for place, beta in enumerate(config.optim.betas)]
+    accumulation_named = "--grad_accum_usteps" in flags
+    if translation.accumulation and (accumulation_named or not beside_config):
         parallel = config.parallel
         procs = parallel.procs_per_node or platform.procs_per_node or assume(parallel, os.environ).count or 1
         dp = max(1, (parallel.nodes or platform.nodes or 1) * procs // parallel.tp)
-        batch = {"train.global_batch_size": dp * config.train.micro_batch_size * flags.accumulation}
-        config = load(flags.defaults, flags.given | batch)
-    for notice in flags.notices:
+        batch = dp * config.train.micro_batch_size * translation.accumulation
+        (given if accumulation_named else defaults)["train.global_batch_size"] = batch
+    config = load(defaults, given)
+    for notice in translation.notices:
         console.note(notice)
     console.note(f"These flags equal the config:\n{yaml.safe_dump(changed_settings(config), sort_keys=False)}")
     return config

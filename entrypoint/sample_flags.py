@@ -1,7 +1,7 @@
 """The command lines of AWS's samples: neuron-lightning-ray's main.py, and data-on-eks's run_llama3.1_8b.sh."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.config.values import read_value
@@ -101,6 +101,7 @@ class Translation:
     given: dict[str, Any]
     accumulation: int | None  # main.py gives this, from which the global batch follows once the ranks are known.
     notices: list[str]
+    betas: dict[int, str] = field(default_factory=dict)  # Those that flags name, by their place in optim.betas.
 
 
 def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
@@ -134,11 +135,12 @@ def translate(flags: Mapping[str, str]) -> Translation:
     given = _keys(table, flags)
     if table is RUN_SH:
         return Translation(_TRN1 | _RUN_SH_FIXED | defaults, given, None, notices)
+    named = {place: given[name] for place, name in enumerate(("beta1", "beta2")) if name in given}
     both = {name: given.pop(name, defaults.pop(name)) for name in ("beta1", "beta2", "accumulation")}
     betas = {"optim.betas": [both["beta1"], both["beta2"]]}
     accumulation = read_value("--grad_accum_usteps", both["accumulation"], int, {"at_least": 1})
-    given |= betas if flags.keys() & {"--beta1", "--beta2"} else {}
-    return Translation(_TRN1 | defaults | betas, given, accumulation, notices)
+    given |= betas if named else {}
+    return Translation(_TRN1 | defaults | betas, given, accumulation, notices, named)
 
 
 def _keys(table: Mapping[str, Flag], values: Mapping[str, str]) -> dict[str, Any]:

@@ -8,8 +8,9 @@ from typing import Any
 from entrypoint import devices, platforms
 from entrypoint.launch import torchrun
 from entrypoint.launch.environment import rank_environment
-from entrypoint.planning import layouts
+from entrypoint.planning import graph_size, layouts
 from entrypoint.planning.memory import memory_per_rank
+from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import launcher, make_job, resolve_config
 from trainer import console, hardware
@@ -34,8 +35,11 @@ def run(options: argparse.Namespace) -> int:
             "Give model.config a built-in name or a config.json of the same shape."
         )
     job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ))
-    plan = _plan(job, platform, options.mfu, options.price) | {"launcher": launcher(config, platform, os.environ)}
+    plan = _plan(job, platform, options.mfu, options.price)
+    plan["launcher"] = launcher(config, platform, os.environ)
     console.say(json.dumps(plan, indent=2) if options.json else "\n".join(_describe(job, plan)))
+    if plan["stop"]["warning"]:
+        console.warn(plan["stop"]["warning"])
     return Status.DONE
 
 
@@ -46,6 +50,7 @@ def _plan(job: Job, platform: Platform, mfu: float, price: float | None) -> Plan
     memory, candidates, fits = memory_per_rank(job), layouts.fitting_layouts(job), layouts.fits(job)
     peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc)
     hours = peak and tokens * job.shape.flops_per_token(config.data.seq_len) / (mfu * peak * layout.world_size) / 3600
+    stop, grace_s = StopTime.of(job, mfu), config.checkpoint.grace_s
     return {
         "config": config.flat(),
         "model": job.shape.to_hf(),
@@ -56,9 +61,12 @@ def _plan(job: Job, platform: Platform, mfu: float, price: float | None) -> Plan
         "device_bytes": hardware.memory_per_rank(layout.chip, layout.lnc),
         "fits": fits,
         "advice": layouts.advice(job, candidates) if fits is False else None,
+        "matrix_instructions": graph_size.matrix_instructions(job),
+        "should_compile": graph_size.should_compile(job),
         "traffic_bytes_per_token": layouts.traffic_per_token(job),
         "layouts": [asdict(candidate) for candidate in candidates],
         "checkpoint_bytes": 12 * job.shape.parameter_count,
+        "stop": asdict(stop) | {"total_s": stop.total_s, "grace_s": grace_s, "warning": stop.warning(grace_s)},
         "tokens": tokens,
         "passes": _passes(job),
         "estimate": {
@@ -91,7 +99,13 @@ def _gib(size: int) -> str:
 def _describe_layout(item: dict[str, Any]) -> str:
     sizes = f"{_gib(item['memory_bytes']):>10}{item['traffic_bytes_per_token'] / 1e6:>9.1f} MB a token"
     mark = "  (AWS has published this tp)" if item["published_by_aws"] else ""
+    mark += "" if item["should_compile"] else "  (may not compile)"
     return f"  tp {item['tp']:<3} dp {item['dp']:<5} recompute {item['recompute']:<10} {sizes}{mark}"
+
+
+def _describe_stop(stop: dict[str, Any]) -> str:
+    allowed = f"is {stop['grace_s']:g} s" if stop["grace_s"] else "is not known here"
+    return f"A stop and its save take an estimated {stop['total_s']:,.0f} s. The grace period {allowed}."
 
 
 def _describe(job: Job, plan: Plan) -> list[str]:
@@ -99,7 +113,7 @@ def _describe(job: Job, plan: Plan) -> list[str]:
     lines = [to_yaml(job.config), job.describe()]
     if layout.kv_copies > 1:
         lines.append(f"Each KV head is held by {layout.kv_copies} ranks.")
-    lines += ["", "Memory for each rank. Activations, workspace and the total are estimates."]
+    lines += ["", "Memory for each rank. Activations, workspace, the update and the total are estimates."]
     lines += [f"  {part:<12}{_gib(size):>12}" for part, size in plan["memory_bytes"].items()]
     if plan["fits"] is None:
         lines.append("The device's memory is not known. Set parallel.instance_type to compare.")
@@ -107,8 +121,10 @@ def _describe(job: Job, plan: Plan) -> list[str]:
         verdict = "should fit" if plan["fits"] else "will not fit"
         room = f"{layouts.USABLE_SHARE:.0%} of the device's {_gib(plan['device_bytes'])}"
         lines.append(f"That {verdict} in {room}. {plan['advice'] or ''}".strip())
+    if plan["matrix_instructions"] is not None:
+        lines.append(graph_size.describe(job))
     if plan["layouts"] and plan["fits"] is not None:
-        lines += ["", "Layouts that should fit, by estimated traffic between ranks:"]
+        lines += ["", "Layouts that should fit, by whether they should compile and by estimated traffic between ranks:"]
         lines += map(_describe_layout, plan["layouts"])
     passes = ", ".join(f"{count:.2f} passes over {name}" for name, count in (plan["passes"] or {}).items())
     lines += [
@@ -116,6 +132,7 @@ def _describe(job: Job, plan: Plan) -> list[str]:
         f"The run takes {plan['tokens']:,} tokens: {passes or 'how many passes is not known without the data'}.",
     ]
     lines.append(f"A checkpoint has {plan['checkpoint_bytes'] / 1e9:,.2f} GB.")
+    lines.append(_describe_stop(plan["stop"]))
     if estimate["hours"] is None:
         lines.append("Time and cost are not known, because this device's peak speed is not.")
     else:

@@ -2,7 +2,9 @@ import argparse
 import importlib
 
 from entrypoint import devices
+from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
+from entrypoint.platforms.sagemaker import GRACE_S as SAGEMAKER_GRACE_S
 from entrypoint.render.request import Request
 from entrypoint.resolve import make_job, resolve_config
 from trainer import console
@@ -22,9 +24,19 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("checkpoint.resume is never, so the job could not continue after a stop. Use auto.")
     if not config.data.path and config.mode != "precompile":
         console.warn("data.path is not set, so the job will have nothing to train on.")
+    if options.efa_interfaces is None:
+        if request.instance and request.nodes > 1 and not request.efa_interfaces and options.platform != "sagemaker":
+            console.warn(
+                f"{config.parallel.instance_type} has no known EFA interface. If it has, give --efa-interfaces."
+            )
+    elif options.efa_interfaces < 0:
+        raise InputError(f"--efa-interfaces is {options.efa_interfaces}, but must be 0 or more.")
     if shape := shape_at_hand(config.model):
         found = devices.assume(config.parallel, {}) if request.instance else devices.Devices("cpu")
-        make_job(config, shape, platform, found)
+        job = make_job(config, shape, platform, found)
+        grace_s = SAGEMAKER_GRACE_S if options.platform == "sagemaker" else options.grace_s
+        if warning := StopTime.of(job).warning(grace_s):
+            console.warn(warning)
     else:
         console.warn("The model's config is not on this machine, so the layout was not checked against it.")
     console.say(importlib.import_module(f"entrypoint.render.{options.platform}").render(request))

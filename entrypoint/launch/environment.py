@@ -1,14 +1,17 @@
 """The variables that ranks get, under every launcher. Those that the user has set win."""
 
 import contextlib
+import getpass
 import os
 import secrets
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
 
 from entrypoint.platforms.base import Platform
+from trainer.grace import NEURON_QUEUED_GRAPHS
 from trainer.job import Job
 from trainer.layout import Layout
 
@@ -33,7 +36,7 @@ _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE":
 _NEURON = {
     "PJRT_DEVICE": "NEURON",
     "NEURON_FUSE_SOFTMAX": "1",
-    "NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS": "3",
+    "NEURON_RT_ASYNC_EXEC_MAX_INFLIGHT_REQUESTS": str(NEURON_QUEUED_GRAPHS),
     "NEURON_RT_STOCHASTIC_ROUNDING_EN": "0",  # The master weights are fp32.
     "XLA_DISABLE_FUNCTIONALIZATION": "0",  # With Neuron's default of 1, torch.split can return wrong data.
     "MALLOC_ARENA_MAX": "64",  # Or 32 ranks can run the host out of memory.
@@ -54,6 +57,9 @@ def rank_environment(job: Job, platform: Platform, user: Mapping[str, str]) -> d
         variables |= _EFA
     if layout.device == "neuron":
         variables |= _neuron_environment(job, platform)
+    elif layout.device != "cpu" and job.config.train.compile:
+        # Triton's cache is not safe on a network file system. Inductor's own entries carry the kernels with them.
+        variables["TRITON_CACHE_DIR"] = f"{tempfile.gettempdir()}/trainer-triton-{os.getuid()}"
     if layout.nodes == 1 and (loopback := interface_of("127.0.0.1")):
         variables["GLOO_SOCKET_IFNAME"] = loopback  # Otherwise gloo needs the host's name to resolve.
     chosen = {name: user.get(name, value) for name, value in (variables | platform.variables).items()}
@@ -62,9 +68,17 @@ def rank_environment(job: Job, platform: Platform, user: Mapping[str, str]) -> d
     if layout.device == "neuron":
         chosen["NEURON_CC_FLAGS"] = compiler_flags(job.layout, user)
     elif job.config.train.compile:
-        # Not taken from the environment: importing torch sets it, so a parent process may have done so unasked.
-        chosen["TORCHINDUCTOR_CACHE_DIR"] = f"{job.config.precompile.cache}/{INDUCTOR_FOLDER}"
+        chosen["TORCHINDUCTOR_CACHE_DIR"] = inductor_cache(job, user)
     return chosen
+
+
+def inductor_cache(job: Job, user: Mapping[str, str]) -> str:
+    """The user's own folder, or else one in `precompile.cache`."""
+    theirs = user.get("TORCHINDUCTOR_CACHE_DIR")
+    # Importing torch sets the variable to its default, so a parent process may have done so unasked.
+    if theirs and Path(theirs).name != f"torchinductor_{getpass.getuser()}":
+        return theirs
+    return f"{job.config.precompile.cache}/{INDUCTOR_FOLDER}"
 
 
 def _neuron_environment(job: Job, platform: Platform) -> dict[str, str]:
@@ -112,7 +126,11 @@ def ray_environment(local_cluster: bool, user: Mapping[str, str]) -> dict[str, s
 def has_efa() -> bool:
     """InfiniBand cards have the same device nodes, so it also takes the driver."""
     drivers = (path.resolve().name for path in SYS.glob("class/infiniband/*/device/driver"))
-    return any(DEV.glob("infiniband/uverbs*")) and all(driver == "efa" for driver in drivers)
+    return has_rdma() and all(driver == "efa" for driver in drivers)
+
+
+def has_rdma() -> bool:
+    return any(DEV.glob("infiniband/uverbs*"))
 
 
 def interface_of(address: str) -> str | None:

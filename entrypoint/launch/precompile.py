@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from entrypoint.compile_cache import GRAPH_NAME, Graphs, Receipt, graph_settings, read_receipts, scan, write_receipt
-from entrypoint.launch.environment import INDUCTOR_FOLDER
+from entrypoint.launch.environment import inductor_cache
 from entrypoint.platforms.base import Platform
 from trainer import console
 from trainer.errors import InputError, Status, TrainerError
@@ -34,8 +34,9 @@ def run(job: Job, platform: Platform, launch: Launch) -> Status:
         status = _compile_for_neuron(trial, cache, launch, graphs)
     else:
         status = launch(trial, None)
-        if status == Status.DONE and not (cache / INDUCTOR_FOLDER).files(recursive=True):
-            raise TrainerError(f"Precompiling left no graph in {cache}. Is torch.compile disabled?")
+        filled = open_folder(inductor_cache(job, os.environ))
+        if status == Status.DONE and not filled.files(recursive=True):
+            raise TrainerError(f"Precompiling left no graph in {filled}. Is torch.compile disabled?")
     if status == Status.DONE:
         write_receipt(cache, Receipt(graph_settings(job), sorted(graphs)), platform.node_rank or 0)
         console.say(f"Precompiled{f' {len(graphs)} graphs' if graphs else ''} into {cache}.")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from entrypoint import neuron_rules
+from entrypoint.planning.graph_size import matrix_instructions, should_compile
 from entrypoint.planning.memory import memory_per_rank, value_bytes
 from trainer import hardware
 from trainer.errors import InputError
@@ -23,13 +24,16 @@ class Candidate:
     memory_bytes: int
     traffic_bytes_per_token: int
     published_by_aws: bool
+    matrix_instructions: int | None = None
+    should_compile: bool = True
 
     @classmethod
     def of(cls, job: Job) -> "Candidate":
         layout = job.layout
         published = (job.shape.parameter_count, layout.chip, layout.tp) in _PUBLISHED_BY_AWS
-        memory = memory_per_rank(job).total
-        return cls(layout.tp, layout.dp, job.config.train.recompute, memory, traffic_per_token(job), published)
+        costs = memory_per_rank(job).total, traffic_per_token(job)
+        graph = matrix_instructions(job), should_compile(job)
+        return cls(layout.tp, layout.dp, job.config.train.recompute, *costs, published, *graph)
 
 
 def fits(job: Job) -> bool | None:
@@ -56,18 +60,20 @@ def traffic_per_token(job: Job) -> int:
 
 
 def fitting_layouts(job: Job) -> list[Candidate]:
-    """For each legal tp, the least recompute that fits. Those with the least traffic come first."""
+    """For each legal tp, the least recompute that fits. Those that should compile come first, by least traffic."""
     found = []
     for tp in range(1, job.layout.procs_per_node + 1):
         if fitting := next((variant for variant in _variants(job, tp) if fits(variant) is not False), None):
             found.append(Candidate.of(fitting))
-    return sorted(found, key=lambda candidate: candidate.traffic_bytes_per_token)
+    return sorted(found, key=lambda candidate: (not candidate.should_compile, candidate.traffic_bytes_per_token))
 
 
 def advice(job: Job, candidates: list[Candidate]) -> str:
     """For a job that does not fit."""
     if candidates:
-        best = min(candidates, key=lambda candidate: (candidate.tp != job.layout.tp, not candidate.published_by_aws))
+        best = min(
+            candidates, key=lambda item: (not item.should_compile, item.tp != job.layout.tp, not item.published_by_aws)
+        )
         return f"Set parallel.tp={best.tp} train.recompute={best.recompute}."
     memory = memory_per_rank(job)
     capacity = USABLE_SHARE * (hardware.memory_per_rank(job.layout.chip, job.layout.lnc) or 0)

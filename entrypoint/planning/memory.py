@@ -14,6 +14,7 @@ class Memory:
     optimizer: int
     activations: int  # Kept from a micro-batch's forward pass for its backward pass.
     workspace: int  # The most that is needed for a moment: logits, a recomputed block, gathered weights.
+    update: int = 0  # What the update needs beyond all that.
 
     @property
     def total(self) -> int:
@@ -29,7 +30,11 @@ def memory_per_rank(job: Job) -> Memory:
     shard = sum(-(-rows // layout.dp) * columns for rows, columns in parameters)
     activations, moment = _activations(job)
     if layout.device == "neuron":
-        return Memory(value_bytes(job) * local, 4 * local, 12 * shard, activations, moment)
+        weights = value_bytes(job) * local
+        # XLA reuses only buffers that a graph reads, so the update's new weights lie beside the old ones. Its reduced
+        # gradients and cast shards share the runtime's scratchpad with the activations, which stays at its largest.
+        scratch = max(0, (4 + value_bytes(job)) * shard - activations - moment)
+        return Memory(weights, 4 * local, 12 * shard, activations, moment, weights + scratch)
     gathered = 0
     if layout.dp > 1 or layout.precision != "fp32":  # FSDP holds the root and two blocks, and a block's gradients.
         root, one = sum(map(math.prod, embedding + last[:1])), sum(map(math.prod, block))
@@ -41,7 +46,7 @@ def value_bytes(job: Job) -> int:
     return 2 if job.layout.precision == "bf16" else 4
 
 
-def _widths(job: Job) -> tuple[int, int, int, int]:
+def local_widths(job: Job) -> tuple[int, int, int, int]:
     """A rank's share of the queries, of the keys, of the MLP and of the vocabulary."""
     shape, tp = job.shape, job.layout.tp
     queries = shape.num_attention_heads * shape.head_dim // tp
@@ -51,7 +56,7 @@ def _widths(job: Job) -> tuple[int, int, int, int]:
 
 def _local_parameters(job: Job) -> tuple[list[tuple[int, int]], ...]:
     """Rows and columns of the embedding, of one block, and of what follows the blocks."""
-    hidden, (queries, keys, ffn, vocab) = job.shape.hidden_size, _widths(job)
+    hidden, (queries, keys, ffn, vocab) = job.shape.hidden_size, local_widths(job)
     norm = (hidden, 1)
     block = [norm, (queries + 2 * keys, hidden), (hidden, queries), norm, (2 * ffn, hidden), (hidden, ffn)]
     return [(vocab, hidden)], block, [norm, *([] if job.shape.tie_word_embeddings else [(vocab, hidden)])]
@@ -61,7 +66,7 @@ def _activations(job: Job) -> tuple[int, int]:
     """What is kept, and the largest need of a moment."""
     shape, train, layout = job.shape, job.config.train, job.layout
     seq_len, size, neuron = job.config.data.seq_len, value_bytes(job), layout.device == "neuron"
-    queries, keys, ffn, vocab = _widths(job)
+    queries, keys, ffn, vocab = local_widths(job)
     # For one token. Between layers a rank has only its part of the sequence.
     between = shape.hidden_size / layout.tp
     norm = 2 * 4 * between if neuron or layout.device == "cpu" else size * between  # Only GPUs have a fused one.
@@ -71,6 +76,7 @@ def _activations(job: Job) -> tuple[int, int]:
         heads = 5 * size * queries
         scores = (4 + size) * seq_len * queries // shape.head_dim if flash_obstacle(seq_len, shape.head_dim) else 0
     else:
+        keys = queries if size == 4 and layout.device != "cpu" else keys  # An accelerator repeats them in fp32.
         heads = size * ((3 if train.micro_batch_size == 1 else 4) * queries + 3 * keys)
     attention, mlp = norm + column_input + heads, norm + column_input + (4 if neuron else 2) * size * ffn
     kept, recomputed = {

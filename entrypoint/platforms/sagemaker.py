@@ -18,6 +18,7 @@ from trainer.textfile import read_json_object
 
 _CHANNEL_KEYS = {"train": "data.path", "training": "data.path", "validation": "data.val_path"}
 HOSTNAME_LIBRARY = Path("/opt/trainer/libhostname.so")
+GRACE_S = 120
 
 
 def _root(environment: Mapping[str, str]) -> Path | None:
@@ -49,7 +50,7 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
         hosts.index(resources["current_host"]),
         hosts[0],
         master_port=7777,
-        grace_s=120,
+        grace_s=GRACE_S,
         runs_dir=str(root / "output/data"),
         config=config,
         defaults=from_mapping(defaults, "SageMaker"),

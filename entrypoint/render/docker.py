@@ -25,7 +25,7 @@ def render(request: Request) -> str:
     variables += _MLFLOW_VARIABLES * bool(request.config.log.mlflow_uri)
     script = ["#!/usr/bin/env bash", "# Run it again to continue the run.", "set -euo pipefail"]
     if request.nodes > 1:
-        variables += ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT"]
+        variables += ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT", *["NCCL_NET"] * (request.device == "cuda")]
         script += [': "${NODE_RANK:?set it to 0 on the first node, 1 on the next}" "${MASTER_ADDR:?set it to node 0}"']
     if request.nodes > 1 or request.uses_s3:  # From a bridge, the instance role is one network hop too far.
         lines.append(["--network", "host"])

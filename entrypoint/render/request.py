@@ -42,13 +42,16 @@ class Request:
         """None for a job on CPUs."""
         if self.device in ("auto", "cpu"):
             return None
-        if not self.config.parallel.instance_type:
+        if not (instance := hardware.instance_of(self.config.parallel)):
             raise InputError(f"Set parallel.instance_type, so that the {self.device} devices can be counted.")
-        return hardware.instance_type(self.config.parallel.instance_type)
+        return instance
 
     @property
     def efa_interfaces(self) -> int:
-        return self.instance.efa_interfaces if self.instance and self.nodes > 1 else 0
+        if not self.instance or self.nodes == 1:
+            return 0
+        chosen = getattr(self.options, "efa_interfaces", None)
+        return self.instance.efa_interfaces if chosen is None else chosen
 
     @property
     def uses_hub(self) -> bool:

@@ -13,6 +13,7 @@ _DEFAULT_HOURS = 5 * 24  # An account's default quota.
 _MAX_HOURS, _MAX_WAIT_HOURS = 28 * 24, 30 * 24
 # One source each becomes a channel. The trainer fetches a list of sources from S3 itself.
 _CHANNELS = {"data.path": "train", "data.val_path": "validation", "model.init_from": "model"}
+_NOT_ON_SAGEMAKER = ("trn2.3xlarge",)
 _DECIDED_BY_SAGEMAKER = ("run.dir", "data.cache", "log.tensorboard_dir", "checkpoint.grace_s", "parallel.nodes")
 
 
@@ -20,6 +21,10 @@ def render(request: Request) -> str:
     options, parallel = request.options, request.config.parallel
     if not (options.role and options.s3 and options.s3.startswith("s3://") and parallel.instance_type):
         raise InputError("A SageMaker job needs --role ROLE_ARN, --s3 s3://BUCKET/PREFIX and parallel.instance_type.")
+    if parallel.instance_type.removeprefix("ml.") in _NOT_ON_SAGEMAKER:
+        raise InputError(
+            f"parallel.instance_type is {parallel.instance_type}, on which SageMaker runs no training job."
+        )
     settings = _settings(request)
     channels = [_channel(name, uri) for key, name in _CHANNELS.items() if (uri := _take_single(settings, key))]
     hyperparameters = {key: as_text(value) for key, value in settings.items()}

@@ -25,8 +25,11 @@ def render(request: Request) -> str:
         directives.append(f"--partition={options.queue}")
     if options.max_hours:
         directives.append(f"--time={math.ceil(options.max_hours * 60)}")
+    preparation = [request.make_folders()] if options.image else []
     if request.instance and request.instance.device == "cuda":
         directives.append(f"--gpus-per-node={request.instance.devices}")
+        if options.image:  # Without these, enroot gives the container no GPU, or no libcuda.
+            preparation.append("export NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility")
     command = [*_container(request), "trainer train", *map(shlex.quote, request.arguments())]
     separator = " \\\n  "
     return "\n".join(
@@ -34,7 +37,7 @@ def render(request: Request) -> str:
             "#!/usr/bin/env bash",
             *(f"#SBATCH {directive}" for directive in directives),
             "",
-            *([request.make_folders()] if options.image else []),
+            *preparation,
             "# Each node stops and exits in its own time, so srun must not kill the others.",
             'options=(--kill-on-bad-exit=0 --wait=0 --cpus-per-task="$SLURM_CPUS_ON_NODE")',
             "[[ ! -d /opt/sagemaker_cluster ]] || options+=(--auto-resume=1)  # HyperPod replaces faulty nodes.",

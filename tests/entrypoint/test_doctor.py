@@ -48,6 +48,11 @@ def sizes(total, free):
     return lambda patch: patch(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=total, free=free))
 
 
+def newer_runtime(_):
+    Path("driver").write_text("2.30.2.0")
+    Path("lib/libnrt.so.2.30.51.0").rename("lib/libnrt.so.2.34.10.0")
+
+
 def locked_cache(_):
     Path("runs/compile-cache/neuronxcc-2/MODULE_1+a").mkdir(parents=True)
     Path("runs/compile-cache/neuronxcc-2/MODULE_1+a/model.hlo_module.pb.lock").touch()
@@ -58,6 +63,10 @@ def locked_cache(_):
     [
         (lambda _: Path("dev/neuron15").rmdir(), "", "fail +devices .*--device /dev/neuron15"),
         (lambda _: Path("driver").write_text("2.29.0.0"), "", "fail +driver .*aws-neuronx-dkms=2.26.*NEURON_RUNTIME"),
+        (lambda _: Path("driver").write_text("2.28.0.0"), "", "warn +driver .*untested"),
+        (newer_runtime, "", "warn +driver .*untested.*asynchronous execution"),
+        (lambda _: None, "parallel.tp=8", "warn +graph size .*may not compile"),
+        (lambda _: None, "checkpoint.grace_s=30", "warn +grace period .*longer than the 30 s"),
         (lambda _: Path("dev/infiniband/uverbs0").rmdir(), "", "warn +EFA .*--device /dev/infiniband"),
         (sizes(2**26, 2**40), "", "warn +shared memory .*--shm-size"),
         (sizes(2**40, 10**11), "", "warn +disk .*385.5 GB more"),
@@ -103,3 +112,8 @@ def test_the_quick_checks_run_before_training(doctor):
     Path("driver").write_text("2.29.0.0")
     status, [line] = doctor(command="train")
     assert status == 2 and "needs runtime 2.33" in line
+
+
+def test_a_start_warns_of_a_stop_that_cannot_fit_and_of_a_graph_that_may_not_compile(doctor):
+    _, lines = doctor("checkpoint.grace_s=30", "parallel.tp=8", "data.path=", command="train")
+    assert "may not compile" in lines[0] and "longer than the 30 s" in lines[1]

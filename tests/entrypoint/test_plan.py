@@ -25,8 +25,47 @@ def test_the_layouts_that_aws_publishes_fit_and_are_marked(plan, recipe, nodes):
     found = plan(recipe, f"parallel.nodes={nodes}")
     assert found["fits"]
     assert [item["tp"] for item in found["layouts"] if item["published_by_aws"]] == [found["layout"]["tp"]]
-    traffic = [item["traffic_bytes_per_token"] for item in found["layouts"]]
-    assert len(traffic) > 1 and traffic == sorted(traffic)
+    assert found["should_compile"] and found["layouts"][0]["should_compile"]
+    ranking = [(not item["should_compile"], item["traffic_bytes_per_token"]) for item in found["layouts"]]
+    assert len(ranking) > 1 and ranking == sorted(ranking)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "nodes", "gib"),
+    [
+        ("llama3.1-8b-trn1", 1, 6.7),
+        ("llama3.1-8b-tp8-trn1", 1, 14.1),
+        ("llama3.1-8b-tp8-trn1", 4, 12.0),
+        ("llama2-7b-trn1", 1, 10.2),
+        ("llama3.1-8b-trn2", 1, 9.5),
+        ("small-trn1", 1, 2.8),
+    ],
+)
+def test_the_updates_peak_counts(plan, recipe, nodes, gib):
+    """The totals were worked out from the buffers of dumped graphs."""
+    assert plan(recipe, f"parallel.nodes={nodes}")["memory_bytes"]["total"] / 2**30 == pytest.approx(gib, abs=0.06)
+
+
+def test_a_layout_that_may_not_compile_is_neither_ranked_first_nor_advised(plan, capsys):
+    found = plan("llama3.1-8b-tp8-trn1")
+    assert (
+        found["fits"] and not found["should_compile"] and found["matrix_instructions"] == pytest.approx(4e6, rel=0.05)
+    )
+    assert [(item["tp"], item["should_compile"]) for item in found["layouts"]] == [(32, True), (8, False)]
+    assert "parallel.tp=32" in plan("llama3.1-8b-tp8-trn1", "train.recompute=none")["advice"]
+    assert not plan("llama3.1-8b-trn1", "train.micro_batch_size=4")["should_compile"]
+    assert plan("llama3.1-8b-gpu")["matrix_instructions"] is None
+    assert main(["plan", "--config=llama3.1-8b-tp8-trn1"]) == 0
+    assert "It may not compile" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("grace_s", "nodes", "warns"), [(300, 1, False), (120, 4, False), (30, 1, True), (3, 64, True)]
+)
+def test_a_stop_that_cannot_fit_the_grace_period_draws_a_warning(capsys, grace_s, nodes, warns):
+    """A step of 8B on one node takes 11 minutes. Only its micro-batches and the save have to fit."""
+    assert main(["plan", "--config=llama3.1-8b-trn1", f"checkpoint.grace_s={grace_s}", f"parallel.nodes={nodes}"]) == 0
+    assert (f"longer than the {grace_s} s between" in capsys.readouterr().err) == warns
 
 
 def test_time_and_cost_reproduce_awss_published_run(plan):

@@ -16,6 +16,7 @@ from entrypoint.resolve import resolve_config
 from tests.support.command import BIN, ROOT
 from tests.support.sagemaker import write_tree
 from trainer.display import format_line
+from trainer.hardware import INSTANCE_TYPES
 
 AWKWARD = """a b'c"$(touch ran)`touch ran`\\${x};#é: no"""
 TEXT = AWKWARD.replace("\\", "")
@@ -196,3 +197,46 @@ def test_the_image_is_pushed_to_the_account_and_region_of_the_aws_cli():
     result = run_script(f'exec "{ROOT}/scripts/image" push', TAG="7")
     assert result.stdout == f"{registry}/llama-trainer:7\n"
     assert [call[0] for call in docker()] == ["build", "login", "tag", "push"] and "password" not in docker()[1]
+
+
+def test_pyxis_is_told_to_mount_the_gpus_and_their_libraries(render):
+    script = render("slurm", "--config=llama3.1-8b-gpu", "--image=image.sqsh")
+    fake_program(
+        "srun", "import os; print(*(os.environ[f'NVIDIA_{n}'] for n in ('VISIBLE_DEVICES', 'DRIVER_CAPABILITIES')))"
+    )
+    assert run_script(script).stdout.split() == ["all", "compute,utility"]
+    assert "NVIDIA" not in render("slurm", *TRN1)
+
+
+@pytest.mark.parametrize(
+    ("settings", "gpus", "efa"),
+    [
+        ("parallel.instance_type=p5e.48xlarge", 8, 32),
+        ("parallel.instance_type=ml.p5.4xlarge", 1, 1),
+        ("parallel.instance_type=p6-b200.48xlarge", 8, 8),
+        ("parallel.instance_type=g6e.48xlarge", 8, 4),
+        ("parallel.instance_type=g7e.24xlarge parallel.procs_per_node=4 --efa-interfaces=2", 4, 2),
+    ],
+)
+def test_gpu_instances_are_known_or_can_be_counted(render, settings, gpus, efa):
+    manifests = render("kuberay", "--config=llama3.1-8b-gpu", "parallel.nodes=2", *settings.split())
+    assert f"nvidia.com/gpu: '{gpus}'" in manifests and f"vpc.amazonaws.com/efa: '{efa}'" in manifests
+
+
+def test_sagemaker_gets_only_instance_types_that_it_has(capsys):
+    pytest.importorskip("moto")  # Beside it, botocore is current.
+    import botocore.session
+
+    offered = botocore.session.get_session().get_service_model("sagemaker").shape_for("TrainingInstanceType").enum
+    for name in INSTANCE_TYPES:
+        status = main(
+            [
+                "render",
+                "sagemaker",
+                "--config=tiny",
+                *SAGEMAKER,
+                f"parallel.instance_type={name}",
+                "train.global_batch_size=256",
+            ]
+        )
+        assert status == (0 if f"ml.{name}" in offered else 2), capsys.readouterr().err

@@ -40,6 +40,34 @@ def test_the_shell_scripts_command_line(capsys):
     assert planned(capsys, SCRIPT, *keys)[0] == ["precompile", 16, 32, 16, 4, 64, 4e-4, 8192, 8_030_261_248]
 
 
+@pytest.mark.parametrize("recipe", ["llama3.1-8b-trn1", "llama3.1-8b-gpu", "tiny"])
+@pytest.mark.parametrize(
+    ("flags", "changes"),
+    [
+        ("--lr 1e-4", {"optim.lr": 1e-4}),
+        ("--beta1 0.8", {"optim.betas": [0.8, 0.95]}),
+        ("--beta2 0.99 --seed 3", {"optim.betas": [0.9, 0.99], "run.seed": 3}),
+        ("--train_batch_size 2", {"train.micro_batch_size": 2}),
+        ("--use_zero1_optimizer 1 --max_steps -1", {}),
+        ("-w 7", {"optim.warmup_steps": 7}),
+        ("-g 64 -l 1e-4", {"train.global_batch_size": 64, "optim.lr": 1e-4}),
+    ],
+)
+def test_beside_a_config_a_flag_changes_only_what_it_names(capsys, recipe, flags, changes):
+    [before], _ = planned(capsys, [f"--config={recipe}"], "config")
+    [after], _ = planned(capsys, [f"--config={recipe}", *flags.split()], "config")
+    assert after == before | changes
+
+
+def test_accumulation_sets_the_batch_only_where_it_is_named(capsys, monkeypatch):
+    monkeypatch.setenv("TRAINER_CONFIG", "llama3.1-8b-gpu")
+    assert planned(capsys, ["--grad_accum_usteps", "4"], "accumulation", "train.global_batch_size")[0] == [4, 32]
+    monkeypatch.delenv("TRAINER_CONFIG")
+    monkeypatch.setenv("TRAINER_TRAIN__GLOBAL_BATCH_SIZE", "1024")
+    flags = ["--model_path", "llama2-7b", "--tensor_parallel_size", "8"]
+    assert planned(capsys, flags, "train.global_batch_size", "run.seed")[0] == [1024, 12349]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
