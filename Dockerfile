@@ -8,11 +8,14 @@ WORKDIR /empty
 FROM ${BASE_IMAGE}
 
 # USER: libraries ask for the user's name, which an arbitrary user id does not have.
+# NVIDIA_DRIVER_CAPABILITIES: by default enroot mounts no libcuda. NVIDIA_VISIBLE_DEVICES must not be set here, or a
+# Kubernetes pod that asks for no GPU would see them all.
 ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     PIP_ROOT_USER_ACTION=ignore \
     PYTHONUNBUFFERED=1 \
     USER=trainer \
+    NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TPU_SKIP_MDS_QUERY=1 \
     TPU_ACCELERATOR_TYPE=v4-8 \
     HF_HUB_DISABLE_TELEMETRY=1 \
@@ -30,12 +33,15 @@ RUN if [ -n "${NEURON_RUNTIME}" ]; then \
 WORKDIR /opt/trainer
 COPY pyproject.toml docker/install_dependencies.py docker/hostname.c ./
 COPY requirements/ requirements/
+# For a host whose NVIDIA driver is older than 580: PyTorch's index of CUDA 12 builds.
+ARG TORCH_INDEX_URL=""
 # Behind a proxy that re-signs TLS: --secret id=ca-bundle,src=FILE
 RUN --mount=type=bind,from=wheels,target=/run/wheels --mount=type=secret,id=ca-bundle \
     python3 install_dependencies.py
 
 COPY README.md ./
 COPY scripts/accept scripts/
+COPY scripts/acceptance/ scripts/acceptance/
 COPY configs/ configs/
 COPY entrypoint/ entrypoint/
 COPY trainer/ trainer/

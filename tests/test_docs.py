@@ -33,7 +33,7 @@ def test_the_readmes_commands_run():
 
 
 def test_the_manuals_plans_and_launch_files_are_made():
-    assert run_commands(PAGES[1:], ("trainer plan", "trainer render")) == 4
+    assert run_commands(PAGES[1:], ("trainer plan", "trainer render")) == 5
 
 
 @pytest.mark.slow

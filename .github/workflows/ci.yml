@@ -23,4 +23,10 @@ jobs:
           sudo apt-get update -qq
           sudo apt-get install -y -qq debian-archive-keyring uidmap
           sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - name: Install the image's NxD, from AWS's own index
+        run: |
+          "$(scripts/setup --neuron-like)/bin/pip" install --no-deps \
+            --index-url https://pip.repos.neuron.amazonaws.com neuronx_distributed==0.17.26814
       - run: .ci/run
+        env:
+          REQUIRE_TRAINIUM_TESTS: "1"

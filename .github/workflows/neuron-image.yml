@@ -1,25 +1,61 @@
-# Builds the image on AWS's Neuron base, and runs tests/neuron in it with no device. It has not been run yet.
+# Builds the image on AWS's Neuron base. With no device, it then runs tests/neuron on the image's own torch-xla and NxD,
+# and gives the traced graphs to Neuron's compiler. It has not been run yet.
 name: Neuron image
 on:
   workflow_dispatch:
+    inputs:
+      layers:
+        description: Layers of the models to compile. The full 32 need a runner with far more memory.
+        default: "2"
+      runner:
+        description: The runner's label
+        default: ubuntu-24.04
   push:
     branches: [main]
-    paths: [Dockerfile, docker/**, requirements/**, pyproject.toml, trainer/backends/neuron/**]
+    paths-ignore: [docs/**, README.md]
+  pull_request:
+    paths-ignore: [docs/**, README.md]
 permissions:
   contents: read
 jobs:
-  test:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 120
+  image:
+    name: ${{ matrix.task }}
+    strategy:
+      fail-fast: false
+      matrix:
+        task: [test, compile]
+    runs-on: ${{ inputs.runner || 'ubuntu-24.04' }}
+    timeout-minutes: 300
+    defaults:
+      run:
+        shell: bash  # With pipefail.
     steps:
       - uses: actions/checkout@v4
       - name: Make room for the base image
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android /opt/ghc /opt/hostedtoolcache
       - run: scripts/image build
       - name: Test on the image's own torch-xla and NxD
+        if: matrix.task == 'test'
         # The stand-ins take the place of the packages that need a device.
         run: |
-          docker run --rm --shm-size 2g --volume "$PWD:/source" --workdir /source llama-trainer:latest bash -c '
-            pip uninstall --yes torch-neuronx libneuronxla neuronx-cc nki &&
-            pip install pytest pytest-timeout &&
-            python -m pytest -rs tests/neuron'
+          docker run --rm --shm-size 2g --volume "$PWD:/source" --workdir /source --env REQUIRE_TRAINIUM_TESTS=1 \
+            llama-trainer:latest bash -c '
+              pip uninstall --yes torch-neuronx libneuronxla neuronx-cc nki &&
+              pip install --constraint requirements/neuron-like.txt pytest pytest-timeout &&
+              python -m pytest -rs tests/neuron'
+      - name: Compile the graphs for trn1 and trn2
+        if: matrix.task == 'compile'
+        env:
+          LAYERS: ${{ inputs.layers || '2' }}
+        run: |
+          docker run --rm --volume "$PWD:/source" --workdir /source --env LAYERS llama-trainer:latest bash -c '
+            pip install --quiet --constraint requirements/neuron-like.txt pytest >&2 &&
+            python -m tests.neuron.compile_graphs --out graphs "model.overrides.num_hidden_layers=$LAYERS"' |
+            tee --append "$GITHUB_STEP_SUMMARY"
+      - uses: actions/upload-artifact@v4
+        if: matrix.task == 'compile' && !cancelled()
+        with:
+          name: graphs-and-compiler-logs
+          path: |
+            graphs/*/*.pb
+            graphs/*/*.log

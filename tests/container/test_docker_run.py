@@ -12,6 +12,7 @@ pytestmark = [pytest.mark.container, pytest.mark.timeout(2400)]
 def test_the_entrypoint_is_in_exec_form_and_the_image_holds_only_the_product(engine):
     config = json.loads(engine("image", "inspect", IMAGE).expect(0))[0]["Config"]
     assert config["Entrypoint"] == ["trainer"]
+    assert [entry for entry in config["Env"] if "NVIDIA" in entry] == ["NVIDIA_DRIVER_CAPABILITIES=compute,utility"]
     assert engine.run([], "--version").expect(0) == f"trainer {config['Labels']['org.opencontainers.image.version']}\n"
     listing = engine.run([], "find", "/opt/trainer", "/work", "-type", "f").expect(0).split()
     assert {Path(path).suffix for path in listing if "accept" not in path} == {
@@ -22,7 +23,8 @@ def test_the_entrypoint_is_in_exec_form_and_the_image_holds_only_the_product(eng
         ".toml",
         ".md",
     }
-    assert "aws-cli/" in engine.run([], "aws", "--version").expect(0)
+    assert "aws-cli/" in engine.run([], "aws", "--version").expect(0)  # The base's own is broken.
+    assert "no Trainium device and no GPU" in engine.run([], "/opt/trainer/scripts/accept", "--dir=/tmp").expect(1)
 
 
 def test_with_no_config_the_recipes_are_listed(engine):

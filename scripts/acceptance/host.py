@@ -1,0 +1,53 @@
+"""What the acceptance script runs on each kind of host."""
+
+from dataclasses import dataclass
+
+from entrypoint.devices import Devices
+
+MICRO_BATCHES = 3  # In a step of the small run, so that a stop can fall inside one.
+# Ranks and tp, from the most ranks down. AWS's recipes run the first of each chip, and the rest are one tp group.
+_NEURON_LAYOUTS = {"trn1": [(32, 8), (8, 8), (2, 2), (1, 1)], "trn2": [(64, 16), (16, 16), (4, 4), (1, 1)]}
+_FULL_NEURON_HOSTS = {("trn1", 32): ["llama3.1-8b-trn1", "llama3.1-8b-tp8-trn1"], ("trn2", 64): ["llama3.1-8b-trn2"]}
+
+
+@dataclass(frozen=True)
+class SmallRun:
+    """A model small enough for the CPU to follow. It has grouped heads, and a length that the flash kernels take."""
+
+    shared: list[str]
+    on_device: list[str]
+
+    @classmethod
+    def on(cls, host: Devices) -> "SmallRun":
+        ranks, tp = _layout(host)
+        # Fewer KV heads than tp makes Trainium replicate them. On trn1, a head's copies then lie on strided ranks.
+        kv_heads = 1 if host.kind == "neuron" and tp == 2 else 2
+        sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}
+        sizes |= {"num_attention_heads": max(4, tp), "num_key_value_heads": kv_heads}
+        shared = [
+            "--config=tiny",
+            *(f"model.overrides.{name}={size}" for name, size in sizes.items()),
+            # A CPU that stands in for the device is slow at long sequences, and has no kernel to reach.
+            f"data.seq_len={2048 if host.count else 256}",
+            "data.val_fraction=0.005",
+            "train.micro_batch_size=1",
+            f"train.global_batch_size={MICRO_BATCHES * ranks // tp}",
+            "train.max_steps=1e5",
+            "optim.warmup_steps=10",
+            "optim.lr=1e-3",
+        ]
+        layout = [f"parallel.device={host.kind}", f"parallel.procs_per_node={ranks}", f"parallel.tp={tp}"]
+        return cls(shared, [*shared, *layout, "train.precision=bf16", "train.compile=true"])
+
+
+def default_recipes(host: Devices) -> list[str]:
+    if host.kind == "neuron":
+        return _FULL_NEURON_HOSTS.get((host.chip, host.count), ["small-trn1"])
+    return ["small-gpu" if host.kind == "cuda" else "bench"]
+
+
+def _layout(host: Devices) -> tuple[int, int]:
+    count = host.count or 1
+    if host.kind == "neuron":
+        return next(layout for layout in _NEURON_LAYOUTS[host.chip] if layout[0] <= count)
+    return count, 1 if count % 2 else 2

@@ -1,0 +1,86 @@
+"""What the acceptance script plants in the ranks. None of it changes a graph."""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trainer.control import NodeFolder
+from trainer.module import Pretraining
+
+Original = Callable[[], Any]
+
+
+def nan_at(step: int) -> None:
+    """Swaps the last rank's rotary table, an input of the graph, for NaN. That reaches every gradient."""
+
+    def poison(module: Pretraining, train: Original) -> Any:
+        sound = module.model.cos
+        if module.backend.hosts.rank == module.backend.hosts.size - 1:
+            module.model.cos = torch.full(sound.shape, torch.nan).to(sound.device)
+        outputs = train()
+        module.model.cos = sound
+        return outputs
+
+    _around_step(step, poison)
+
+
+def hold_inside(step: int, mark: str) -> None:
+    """Keeps the ranks after the step's first micro-batch, until their entrypoint has passed on a stop."""
+
+    def hold(_module: Pretraining, end: Original) -> None:
+        end()
+        Path(mark).touch()
+        while not NodeFolder(Path(sys.argv[-1])).stop_requested:
+            time.sleep(0.01)
+
+    _around_step(step, _wrapping("_end_micro_batch", hold))
+
+
+def time_tracing(step: int, out: str) -> None:
+    """Waits for the XLA device after each micro-batch of the step, so that its time and the host's lie apart."""
+    from torch_xla.core.xla_model import wait_device_ops
+
+    idle_since = None
+
+    def measure(_module: Pretraining, end: Original) -> None:
+        nonlocal idle_since
+        end()
+        handed_over = time.perf_counter()
+        wait_device_ops()
+        if idle_since and os.environ["RANK"] == "0":
+            with Path(out).open("a") as stream:
+                times = {"host_s": handed_over - idle_since, "device_s": time.perf_counter() - handed_over}
+                print(json.dumps(times), file=stream)
+        idle_since = time.perf_counter()
+
+    _around_step(step, _wrapping("_end_micro_batch", measure))
+
+
+def _around_step(step: int, wrapper: Callable[[Pretraining, Original], Any]) -> None:
+    training_step = Pretraining.training_step
+
+    def wrapped(module: Pretraining, batch: Any, batch_idx: int) -> Any:
+        if module.steps_done + batch_idx + 1 != step:
+            return training_step(module, batch, batch_idx)
+        return wrapper(module, lambda: training_step(module, batch, batch_idx))
+
+    Pretraining.training_step = wrapped
+
+
+def _wrapping(method: str, wrapper: Callable[[Pretraining, Original], Any]) -> Callable[[Pretraining, Original], Any]:
+    """A step's wrapper that puts `wrapper` around one of the module's methods, for that step."""
+
+    def during_step(module: Pretraining, train: Original) -> Any:
+        original = getattr(module, method)
+        setattr(module, method, lambda: wrapper(module, original))
+        outputs = train()
+        delattr(module, method)
+        return outputs
+
+    return during_step

@@ -1,0 +1,84 @@
+"""The native backend on real GPUs, against the CPU. They need no installed trainer: `python -m pytest -m cuda`."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+from tests.support import faults
+from tests.support.command import ROOT, Started
+from tests.support.small import assert_same_curve, metrics, saved_steps, stored_tensors
+
+DEVICE, GPUS = "cuda", torch.cuda.device_count()
+pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.skipif(not GPUS, reason="PyTorch finds no GPU")]
+WIDE_HEADS = "model.overrides.head_dim=64"  # The fused attention kernels take these, as they do a real model's.
+
+
+@pytest.fixture
+def on_gpu(small_config):
+    def run(*settings, status=0, **planted):
+        arguments = ["--config", small_config, "run.dir=run", f"parallel.device={DEVICE}", "parallel.procs_per_node=1"]
+        paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        program = [sys.executable, "-m", "entrypoint"]
+        job = Started([*arguments, WIDE_HEADS, *settings], {"PYTHONPATH": paths}, planted, program)
+        try:
+            output = job.expect(status)
+        finally:
+            job.kill()
+        assert f" {DEVICE} ranks" in output
+        return output
+
+    return run
+
+
+@pytest.fixture
+def on_cpu(train):
+    return lambda *settings: train("run.dir=cpu", WIDE_HEADS, *settings)
+
+
+@pytest.mark.parametrize(("ranks", "tp"), [(1, 1), (2, 1), (2, 2)])
+def test_fp32_follows_the_cpu(on_gpu, on_cpu, ranks, tp):
+    if ranks > GPUS:
+        pytest.skip(f"it needs {ranks} GPUs")
+    on_cpu()
+    on_gpu("train.precision=fp32", f"parallel.procs_per_node={ranks}", f"parallel.tp={tp}")
+    assert_same_curve("run", "cpu", tolerance=1e-3)
+
+
+@pytest.mark.parametrize(
+    "settings", [[], ["train.compile=true", "train.recompute=selective"]], ids=["eager", "compiled"]
+)
+def test_bf16_follows_the_cpu_and_keeps_fp32_master_weights(on_gpu, on_cpu, settings):
+    on_cpu()
+    output = on_gpu("train.precision=bf16", *settings)
+    assert_same_curve("run", "cpu", tolerance=0.1)
+    weight = stored_tensors("run/checkpoints/step-00000012")["lm_head.weight"]
+    assert not torch.equal(weight, weight.bfloat16().float()) and "after the warm-up" not in output
+
+
+def test_a_nan_step_changes_nothing_and_the_later_steps_are_good(on_gpu, on_cpu, monkeypatch):
+    faults.nan_activations([3], patch=monkeypatch.setattr)
+    on_cpu()
+    on_gpu("train.precision=bf16", "checkpoint.every_steps=1", "checkpoint.keep=null", nan_activations={"steps": [3]})
+    assert [record["step"] for record in metrics() if record.get("skipped")] == [3]
+    torch.testing.assert_close(*(stored_tensors(f"run/checkpoints/step-0000000{n}") for n in (2, 3)), rtol=0, atol=0)
+    assert_same_curve("run", "cpu", tolerance=0.1)
+
+
+def test_a_stop_inside_a_step_resumes_as_if_unbroken(on_gpu):
+    on_gpu("train.precision=fp32", "run.dir=whole")
+    on_gpu("train.precision=fp32", status=75, stop_inside={"step": 3, "after": 2})
+    assert saved_steps() == [2]
+    on_gpu("train.precision=fp32")
+    assert_same_curve("run", "whole")  # Not to the bit: some of CUDA's backward kernels add in any order.
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_attention_keeps_no_scores(dtype):
+    from trainer.backends.native.layers import NativeLayers
+
+    inputs = [torch.randn(1, heads, 8192, 128, device=DEVICE, dtype=dtype, requires_grad=True) for heads in (8, 2, 2)]
+    torch.cuda.reset_peak_memory_stats()
+    NativeLayers(None).attend(*inputs).sum().backward()
+    assert torch.cuda.max_memory_allocated() < 8 * 8192 * 8192 * dtype.itemsize / 2
