@@ -13,5 +13,6 @@ optim:
   warmup_steps: 200
 parallel:
   device: cuda
+  instance_type: p5.4xlarge
 eval:
   max_samples: 256

@@ -15,7 +15,6 @@ from entrypoint.launch import precompile
 from entrypoint.launch.environment import has_efa, has_rdma
 from entrypoint.neuron import is_simulated
 from entrypoint.planning import graph_size
-from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform, in_container
 from trainer import console
 from trainer.data.corpus import Corpus
@@ -151,13 +150,6 @@ def _graph_size(job: Job, _: Platform) -> Iterator[Finding]:
         yield Finding("ok" if graph_size.should_compile(job) else "warn", graph_size.describe(job))
 
 
-def _grace(job: Job, _: Platform) -> Iterator[Finding]:
-    if (grace_s := job.config.checkpoint.grace_s) and not job.precompiling:
-        stop = StopTime.of(job)
-        fine = f"A stop and its save take an estimated {stop.total_s:,.0f} s, of {grace_s:g} s."
-        yield Finding("warn", warning) if (warning := stop.warning(grace_s)) else Finding("ok", fine)
-
-
 def _written_folders(job: Job) -> dict[str, str]:
     config, folders = job.config, {}
     if job.precompiling or job.layout.device == "neuron" or config.train.compile:
@@ -277,7 +269,6 @@ QUICK: dict[str, Check] = {
     "shared memory": _shared_memory,
     "open files": _open_files,
     "graph size": _graph_size,
-    "grace period": _grace,
     "data": _data,
     "folders": _folders,
     "disk": _disk,

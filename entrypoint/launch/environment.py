@@ -60,6 +60,9 @@ def rank_environment(job: Job, platform: Platform, user: Mapping[str, str]) -> d
     elif layout.device != "cpu" and job.config.train.compile:
         # Triton's cache is not safe on a network file system. Inductor's own entries carry the kernels with them.
         variables["TRITON_CACHE_DIR"] = f"{tempfile.gettempdir()}/trainer-triton-{os.getuid()}"
+        if layout.world_size > 1:
+            # That launcher holds the GIL while CUDA's queue is full, and so blocks the thread that agrees on a stop.
+            variables["TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER"] = "0"
     if layout.nodes == 1 and (loopback := interface_of("127.0.0.1")):
         variables["GLOO_SOCKET_IFNAME"] = loopback  # Otherwise gloo needs the host's name to resolve.
     chosen = {name: user.get(name, value) for name, value in (variables | platform.variables).items()}

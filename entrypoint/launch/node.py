@@ -9,8 +9,10 @@ from entrypoint import checks, devices
 from entrypoint.launch import precompile, torchrun
 from entrypoint.launch.peers import failing_together
 from entrypoint.launch.stopping import StopRequest
+from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job
+from trainer import console
 from trainer.config.schema import Config
 from trainer.errors import Status, TrainerError
 from trainer.model.hf_config import resolve_shape
@@ -21,6 +23,9 @@ def run(config: Config, platform: Platform, stop: StopRequest) -> Status:
     with failing_together(config, platform, stop):
         job = make_job(config, resolve_shape(config.model), platform, devices.detect(config.parallel, os.environ))
         checks.preflight(job, platform)
+    # Not among doctor's checks, since doctor's own container need not have the job's grace period.
+    if not job.precompiling and (warning := StopTime.of(job).warning(job.config.checkpoint.grace_s)):
+        console.warn(warning)
     _raise_open_file_limit()
     if platform.local_rank is not None:
         torchrun.become_rank(job, platform, stop)

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from acceptance.host import SmallRun
+from acceptance.host import SmallRun, recipe_layout
 from acceptance.runs import CheckFailed, Runs, require
 from entrypoint.devices import Devices
 from trainer.config.sources import is_experimental
@@ -41,6 +41,9 @@ class Acceptance:
 
     def checks(self, recipes: list[str]) -> list[Check]:
         checks = [Check("flash kernel against the CPU", self.flash_kernel, needs_device=True)] * self.on_neuron
+        if self.host.lnc > 1:
+            odd = functools.partial(self.flash_kernel, heads=3, kv_heads=1)
+            checks.append(Check("flash kernel with an odd number of heads", odd, needs_device=True, advisory=True))
         checks += [
             Check("precompile", self.precompile, needs_device=self.on_neuron),
             Check("stop inside a step", self.stop),
@@ -65,8 +68,13 @@ class Acceptance:
             return "n/a", f"on a stand-in: {detail}"
         return "pass", detail
 
-    def flash_kernel(self) -> str:
-        command = [sys.executable, "-P", Path(__file__).with_name("flash.py"), str(self.host.lnc)]
+    def flash_kernel(self, heads: int = 4, kv_heads: int = 2) -> str:
+        command = [
+            sys.executable,
+            "-P",
+            Path(__file__).with_name("flash.py"),
+            *map(str, (self.host.lnc, heads, kv_heads)),
+        ]
         result = subprocess.run(command, env={"NEURON_RT_NUM_CORES": "1"} | os.environ, capture_output=True, text=True)
         printed = re.findall(r"^error (\S+)$", result.stdout, re.MULTILINE)
         require(printed, result.stderr[-300:])
@@ -125,7 +133,10 @@ class Acceptance:
 
     def speed(self, recipe: str) -> str:
         settings = [f"--config={recipe}", "data.path=builtin:pydoc", f"train.max_steps={TIMED_STEPS}"]
-        settings += [f"optim.warmup_steps={TIMED_STEPS}", "optim.lr=1e-4", "optim.min_lr=0", *self.settings]
+        settings += [f"optim.warmup_steps={TIMED_STEPS}", "optim.lr=1e-4", "optim.min_lr=0"]
+        # With no instance type, the plan counts this host's devices.
+        settings += ["parallel.instance_type=null", *recipe_layout(self.host, recipe)]
+        settings += [f"precompile.cache={self.runs.kept_cache}", *self.settings]
         # Every number of ranks divides this batch, and the plan tells how many there are.
         plan = self.runs.plan(*settings, f"train.global_batch_size={math.factorial(8)}")
         # AWS's published run has 32 micro-batches a step. FSDP gains nothing from so many.

@@ -1,4 +1,4 @@
-"""Prints the largest relative error of Trainium's flash kernel, forward and backward: `python flash.py LNC`."""
+"""Prints the largest relative error of the flash kernel, forward and backward: `python flash.py LNC HEADS KV_HEADS`."""
 
 import sys
 from collections.abc import Callable
@@ -12,11 +12,11 @@ import torch_neuronx  # noqa: F401
 from trainer.backends.neuron.attention import flash_attention
 
 
-def main(lnc: int) -> None:
+def main(lnc: int, heads: int, kv_heads: int) -> None:
     device = torch_xla.device()  # Before the first backward pass, which counts the devices.
     torch.manual_seed(0)
-    inputs = [torch.randn(1, heads, 2048, 128).bfloat16() for heads in (4, 2, 2)]
-    direction = torch.randn(1, 4, 2048, 128).bfloat16()
+    inputs = [torch.randn(1, count, 2048, 128).bfloat16() for count in (heads, kv_heads, kv_heads)]
+    direction = torch.randn(1, heads, 2048, 128).bfloat16()
 
     def results(attend: Callable[..., torch.Tensor], convert: Callable[..., torch.Tensor]) -> list[torch.Tensor]:
         leaves = [convert(part).requires_grad_() for part in inputs]
@@ -34,4 +34,4 @@ def main(lnc: int) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]))
+    main(*map(int, sys.argv[1:]))

@@ -20,10 +20,11 @@ class SmallRun:
     @classmethod
     def on(cls, host: Devices) -> "SmallRun":
         ranks, tp = _layout(host)
+        # A trn2 rank gets a head for each of its physical cores, as in the recipes.
         # Fewer KV heads than tp makes Trainium replicate them. On trn1, a head's copies then lie on strided ranks.
         kv_heads = 1 if host.kind == "neuron" and tp == 2 else 2
         sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}
-        sizes |= {"num_attention_heads": max(4, tp), "num_key_value_heads": kv_heads}
+        sizes |= {"num_attention_heads": max(4, tp * host.lnc), "num_key_value_heads": kv_heads}
         shared = [
             "--config=tiny",
             *(f"model.overrides.{name}={size}" for name, size in sizes.items()),
@@ -32,7 +33,7 @@ class SmallRun:
             "data.val_fraction=0.005",
             "train.micro_batch_size=1",
             f"train.global_batch_size={MICRO_BATCHES * ranks // tp}",
-            "train.max_steps=1e5",
+            "train.max_steps=20",
             "optim.warmup_steps=10",
             "optim.lr=1e-3",
         ]
@@ -44,6 +45,12 @@ def default_recipes(host: Devices) -> list[str]:
     if host.kind == "neuron":
         return _FULL_NEURON_HOSTS.get((host.chip, host.count), ["small-trn1"])
     return ["small-gpu" if host.kind == "cuda" else "bench"]
+
+
+def recipe_layout(host: Devices, recipe: str) -> list[str]:
+    """Keeps the small recipe on one tp group of a size that AWS documents, whatever else the host has."""
+    ranks = min(host.count or 0, 2 if host.chip == "trn1" else 4)
+    return [f"parallel.procs_per_node={ranks}", f"parallel.tp={ranks}"] if ranks and recipe == "small-trn1" else []
 
 
 def _layout(host: Devices) -> tuple[int, int]:

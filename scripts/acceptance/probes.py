@@ -44,15 +44,14 @@ def hold_inside(step: int, mark: str) -> None:
 
 def time_tracing(step: int, out: str) -> None:
     """Waits for the XLA device after each micro-batch of the step, so that its time and the host's lie apart."""
-    from torch_xla.core.xla_model import wait_device_ops
-
     idle_since = None
 
-    def measure(_module: Pretraining, end: Original) -> None:
+    def measure(module: Pretraining, end: Original) -> None:
         nonlocal idle_since
         end()
         handed_over = time.perf_counter()
-        wait_device_ops()
+        # The runtime queues graphs, so only reading one of the graph's results shows when it has run.
+        module.backend.read([min(module.backend.gradient_sums, key=torch.numel)])
         if idle_since and os.environ["RANK"] == "0":
             with Path(out).open("a") as stream:
                 times = {"host_s": handed_over - idle_since, "device_s": time.perf_counter() - handed_over}

@@ -24,8 +24,9 @@ def require(condition: object, problem: str) -> None:
 
 class Runs:
     def __init__(self, folder: Path) -> None:
-        self.cache = folder / "compile-cache"
         self.folder = Path(tempfile.mkdtemp(prefix="runs-", dir=folder))
+        self.cache = self.folder / "compile-cache"  # Empty, so that no graph of an earlier try passes for precompiled.
+        self.kept_cache = folder / "compile-cache"  # For the timed recipes, which take long to compile.
         self.log = self.folder / "log.txt"
 
     def start(self, run: str, *settings: str, **probes: dict[str, Any]) -> subprocess.Popen[bytes]:
@@ -39,7 +40,7 @@ class Runs:
             paths = filter(None, [str(here / "site"), str(here.parent), os.environ.get("PYTHONPATH")])
             environment |= {"PYTHONPATH": os.pathsep.join(paths), "ACCEPT_PROBES": json.dumps(probes)}
         with self.log.open("ab") as log:
-            return subprocess.Popen([*_TRAINER, "train", *settings, *places], env=environment, stdout=log, stderr=log)
+            return subprocess.Popen([*_TRAINER, "train", *places, *settings], env=environment, stdout=log, stderr=log)
 
     def finish(self, process: subprocess.Popen[bytes], status: int) -> None:
         require(process.wait() == status, f"exit status {process.returncode}; see {self.log}")

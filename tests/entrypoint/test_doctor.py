@@ -9,7 +9,8 @@ import pytest
 
 from entrypoint import checks, neuron
 from entrypoint.cli import main
-from entrypoint.launch import environment
+from entrypoint.launch import environment, torchrun
+from entrypoint.launch.stopping import StopRequest
 from tests.support.small import write_tokens
 from trainer.config.schema import ModelConfig
 from trainer.model.hf_config import resolve_shape
@@ -66,7 +67,6 @@ def locked_cache(_):
         (lambda _: Path("driver").write_text("2.28.0.0"), "", "warn +driver .*untested"),
         (newer_runtime, "", "warn +driver .*untested.*asynchronous execution"),
         (lambda _: None, "parallel.tp=8", "warn +graph size .*may not compile"),
-        (lambda _: None, "checkpoint.grace_s=30", "warn +grace period .*longer than the 30 s"),
         (lambda _: Path("dev/infiniband/uverbs0").rmdir(), "", "warn +EFA .*--device /dev/infiniband"),
         (sizes(2**26, 2**40), "", "warn +shared memory .*--shm-size"),
         (sizes(2**40, 10**11), "", "warn +disk .*385.5 GB more"),
@@ -114,6 +114,9 @@ def test_the_quick_checks_run_before_training(doctor):
     assert status == 2 and "needs runtime 2.33" in line
 
 
-def test_a_start_warns_of_a_stop_that_cannot_fit_and_of_a_graph_that_may_not_compile(doctor):
-    _, lines = doctor("checkpoint.grace_s=30", "parallel.tp=8", "data.path=", command="train")
+def test_a_start_warns_of_a_stop_that_cannot_fit_and_of_a_graph_that_may_not_compile(doctor, monkeypatch):
+    monkeypatch.setattr(torchrun, "supervise", lambda *_: 0)
+    monkeypatch.setattr(resource, "setrlimit", lambda *_: None)
+    monkeypatch.setattr(StopRequest, "listen", lambda _: None)
+    _, lines = doctor("checkpoint.grace_s=30", "parallel.tp=8", command="train")
     assert "may not compile" in lines[0] and "longer than the 30 s" in lines[1]

@@ -79,6 +79,12 @@ def test_nodes_do_not_fall_back_to_tcp_in_silence(tmp_path, monkeypatch, driver,
     assert not list(checks.QUICK["EFA"](gpu_job(), Platform("test")))
 
 
+def test_several_ranks_get_the_kernel_launcher_that_releases_the_gil():
+    for ranks, setting in ((1, None), (8, "0")):
+        found = environment.rank_environment(gpu_job(f"parallel.procs_per_node={ranks}"), Platform("test"), {})
+        assert found.get("TORCHINDUCTOR_USE_STATIC_CUDA_LAUNCHER") == setting
+
+
 def test_triton_compiles_into_a_local_folder_and_the_users_own_caches_win():
     def caches(**user):
         found = environment.rank_environment(gpu_job("run.dir=/fsx/runs/a"), Platform("test"), user)

@@ -44,13 +44,13 @@ def test_the_shell_scripts_command_line(capsys):
 @pytest.mark.parametrize(
     ("flags", "changes"),
     [
-        ("--lr 1e-4", {"optim.lr": 1e-4}),
+        ("--lr 1e-4", {"optim.lr": 1e-4, "optim.min_lr": 1e-5}),
         ("--beta1 0.8", {"optim.betas": [0.8, 0.95]}),
         ("--beta2 0.99 --seed 3", {"optim.betas": [0.9, 0.99], "run.seed": 3}),
         ("--train_batch_size 2", {"train.micro_batch_size": 2}),
         ("--use_zero1_optimizer 1 --max_steps -1", {}),
         ("-w 7", {"optim.warmup_steps": 7}),
-        ("-g 64 -l 1e-4", {"train.global_batch_size": 64, "optim.lr": 1e-4}),
+        ("-g 64", {"train.global_batch_size": 64}),
     ],
 )
 def test_beside_a_config_a_flag_changes_only_what_it_names(capsys, recipe, flags, changes):

@@ -4,7 +4,7 @@
 
 Run it in the image. It traces one rank with the image's own torch-neuronx, so the graphs call the real flash
 kernel. Where that cannot be traced without a device, the tests' stand-in takes its place, and the table says so.
-It exits 1 if a graph does not compile, unless its recipe is marked as experimental.
+It exits 1 if a graph does not compile, or was traced with that stand-in, unless its recipe is marked as experimental.
 """
 
 import argparse
@@ -55,18 +55,24 @@ def compile_graph(graph, layout):
 
 
 def compile_recipe(recipe, settings, folder):
-    """Prints a row for each graph. Returns whether all of them compiled."""
+    """Prints a row for each graph. Returns whether all of them compiled, with the real kernel."""
     config = resolve_config(recipe, settings, platform := Platform("the compiler"))
-    layout = make_job(config, resolve_shape(config.model), platform, devices.assume(config.parallel, {})).layout
-    found, kernel = trace_recipe(recipe, settings, layout, folder)
+    job = make_job(config, resolve_shape(config.model), platform, devices.assume(config.parallel, {}))
+    layout, label = job.layout, f"{recipe}, {job.shape.num_hidden_layers} layers"
+    try:
+        found, kernel = trace_recipe(recipe, settings, layout, folder)
+    except AssertionError as error:
+        (folder / "trace.log").write_text(str(error))
+        print(f"| {label} | {layout.chip} | | | FAILED to trace; see trace.log | |", flush=True)
+        return False
     statuses = []
     for name, phase in {name: phase for phase, name in found["order"]}.items():
         started = time.monotonic()
         statuses.append(status := compile_graph(folder / f"{name}.pb", layout))
         result = f"FAILED with status {status}; see {name}.log" if status else "compiled"
-        cells = [recipe, layout.chip, phase, kernel, result, f"{time.monotonic() - started:.0f}"]
+        cells = [label, layout.chip, phase, kernel, result, f"{time.monotonic() - started:.0f}"]
         print(f"| {' | '.join(cells)} |", flush=True)
-    return not any(statuses)
+    return kernel == "real" and not any(statuses)
 
 
 def main():

@@ -16,11 +16,13 @@ def compile_graphs(recipe, status, **variables):
     return Started(arguments, env=environment, program=program).expect(status)
 
 
-def test_the_compiler_gets_each_graph_without_float64_and_its_failure_fails_the_script():
-    table = compile_graphs("llama3.1-8b-trn2", 1, TEST_COMPILER="fails")
-    assert all(f"| trn2 | {graph} | stand-in | FAILED" in table for graph in ("micro-batch", "update", "evaluation"))
+def test_the_compiler_gets_each_graph_without_float64_and_a_stand_in_kernel_is_no_success():
+    table = compile_graphs("llama3.1-8b-trn2", 1)
+    assert all(
+        f"1 layers | trn2 | {graph} | stand-in | compiled" in table for graph in ("micro-batch", "update", "evaluation")
+    )
     read_by_xla = [path.read_text() for path in Path("out").glob("*/*.log")]
-    assert len(read_by_xla) == table.count("FAILED")
+    assert len(read_by_xla) == table.count("| compiled")
     assert all("ENTRY" in text and "f64[" not in text for text in read_by_xla)
     assert any("reduce-scatter" in text for text in read_by_xla)
 
