@@ -1,1 +1,5 @@
-"""Decides what to start. Nothing here imports torch."""
+"""Decides what to start, starts it, and watches it. It imports no torch to do so."""
+
+from trainer.compat.importer import install
+
+install(__name__)

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from entrypoint import sample_flags
-from trainer import console
 from trainer.errors import InputError, Status, TrainerError, nearest
+from trainer.util import console
 
 _TAKE_SAMPLE_FLAGS = ("train", "plan", "doctor", "render")
 _EPILOG = """\

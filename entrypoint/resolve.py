@@ -6,24 +6,25 @@ from typing import Any
 
 import yaml
 
-from entrypoint import neuron_rules, sample_flags
-from entrypoint.devices import Devices, assume
+from entrypoint import sample_flags
+from entrypoint.host.devices import Devices, assume
 from entrypoint.platforms.base import Platform
-from trainer import console
+from entrypoint.stacks import stack_of
 from trainer.config import sources
-from trainer.config.checks import check_config
 from trainer.config.load import changed_settings, load_config
 from trainer.config.schema import Config
+from trainer.config.validate import check_config
 from trainer.errors import InputError
 from trainer.job import Job
-from trainer.layout import derive_layout
+from trainer.job.layout import derive_layout
 from trainer.model.shape import ModelShape
+from trainer.util import console
 
 
 def resolve_config(
     named: str | None, arguments: Sequence[str], platform: Platform, flags: Mapping[str, str] | None = None
 ) -> Config:
-    """`flags` are those of AWS's samples."""
+    """Merges the file, the platform's settings, variables and arguments. `flags` are those of AWS's samples."""
     path = sources.find_config(name) if (name := named or os.environ.get("TRAINER_CONFIG") or platform.config) else None
     middle = [*(sources.from_file(path) if path else []), *platform.settings, *sources.from_environment(os.environ)]
     last = sources.from_arguments(arguments)
@@ -45,7 +46,7 @@ def resolve_config(
 def _load_with_flags(
     load: Callable[..., Config], flags: Mapping[str, str], platform: Platform, beside_config: bool
 ) -> Config:
-    """A flag changes only what it names. The sample's defaults fill in the rest only where there is no config."""
+    """Loads the config under a sample's flags. The sample's defaults apply only where there is no config file."""
     translation = sample_flags.translate(flags)
     defaults = {} if beside_config else translation.defaults
     given = {key: value for key, value in translation.given.items() if key != "optim.betas"}
@@ -98,19 +99,10 @@ def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Dev
         "mode": "torchrun" if config.mode == "auto" else config.mode,
         "checkpoint.grace_s": config.checkpoint.grace_s or platform.grace_s,
     }
-    if layout.device != "neuron" and (config.mode == "precompile" or config.precompile.before_training):
-        if not config.train.compile:
-            console.warn("Precompiling turns train.compile on. Other starts use its cache only if they set that too.")
-        decided["train.compile"] = True
-    if layout.device == "neuron":
-        neuron_rules.check(layout, os.environ)
-        decided["precompile.cache"] = neuron_rules.chosen_cache(os.environ) or config.precompile.cache
-    elif config.precompile.cache.startswith("s3://"):
-        raise InputError(f"precompile.cache is {config.precompile.cache}, but torch.compile needs a folder.")
-    return Job(config.updated(decided), shape, layout)
+    return Job(config.updated(decided | stack_of(layout).check(config, layout)), shape, layout)
 
 
 def _agreed(key: str, configured: int | None, given: int | None, platform: Platform) -> int | None:
     if configured and given and configured != given:
-        raise InputError(f"{key} is {configured}, but {platform.name} has started {given}. Use {given}, or null.")
+        raise InputError(f"{key} is {configured}, but {platform.name} says that it is {given}. Use {given}, or null.")
     return configured or given

@@ -10,7 +10,10 @@ from trainer.errors import InputError
 
 @dataclass(frozen=True)
 class Flag:
-    """It sets a `key`, or is accepted with a note of what runs `instead`, or is `refused` unless it has its default."""
+    """A sample's flag.
+
+    It sets a `key`, or gets a note of what runs `instead`, or is `refused` unless at its default.
+    """
 
     key: str | None = None
     default: str | None = None
@@ -105,7 +108,7 @@ class Translation:
 
 
 def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
-    """The samples' flags with their values, and the other arguments."""
+    """Returns the samples' flags with their values, and the other arguments."""
     found, rest = {}, []
     words = iter(arguments)
     for word in words:

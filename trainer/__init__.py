@@ -1,1 +1,8 @@
-"""Does the work of one rank. This file stays empty of imports: the entrypoint uses parts that need no torch."""
+"""Does the work of one rank. docs/architecture.md has the map.
+
+This file imports none of the packages below it, because the entrypoint uses those parts that need no torch.
+"""
+
+from trainer.compat.importer import install
+
+install(__name__)

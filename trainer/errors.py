@@ -26,7 +26,7 @@ class InputError(TrainerError):
 
 
 def nearest(found: str, choices: Iterable[str]) -> str:
-    """A sentence that offers the valid choice closest to what was found."""
+    """Returns a sentence that offers the valid choice closest to what was found."""
     return f"Did you mean {difflib.get_close_matches(found.lower(), list(choices), n=1, cutoff=0)[0]}?"
 
 

@@ -9,10 +9,10 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from trainer import console
-from trainer.control import NodeFolder, RankLink
+from trainer.distributed.control import NodeFolder, RankLink
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
+from trainer.util import console
 
 if TYPE_CHECKING:
     from trainer.backends.base import Backend
@@ -41,16 +41,16 @@ def _run(job: Job, link: RankLink) -> Status:
     import torch.distributed as dist
 
     backend = _join(job)
-    from trainer.rehearsal import rehearse
-    from trainer.run import train
+    from trainer.loop.precompile import precompile_steps
+    from trainer.loop.train import train
 
     gc.freeze()
     gc.enable()
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
 
-    status = rehearse(backend, link) if job.precompiling else train(backend, link)
-    backend.hosts.barrier()
+    status = precompile_steps(backend, link) if job.precompiling else train(backend, link)
+    backend.cpu_group.barrier()
     dist.destroy_process_group()
     return status
 

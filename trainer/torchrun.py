@@ -11,7 +11,7 @@ import threading
 import traceback
 from pathlib import Path
 
-from trainer.control import NodeFolder, on_stop_signal
+from trainer.distributed.control import NodeFolder, on_stop_signal
 from trainer.errors import Status
 
 LAUNCHER = -1  # torchrun's own failure is reported as this rank's.

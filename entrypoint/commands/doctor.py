@@ -1,15 +1,18 @@
+"""`trainer doctor`: runs every check of this host against a config, and prints what each found."""
+
 import argparse
 import contextlib
 import os
 
-from entrypoint import checks, devices, platforms
+from entrypoint import checks, platforms
 from entrypoint.checks import Finding
+from entrypoint.host import devices
 from entrypoint.planning import layouts
 from entrypoint.resolve import make_job, resolve_config
-from trainer import console
 from trainer.errors import InputError, Status
 from trainer.job import Job
 from trainer.model.hf_config import resolve_shape
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:

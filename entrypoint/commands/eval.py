@@ -1,15 +1,17 @@
+"""`trainer eval`: a model's loss and perplexity on held-out data."""
+
 import argparse
 import contextlib
 import json
 import math
 
-from entrypoint.trained import Trained
-from trainer import console
+from entrypoint.commands.trained import Trained
 from trainer.checkpoint.store import Checkpoint
-from trainer.data.corpus import Corpus, loss_fields, mark_before_documents
+from trainer.data.corpus import Corpus, id_before_documents, loss_fields
 from trainer.data.staging import stage_all
-from trainer.data.tokenizer import stored_tokenizer
 from trainer.errors import InputError, Status
+from trainer.tokens.tokenizer import stored_tokenizer
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
@@ -23,7 +25,7 @@ def run(options: argparse.Namespace) -> int:
     _warn_of_misleading_data(trained, corpus)
     held_out = corpus.held_out
     model = trained.load(config.data.seq_len)
-    from trainer.inference import summed_loss
+    from trainer.tools.inference import summed_loss
 
     sums = [summed_loss(model, samples, config.train.micro_batch_size) for samples in held_out]
     fields = loss_fields(held_out, sums)
@@ -41,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
 def _warn_of_misleading_data(trained: Trained, corpus: Corpus) -> None:
     with contextlib.suppress(InputError):  # The loss does not need a tokenizer that can be read.
         tokenizer = stored_tokenizer(trained.folder)
-        if tokenizer and (mismatch := corpus.tokenizer_mismatch(mark_before_documents(tokenizer))):
+        if tokenizer and (mismatch := corpus.tokenizer_mismatch(id_before_documents(tokenizer))):
             console.warn(mismatch)
     if isinstance(trained.origin, Checkpoint):
         then, now = trained.origin.manifest.data, corpus.identity()

@@ -1,16 +1,18 @@
+"""`trainer export`: writes a checkpoint as a Hugging Face folder."""
+
 import argparse
 
-from trainer import console
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.config.load import absolute
-from trainer.data.tokenizer import TOKENIZER_FILES, load_tokenizer
 from trainer.errors import Status
+from trainer.tokens.tokenizer import TOKENIZER_FILES, load_tokenizer
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
     tokenizer_files = load_tokenizer(options.tokenizer).files() if options.tokenizer else None
     checkpoint = find_checkpoint(absolute(options.run))
-    from trainer.export import export  # Imports torch, so bad arguments are refused first.
+    from trainer.tools.export import export  # Imports torch, so bad arguments are refused first.
 
     export(checkpoint, options.out, options.dtype, tokenizer_files)
     if not tokenizer_files and TOKENIZER_FILES[0] not in checkpoint.manifest.files:

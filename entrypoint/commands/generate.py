@@ -1,10 +1,12 @@
+"""`trainer generate`: samples text from a model."""
+
 import argparse
 import itertools
 
-from entrypoint.trained import Trained
-from trainer import console
-from trainer.data.tokenizer import load_tokenizer, stored_tokenizer
+from entrypoint.commands.trained import Trained
 from trainer.errors import InputError, Status
+from trainer.tokens.tokenizer import load_tokenizer, stored_tokenizer
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
@@ -19,7 +21,7 @@ def run(options: argparse.Namespace) -> int:
     if max(prompt) >= trained.shape.vocab_size:
         raise InputError(f"The prompt has the token id {max(prompt)}, beyond the model's. Is this its tokenizer?")
     model = trained.load(len(prompt) + options.max_tokens)
-    from trainer.inference import Sampling, continue_text
+    from trainer.tools.inference import Sampling, continue_text
 
     sampling = Sampling(options.max_tokens, options.temperature, options.seed)
     tokens = continue_text(model, prompt, tokenizer.vocab_size, sampling)

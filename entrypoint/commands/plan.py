@@ -1,3 +1,5 @@
+"""`trainer plan`: what a job would need and would run, with no device or data."""
+
 import argparse
 import json
 import os
@@ -5,21 +7,22 @@ import shlex
 from dataclasses import asdict
 from typing import Any
 
-from entrypoint import devices, platforms
-from entrypoint.launch import torchrun
+from entrypoint import platforms
+from entrypoint.host import devices
+from entrypoint.launch import supervisor
 from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
-from entrypoint.planning.memory import memory_per_rank
+from entrypoint.planning.memory import memory_needed
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import launcher, make_job, resolve_config
-from trainer import console, hardware
 from trainer.config.load import to_yaml
 from trainer.data.corpus import Corpus
 from trainer.data.staging import needs_staging
 from trainer.errors import InputError, Status
-from trainer.job import Job
-from trainer.model.hf_config import shape_at_hand
+from trainer.job import Job, hardware
+from trainer.model.hf_config import resolve_shape_offline
+from trainer.util import console
 
 Plan = dict[str, Any]
 
@@ -29,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--mfu is {options.mfu}, but must be a share of the peak, such as 0.25.")
     platform = platforms.detect(os.environ)
     config = resolve_config(options.config, options.settings, platform, options.sample_flags)
-    if not (shape := shape_at_hand(config.model)):
+    if not (shape := resolve_shape_offline(config.model)):
         raise InputError(
             f"{config.model.init_from or config.model.config} is not on this machine, and plan uses no network. "
             "Give model.config a built-in name or a config.json of the same shape."
@@ -44,10 +47,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _plan(job: Job, platform: Platform, mfu: float, price: float | None) -> Plan:
-    """What cannot be known here is None."""
+    """Returns the plan as `--json` prints it. What cannot be known on this machine is None."""
     config, layout = job.config, job.layout
     tokens = config.train.max_steps * config.train.global_batch_size * config.data.seq_len
-    memory, candidates, fits = memory_per_rank(job), layouts.fitting_layouts(job), layouts.fits(job)
+    memory, candidates, fits = memory_needed(job), layouts.fitting_layouts(job), layouts.fits(job)
     peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc)
     hours = peak and tokens * job.shape.flops_per_token(config.data.seq_len) / (mfu * peak * layout.world_size) / 3600
     stop, grace_s = StopTime.of(job, mfu), config.checkpoint.grace_s
@@ -58,14 +61,14 @@ def _plan(job: Job, platform: Platform, mfu: float, price: float | None) -> Plan
         "flops_per_token": job.shape.flops_per_token(config.data.seq_len),
         "layout": asdict(layout) | {"dp": layout.dp},
         "memory_bytes": asdict(memory) | {"total": memory.total},
-        "device_bytes": hardware.memory_per_rank(layout.chip, layout.lnc),
+        "device_bytes": hardware.memory_needed(layout.chip, layout.lnc),
         "fits": fits,
         "advice": layouts.advice(job, candidates) if fits is False else None,
         "matrix_instructions": graph_size.matrix_instructions(job),
         "should_compile": graph_size.should_compile(job),
         "traffic_bytes_per_token": layouts.traffic_per_token(job),
         "layouts": [asdict(candidate) for candidate in candidates],
-        "checkpoint_bytes": 12 * job.shape.parameter_count,
+        "checkpoint_bytes": job.checkpoint_bytes,
         "stop": asdict(stop) | {"total_s": stop.total_s, "grace_s": grace_s, "warning": stop.warning(grace_s)},
         "tokens": tokens,
         "passes": _passes(job),
@@ -75,7 +78,7 @@ def _plan(job: Job, platform: Platform, mfu: float, price: float | None) -> Plan
             "price": price,
             "cost": hours and price and hours * price * layout.nodes,
         },
-        "command": torchrun.command(job, platform, "NODE_FOLDER"),
+        "command": supervisor.command(job, platform, "NODE_FOLDER"),
         "environment": rank_environment(job, platform, os.environ),
     }
 

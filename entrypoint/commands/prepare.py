@@ -1,3 +1,5 @@
+"""`trainer prepare`: turns text into token files, on this host or on a Ray cluster."""
+
 import argparse
 import collections
 import contextlib
@@ -5,15 +7,15 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 
-from entrypoint.launch.environment import ray_environment
+from entrypoint.launch.ray import ray_environment
 from entrypoint.resolve import in_ray_cluster
-from trainer import console
-from trainer.data.documents import format_of
-from trainer.data.inputs import find_inputs
-from trainer.data.prepare import Encoder, encode_here, prepare
-from trainer.data.tokenizer import load_tokenizer
-from trainer.data.writer import Bookmark
 from trainer.errors import Status, require_extra
+from trainer.prepare.documents import format_of
+from trainer.prepare.encode import Encoder, encode_here, prepare
+from trainer.prepare.inputs import find_inputs
+from trainer.prepare.writer import Bookmark
+from trainer.tokens.tokenizer import load_tokenizer
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
@@ -40,20 +42,21 @@ def _encoder() -> Encoder:
         return encode_here
     require_extra("ray", "ray", "Preparing on a Ray cluster")
     os.environ.update(ray_environment(False, os.environ))
-    from entrypoint.launch.ray_prepare import encode_on_cluster
+    from entrypoint.launch.ray.prepare import encode_on_cluster
 
     return encode_on_cluster
 
 
 @contextlib.contextmanager
 def _progress(files: int) -> Iterator[Callable[[Bookmark], None]]:
-    def describe(mark: Bookmark) -> str:
-        return f"File {mark.input_index + 1:,} of {files:,}: {mark.documents:,} documents, {mark.tokens:,} tokens."
+    def describe(bookmark: Bookmark) -> str:
+        done = f"{bookmark.documents:,} documents, {bookmark.tokens:,} tokens"
+        return f"File {bookmark.input_index + 1:,} of {files:,}: {done}."
 
     if sys.stdout.isatty():
         from rich.status import Status as Spinner
 
         with Spinner("Starting.") as spinner:
-            yield lambda mark: spinner.update(describe(mark))
+            yield lambda bookmark: spinner.update(describe(bookmark))
     else:
-        yield lambda mark: console.say(describe(mark)) if mark.tokens else None
+        yield lambda bookmark: console.say(describe(bookmark)) if bookmark.tokens else None

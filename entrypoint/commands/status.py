@@ -1,13 +1,15 @@
+"""`trainer status`: prints a run's progress and health, and writes its page of plots."""
+
 import argparse
 import os
 from pathlib import Path
 
 from entrypoint.report import page
 from entrypoint.report.summary import read_summary
-from trainer import console
 from trainer.config.load import absolute
 from trainer.errors import Status
-from trainer.run_folder import CONFIG
+from trainer.runs.folder import CONFIG
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:

@@ -1,8 +1,10 @@
+"""`trainer stop`: asks this host's trainers to save and stop, and waits for them."""
+
 import argparse
 
 from entrypoint.launch.stopping import stop_all
-from trainer import console
 from trainer.errors import Status
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:

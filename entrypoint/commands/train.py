@@ -1,9 +1,11 @@
+"""`trainer train`: finds the platform and the config, and hands the job to torchrun or to Ray."""
+
 import argparse
 import os
 
 from entrypoint import platforms
-from entrypoint.launch import node, torchrun
-from entrypoint.launch.environment import ray_environment
+from entrypoint.launch import node, own_torchrun
+from entrypoint.launch.ray import ray_environment
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms import sagemaker
 from entrypoint.resolve import in_ray_cluster, launcher, resolve_config
@@ -27,7 +29,7 @@ def _train(options: argparse.Namespace) -> Status:
     with StopRequest() as stop:
         stop.listen()  # First of all: as PID 1, a signal with no handler would be dropped.
         platform = platforms.detect(os.environ)
-        with torchrun.one_voice(platform):
+        with own_torchrun.mute_other_ranks(platform):
             config = resolve_config(options.config, options.settings, platform, options.sample_flags)
             on_ray = launcher(config, platform, os.environ) == "ray"
             status = _run_on_ray(config, stop) if on_ray else node.run(config, platform, stop)
@@ -41,6 +43,6 @@ def _run_on_ray(config: Config, stop: StopRequest) -> Status:
         resolve_shape(config.model)
     require_extra("ray", "ray", "Ray mode")
     os.environ.update(ray_environment(not in_ray_cluster(os.environ), os.environ))
-    from entrypoint.launch import ray_driver
+    from entrypoint.launch.ray import driver
 
-    return ray_driver.run(config, stop)
+    return driver.run(config, stop)

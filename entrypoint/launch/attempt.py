@@ -14,10 +14,10 @@ from pathlib import Path
 import psutil
 
 from entrypoint.launch.stopping import StopRequest
-from trainer import console
-from trainer.control import DUMP_SIGNAL, NodeFolder, Outcome, Pulse
+from trainer.distributed.control import DUMP_SIGNAL, NodeFolder, Outcome, Pulse
 from trainer.errors import Status
 from trainer.job import Job
+from trainer.util import console
 
 _POLL_S = 0.1
 _EXIT_WAIT_S = 60
@@ -37,7 +37,7 @@ def run_attempt(
     stop: StopRequest,
     on_output: Callable[[bytes], None] | None = None,
 ) -> Result:
-    """`command` is given the node's folder. `on_output` sees each line that it prints."""
+    """Runs the node's ranks until they end. `command` gets the node's folder, and `on_output` each printed line."""
     with tempfile.TemporaryDirectory(prefix="trainer-", ignore_cleanup_errors=True) as scratch:
         folder = NodeFolder(Path(scratch))
         folder.job.write_text(job.to_json())
@@ -145,13 +145,13 @@ class _Watch:
         return outcome
 
     def _interrupt_compiler(self) -> Outcome:
-        """An interrupted compiler releases its locks in the cache, and a killed one does not."""
+        """Stops the compiler with SIGINT, on which it releases its locks in the cache. A killed one would not."""
         os.killpg(self.launcher.pid, signal.SIGINT)
         self._wait_for_launcher(5)
         return Outcome(Status.STOPPED)
 
     def _after_failure(self) -> Outcome:
-        """Of many errors, the cause: the others follow from losing a peer."""
+        """Picks the cause from among the ranks' errors. The others follow from losing a peer."""
         time.sleep(2 * _POLL_S)
         self._read_pulses()
         ended = {rank for rank in self.pulses if not self.folder.is_alive(rank)}
@@ -178,7 +178,7 @@ class _Watch:
         return f"Rank {rank} died during {self.pulses[rank].activity}{how}.\n{stacks}".strip()
 
     def _exceeded_limit(self, outcomes: Mapping[int, Outcome]) -> tuple[str, float] | None:
-        """While any rank is at slow work, the others may be waiting for it."""
+        """Returns the timeout that has run out, if any. The longer one holds while any rank is at slow work."""
         working = [rank for rank in self.pulses if rank not in outcomes]
         run = self.job.config.run
         slow = any(self.pulses[rank].slow for rank in working)
@@ -193,9 +193,12 @@ class _Watch:
         places = {rank: (pulse.training, pulse.beats) for rank, pulse in self.pulses.items()}
         frozen = [rank for rank, text in stacks.items() if not text]
         suspects = frozen or [rank for rank in stacks if places[rank] == min(places.values())]
-        why = "does not respond" if frozen else "is furthest behind"
+        if len(suspects) == 1:
+            why = f"Rank {suspects[0]} {'does not respond' if frozen else 'is furthest behind'}"
+        else:
+            why = f"Ranks {', '.join(map(str, suspects))} {'do not respond' if frozen else 'are furthest behind'}"
         if not frozen and len(suspects) == len(stacks) < self.job.layout.world_size:
-            why = "waits at one point, perhaps for another node"
+            why = "All ranks of this node wait at the same point, perhaps for another node"
         report = Path(self.job.config.run.dir, f"stacks-{time.strftime('%Y%m%d-%H%M%S')}-rank{min(stacks)}.txt")
         with contextlib.suppress(OSError):
             report.parent.mkdir(parents=True, exist_ok=True)
@@ -203,7 +206,7 @@ class _Watch:
         shown = next((rank for rank in (*suspects, *stacks) if stacks[rank]), None)
         message = (
             f"No progress for {limit:g} s ({key}) during {self.pulses[suspects[0]].activity}. "
-            f"Rank {', '.join(map(str, suspects))} {why}. All stacks are in {report}."
+            f"{why}. All stacks are in {report}."
         )
         excerpt = "" if shown is None else f"\nRank {shown}'s main thread:\n{_main_thread(stacks[shown])}"
         return Outcome(Status.FAILED, message + excerpt, retry=True)

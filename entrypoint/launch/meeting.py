@@ -11,8 +11,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from trainer import console
 from trainer.errors import InputError, TrainerError
+from trainer.util import console
 
 Note = dict[str, Any]
 _POLL_S = 0.25
@@ -31,7 +31,7 @@ class Meeting:
     node_rank: int
 
     def exchange(self, note: Note, timeout_s: float, give_up: Callable[[], bool]) -> tuple[list[Note], str]:
-        """Every node's note in order, and this node's address on the network that they share."""
+        """Returns every node's note in order, and this node's address on the network that they share."""
         return self._meet(note, timeout_s, give_up, leaving=False)
 
     def leave(self, note: Note, timeout_s: float, give_up: Callable[[], bool]) -> None:

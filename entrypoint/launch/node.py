@@ -5,17 +5,19 @@ import resource
 import subprocess
 import sys
 
-from entrypoint import checks, devices
-from entrypoint.launch import precompile, torchrun
+from entrypoint import checks
+from entrypoint.host import devices
+from entrypoint.launch import own_torchrun, supervisor
 from entrypoint.launch.peers import failing_together
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job
-from trainer import console
+from entrypoint.stacks import precompile
 from trainer.config.schema import Config
 from trainer.errors import Status, TrainerError
 from trainer.model.hf_config import resolve_shape
+from trainer.util import console
 
 
 def run(config: Config, platform: Platform, stop: StopRequest) -> Status:
@@ -28,18 +30,18 @@ def run(config: Config, platform: Platform, stop: StopRequest) -> Status:
         console.warn(warning)
     _raise_open_file_limit()
     if platform.local_rank is not None:
-        torchrun.become_rank(job, platform, stop)
+        own_torchrun.become_rank(job, platform, stop)
     if job.precompiling or job.config.precompile.before_training:
-        status = precompile.run(job, platform, lambda trial, relay: torchrun.supervise(trial, platform, stop, relay))
+        status = precompile.run(job, platform, lambda trial, relay: supervisor.supervise(trial, platform, stop, relay))
         if job.precompiling or status != Status.DONE:
             return status
     with failing_together(config, platform, stop):
         precompile.report_fit(job)
-    return torchrun.supervise(job, platform, stop)
+    return supervisor.supervise(job, platform, stop)
 
 
 def hand_over_model(config: Config, platform: Platform) -> None:
-    """In a process of its own, because it needs torch."""
+    """Exports the finished model to where the platform expects it. It needs torch, so a subprocess does it."""
     if platform.model_dir is None or platform.node_rank or config.mode == "precompile":
         return
     for pattern in ("config.json", "model*.safetensors*", "tokenizer*.json"):
@@ -52,7 +54,7 @@ def hand_over_model(config: Config, platform: Platform) -> None:
 
 
 def _raise_open_file_limit() -> None:
-    """Each rank holds connections to all others."""
+    """Raises the soft limit on open files, because each rank holds connections to all the others."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < hard:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65535)), hard))

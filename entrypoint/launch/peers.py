@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from entrypoint.launch.environment import interface_of
+from entrypoint.host.network import interface_of
 from entrypoint.launch.meeting import Meeting, NotMetError
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
+from entrypoint.stacks import stack_of
 from trainer.config.schema import Config
-from trainer.control import Outcome
+from trainer.distributed.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
 
@@ -54,7 +55,7 @@ class Peers:
                 if note["settings"].get(key) != value:
                     raise InputError(f"{key} is {value} on node 0, but {note['settings'].get(key)} on node {node}.")
         interface = interface_of(address)
-        names = ["GLOO_SOCKET_IFNAME", *(["CCOM_SOCKET_IFNAME"] if job.layout.device == "neuron" else [])]
+        names = ["GLOO_SOCKET_IFNAME", *stack_of(job.layout).interface_variables]
         return dict.fromkeys(names, interface) if interface else {}
 
     def leave(self, outcome: Outcome, timeout_s: float = _FAREWELL_S) -> None:
@@ -78,8 +79,6 @@ def failing_together(config: Config, platform: Platform, stop: StopRequest) -> I
 
 
 def _shared_settings(job: Job) -> dict[str, Any]:
-    """What ranks act on together. Paths may differ between nodes."""
-    sections = ("mode", "train.", "optim.", "eval.", "log.every", "checkpoint.every", "checkpoint.keep", "data.seq_len")
-    settings = {key: value for key, value in job.config.flat().items() if key.startswith(sections)}
+    """Returns what all nodes must agree on."""
     layout = {name: value for name, value in asdict(job.layout).items() if name != "chip"}
-    return settings | job.shape.to_hf() | layout
+    return job.config.select("same_on_nodes") | job.shape.to_hf() | layout

@@ -7,14 +7,14 @@ import tempfile
 import time
 from pathlib import Path
 
-from trainer.control import locked, on_stop_signal
+from trainer.distributed.control import locked, on_stop_signal
 
 _PREFIX = "trainer-running-"
 _LOCK, _STOP, _DRAIN = "lock", "stop", "drain"
 
 
 class StopRequest(contextlib.AbstractContextManager):
-    """True once a stop is wanted. While it is open, `stop_all` can find it."""
+    """A flag that is true once a stop is wanted. While it is open, `stop_all` can find it."""
 
     def __init__(self) -> None:
         self.reason: str | None = None
@@ -38,11 +38,11 @@ class StopRequest(contextlib.AbstractContextManager):
 
     @property
     def draining(self) -> bool:
-        """The node is going away, but the job is meant to go on."""
+        """Whether this node is going away while the job is meant to go on."""
         return (self._folder / _DRAIN).exists()
 
     def listen(self) -> None:
-        """Only the main thread can."""
+        """Turns the stop signals into this request. Only the main thread may install signal handlers."""
         on_stop_signal(self._note_signal)
 
     def request(self, reason: str) -> None:

@@ -11,7 +11,7 @@ _FLOPS_PER_INSTRUCTION = 2 * 128 * 128 * 512  # The largest tile of the tensor e
 
 
 def flops_per_micro_batch(job: Job) -> int:
-    """What one Trainium rank computes, with its replicated KV heads and its recompute."""
+    """Returns what one Trainium rank computes, with its replicated KV heads and its recompute."""
     train, hidden, seq_len = job.config.train, job.shape.hidden_size, job.config.data.seq_len
     queries, keys, ffn, vocab = local_widths(job)
     # Multiply-adds for one token. Attention has two products over the sequence, and five in its backward pass.
@@ -23,7 +23,7 @@ def flops_per_micro_batch(job: Job) -> int:
 
 
 def matrix_instructions(job: Job) -> int | None:
-    """For one physical core. None on other devices, which have no such limit."""
+    """Estimates them for one physical core. Returns None on other devices, which have no such limit."""
     if job.layout.device != "neuron":
         return None
     return flops_per_micro_batch(job) // _FLOPS_PER_INSTRUCTION // job.layout.lnc

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from entrypoint import neuron_rules
 from entrypoint.planning.graph_size import matrix_instructions, should_compile
-from entrypoint.planning.memory import memory_per_rank, value_bytes
-from trainer import hardware
+from entrypoint.planning.memory import memory_needed, value_bytes
+from entrypoint.stacks.neuron import rules
 from trainer.errors import InputError
-from trainer.job import Job
-from trainer.layout import derive_layout
+from trainer.job import Job, hardware
+from trainer.job.layout import derive_layout
 
 USABLE_SHARE = 0.9  # Of a device's memory. The runtime, its buffers and compiled code take the rest.
 # Parameter count, chip and tp.
@@ -31,19 +30,19 @@ class Candidate:
     def of(cls, job: Job) -> "Candidate":
         layout = job.layout
         published = (job.shape.parameter_count, layout.chip, layout.tp) in _PUBLISHED_BY_AWS
-        costs = memory_per_rank(job).total, traffic_per_token(job)
+        costs = memory_needed(job).total, traffic_per_token(job)
         graph = matrix_instructions(job), should_compile(job)
         return cls(layout.tp, layout.dp, job.config.train.recompute, *costs, published, *graph)
 
 
 def fits(job: Job) -> bool | None:
-    """None where the device's memory is not known."""
-    capacity = hardware.memory_per_rank(job.layout.chip, job.layout.lnc)
-    return None if capacity is None else memory_per_rank(job).total <= USABLE_SHARE * capacity
+    """Whether the job should fit in the device's memory. Returns None where that memory's size is not known."""
+    capacity = hardware.memory_needed(job.layout.chip, job.layout.lnc)
+    return None if capacity is None else memory_needed(job).total <= USABLE_SHARE * capacity
 
 
 def traffic_per_token(job: Job) -> int:
-    """Bytes that all ranks together send for one token of a step, with ring collectives."""
+    """Estimates the bytes that all ranks together send for one token of a step, with ring collectives."""
     layout, config, size = job.layout, job.config, value_bytes(job)
     neuron = layout.device == "neuron"
     # For each half of a block. NxD sums in fp32, and gathers its input again in the backward pass.
@@ -60,7 +59,10 @@ def traffic_per_token(job: Job) -> int:
 
 
 def fitting_layouts(job: Job) -> list[Candidate]:
-    """For each legal tp, the least recompute that fits. Those that should compile come first, by least traffic."""
+    """Lists each legal tp with the least recompute that fits.
+
+    Those that should compile come first, by least traffic.
+    """
     found = []
     for tp in range(1, job.layout.procs_per_node + 1):
         if fitting := next((variant for variant in _variants(job, tp) if fits(variant) is not False), None):
@@ -69,14 +71,14 @@ def fitting_layouts(job: Job) -> list[Candidate]:
 
 
 def advice(job: Job, candidates: list[Candidate]) -> str:
-    """For a job that does not fit."""
+    """Returns what to change in a job that does not fit."""
     if candidates:
         best = min(
             candidates, key=lambda item: (not item.should_compile, item.tp != job.layout.tp, not item.published_by_aws)
         )
         return f"Set parallel.tp={best.tp} train.recompute={best.recompute}."
-    memory = memory_per_rank(job)
-    capacity = USABLE_SHARE * (hardware.memory_per_rank(job.layout.chip, job.layout.lnc) or 0)
+    memory = memory_needed(job)
+    capacity = USABLE_SHARE * (hardware.memory_needed(job.layout.chip, job.layout.lnc) or 0)
     if job.layout.device == "neuron" and 6 * job.shape.parameter_count / job.layout.procs_per_node > 0.75 * capacity:
         return "Its weights and gradients need pipeline parallelism on these devices, which is not implemented."
     if memory.activations + memory.workspace > memory.total / 2:
@@ -92,5 +94,5 @@ def _variants(job: Job, tp: int) -> Iterator[Job]:
             layout = derive_layout(config, job.shape, now.device, now.nodes, now.procs_per_node, now.chip, now.lnc)
         except InputError:
             return
-        if layout.device != "neuron" or neuron_rules.is_documented_tp(layout):
+        if layout.device != "neuron" or rules.is_documented_tp(layout):
             yield Job(config, job.shape, layout)

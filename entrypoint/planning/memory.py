@@ -3,8 +3,9 @@
 import math
 from dataclasses import astuple, dataclass
 
-from trainer.hardware import flash_obstacle, loss_chunk_tokens
 from trainer.job import Job
+from trainer.model.kernels import flash_obstacle, loss_chunk_tokens
+from trainer.model.partition import Partition
 
 
 @dataclass(frozen=True)
@@ -21,13 +22,13 @@ class Memory:
         return sum(astuple(self))
 
 
-def memory_per_rank(job: Job) -> Memory:
-    layout = job.layout
-    embedding, block, last = _local_parameters(job)
-    parameters = [*embedding, *block * job.shape.num_hidden_layers, *last]
-    local = sum(map(math.prod, parameters))
+def memory_needed(job: Job) -> Memory:
+    layout, partition = job.layout, Partition(job.shape, job.layout.tp)
+    shapes = {module: partition.local_shape(module) for module in job.shape.weights_by_module}
+    sizes = {module: math.prod(shape) for module, shape in shapes.items()}
+    local = sum(sizes.values())
     # Both backends split a parameter's rows over the data-parallel ranks, and the first rank has the most.
-    shard = sum(-(-rows // layout.dp) * columns for rows, columns in parameters)
+    shard = sum(-(-rows // layout.dp) * math.prod(columns) for rows, *columns in shapes.values())
     activations, moment = _activations(job)
     if layout.device == "neuron":
         weights = value_bytes(job) * local
@@ -37,7 +38,8 @@ def memory_per_rank(job: Job) -> Memory:
         return Memory(weights, 4 * local, 12 * shard, activations, moment, weights + scratch)
     gathered = 0
     if layout.dp > 1 or layout.precision != "fp32":  # FSDP holds the root and two blocks, and a block's gradients.
-        root, one = sum(map(math.prod, embedding + last[:1])), sum(map(math.prod, block))
+        root = sizes["embed_tokens"] + sizes["norm"]  # The head has the embedding's size.
+        one = sum(size for module, size in sizes.items() if module.startswith("layers.0."))
         gathered = value_bytes(job) * (root + 2 * one) + (value_bytes(job) + 4) * max(one, root)
     return Memory(4 * shard, 4 * shard, 8 * shard, activations, moment + gathered)
 
@@ -47,23 +49,14 @@ def value_bytes(job: Job) -> int:
 
 
 def local_widths(job: Job) -> tuple[int, int, int, int]:
-    """A rank's share of the queries, of the keys, of the MLP and of the vocabulary."""
-    shape, tp = job.shape, job.layout.tp
-    queries = shape.num_attention_heads * shape.head_dim // tp
-    keys = shape.num_key_value_heads * shape.head_dim * job.layout.kv_copies // tp
-    return queries, keys, shape.intermediate_size // tp, -(-shape.vocab_size // tp)
-
-
-def _local_parameters(job: Job) -> tuple[list[tuple[int, int]], ...]:
-    """Rows and columns of the embedding, of one block, and of what follows the blocks."""
-    hidden, (queries, keys, ffn, vocab) = job.shape.hidden_size, local_widths(job)
-    norm = (hidden, 1)
-    block = [norm, (queries + 2 * keys, hidden), (hidden, queries), norm, (2 * ffn, hidden), (hidden, ffn)]
-    return [(vocab, hidden)], block, [norm, *([] if job.shape.tie_word_embeddings else [(vocab, hidden)])]
+    """Returns a rank's share of the queries, of the keys, of the MLP and of the vocabulary."""
+    partition = Partition(job.shape, job.layout.tp)
+    ffn = partition.local_shape("layers.0.mlp.down_proj")[1]
+    return partition.query_width, partition.kv_width, ffn, partition.vocab_rows
 
 
 def _activations(job: Job) -> tuple[int, int]:
-    """What is kept, and the largest need of a moment."""
+    """Returns the bytes that are kept for the backward pass, and the most that is needed beside them for a moment."""
     shape, train, layout = job.shape, job.config.train, job.layout
     seq_len, size, neuron = job.config.data.seq_len, value_bytes(job), layout.device == "neuron"
     queries, keys, ffn, vocab = local_widths(job)

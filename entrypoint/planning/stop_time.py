@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from trainer import hardware
-from trainer.grace import grace_warning, micro_batches_in_a_stop
-from trainer.job import Job
+from trainer.job import Job, hardware
+from trainer.job.grace import grace_warning, micro_batches_in_a_stop
 
 ASSUMED_MFU = 0.25
 WRITE_BYTES_PER_S = 1e9  # Assumed for each node. A run compares its real saves with the grace period too.
@@ -21,7 +20,7 @@ class StopTime:
         flops = job.config.train.micro_batch_size * seq_len * job.shape.flops_per_token(seq_len) / layout.tp
         peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc)
         micro_batch_s = flops / (mfu * peak) if peak else 0
-        save_s = 12 * job.shape.parameter_count / (layout.nodes * WRITE_BYTES_PER_S)
+        save_s = job.checkpoint_bytes / (layout.nodes * WRITE_BYTES_PER_S)
         return cls(micro_batches_in_a_stop(layout.device, layout.accumulation) * micro_batch_s, save_s)
 
     @property

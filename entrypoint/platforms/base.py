@@ -1,3 +1,5 @@
+"""What a platform tells the entrypoint, and helpers for reading it from variables."""
+
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -37,5 +39,5 @@ def in_container(environment: Mapping[str, str]) -> bool:
 
 
 def usual_grace_s(environment: Mapping[str, str]) -> float | None:
-    """The defaults of Kubernetes and Docker. A process cannot see the real value."""
+    """Returns the default grace period of Kubernetes or Docker. A process cannot see the real one."""
     return 30 if "KUBERNETES_SERVICE_HOST" in environment else 10 if in_container(environment) else None

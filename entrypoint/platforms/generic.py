@@ -18,7 +18,10 @@ def plain(environment: Mapping[str, str]) -> Platform:
 
 
 def own_torchrun(environment: Mapping[str, str]) -> Platform | None:
-    """RANK alone proves nothing: Kubeflow and enroot set it too."""
+    """Recognises a process that the user's own torchrun has started.
+
+    RANK would not do: Kubeflow and enroot set it too.
+    """
     if "TORCHELASTIC_RUN_ID" not in environment or not (procs := number(environment, "LOCAL_WORLD_SIZE")):
         return None
     return Platform(
@@ -34,7 +37,7 @@ def own_torchrun(environment: Mapping[str, str]) -> Platform | None:
 
 
 def kubeflow(environment: Mapping[str, str]) -> Platform | None:
-    """PET_NPROC_PER_NODE is not read: with no GPU resource it is the CPU count, which is wrong on Trainium."""
+    """Recognises a Kubeflow job. It ignores PET_NPROC_PER_NODE, which on Trainium holds the number of CPUs."""
     if not (sizes := environment.get("PET_NNODES")):
         return None
     smallest, _, largest = sizes.partition(":")

@@ -14,7 +14,7 @@ from entrypoint.platforms.base import Platform
 from trainer.config.interpolation import escape
 from trainer.config.sources import from_mapping
 from trainer.errors import InputError
-from trainer.textfile import read_json_object
+from trainer.util.textfile import read_json_object
 
 _CHANNEL_KEYS = {"train": "data.path", "training": "data.path", "validation": "data.val_path"}
 HOSTNAME_LIBRARY = Path("/opt/trainer/libhostname.so")
@@ -62,7 +62,7 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
 
 
 def record_failure(message: str) -> None:
-    """SageMaker shows the file's first 1,024 characters, so the last line of a long traceback is put first."""
+    """Writes SageMaker's failure file. It shows only 1,024 characters, so a long traceback's last line is put first."""
     if root := _root(os.environ):
         with contextlib.suppress(OSError):
             (root / "output").mkdir(exist_ok=True)
@@ -90,7 +90,7 @@ def _channels(root: Path) -> dict[str, Path]:
 
 
 def _unquoted(value: Any) -> Any:
-    """Some SDK classes wrap text in JSON's quotes. Anything else is read later, by its key's type."""
+    """Removes the JSON quotes in which some SDK classes wrap text. Anything else is read later, by its key's type."""
     if isinstance(value, str) and value.startswith('"'):
         with contextlib.suppress(ValueError):
             return json.loads(value)
@@ -109,7 +109,7 @@ def _find_config(name: str | None, channel: Path | None) -> str | None:
 
 
 def _unpacked(channel: Path) -> Path:
-    """An earlier job's output arrives as one archive."""
+    """Returns the channel's model folder. An earlier job's output arrives as one archive, which it unpacks."""
     archive = channel / "model.tar.gz"
     if (channel / "config.json").exists() or not archive.exists():
         return channel

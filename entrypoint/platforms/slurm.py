@@ -29,5 +29,5 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
 
 
 def first_host(hosts: str) -> str:
-    """Of a list such as `rack[1-2]-node[007,010-012],other`. The image has no scontrol to expand it."""
+    """Returns the first host of a list such as `rack[1-2]-node[007,010-012],other`. The image has no scontrol."""
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", hosts).partition(",")[0]

@@ -45,7 +45,7 @@ def _devices(request: Request) -> list[list[str]]:
 
 
 def _bind(path: Path, written: bool) -> str:
-    """Docker reads this option as a line of CSV."""
+    """Returns the value of a --mount option, which Docker reads as a line of CSV."""
     line = io.StringIO()
     csv.writer(line).writerow(["type=bind", f"source={path}", f"target={path}", *([] if written else ["readonly"])])
     return line.getvalue().removesuffix("\r\n")

@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from entrypoint import neuron
+from entrypoint.host import neuron_cores
 from entrypoint.render.request import Request
 from trainer.errors import InputError
 
@@ -107,14 +107,17 @@ def _cluster(request: Request) -> Manifest:
 
 
 def _worker_resources(request: Request) -> tuple[dict[str, str], dict[str, str]]:
-    """A worker takes all devices of its node, so it needs no selector. Nor does a CPU limit hold it back."""
+    """Returns a worker's Kubernetes resources, and the start parameters that tell Ray of them.
+
+    A worker takes all devices of its node, so it needs no selector. It gets no CPU limit, which would hold it back.
+    """
     if not (instance := request.instance):
         return {"cpu": str(max(2, request.config.parallel.procs_per_node or 1)), "memory": "8Gi"}, {}
     limits = {"vpc.amazonaws.com/efa": str(request.efa_interfaces)} if request.efa_interfaces else {}
     if instance.device == "cuda":
         return {"nvidia.com/gpu": str(instance.devices), **limits}, {}
     # KubeRay does not turn this Kubernetes resource into Ray's. The value passes through a shell.
-    cores = neuron.cores_of(instance.chip, instance.devices, {})[0]
+    cores = neuron_cores.cores_of(instance.chip, instance.devices, {})[0]
     return {"aws.amazon.com/neuron": str(instance.devices), **limits}, {"resources": f"'{{\"neuron_cores\": {cores}}}'"}
 
 

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer import hardware, hub
 from trainer.config.load import changed_settings
-from trainer.config.schema import Config
+from trainer.config.schema import PATHS, Config
 from trainer.errors import InputError
+from trainer.job import hardware
+from trainer.util import hub
 
-_READ_KEYS = ("data.path", "data.val_path", "data.tokenizer", "model.config", "model.init_from", "checkpoint.resume")
-_WRITTEN_KEYS = ("run.dir", "checkpoint.dir", "precompile.cache", "log.tensorboard_dir")
+_READ_KEYS = tuple(key for key, use in PATHS.items() if not use.written)
+# The data cache is written only where a source is on S3, so `folders` decides on that one.
+_WRITTEN_KEYS = tuple(key for key, use in PATHS.items() if use.written and key != "data.cache")
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Request:
 
     @property
     def name(self) -> str:
-        """Fit for a container, a Kubernetes object and a SageMaker or Slurm job."""
+        """The job's name, in a form that Docker, Kubernetes, SageMaker and Slurm all accept."""
         words = re.findall(r"[a-z0-9]+", (self.options.name or Path(self.config.run.dir).name).lower())
         name = "-".join(words)
         return (name if name[:1].isalpha() else f"run-{name}")[:36].rstrip("-")
@@ -39,7 +41,7 @@ class Request:
 
     @property
     def instance(self) -> hardware.InstanceType | None:
-        """None for a job on CPUs."""
+        """The instance type, or None for a job on CPUs."""
         if self.device in ("auto", "cpu"):
             return None
         if not (instance := hardware.instance_of(self.config.parallel)):
@@ -62,7 +64,7 @@ class Request:
         return any(value.startswith("s3://") for value in self._values(_READ_KEYS + _WRITTEN_KEYS))
 
     def folders(self) -> dict[Path, bool]:
-        """The local folders that the job needs, none inside another, and whether it writes to each."""
+        """Returns the local folders that the job needs, none inside another, and whether it writes to each."""
         written = {Path(value) for value in self._values(_WRITTEN_KEYS) if value.startswith("/")}
         if any(path.startswith("s3://") for path in self._values(("data.path", "data.val_path"))):
             written.add(Path(self.config.data.cache))
@@ -74,11 +76,11 @@ class Request:
         }
 
     def make_folders(self) -> str:
-        """A shell command, for the folders that must exist before they can be mounted."""
+        """Returns a shell command that makes the folders which must exist before they can be mounted."""
         return shlex.join(["mkdir", "-p", *(str(path) for path, written in self.folders().items() if written)])
 
     def settings(self, **changes: Any) -> dict[str, Any]:
-        """The whole config, so that the launch file needs no other file."""
+        """Returns every key that differs from its default, so that the launch file needs no config file."""
         return changed_settings(self.config.updated({"checkpoint.grace_s": self.options.grace_s} | changes))
 
     def arguments(self) -> list[str]:
@@ -94,5 +96,8 @@ def as_text(value: Any) -> str:
 
 
 def _folder_of(path: Path) -> Path:
-    """A path that is not a folder here may be a file or a token prefix, so its parent is what gets mounted."""
+    """Returns the folder to mount for a path.
+
+    One that is no folder here may be a file or a prefix, so it is the parent.
+    """
     return path if path.is_dir() or len(path.parts) <= 2 else path.parent

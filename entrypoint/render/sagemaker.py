@@ -87,6 +87,6 @@ def _take_single(settings: dict[str, Any], key: str) -> str | None:
 
 
 def _channel(name: str, uri: str) -> dict[str, Any]:
-    """The address is taken for a folder. With no slash, `train` would also bring `train_val`."""
+    """Returns an input channel for an S3 folder. With no slash, `train` would also bring `train_val`."""
     source = {"S3DataType": "S3Prefix", "S3Uri": f"{uri}/", "S3DataDistributionType": "FullyReplicated"}
     return {"ChannelName": name, "DataSource": {"S3DataSource": source}}

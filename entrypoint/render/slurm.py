@@ -52,7 +52,7 @@ def render(request: Request) -> str:
 
 
 def _container(request: Request) -> list[str]:
-    """For pyxis, which skips the image's entrypoint. With no image, the nodes' own `trainer` runs."""
+    """Returns srun's options for pyxis, which skips the image's entrypoint. With no image there are none."""
     if not request.options.image:
         return []
     mounts = [f"{path}:{path}{'' if written else ':ro'}" for path, written in request.folders().items()]

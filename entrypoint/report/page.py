@@ -73,7 +73,7 @@ def _plot(points: Sequence[Point], last_step: int, restarts: Sequence[int], titl
 
 
 def _ticks(low: float, high: float) -> list[float]:
-    """A few round numbers that enclose the range."""
+    """Returns a few round numbers that enclose the range."""
     span = (high - low) or abs(high) or 1
     unit = 10 ** math.floor(math.log10(span / 5))
     size = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor * 5 >= span)

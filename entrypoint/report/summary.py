@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
-from trainer.checkpoint import lease
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
 from trainer.config.values import parse_yaml
 from trainer.errors import InputError
-from trainer.run_folder import CONFIG, EVENTS, METRICS, parse_records
-from trainer.storage import open_folder
+from trainer.runs import lease
+from trainer.runs.folder import CONFIG, EVENTS, METRICS, parse_records
+from trainer.util.storage import open_folder
 
 Record = dict[str, Any]
 
@@ -41,7 +41,7 @@ class Summary:
 
     @property
     def seconds_lost(self) -> float:
-        """From each last save, or start, to the next start: work that was done twice, and waiting."""
+        """The time from each last save, or start, to the next start: work that was done twice, and waiting."""
         marks = [event for event in self.events if event["event"] in ("started", "saved", "finished")]
         pairs = itertools.pairwise(marks)
         return sum(b["time"] - a["time"] for a, b in pairs if b["event"] == "started" and a["event"] != "finished")
@@ -70,7 +70,7 @@ class Summary:
 
 
 def read_summary(url: str) -> Summary:
-    """`url` is a run's folder or its checkpoint.dir, whose newest checkpoint carries the run's files."""
+    """Reads a run from its folder or its checkpoint.dir, where the newest checkpoint carries the run's files."""
     folder = open_folder(url)
     store = find_store(folder)
     checkpoint = _newest_complete(store)
@@ -89,7 +89,7 @@ def read_summary(url: str) -> Summary:
 
 
 def _newest_complete(store: CheckpointStore) -> Checkpoint | None:
-    """By its manifest and sizes. Checksums would mean reading it all."""
+    """Finds the newest checkpoint whose files have the right sizes. Checksums would mean reading it all."""
     for step in store.steps():
         with contextlib.suppress(DamagedError):
             return open_checkpoint(store.folder(step))

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from acceptance.host import SmallRun, recipe_layout
 from acceptance.runs import CheckFailed, Runs, require
-from entrypoint.devices import Devices
+from entrypoint.host.devices import Devices
 from trainer.config.sources import is_experimental
 
 NAN_STEP, STOPPED_STEP, LAST_STEP = 2, 4, 9  # Of the small run.

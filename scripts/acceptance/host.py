@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from entrypoint.devices import Devices
+from entrypoint.host.devices import Devices
 
 MICRO_BATCHES = 3  # In a step of the small run, so that a stop can fall inside one.
 # Ranks and tp, from the most ranks down. AWS's recipes run the first of each chip, and the rest are one tp group.

@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from trainer.control import NodeFolder
-from trainer.module import Pretraining
+from trainer.distributed.control import NodeFolder
+from trainer.loop.step import Pretraining
 
 Original = Callable[[], Any]
 
@@ -21,7 +21,7 @@ def nan_at(step: int) -> None:
 
     def poison(module: Pretraining, train: Original) -> Any:
         sound = module.model.cos
-        if module.backend.hosts.rank == module.backend.hosts.size - 1:
+        if module.backend.cpu_group.rank == module.backend.cpu_group.size - 1:
             module.model.cos = torch.full(sound.shape, torch.nan).to(sound.device)
         outputs = train()
         module.model.cos = sound

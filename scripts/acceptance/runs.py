@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from trainer.run_folder import RunFolder
+from trainer.runs.folder import RunFolder
 
 _TRAINER = [sys.executable, "-P", "-m", "entrypoint"]
 

@@ -15,8 +15,8 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from trainer.data import megatron
-from trainer.data.tokenizer import load_tokenizer
+from trainer.tokens import megatron
+from trainer.tokens.tokenizer import load_tokenizer
 
 
 def measured(*arguments: object) -> tuple[float, float]:
@@ -85,15 +85,15 @@ from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.tensors import write_tiles
 from trainer.backends.base import stored_parts
 from trainer.config.schema import ModelConfig
-from trainer.hosts import HostGroup
+from trainer.distributed.cpu_group import CpuGroup
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
-from trainer.storage import open_folder
+from trainer.util.storage import open_folder
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 shape, folder = resolve_shape(ModelConfig("llama3.2-1b")), open_folder("checkpoint")
 whole = [Tile(name, (0,) * len(size), torch.zeros(1).expand(size)) for name, size in shape.weight_shapes().items()]
 tiles = [part for tile in whole for part in stored_parts(tile)]
-files = write_tiles(folder, tiles, shape.weight_shapes(), HostGroup(timedelta(hours=1)))
+files = write_tiles(folder, tiles, shape.weight_shapes(), CpuGroup(timedelta(hours=1)))
 Manifest(0, 0, 0, 0, False, shape.to_hf(), {"data.seq_len": 1}, {}, files).write(folder)
 """
     measured("-c", code)

@@ -24,7 +24,7 @@ def bench_loop() -> None:
     if "LOCAL_RANK" not in os.environ:
         sys.exit(probed.launch([__file__, "loop"], ["--config=bench", "train.max_steps=10", "log.every_steps=1"]))
     from trainer.backends.native.backend import NativeBackend
-    from trainer.module import Pretraining
+    from trainer.loop.step import Pretraining
 
     spans: list[tuple[float, float]] = []
 

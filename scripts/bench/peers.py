@@ -21,9 +21,9 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from entrypoint.launch.environment import KEEP_MEMORY
-from trainer.data import megatron
-from trainer.hardware import peak_flops_per_rank
+from entrypoint.stacks.native import KEEP_MEMORY
+from trainer.job.hardware import peak_flops_per_rank
+from trainer.tokens import megatron
 
 ONE_SAMPLE = ["train.global_batch_size=1", "train.micro_batch_size=1"]
 ON_GPU = ["--config=llama3.1-8b-gpu", "parallel.instance_type=null", "parallel.procs_per_node=1", *ONE_SAMPLE]

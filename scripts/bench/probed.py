@@ -7,11 +7,11 @@ import tempfile
 def launch(script: list[str], settings: list[str]) -> int:
     """`script` gets the node's folder as its last argument."""
     from entrypoint import cli
-    from entrypoint.launch import torchrun
+    from entrypoint.launch import supervisor
 
-    product_command = torchrun.command
+    product_command = supervisor.command
     # In place of `-P -u -m trainer.rank FOLDER`.
-    torchrun.command = lambda *arguments: [*product_command(*arguments)[:-5], "-u", *script, arguments[-1]]
+    supervisor.command = lambda *arguments: [*product_command(*arguments)[:-5], "-u", *script, arguments[-1]]
     with tempfile.TemporaryDirectory() as scratch:
         return cli.main([*settings, f"run.dir={scratch}/run"])
 

@@ -17,14 +17,14 @@ SETTINGS += ["train.max_steps=7", "checkpoint.every_steps=1", "checkpoint.keep=1
 
 
 def measure() -> None:
-    from trainer import boundary
+    from trainer.loop.step import StepBoundary
 
-    save, finish = boundary.StepBoundary.save, boundary.StepBoundary.finish
+    save, finish = StepBoundary.save, StepBoundary.finish
     stalls, copies = [], []
 
-    def timed_save(self: boundary.StepBoundary) -> None:
+    def timed_save(self: StepBoundary) -> None:
         # A real run saves minutes apart, so the last save has long finished.
-        self.saver.linger()
+        self.saver.wait()
         state = [tensor for shard in self.backend.shards() for tensor in shard.tensors.values()]
         self.backend.barrier()
         started = time.perf_counter()
@@ -36,7 +36,7 @@ def measure() -> None:
         save(self)
         stalls.append(time.perf_counter() - started)
 
-    def report(self: boundary.StepBoundary) -> None:
+    def report(self: StepBoundary) -> None:
         finish(self)
         whole = 12 * self.backend.job.shape.parameter_count
         held = sum(tile.values.nbytes for tile in self.backend.snapshot())
@@ -47,7 +47,7 @@ def measure() -> None:
             f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB"
         )
 
-    boundary.StepBoundary.save, boundary.StepBoundary.finish = timed_save, report
+    StepBoundary.save, StepBoundary.finish = timed_save, report
     probed.run_rank()
 
 

@@ -12,7 +12,7 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from entrypoint.devices import Devices
+from entrypoint.host.devices import Devices
 from tests.neuron.simulation import trace
 from tests.support.in_process import job_for
 from tests.support.offline import SWITCHES

@@ -76,9 +76,9 @@ def test_a_stop_inside_a_step_resumes_as_if_unbroken(on_gpu):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_attention_keeps_no_scores(dtype):
-    from trainer.backends.native.layers import NativeLayers
+    from trainer.backends.native.ops import NativeOps
 
     inputs = [torch.randn(1, heads, 8192, 128, device=DEVICE, dtype=dtype, requires_grad=True) for heads in (8, 2, 2)]
     torch.cuda.reset_peak_memory_stats()
-    NativeLayers(None).attend(*inputs).sum().backward()
+    NativeOps(None).attend(*inputs).sum().backward()
     assert torch.cuda.max_memory_allocated() < 8 * 8192 * 8192 * dtype.itemsize / 2

@@ -17,10 +17,10 @@ import sys
 import time
 from pathlib import Path
 
-from entrypoint import devices
-from entrypoint.launch.environment import compiler_flags
+from entrypoint.host import devices
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job, resolve_config
+from entrypoint.stacks.neuron.variables import compiler_flags
 from tests.neuron.simulation import trace
 from tests.support.command import ROOT
 from tests.support.offline import SWITCHES

@@ -2,7 +2,7 @@
 
 import pytest
 
-from entrypoint.devices import Devices
+from entrypoint.host.devices import Devices
 from tests.neuron.simulation import needs_nxd, trace
 from tests.support.command import ROOT
 from tests.support.small import learnable_tokens, write_tokens

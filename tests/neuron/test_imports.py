@@ -30,7 +30,7 @@ print(json.dumps([broken_names(release, neuron=True) for release in RELEASES]))
 def test_the_entrypoint_and_the_ray_worker_start_no_xla():
     """Importing Lightning imports torch-xla there, which would set a rank's variables in the launcher's process."""
     code = """
-import json, sys, entrypoint.commands.train, entrypoint.launch.ray_driver, entrypoint.launch.ray_worker
+import json, sys, entrypoint.commands.train, entrypoint.launch.ray.driver, entrypoint.launch.ray.worker
 print(json.dumps([name for name in ("torch_xla", "pytorch_lightning", "transformers") if name in sys.modules]))
 """
     assert run_python(code) == []

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from entrypoint.devices import Devices
+from entrypoint.host.devices import Devices
 from entrypoint.launch.environment import rank_environment
 from entrypoint.platforms.base import Platform
 from tests.neuron.simulation import needs_xla
@@ -39,21 +39,22 @@ def test_adamw_equals_pytorchs_with_one_graph_for_a_whole_schedule():
 import torch, torch_xla, torch_xla.debug.metrics
 from trainer.backends.neuron.adamw import DeviceAdamW, settings_vector
 from trainer.config.schema import OptimConfig
-from trainer.schedule import learning_rate
+from trainer.optim.schedule import learning_rate
 
 torch.manual_seed(0)
 config, device = OptimConfig(lr=3e-4, min_lr=0, warmup_steps=10), torch_xla.device()
 plain = torch.randn(4, 4, requires_grad=True)
 lazy = plain.detach().to(device).requires_grad_()
 peer, ours = torch.optim.AdamW([plain], betas=config.betas, weight_decay=config.weight_decay), DeviceAdamW([lazy])
+ours.decayed = [True]
 for step in range(1, 1201):
     lr = peer.param_groups[0]["lr"] = learning_rate(config, step, 1200)
     plain.grad = torch.randn(4, 4) * (torch.nan if step == 500 else 1)
     lazy.grad = plain.grad.to(device)
     if step != 500:
         peer.step()
-    judge = lambda gradients, clip_norm: (None, 1, gradients[0].abs().sum() < 1e38)
-    ours.step(None, settings_vector(config, lr, 1.0).to(device), judge)
+    clip_and_check = lambda gradients, clip_norm: (None, 1, gradients[0].abs().sum() < 1e38)
+    ours.step(None, settings_vector(config, lr, 1.0).to(device), clip_and_check)
     torch_xla.sync()
 print([(lazy.cpu() - plain).abs().max().item(), torch_xla.debug.metrics.metric_data("CompileTime")[0]])
 """)

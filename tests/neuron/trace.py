@@ -23,20 +23,22 @@ import torch_xla
 import torch_xla.runtime as xr
 from torch_xla.debug import metrics
 
-from entrypoint import neuron
-from entrypoint.devices import Devices
+from entrypoint.host import neuron_cores
+from entrypoint.host.devices import Devices
 from entrypoint.planning.graph_size import flops_per_micro_batch
-from entrypoint.planning.memory import memory_per_rank
+from entrypoint.planning.memory import memory_needed
 from tests.neuron.hlo import describe
 from tests.neuron.hlo_proto import without_float64
 from tests.support import faults
 from tests.support.in_process import QuietLink, job_for
-from trainer import console, hosts, rehearsal, run
 from trainer.backends.neuron.backend import NeuronBackend
 from trainer.checkpoint.saver import Saver
+from trainer.distributed import cpu_group
+from trainer.distributed.stop_agreement import LockstepGroup
+from trainer.loop import precompile, train
+from trainer.loop.step import Pretraining
 from trainer.model.weights import SeededWeights
-from trainer.module import Pretraining
-from trainer.stop_agreement import LockstepGroup
+from trainer.util import console
 
 XLA = torch_xla._XLAC
 RANK, WORLD = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
@@ -99,10 +101,10 @@ def act_alone():
     dist.init_process_group = functools.partial(
         dist.init_process_group, store=dist.HashStore(), rank=RANK, world_size=WORLD
     )
-    hosts.HostGroup.__init__ = lambda group, timeout: vars(group).update(rank=0, size=1)
-    hosts.HostGroup.sum = lambda group, values: [value * WORLD for value in values]
-    hosts.HostGroup.broadcast = lambda group, value, source=0: value
-    hosts.HostGroup.gather = lambda group, value: [value] * WORLD
+    cpu_group.CpuGroup.__init__ = lambda group, timeout: vars(group).update(rank=0, size=1)
+    cpu_group.CpuGroup.sum = lambda group, values: [value * WORLD for value in values]
+    cpu_group.CpuGroup.broadcast = lambda group, value, source=0: value
+    cpu_group.CpuGroup.gather = lambda group, value: [value] * WORLD
     NeuronBackend.lockstep = LockstepGroup(0, 1)
     xr.global_ordinal = lambda: RANK
     xr.world_size = xr.global_device_count = lambda: WORLD
@@ -116,7 +118,7 @@ def note_start(*_):
 def main():
     gc.freeze()
     console.set_muted(True)
-    cores, chip, lnc = neuron.cores_of(os.environ["TEST_CHIP"], 16, {})
+    cores, chip, lnc = neuron_cores.cores_of(os.environ["TEST_CHIP"], 16, {})
     cores = min(cores, WORLD)
     job = job_for(*sys.argv[1:], f"parallel.nodes={WORLD // cores}", devices=Devices("neuron", cores, chip, lnc))
     os.environ |= {"LOCAL_RANK": str(RANK % cores), "LOCAL_WORLD_SIZE": str(cores)}
@@ -136,14 +138,14 @@ def main():
     link, stop_at = QuietLink(), int(os.environ.get("TEST_STOP_AT", 0))
     faults.before_micro_batch(lambda step, _: setattr(link, "stop_requested", step == stop_at))
     backend = NeuronBackend(job)
-    (rehearsal.rehearse if job.precompiling else run.train)(backend, link)
+    (precompile.precompile_steps if job.precompiling else train.train)(backend, link)
     tp_group = next(group for group in backend.tp_groups if RANK in group)
     logits = job.config.train.micro_batch_size * job.config.data.seq_len * backend.partition.vocab_rows
     found["graphs"] = {name: describe(hlo, WORLD, tp_group, logits) for name, hlo in found["graphs"].items()}
     state = [*backend.parameters.values(), *backend.gradient_sums]
     state += [tensor for shard in backend.shards() for tensor in shard.tensors.values()]
     found["device_bytes"] = sum(tensor.numel() * tensor.element_size() for tensor in state)
-    planned = memory_per_rank(job)
+    planned = memory_needed(job)
     found["planned_bytes"] = planned.weights + planned.gradients + planned.optimizer
     found["planned_weight_bytes"] = planned.weights
     found["planned_flops"] = flops_per_micro_batch(job)

@@ -8,7 +8,7 @@ import pytest
 from tests.support.command import trainer
 from tests.support.small import assert_same_curve
 from trainer.checkpoint.store import CheckpointStore
-from trainer.storage import open_folder
+from trainer.util.storage import open_folder
 
 pytestmark = pytest.mark.slow
 

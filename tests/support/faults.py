@@ -9,8 +9,8 @@ from pathlib import Path
 
 from trainer.checkpoint.store import CheckpointStore
 from trainer.data.corpus import Corpus
-from trainer.model.layers import IGNORED
-from trainer.module import Pretraining
+from trainer.loop.step import Pretraining
+from trainer.model.ops import IGNORED
 
 
 def _is_rank(rank):
@@ -181,7 +181,7 @@ def record_compilations():
 def new_graph_at(step):
     def compute(current, module, _batch):
         if current == step:
-            module.backend.new_total().cos().cpu()
+            module.backend.zero_loss().cos().cpu()
 
     before_step(compute)
 

@@ -6,12 +6,12 @@ from unittest import mock
 
 import torch.distributed as dist
 
-from entrypoint.devices import Devices
+from entrypoint.host.devices import Devices
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job, resolve_config
 from trainer.backends.native.backend import NativeBackend
+from trainer.loop.train import train
 from trainer.model.hf_config import resolve_shape
-from trainer.run import train
 
 
 class QuietLink:

@@ -13,7 +13,7 @@ class S3Server:
         from moto.moto_server.werkzeug_app import DomainDispatcherApplication, create_backend_app
         from werkzeug.serving import make_server
 
-        from trainer import storage
+        from trainer.util import storage
 
         logging.getLogger("werkzeug").setLevel(logging.ERROR)
         storage._connect.cache_clear()

@@ -5,18 +5,18 @@ from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import Any, Protocol
+from typing import Protocol
 
-import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import Strategy
 
 from trainer.checkpoint.tensors import stored_name
-from trainer.hosts import HostGroup
+from trainer.distributed.cpu_group import CpuGroup
+from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.job import Job
+from trainer.lightning import RankStrategy
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
-from trainer.stop_agreement import LockstepGroup
+from trainer.optim import clip
 
 _STORED_TILE_VALUES = 2**24  # DCP reads a whole stored tile to get any part of it, so none is large.
 
@@ -34,26 +34,23 @@ class Shard:
     tensors: Mapping[str, torch.Tensor]
 
 
-class Backend(Strategy):
-    """Lightning's Strategy for one rank.
-
-    It gives Lightning no world size. Lightning would then add collectives and host reads of its own to each step.
-    """
+class Backend(RankStrategy):
+    """One rank's part of the model and of the optimizer, on its device."""
 
     reads_lag = 0  # How many steps the device may run ahead of the results that the host reads.
 
     model_part: Llama
     partition: Partition
     dp_rank: int
-    optimizer: torch.optim.Optimizer
+    _row_shares: torch.Tensor  # Set by `load_state`: each row's weight in the gradient's norm.
 
     def __init__(self, job: Job, device: torch.device) -> None:
-        """The default process group must exist."""
+        """Joins the CPU group. The default process group must exist."""
         super().__init__()
         self.job = job
         self.device = device
-        self.hosts = HostGroup(collective_timeout(job))
-        self.global_rank = self.hosts.rank
+        self.cpu_group = CpuGroup(collective_timeout(job))
+        self.global_rank = self.cpu_group.rank
         self.dtype = torch.bfloat16 if job.layout.precision == "bf16" else torch.float32
 
     @abstractmethod
@@ -61,18 +58,20 @@ class Backend(Strategy):
         """Allocates this rank's part of the model and optimizer. `load_state` then gives them values."""
 
     @abstractmethod
-    def shards(self) -> list[Shard]: ...
+    def shards(self) -> list[Shard]:
+        """Returns this rank's part of the state, in the order of the model's parameters."""
 
     @abstractmethod
-    def adopt_state(self, updates: int) -> None:
-        """Called once the shards have their values. `updates` is Adam's step count."""
+    def after_load(self, updates: int) -> None:
+        """Finishes loading, once the shards have their values. `updates` is Adam's step count."""
 
     @abstractmethod
     def update(self, loss: torch.Tensor, lr: float) -> torch.Tensor:
-        """Applies and clears the gradients, unless they are not finite. Returns `judge`'s report, unread."""
+        """Applies the gradients if they are finite, and clears them. Returns [loss, gradient norm], on the device."""
 
     @abstractmethod
-    def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor: ...
+    def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
+        """Adds up a small tensor over all ranks, on the device."""
 
     @abstractmethod
     def compilations(self) -> int:
@@ -84,21 +83,22 @@ class Backend(Strategy):
         return LockstepGroup(0, self.job.layout.world_size)
 
     def end_micro_batch(self) -> None:
-        """A lazy device runs what has been traced."""
+        """Marks the end of a micro-batch. A lazy device then runs what has been traced."""
 
     def end_evaluation(self) -> None:
-        pass
+        """Frees what forward passes with no backward pass have left behind."""
 
     def read(self, tensors: Sequence[torch.Tensor]) -> list[list[float]]:
+        """Copies small tensors of one shape to the host, and so waits for the device."""
         return torch.stack(list(tensors)).tolist()
 
-    def new_total(self) -> torch.Tensor:
-        """A zero to add losses to. Sent from the host, it gives a lazy device one graph for every micro-batch."""
+    def zero_loss(self) -> torch.Tensor:
+        """Returns a zero to add losses to. Sent from the host, it lets all micro-batches share one lazy graph."""
         return torch.zeros(1).to(self.device)
 
     @torch.no_grad()
     def load_state(self, sources: Mapping[str, TileSource], updates: int) -> None:
-        """Kinds of tensor with no source start at zero. The host holds one shard at a time."""
+        """Fills the shards, one at a time in host memory. A kind of tensor that has no source starts at zero."""
         row_shares = []
         for shard in self.shards():
             for kind, tensor in shard.tensors.items():
@@ -112,10 +112,10 @@ class Backend(Strategy):
                 tile.values.fill_(1 / tile.copies)
         # A row that several ranks hold counts once in the gradient's norm.
         self._row_shares = torch.cat(row_shares).to(self.device)
-        self.adopt_state(updates)
+        self.after_load(updates)
 
     def snapshot(self) -> list[Tile]:
-        """Host copies of the tiles that this rank has to save, under their stored names."""
+        """Returns host copies of the tiles that this rank has to save, under their stored names."""
         tiles = []
         for shard in self.shards():
             for kind, tensor in shard.tensors.items():
@@ -125,10 +125,10 @@ class Backend(Strategy):
                         tiles += [replace(part, name=name, values=part.values.clone()) for part in stored_parts(tile)]
         return tiles
 
-    def judge(
+    def clip_and_check(
         self, loss: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: float | torch.Tensor
     ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """The report [loss, gradient norm], what to divide the gradients by, and whether to apply them.
+        """Returns the report [loss, gradient norm], what to divide the gradients by, and whether to apply them.
 
         `gradients` are in the order of `shards`. All three results stay on the device.
         """
@@ -136,9 +136,7 @@ class Backend(Strategy):
         rows = self._squares_by_row([grad.unsqueeze(-1).flatten(1) for grad in gradients])
         squares = (rows * self._row_shares).sum().reshape(1)
         totals = self.sum_over_ranks(torch.cat([loss / self.job.layout.world_size, squares]))
-        norm = totals[1].sqrt()
-        finite = totals.abs().sum() < torch.finfo(torch.float32).max
-        return torch.stack([totals[0], norm]), ((norm + 1e-6) / clip_norm).clamp(min=1), finite
+        return clip.clip_and_check(totals, clip_norm)
 
     def _squares_by_row(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
         norms = torch.cat([torch.linalg.vector_norm(matrix, dim=1) for matrix in matrices])  # It copies no matrix.
@@ -148,55 +146,13 @@ class Backend(Strategy):
     def clip_norm(self) -> float:
         return self.job.config.optim.clip_norm or torch.finfo(torch.float32).max
 
-    # What Lightning asks of a Strategy.
-
-    @property
-    def root_device(self) -> torch.device:
-        return torch.device("cpu")  # Lightning's own tensors stay on the host.
-
-    @property
-    def is_global_zero(self) -> bool:
-        return self.hosts.rank == 0
-
-    def setup_environment(self) -> None:
-        pass
-
-    def setup(self, trainer: pl.Trainer) -> None:
-        self.setup_optimizers(trainer)  # Lightning's own would also move their state to the root device.
-
-    def model_to_device(self) -> None:
-        pass
-
-    def batch_to_device(self, batch: Any, device: torch.device | None = None, dataloader_idx: int = 0) -> Any:
-        return batch  # The module moves one micro-batch at a time.
-
-    def barrier(self, name: str | None = None) -> None:
-        self.hosts.barrier()
-
-    def broadcast(self, obj: Any, src: int = 0) -> Any:
-        return self.hosts.broadcast(obj, src)
-
-    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        return self.hosts.sum([float(tensor)])[0] / (self.hosts.size if reduce_op in ("mean", "avg") else 1)
-
-    def all_gather(self, tensor: torch.Tensor, group: Any = None, sync_grads: bool = False) -> torch.Tensor:
-        return torch.stack(self.hosts.gather(tensor.cpu()))
-
-    def teardown(self) -> None:
-        pass  # Lightning's own would copy the model to the host.
-
-
-def is_norm(parameter: torch.Tensor) -> bool:
-    """Norms get no weight decay. Each tensor-parallel rank has all of a norm, and a part of its gradient."""
-    return parameter.ndim == 1
-
 
 def local_rank() -> int:
     return int(os.environ["LOCAL_RANK"])
 
 
 def collective_timeout(job: Job) -> timedelta:
-    """A backstop. The entrypoint notices a hang sooner, and can name the rank."""
+    """Returns how long a collective may wait. It is a backstop: the entrypoint notices a hang sooner."""
     return timedelta(seconds=max(job.config.run.compile_timeout_s, job.config.run.hang_timeout_s) + 60)
 
 

@@ -5,12 +5,12 @@ from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, 
 from trainer.config.load import RUN_DIR
 from trainer.config.values import parse_yaml
 from trainer.errors import InputError
-from trainer.run_folder import CONFIG
-from trainer.storage import Folder, open_folder
+from trainer.runs.folder import CONFIG
+from trainer.util.storage import Folder, open_folder
 
 
 def find_checkpoint(url: str) -> Checkpoint:
-    """`url` is one checkpoint, a folder of them, or a run. Of several, the newest sound one is taken."""
+    """Opens one checkpoint, or the newest undamaged one of a folder or a run."""
     folder = open_folder(url)
     if MANIFEST in folder.files():
         try:
@@ -26,7 +26,7 @@ def find_checkpoint(url: str) -> Checkpoint:
 
 
 def find_store(folder: Folder) -> CheckpointStore:
-    """What lies inside the folder comes before what its config names, since runs get moved."""
+    """Finds a run's checkpoints. It looks inside the folder before it trusts the config, since runs get moved."""
     for store in (CheckpointStore(folder), CheckpointStore(folder / "checkpoints")):
         if store.steps():
             return store

@@ -9,8 +9,8 @@ from typing import Any, TypedDict
 from trainer.errors import InputError
 from trainer.model.hf_config import shape_from_hf
 from trainer.model.shape import ModelShape
-from trainer.progress import Progress
-from trainer.storage import Folder
+from trainer.runs.progress import Progress
+from trainer.util.storage import Folder
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 1

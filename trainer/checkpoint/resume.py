@@ -3,15 +3,16 @@
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from trainer import console
 from trainer.checkpoint.manifest import DamagedError, Manifest
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_checkpoint
+from trainer.config.schema import Config
+from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
-from trainer.hosts import HostGroup
 from trainer.job import Job
-from trainer.progress import Progress
-from trainer.run_folder import RunFolder
-from trainer.storage import Folder, open_folder
+from trainer.runs.folder import RunFolder
+from trainer.runs.progress import Progress
+from trainer.util import console
+from trainer.util.storage import Folder, open_folder
 
 # Parts of a model's config that do not change what its weights compute.
 _LABELS = ("max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id")
@@ -29,15 +30,15 @@ class Start:
         return self.checkpoint.folder if self.checkpoint else None
 
 
-def find_start(job: Job, data_identity: dict[str, Any], hosts: HostGroup) -> Start:
-    """All ranks call it, and all get the same answer."""
+def find_start(job: Job, data_identity: dict[str, Any], cpu_group: CpuGroup) -> Start:
+    """Finds the checkpoint to go on from, and checks that it fits. All ranks call it, and get the same answer."""
     config = job.config
     store, run = CheckpointStore(open_folder(config.checkpoint.dir)), RunFolder(config.run.dir)
-    resume = hosts.broadcast(config.checkpoint.resume)
+    resume = cpu_group.broadcast(config.checkpoint.resume)
     if resume == "never":
-        hosts.on_first(lambda: _require_no_run(store, run))
+        cpu_group.on_first(lambda: _require_no_run(store, run))
 
-    own, damaged = newest_sound(store, lambda folder: _verify(folder, hosts), hosts.on_first)
+    own, damaged = newest_sound(store, lambda folder: _verify(folder, cpu_group), cpu_group.on_first)
     if own:
         # A branch that kept its parent's checkpoint.dir would otherwise pass for the parent, and prune it.
         saved = own.manifest.config
@@ -57,13 +58,13 @@ def find_start(job: Job, data_identity: dict[str, Any], hosts: HostGroup) -> Sta
         _announce_changes(job, own.manifest)
         return Start(own, own.manifest.progress, damaged_steps=damaged)
 
-    hosts.on_first(lambda: _require_no_lost_checkpoints(store, run))
-    return Start() if resume in ("auto", "never") else _branch(job, data_identity, open_folder(resume), hosts)
+    cpu_group.on_first(lambda: _require_no_lost_checkpoints(store, run))
+    return Start() if resume in ("auto", "never") else _branch(job, data_identity, open_folder(resume), cpu_group)
 
 
-def _branch(job: Job, data_identity: dict[str, Any], folder: Folder, hosts: HostGroup) -> Start:
+def _branch(job: Job, data_identity: dict[str, Any], folder: Folder, cpu_group: CpuGroup) -> Start:
     try:
-        origin = _verify(folder, hosts)
+        origin = _verify(folder, cpu_group)
     except DamagedError as error:
         raise InputError(
             f"checkpoint.resume is {folder}, but {error}. Give auto, never, or a whole step-NNNNNNNN folder."
@@ -80,9 +81,11 @@ def _branch(job: Job, data_identity: dict[str, Any], folder: Folder, hosts: Host
     return Start(origin, progress, branched=True)
 
 
-def _verify(folder: Folder, hosts: HostGroup) -> Checkpoint:
-    manifest = hosts.on_first(lambda: open_checkpoint(folder).manifest)
-    hosts.on_each(lambda: manifest.verify_contents(folder, sorted(manifest.files)[hosts.rank :: hosts.size]))
+def _verify(folder: Folder, cpu_group: CpuGroup) -> Checkpoint:
+    manifest = cpu_group.on_first(lambda: open_checkpoint(folder).manifest)
+    cpu_group.on_each(
+        lambda: manifest.verify_contents(folder, sorted(manifest.files)[cpu_group.rank :: cpu_group.size])
+    )
     return Checkpoint(folder, manifest)
 
 
@@ -112,10 +115,11 @@ def _model_changes(job: Job, manifest: Manifest) -> list[str]:
 
 
 def _data_changes(identity: dict[str, Any], manifest: Manifest) -> list[str]:
+    before = Config().flat() | manifest.data  # A key that is newer than the checkpoint had its default then.
     return [
-        "data.path holds other tokens" if key == "data.path" else f"{key} was {manifest.data[key]}, is {value}"
+        "data.path holds other tokens" if key == "data.path" else f"{key} was {before[key]}, is {value}"
         for key, value in identity.items()
-        if manifest.data[key] != value
+        if before[key] != value
     ]
 
 

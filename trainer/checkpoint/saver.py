@@ -9,16 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from trainer import console
 from trainer.checkpoint.manifest import DamagedError, FileRecord, Manifest, record_of
 from trainer.checkpoint.store import CheckpointStore
-from trainer.checkpoint.tensors import MOMENTS, WEIGHT, stored_name, write_tiles
+from trainer.checkpoint.tensors import WEIGHT, require_readable, stored_name, write_tiles
+from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import TrainerError
-from trainer.grace import grace_warning
-from trainer.hosts import HostGroup
 from trainer.job import Job
+from trainer.job.grace import grace_warning
 from trainer.model.partition import Tile
-from trainer.progress import Progress
+from trainer.optim.adamw import MOMENTS
+from trainer.runs.progress import Progress
+from trainer.util import console
 
 MAX_FAILURES_IN_A_ROW = 3
 
@@ -35,7 +36,7 @@ class Snapshot:
 class Saver:
     job: Job
     store: CheckpointStore
-    hosts: HostGroup  # Used by the saving thread alone.
+    cpu_group: CpuGroup  # Used by the saving thread alone.
     data_identity: dict[str, Any]
     damaged_steps: set[int]
     saved_step: int | None
@@ -45,10 +46,11 @@ class Saver:
     _crash: BaseException | None = None
     _failures: list[str] = field(default_factory=list)
     _stop_delay_s: float = 0.0
+    _has_read_back: bool = False
 
     def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
-        """A run outlasts a short outage of its storage, but does not go on unsaved for good."""
-        self.linger()  # Only one snapshot is in memory at a time.
+        """Takes a snapshot, and writes it in the background. It raises only after several failed saves in a row."""
+        self.wait()  # Only one snapshot is in memory at a time.
         self.raise_if_crashed()
         last_chance = len(self._failures) + 1 >= MAX_FAILURES_IN_A_ROW
         self._thread = threading.Thread(target=self._run, args=[take_snapshot()], name="saver", daemon=True)
@@ -57,7 +59,7 @@ class Saver:
             self.require_saved()
 
     def require_saved(self) -> None:
-        self.linger()
+        self.wait()
         self.raise_if_crashed()
         if self._failures:
             left = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is saved and whole"
@@ -68,7 +70,7 @@ class Saver:
         self._stop_delay_s = seconds
         self._compare_with_grace(0)
 
-    def linger(self) -> None:
+    def wait(self) -> None:
         """Waits for the save that is under way, however it ends."""
         if self._thread:
             self._thread.join()
@@ -84,7 +86,7 @@ class Saver:
         except (OSError, DamagedError) as error:
             self._failures.append(f"{self.store.folder(step)}: {error}")
             console.warn(f"Step {step} was not saved: {self._failures[-1]}. Earlier checkpoints are untouched.")
-            if self.hosts.rank == 0:
+            if self.cpu_group.rank == 0:
                 with contextlib.suppress(OSError):  # Gives a full disk its space back, if it can.
                     if self.store.was_cut_off(step):
                         self.store.remove(step)
@@ -94,20 +96,23 @@ class Saver:
             self.saved_step = step
             self._failures.clear()
             self.damaged_steps.discard(step)
-            if self.hosts.rank == 0:
+            if self.cpu_group.rank == 0:
                 self._after_commit(step, time.monotonic() - snapshot.started_at)
 
     def _write(self, snapshot: Snapshot) -> None:
         step = snapshot.progress.step
         folder = self.store.folder(step)
-        self.hosts.on_each(lambda: _check_finite(snapshot.tiles, step))
-        self.hosts.on_first(lambda: self._begin(step))
+        self.cpu_group.on_each(lambda: _check_finite(snapshot.tiles, step))
+        self.cpu_group.on_first(lambda: self._begin(step))
         weights = self.job.shape.weight_shapes()
         shapes = {stored_name(kind, name): size for kind in (WEIGHT, *MOMENTS) for name, size in weights.items()}
-        written = write_tiles(folder, snapshot.tiles, shapes, self.hosts)
+        written = write_tiles(folder, snapshot.tiles, shapes, self.cpu_group)
+        if not self._has_read_back:
+            self.cpu_group.on_first(lambda: require_readable(folder, snapshot.tiles[:1]))
+            self._has_read_back = True
         snapshot.tiles.clear()
-        files = {name: record for of_rank in self.hosts.gather(written) for name, record in of_rank.items()}
-        self.hosts.on_first(lambda: self._commit(snapshot, files))
+        files = {name: record for of_rank in self.cpu_group.gather(written) for name, record in of_rank.items()}
+        self.cpu_group.on_first(lambda: self._commit(snapshot, files))
 
     def _begin(self, step: int) -> None:
         self.check_ownership()
@@ -149,7 +154,7 @@ def is_multiple(step: int, interval: int | None) -> bool:
 
 
 def _check_finite(tiles: Iterable[Tile], step: int) -> None:
-    """Finite gradients can still overflow a weight, and such a checkpoint must not push out the good ones."""
+    """Refuses to save a weight that has overflowed, since such a checkpoint would push out the good ones."""
     for tile in tiles:
         if not np.isfinite(tile.values.numpy()).all():
             raise TrainerError(f"{tile.name} is not finite at step {step}, so it was not saved. Lower optim.lr.")

@@ -5,10 +5,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from trainer import console
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from trainer.errors import InputError
-from trainer.storage import Folder
+from trainer.util import console
+from trainer.util.storage import Folder
 
 # Stands in a folder while it is written or removed. It tells a save that was cut off from a checkpoint that was harmed.
 UNFINISHED = "unfinished"
@@ -32,7 +32,7 @@ class CheckpointStore:
         return self.root / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        """Newest first, whether whole or not."""
+        """Lists the steps that have a folder, whole or not, newest first."""
         return sorted((int(match[1]) for name in self.root.folders() if (match := _STEP.fullmatch(name))), reverse=True)
 
     def was_cut_off(self, step: int) -> bool:
@@ -54,7 +54,7 @@ class CheckpointStore:
         folder.delete(UNFINISHED)
 
     def remove(self, step: int) -> None:
-        """Files that someone else has put in the folder stay."""
+        """Deletes a checkpoint. Files that someone else has put in its folder stay."""
         self.begin(step)
         self.folder(step).delete(UNFINISHED)
         self.folder(step).delete_if_empty()
@@ -91,7 +91,7 @@ def open_verified(folder: Folder) -> Checkpoint:
 def newest_sound(
     store: CheckpointStore, verify: Callable[[Folder], Checkpoint], agree: Callable[[Any], Any] = lambda work: work()
 ) -> tuple[Checkpoint | None, list[int]]:
-    """The newest checkpoint that verifies, and the damaged ones after it. `agree` gives all ranks one view."""
+    """Returns the newest checkpoint that verifies, and the damaged ones after it. `agree` gives all ranks one view."""
     damaged: list[int] = []
     for step in agree(store.steps):
         folder = store.folder(step)

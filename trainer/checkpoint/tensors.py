@@ -8,6 +8,7 @@ import math
 import pickle
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import IO, Any
 
 import torch
@@ -20,12 +21,12 @@ from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, Writ
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from trainer.checkpoint.manifest import DamagedError, FileRecord
-from trainer.hosts import HostGroup
+from trainer.distributed.cpu_group import CpuGroup
+from trainer.errors import TrainerError
 from trainer.model.partition import Tile
-from trainer.storage import Folder
+from trainer.util.storage import Folder
 
 WEIGHT = "weight"
-MOMENTS = ("exp_avg", "exp_avg_sq")
 _METADATA = ".metadata"
 
 
@@ -34,14 +35,14 @@ def stored_name(kind: str, weight_name: str) -> str:
 
 
 def write_tiles(
-    folder: Folder, tiles: Iterable[Tile], shapes: Mapping[str, tuple[int, ...]], hosts: HostGroup
+    folder: Folder, tiles: Iterable[Tile], shapes: Mapping[str, tuple[int, ...]], cpu_group: CpuGroup
 ) -> dict[str, FileRecord]:
-    """All ranks call it, with tiles under their stored names. Returns the files that this rank wrote."""
+    """Writes tiles that have their stored names. All ranks call it, and each gets the files that it wrote."""
     # The stream syncs and the tiles are on the host already, so DCP has to do neither.
     writer = dcp.FileSystemWriter(".", sync_files=False, per_thread_copy_ahead=0)
     writer.fs, writer.path = (files := _FolderFiles(folder)), "."
     with _plain_errors():
-        dcp.save({}, storage_writer=writer, planner=_SaveTiles(tiles, shapes), process_group=hosts.group)
+        dcp.save({}, storage_writer=writer, planner=_SaveTiles(tiles, shapes), process_group=cpu_group.group)
     return files.written
 
 
@@ -70,7 +71,7 @@ class StoredTensors:
                 tile.values[_window(read.dest_offsets, read.lengths)].copy_(part)
 
     def _values(self, index: MetadataIndex) -> torch.Tensor:
-        """Straight from torch.save's archive. DCP would call torch.load, which is unsafe before torch 2.10."""
+        """Reads a tile straight from torch.save's archive. DCP would call torch.load, which is unsafe before 2.10."""
         place = self.metadata.storage_data[index]
         if "/" in place.relative_path:
             raise DamagedError(f"The checkpoint's {_METADATA} names a file outside it: {place.relative_path}.")
@@ -78,6 +79,23 @@ class StoredTensors:
             stream.seek(place.offset)
             archive = zipfile.ZipFile(io.BytesIO(stream.read(place.length)))
         return torch.frombuffer(bytearray(archive.read("archive/data/0")), dtype=torch.float32)
+
+
+def require_readable(folder: Folder, tiles: Iterable[Tile]) -> None:
+    """Reads the index and these tiles back as a resume would, to notice in time if torch's format has changed."""
+    try:
+        stored = StoredTensors(folder)
+        for tile in tiles:
+            stored.fill([read := replace(tile, values=torch.empty_like(tile.values))])
+            if not torch.equal(read.values, tile.values):
+                raise DamagedError(f"{tile.name} has other values than were written.")
+    except OSError:
+        raise
+    except Exception as error:
+        raise TrainerError(
+            f"The trainer cannot read back the checkpoint that torch {torch.__version__} wrote to {folder}, so the run "
+            f"could not be resumed. Install the torch of requirements/default.txt. The cause: {error}"
+        ) from error
 
 
 class _SaveTiles(dcp.DefaultSavePlanner):
@@ -120,7 +138,7 @@ def _chunk(tile: Tile) -> ChunkStorageMetadata:
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    """DCP hands every rank all ranks' errors, wrapped in a BaseException."""
+    """Raises the first rank's own error. DCP hands every rank all ranks' errors, wrapped in a BaseException."""
     try:
         yield
     except CheckpointException as failure:
@@ -128,7 +146,7 @@ def _plain_errors() -> Iterator[None]:
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """DCP's index is a pickle. This builds DCP's own records and nothing else, so a checkpoint cannot run code."""
+    """Reads DCP's index, which is a pickle. It builds only DCP's own records, so a checkpoint cannot run code."""
 
     _ALLOWED = frozenset(
         {

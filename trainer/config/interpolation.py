@@ -14,7 +14,7 @@ _VARIABLE = re.compile(r"\$\{\s*oc\.env\s*:\s*(\w+)\s*(,.*)?\}", re.DOTALL)
 
 
 def check_resolvers(setting: Setting) -> None:
-    """By OmegaConf's own parser, since escapes and nesting can hide a call from a pattern."""
+    """Refuses every resolver but oc.env. It uses OmegaConf's parser, since escapes can hide a call from a pattern."""
     for text in _texts(setting.value):
         for call in _resolver_calls(grammar_parser.parse(text)) if "${" in text else ():
             if not (variable := _VARIABLE.fullmatch(call)) or looks_secret(variable[1]):

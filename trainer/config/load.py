@@ -12,7 +12,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.catalog import BUILT_IN
 from trainer.config.interpolation import check_resolvers, escape
-from trainer.config.schema import KEYS, Config
+from trainer.config.schema import KEYS, PATHS, Config, PathUse
 from trainer.config.sources import OVERRIDES, Setting
 from trainer.config.values import is_null, read_value
 from trainer.errors import InputError
@@ -24,7 +24,7 @@ RUN_DIR = "${run.dir}"
 
 
 def load_config(name: str, settings: Iterable[Setting], runs_dir: str = "runs") -> Config:
-    """Later settings win. The default run folder is `name` in `runs_dir`."""
+    """Merges the settings, of which later ones win. The default run folder is `name` in `runs_dir`."""
     tree = _tree(Config().flat())
     sources = {}
     for setting in settings:
@@ -54,7 +54,7 @@ def load_config(name: str, settings: Iterable[Setting], runs_dir: str = "runs") 
 
 
 def to_yaml(config: Config) -> str:
-    """Text that loads as the same config. Reused with another run.dir, it must not write into this run."""
+    """Returns text that loads as the same config. Reused with another run.dir, it does not write into this run."""
     values, derived = config.flat(), _derived_defaults(config)
     following = {
         key: f"{RUN_DIR}/{Path(derived[key]).name}"
@@ -66,7 +66,7 @@ def to_yaml(config: Config) -> str:
 
 
 def changed_settings(config: Config) -> dict[str, Any]:
-    """The keys that differ from their defaults, ready to be read again."""
+    """Returns the keys that differ from their defaults, ready to be read again."""
     defaults = Config().flat() | _derived_defaults(config)
     return {key: escape(value) for key, value in config.flat().items() if value != defaults[key]}
 
@@ -83,7 +83,7 @@ def _derived_defaults(config: Config) -> dict[str, Any]:
 
 
 def absolute(path: str) -> str:
-    """Workers need not share the working directory, so they get no relative path."""
+    """Makes a path absolute, because workers need not share the working directory. An address stays as it is."""
     if path.startswith("s3:") and not re.match(r"s3://[^/]", path):
         raise InputError(f"{path!r} is no S3 address. One has the form s3://BUCKET/PREFIX.")
     return path.rstrip("/") if path.startswith(_NOT_PATHS) else os.path.abspath(Path(path).expanduser())  # noqa: PTH100
@@ -106,24 +106,18 @@ def _with_derived_defaults(config: Config) -> Config:
             raise InputError(f"{key} holds credentials. Pass them in variables, such as MLFLOW_TRACKING_PASSWORD.")
         if key not in (OVERRIDES, "log.mlflow_uri") and (scheme := re.search(r"\b(?!s3://)\w+://", str(value))):
             raise InputError(f"{key} is {value!r}, but {scheme[0]} is not supported. Use a folder or s3://.")
-        if key in ("run.dir", "data.cache", "log.tensorboard_dir") and str(value).startswith("s3://"):
+        if key in PATHS and PATHS[key].local and str(value).startswith("s3://"):
             raise InputError(f"{key} is {value}, but must be a folder. Put the s3:// address in checkpoint.dir.")
     config = config.updated({"run.dir": absolute(config.run.dir)})
-    flat, resume = config.flat(), config.checkpoint.resume
-    derived = {
-        key: default if flat[key] == KEYS[key].default else flat[key]
-        for key, default in _derived_defaults(config).items()
-    }
-    return config.updated(
-        {key: absolute(value) if isinstance(value, str) else value for key, value in derived.items()}
-        | {
-            "checkpoint.resume": resume if resume in ("auto", "never") else absolute(resume),
-            "data.path": [absolute(path) for path in config.data.path],
-            "data.val_path": [absolute(path) for path in config.data.val_path],
-        }
-        | {
-            key: absolute(value)
-            for key in ("model.config", "model.init_from", "data.tokenizer")
-            if (value := flat[key]) and value not in (*BUILT_IN, "bytes") and Path(value).expanduser().exists()
-        }
-    )
+    flat = config.flat()
+    flat |= {key: default for key, default in _derived_defaults(config).items() if flat[key] == KEYS[key].default}
+    return Config.from_flat(flat | {key: _absolute_value(flat[key], use) for key, use in PATHS.items()})
+
+
+def _absolute_value(value: Any, use: PathUse) -> Any:
+    if isinstance(value, list):
+        return [_absolute_value(item, use) for item in value]
+    if value is None or value in use.words:
+        return value
+    is_name = use.or_name and (value in (*BUILT_IN, "bytes") or not Path(value).expanduser().exists())
+    return value if is_name else absolute(value)

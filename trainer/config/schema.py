@@ -1,29 +1,86 @@
-"""Every config key, with its type, default, bounds and meaning."""
+"""Every config key, with its type, default, bounds, meaning and properties."""
 
 from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
+Property = Literal["shapes_graphs", "same_on_nodes", "data_identity", "used_by_eval", "path"]
 
-def key(default: Any, doc: str, **bounds: float) -> Any:
-    """Bounds are `at_least`, `above` and `below`; those of a list hold for each item."""
-    return field(default=default, metadata={"doc": doc, "bounds": bounds})
+
+@dataclass(frozen=True)
+class PathUse:
+    """How the job uses the path in a key. The config makes it absolute, and launch files mount it."""
+
+    written: bool = False
+    local: bool = False  # It cannot be on S3.
+    or_name: bool = False  # It may also be a built-in name or a hub id, so it is a path only if it exists.
+    words: tuple[str, ...] = ()  # Values that are not paths.
+
+
+_READ, _READ_OR_NAME = PathUse(), PathUse(or_name=True)
+_WRITTEN, _WRITTEN_LOCALLY = PathUse(written=True), PathUse(written=True, local=True)
+
+
+def key(
+    default: Any,
+    doc: str,
+    *,
+    shapes_graphs: bool = False,
+    same_on_nodes: bool = True,
+    data_identity: bool = False,
+    used_by_eval: bool = False,
+    path: PathUse | None = None,
+    **bounds: float,
+) -> Any:
+    """Declares a config key, with all that other code needs to know of it.
+
+    shapes_graphs: A compile cache fits only the runs that have the same value.
+    same_on_nodes: Nodes with different values refuse to start. A path may always differ.
+    data_identity: It decides which tokens stand at a position, so a resume needs the same value.
+    used_by_eval: `eval` and `generate` take it from the checkpoint.
+    path: It names a file or a folder.
+    bounds: `at_least`, `above` and `below`. Those of a list hold for each item.
+    """
+    properties = {
+        "shapes_graphs": shapes_graphs,
+        "same_on_nodes": same_on_nodes and not path,
+        "data_identity": data_identity,
+        "used_by_eval": used_by_eval,
+        "path": path,
+    }
+    return field(default=default, metadata={"doc": doc, "bounds": bounds, **properties})
 
 
 @dataclass(frozen=True)
 class RunConfig:
-    dir: str = key("", "Folder for metrics, the resolved config and checkpoints. Default: `runs/<config name>`.")
-    seed: int = key(0, "Decides the initial weights and the order of the data.", at_least=0, below=2**63)
-    max_restarts: int = key(3, "Automatic restarts after a rank dies or hangs, in one start.", at_least=0)
-    hang_timeout_s: float = key(600.0, "A rank that finishes no micro-batch for this long has hung.", above=0)
+    dir: str = key(
+        "",
+        "Folder for metrics, the resolved config and checkpoints. Default: `runs/<config name>`.",
+        used_by_eval=True,
+        path=_WRITTEN_LOCALLY,
+    )
+    seed: int = key(
+        0, "Decides the initial weights and the order of the data.", at_least=0, below=2**63, data_identity=True
+    )
+    max_restarts: int = key(
+        3, "Automatic restarts after a rank dies or hangs, in one start.", at_least=0, same_on_nodes=False
+    )
+    hang_timeout_s: float = key(
+        600.0, "A rank that finishes no micro-batch for this long has hung.", above=0, same_on_nodes=False
+    )
     compile_timeout_s: float = key(
-        7200.0, "The same limit for slow work: start-up, compiling, loading and waiting for a save.", above=0
+        7200.0,
+        "The same limit for slow work: start-up, compiling, loading and waiting for a save.",
+        above=0,
+        same_on_nodes=False,
     )
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    config: str | None = key(None, "A built-in name, a `config.json`, its folder, or a hub id.")
-    init_from: str | None = key(None, "Hugging Face folder or hub id to take the weights and their config from.")
+    config: str | None = key(None, "A built-in name, a `config.json`, its folder, or a hub id.", path=_READ_OR_NAME)
+    init_from: str | None = key(
+        None, "Hugging Face folder or hub id to take the weights and their config from.", path=_READ_OR_NAME
+    )
     overrides: dict[str, Any] = field(
         default_factory=dict, metadata={"doc": "Changes to the model's config, under Hugging Face's names."}
     )
@@ -32,14 +89,39 @@ class ModelConfig:
 @dataclass(frozen=True)
 class DataConfig:
     path: tuple[str, ...] = key(
-        (), "One source or a list: a `.bin`/`.idx` prefix, a folder of them or an Arrow data set."
+        (),
+        "One source or a list: a `.bin`/`.idx` prefix, a folder of them or an Arrow data set.",
+        data_identity=True,
+        used_by_eval=True,
+        path=_READ,
     )
-    weights: tuple[float, ...] = key((), "Each source's share of the samples. Default: by size.", above=0)
-    tokenizer: str | None = key(None, "The data's tokenizer, for the export. Default: the one stored with the data.")
-    seq_len: int = key(2048, "Tokens in a sample.", at_least=1)
-    val_path: tuple[str, ...] = key((), "Held-out sources.")
-    cache: str = key("", "Where a node keeps sources from `s3://`. Default: `data-cache` beside `run.dir`.")
-    val_fraction: float = key(0.0, "Holds out this much of the end of each source instead.", at_least=0, below=1)
+    weights: tuple[float, ...] = key(
+        (), "Each source's share of the samples. Default: by size.", above=0, data_identity=True, used_by_eval=True
+    )
+    tokenizer: str | None = key(
+        None,
+        "The data's tokenizer, for the export. Default: the one stored with the data.",
+        used_by_eval=True,
+        path=_READ_OR_NAME,
+    )
+    seq_len: int = key(
+        2048, "Tokens in a sample.", at_least=1, shapes_graphs=True, data_identity=True, used_by_eval=True
+    )
+    val_path: tuple[str, ...] = key((), "Held-out sources.", used_by_eval=True, path=_READ)
+    cache: str = key(
+        "",
+        "Where a node keeps sources from `s3://`. Default: `data-cache` beside `run.dir`.",
+        used_by_eval=True,
+        path=_WRITTEN_LOCALLY,
+    )
+    val_fraction: float = key(
+        0.0,
+        "Holds out this much of the end of each source instead.",
+        at_least=0,
+        below=1,
+        data_identity=True,
+        used_by_eval=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -47,12 +129,16 @@ class TrainConfig:
     max_steps: int = key(1000, "Length of the run, and of its schedule.", at_least=0)
     stop_after_steps: int | None = key(None, "Save and exit after this many steps of this start.", at_least=1)
     global_batch_size: int = key(8, "Samples in a step, over all ranks.", at_least=1)
-    micro_batch_size: int = key(1, "Samples in one forward pass.", at_least=1)
+    micro_batch_size: int = key(1, "Samples in one forward pass.", at_least=1, shapes_graphs=True, used_by_eval=True)
     precision: Literal["auto", "fp32", "bf16"] = key(
-        "auto", "bf16 keeps master weights and gradient sums in fp32. auto: fp32 on a CPU, else bf16."
+        "auto",
+        "bf16 keeps master weights and gradient sums in fp32. auto: fp32 on a CPU, else bf16.",
+        shapes_graphs=True,
     )
     recompute: Literal["none", "selective", "full"] = key(
-        "none", "What the backward pass computes again: selective is the MLP, full is attention too."
+        "none",
+        "What the backward pass computes again: selective is the MLP, full is attention too.",
+        shapes_graphs=True,
     )
     compile: bool = key(False, "`torch.compile` each block. Trainium always compiles, whatever this says.")
     max_skipped_in_a_row: int = key(10, "Fail after this many non-finite steps in a row.", at_least=1)
@@ -73,46 +159,75 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    device: Literal["auto", "neuron", "cuda", "cpu"] = key("auto", "auto: Trainium, else a GPU, else the CPU.")
-    instance_type: str | None = key(None, "The EC2 type that `plan` assumes. Training counts the real devices.")
-    nodes: int | None = key(None, "Number of hosts. Default: what the platform says, or 1.", at_least=1)
-    procs_per_node: int | None = key(None, "Default: every NeuronCore or GPU, or 1 on a CPU.", at_least=1)
-    tp: int = key(1, "Tensor-parallel size. The other ranks are data-parallel.", at_least=1)
-    join_timeout_s: float = key(900.0, "How long nodes wait for each other at a start.", above=0)
+    device: Literal["auto", "neuron", "cuda", "cpu"] = key(
+        "auto", "auto: Trainium, else a GPU, else the CPU.", shapes_graphs=True, same_on_nodes=False
+    )
+    instance_type: str | None = key(
+        None, "The EC2 type that `plan` assumes. Training counts the real devices.", same_on_nodes=False
+    )
+    nodes: int | None = key(
+        None,
+        "Number of hosts. Default: what the platform says, or 1.",
+        at_least=1,
+        shapes_graphs=True,
+        same_on_nodes=False,
+    )
+    procs_per_node: int | None = key(
+        None, "Default: every NeuronCore or GPU, or 1 on a CPU.", at_least=1, shapes_graphs=True, same_on_nodes=False
+    )
+    tp: int = key(1, "Tensor-parallel size. The other ranks are data-parallel.", at_least=1, shapes_graphs=True)
+    join_timeout_s: float = key(900.0, "How long nodes wait for each other at a start.", above=0, same_on_nodes=False)
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    dir: str = key("", "A folder that all nodes share, or `s3://`. Default: `RUN_DIR/checkpoints`.")
+    dir: str = key("", "A folder that all nodes share, or `s3://`. Default: `RUN_DIR/checkpoints`.", path=_WRITTEN)
     every_steps: int | None = key(1000, "Save at multiples of this step. 0 or null: never.", at_least=0)
     every_minutes: float | None = key(30.0, "Save when the last save is this old. 0 or null: never.", at_least=0)
     keep: int | None = key(3, "How many of the newest to keep. null: all.", at_least=1)
     keep_every_steps: int | None = key(None, "Also save at multiples of this step, and keep those.", at_least=1)
-    resume: str = key("auto", "auto, never, or another run's checkpoint to branch from.")
+    resume: str = key(
+        "auto", "auto, never, or another run's checkpoint to branch from.", path=PathUse(words=("auto", "never"))
+    )
     grace_s: float | None = key(
-        None, "Time between the platform's stop signal and its kill, to warn of slower saves.", above=0
+        None,
+        "Time between the platform's stop signal and its kill, to warn of slower saves.",
+        above=0,
+        same_on_nodes=False,
     )
 
 
 @dataclass(frozen=True)
 class PrecompileConfig:
-    cache: str = key("", "Compile cache: a folder, or `s3://` on Trainium. Default: `compile-cache` beside `run.dir`.")
-    launcher: Literal["auto", "torchrun", "ray"] = key("auto", "What precompile mode launches with. auto: as `mode`.")
-    before_training: bool = key(False, "Precompile and then train, in one job.")
+    cache: str = key(
+        "", "Compile cache: a folder, or `s3://` on Trainium. Default: `compile-cache` beside `run.dir`.", path=_WRITTEN
+    )
+    launcher: Literal["auto", "torchrun", "ray"] = key(
+        "auto", "What precompile mode launches with. auto: as `mode`.", same_on_nodes=False
+    )
+    before_training: bool = key(False, "Precompile and then train, in one job.", same_on_nodes=False)
 
 
 @dataclass(frozen=True)
 class EvalConfig:
-    every_steps: int | None = key(500, "Evaluate at multiples of this step, and at the last step.", at_least=0)
-    max_samples: int | None = key(None, "Most held-out samples in an evaluation. Default: all.", at_least=1)
+    every_steps: int | None = key(
+        500, "Evaluate at multiples of this step, and at the last step.", at_least=0, used_by_eval=True
+    )
+    max_samples: int | None = key(
+        None, "Most held-out samples in an evaluation. Default: all.", at_least=1, used_by_eval=True
+    )
 
 
 @dataclass(frozen=True)
 class LogConfig:
     every_steps: int = key(1, "Log multiples of this step, and all skipped and evaluated steps.", at_least=1)
-    tensorboard_dir: str | None = key("auto", "A folder for TensorBoard. auto: `RUN_DIR/tensorboard`. null: none.")
-    mlflow_uri: str | None = key(None, "An MLflow tracking server. Credentials go in MLflow's own variables.")
-    mlflow_experiment: str = key("Default", "The MLflow experiment that holds the run.")
+    tensorboard_dir: str | None = key(
+        "auto", "A folder for TensorBoard. auto: `RUN_DIR/tensorboard`. null: none.", path=_WRITTEN_LOCALLY
+    )
+    mlflow_uri: str | None = key(
+        None, "An MLflow tracking server. Credentials go in MLflow's own variables.", same_on_nodes=False
+    )
+    mlflow_experiment: str = key("Default", "The MLflow experiment that holds the run.", same_on_nodes=False)
 
 
 @dataclass(frozen=True)
@@ -133,7 +248,7 @@ class Config:
 
     @classmethod
     def from_flat(cls, values: dict[str, Any]) -> "Config":
-        """From typed values under dotted keys. Keys that are absent take their defaults."""
+        """Builds a config from typed values under dotted keys. Keys that are absent take their defaults."""
         parts: dict[str, Any] = {name: {} for name in SECTIONS}
         for name, value in values.items():
             section, _, leaf = name.rpartition(".")
@@ -141,7 +256,7 @@ class Config:
         return cls(**{name: SECTIONS[name](**part) if name in SECTIONS else part for name, part in parts.items()})
 
     def flat(self) -> dict[str, Any]:
-        """Values under dotted keys, in the types that JSON gives back."""
+        """Returns the values under dotted keys, in the types that JSON gives back."""
         nested = asdict(self)
         values = {}
         for name in KEYS:
@@ -149,6 +264,10 @@ class Config:
             value = (nested[section] if section else nested)[leaf]
             values[name] = list(value) if isinstance(value, tuple) else value
         return values
+
+    def select(self, having: Property) -> dict[str, Any]:
+        """Returns the values of the keys that declare a property. `key` explains the properties."""
+        return {name: value for name, value in self.flat().items() if KEYS[name].metadata.get(having)}
 
     def updated(self, values: dict[str, Any]) -> "Config":
         return self.from_flat(self.flat() | values)
@@ -158,3 +277,4 @@ SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Config) if i
 KEYS: dict[str, Field] = {part.name: part for part in fields(Config) if part.name not in SECTIONS} | {
     f"{section}.{leaf.name}": leaf for section, kind in SECTIONS.items() for leaf in fields(kind)
 }
+PATHS: dict[str, PathUse] = {name: use for name, part in KEYS.items() if (use := part.metadata.get("path"))}

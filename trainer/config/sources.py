@@ -11,7 +11,7 @@ from typing import Any, get_origin
 from trainer.config.schema import KEYS, SECTIONS
 from trainer.config.values import looks_secret, parse_yaml, read_mapping
 from trainer.errors import InputError, nearest
-from trainer.textfile import read_text
+from trainer.util.textfile import read_text
 
 OVERRIDES = "model.overrides"
 _VARIABLE = re.compile(r"TRAINER_(MODE|[A-Z]+__\w+)")
@@ -25,14 +25,14 @@ class Setting:
 
 
 def recipes() -> dict[str, Path]:
-    """Those that were installed with the trainer, or else those of its checkout."""
+    """Returns the recipes that were installed with the trainer, or else those of its checkout."""
     package = importlib.util.find_spec("trainer_recipes")
     folder = Path(package.origin).parent if package and package.origin else Path(__file__).parents[2] / "configs"
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def describe_recipes() -> str:
-    """A line for each recipe, from the comment that opens its file."""
+    """Returns a line for each recipe, from the comment that opens its file."""
     summaries = {name: read_text(path).partition("\n")[0].lstrip("# ") for name, path in recipes().items()}
     return "\n".join(f"  {name:<26}{summary}" for name, summary in summaries.items())
 

@@ -1,1 +1,1 @@
-"""From text to token files, and from token files to batches."""
+"""Reads token files for training: sources, their order, and each rank's batches."""

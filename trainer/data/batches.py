@@ -8,13 +8,13 @@ import numpy as np
 import torch
 
 from trainer.data.corpus import Samples
-from trainer.model.layers import IGNORED
-from trainer.pipeline import ahead
+from trainer.model.ops import IGNORED
+from trainer.util.prefetch import prefetch
 
 
 @dataclass
 class Batch:
-    """Both tensors are [micro-batches, micro_batch_size, seq_len], on the host."""
+    """One rank's share of a step. Both tensors are [micro-batches, micro_batch_size, seq_len], on the host."""
 
     tokens: torch.Tensor
     labels: torch.Tensor
@@ -48,7 +48,7 @@ class TrainingBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         with ThreadPoolExecutor(1, "data") as reader:
-            yield from ahead(lambda index: reader.submit(self._batch, index), range(self.steps), self.read_ahead)
+            yield from prefetch(lambda index: reader.submit(self._batch, index), range(self.steps), self.read_ahead)
 
     def _batch(self, index: int) -> Batch:
         share = self.global_batch_size // self.dp
@@ -57,7 +57,10 @@ class TrainingBatches:
 
 
 def held_out_batches(samples: Samples, micro_batch_size: int, dp_rank: int, dp: int) -> Iterator[Batch]:
-    """Every sample goes to one rank. All ranks get as many batches of one shape, padded with ignored labels."""
+    """Yields this rank's share of the samples.
+
+    All ranks get as many batches of one shape, padded with ignored labels.
+    """
     for first in range(dp_rank * micro_batch_size, len(samples) + dp_rank * micro_batch_size, dp * micro_batch_size):
         rows = np.zeros((micro_batch_size, samples.seq_len + 1), dtype=np.int64)
         indices = range(first, min(first + micro_batch_size, len(samples)))

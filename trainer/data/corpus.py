@@ -11,17 +11,17 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import Config
-from trainer.data import arrow
-from trainer.data.manifest import TokenManifest
 from trainer.data.order import SampleOrder
 from trainer.data.source import Source
-from trainer.data.tokenizer import Tokenizer
 from trainer.errors import InputError
+from trainer.tokens import arrow
+from trainer.tokens.token_manifest import TokenManifest
+from trainer.tokens.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
 class Samples:
-    """Sample i of a source is the seq_len + 1 tokens from i * seq_len."""
+    """A source cut into samples. Sample i is the seq_len + 1 tokens from i * seq_len."""
 
     source: Source
     indices: range
@@ -51,7 +51,7 @@ class Samples:
 
 class Corpus:
     def __init__(self, config: Config, vocab_size: int, staged: Mapping[str, str] | None = None) -> None:
-        """`staged` gives the local copies of those sources that need one."""
+        """Opens and checks the config's sources. `staged` gives the local copies of those that need one."""
         data = config.data
         self.config = config
 
@@ -78,7 +78,7 @@ class Corpus:
         self._check_one_tokenizer()
 
     def read(self, positions: range) -> np.ndarray:
-        """[len(positions), seq_len + 1] token ids."""
+        """Returns the samples at these positions of the run, as [len(positions), seq_len + 1] token ids."""
         rows = np.empty((len(positions), self.config.data.seq_len + 1), dtype=np.int64)
         for row, position in zip(rows, positions, strict=True):
             source, index = self.order[position]
@@ -86,35 +86,33 @@ class Corpus:
         return rows
 
     def identity(self) -> dict[str, Any]:
-        """All that decides which tokens stand at a position, under the keys that set it."""
-        return {
-            "data.path": [samples.source.fingerprint for samples in self.training],
-            "data.weights": list(self.config.data.weights),
-            "data.seq_len": self.config.data.seq_len,
-            "data.val_fraction": self.config.data.val_fraction,
-            "run.seed": self.config.run.seed,
-        }
+        """Returns all that decides which tokens stand at a position. Sources count by their tokens, not their paths."""
+        fingerprints = [samples.source.fingerprint for samples in self.training]
+        return self.config.select("data_identity") | {"data.path": fingerprints}
 
     def usage(self, draws: int) -> list[tuple[str, int, float]]:
-        """Each source's name, and the tokens and passes that the first `draws` positions take from it."""
+        """Returns each source's name, and the tokens and passes that the first `draws` positions take from it."""
         return [
             (samples.source.name, count * samples.seq_len, count / len(samples))
             for samples, count in zip(self.training, self.order.mix.counts(draws), strict=True)
         ]
 
-    def tokenizer_mismatch(self, first_mark: int | None) -> str | None:
-        """Ids can fit a trained model's vocabulary and still be another tokenizer's."""
+    def tokenizer_mismatch(self, first_id: int | None) -> str | None:
+        """Returns a warning if the data's documents do not begin as the model's do.
+
+        Ids can fit a trained model's vocabulary and still be another tokenizer's.
+        """
         for source in (samples.source for samples in self.training + self.held_out):
             for made in source.manifests:
-                if first_mark not in (None, found := mark_before_documents(made)):
+                if first_id not in (None, found := id_before_documents(made)):
                     return (
                         f"{source.name} was made with {made.tokenizer}, whose documents begin with id "
-                        f"{found}, but the model's begin with {first_mark}. Use the model's own tokenizer."
+                        f"{found}, but the model's begin with {first_id}. Use the model's own tokenizer."
                     )
         return None
 
     def require_made_with(self, tokenizer: Tokenizer) -> None:
-        """Or the export would carry a tokenizer that the model has never seen."""
+        """Refuses a tokenizer that did not make the data. The export would carry one that the model has never seen."""
         for source in (samples.source for samples in self.training):
             if source.manifests and source.manifests[0].tokenizer_sha256 != tokenizer.sha256:
                 made_with = f"{source.name} was made with {source.manifests[0].tokenizer}"
@@ -127,13 +125,13 @@ class Corpus:
             raise InputError(f"{' and '.join(by_tokenizer.values())} were prepared with different tokenizers.")
 
 
-def mark_before_documents(tokenizer: Tokenizer | TokenManifest) -> int:
-    """The id that tells the usual tokenizers apart."""
+def id_before_documents(tokenizer: Tokenizer | TokenManifest) -> int:
+    """Returns the id that stands before a document. It tells the usual tokenizers apart."""
     return tokenizer.end_id if tokenizer.begin_id is None else tokenizer.begin_id
 
 
 def limit_samples(sources: list[Samples], limit: int | None) -> list[Samples]:
-    """The first samples of each source, `limit` in all, shared out as evenly as their sizes allow."""
+    """Returns the first samples of each source, `limit` in all, shared out as evenly as their sizes allow."""
     if limit is None:
         return sources
     counts = {}
@@ -144,7 +142,7 @@ def limit_samples(sources: list[Samples], limit: int | None) -> list[Samples]:
 
 
 def loss_fields(sources: Sequence[Samples], sums: Sequence[tuple[float, int]]) -> dict[str, Any]:
-    """From each source's summed loss and counted tokens."""
+    """Returns the held-out fields of a step's record, from each source's summed loss and counted tokens."""
 
     def mean(loss: float, count: int) -> float | None:
         return loss / count if math.isfinite(loss) else None  # JSON has no NaN.

@@ -14,7 +14,10 @@ _MASK = 2**64 - 1
 
 
 def shuffled(index: int, size: int, key: str) -> int:
-    """A permutation of range(size) for each key: a Feistel network, applied until it lands inside the range."""
+    """Maps an index through the key's permutation of range(size).
+
+    That is a Feistel network, applied until it lands inside the range.
+    """
     half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
     low_half = (1 << half_bits) - 1
     while True:
@@ -44,7 +47,7 @@ class Mix:
             self._totals.append(self._totals[-1] + int(weight * scale))
 
     def locate(self, position: int) -> tuple[int, int]:
-        """The source at this position, and how often it was drawn before."""
+        """Returns the source at this position, and how often it was drawn before."""
         low, high = 0, len(self._totals) - 1
         while high - low > 1:
             middle = (low + high) // 2
@@ -64,19 +67,19 @@ class Mix:
         return self.counts(left, low, middle) + self.counts(draws - left, middle, high)
 
     def _left_share(self, draws: int, low: int, high: int) -> int:
-        """Of the draws for sources low to high, the first half's share, rounded."""
+        """Returns the first half's share of the draws for sources low to high, rounded."""
         left, both = (self._totals[end] - self._totals[low] for end in ((low + high) // 2, high))
         return (2 * draws * left + both) // (2 * both)
 
 
 class SampleOrder:
     def __init__(self, sizes: Sequence[int], weights: Sequence[float], seed: int) -> None:
-        """With no weights, every sample of every source comes once in each epoch."""
+        """Orders sources of these sizes. With no weights, every sample of every source comes once in each epoch."""
         self.sizes, self.seed = sizes, seed
         self.mix = Mix(weights or sizes)
 
     def __getitem__(self, position: int) -> tuple[int, int]:
-        """A source, and a sample of it."""
+        """Returns the source at a position, and the sample of it."""
         source, draw = self.mix.locate(position)
         epoch, index = divmod(draw, self.sizes[source])
         return source, shuffled(index, self.sizes[source], f"{self.seed}/{source}/{epoch}")

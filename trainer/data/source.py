@@ -9,12 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.data import arrow
-from trainer.data.manifest import PREFIX, TokenManifest
-from trainer.data.megatron import TokenFile
-from trainer.data.walk import list_below
-from trainer.data.writer import TokenWriter
 from trainer.errors import InputError
+from trainer.prepare.writer import TokenWriter
+from trainer.tokens import arrow
+from trainer.tokens.megatron import TokenFile
+from trainer.tokens.token_manifest import PREFIX, TokenManifest
+from trainer.util.walk import list_below
 
 _PROBES, _PROBE_TOKENS = 64, 1024
 
@@ -23,7 +23,7 @@ class Source:
     parts: Sequence[TokenFile | arrow.RecordBatch]
 
     def __init__(self, path: str, name: str) -> None:
-        """`name` is what messages call it."""
+        """Opens the token files or the Arrow set at `path`. `name` is what messages call it."""
         self.name = name
         if saved := arrow.dataset_folder(Path(path)):
             self.folder, self.parts, prefixes = saved, arrow.open_batches(saved), []
@@ -61,7 +61,7 @@ class Source:
 
     @property
     def fingerprint(self) -> str:
-        """The same for the same tokens, wherever they lie and however they are split into files."""
+        """A digest that is the same for the same tokens, wherever they lie and however they are split into files."""
         return hashlib.sha256(str(self.length).encode() + self._probe.tobytes()).hexdigest()[:32]
 
     def check_vocabulary(self, vocab_size: int) -> None:

@@ -8,12 +8,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from trainer import console
 from trainer.config.schema import Config
-from trainer.data.manifest import TokenManifest
-from trainer.data.walk import is_hidden
 from trainer.errors import InputError
-from trainer.storage import Folder, open_folder
+from trainer.tokens.token_manifest import TokenManifest
+from trainer.util import console
+from trainer.util.storage import Folder, open_folder
+from trainer.util.walk import is_hidden
 
 PYDOC = "builtin:pydoc"
 
@@ -23,7 +23,10 @@ def needs_staging(path: str) -> bool:
 
 
 def stage_all(config: Config, on_progress: Callable[[], None] = lambda: None) -> dict[str, str]:
-    """The local path for each source that needs one. The work is done once, and only one rank of a node may call it."""
+    """Fetches or makes the sources that are not on a disk yet, and returns their local paths.
+
+    The work is done once, and only one rank of a node may call it.
+    """
     staged = {}
     for path in filter(needs_staging, (*config.data.path, *config.data.val_path)):
         if path.startswith("s3://"):
@@ -36,7 +39,7 @@ def stage_all(config: Config, on_progress: Callable[[], None] = lambda: None) ->
 
 
 def find_in_s3(url: str) -> tuple[Folder, dict[str, int]]:
-    """The files of a folder, or else the pair that has this prefix."""
+    """Lists the token files of an S3 folder, or else the pair that has this prefix."""
     folder = open_folder(url)
     below = folder.files(recursive=True)
     if outside := [name for name in below if ".." in Path(name).parts]:
@@ -85,12 +88,12 @@ def _copy(remote: Folder, name: str, target: Path, on_progress: Callable[[], Non
 
 
 def _prepare_pydoc(folder: Path) -> Path:
-    """Kept with the run, because the text differs between versions of Python."""
+    """Tokenizes Python's own help topics. They are kept with the run, because each Python has other text."""
     from pydoc_data.topics import topics
 
-    from trainer.data.inputs import find_inputs
-    from trainer.data.prepare import prepare
-    from trainer.data.tokenizer import load_tokenizer
+    from trainer.prepare.encode import prepare
+    from trainer.prepare.inputs import find_inputs
+    from trainer.tokens.tokenizer import load_tokenizer
 
     if not TokenManifest.read(folder):
         with tempfile.TemporaryDirectory() as scratch:

@@ -4,13 +4,13 @@ from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
 
-from trainer import console, hub
 from trainer.config.catalog import BUILT_IN
 from trainer.config.schema import ModelConfig
 from trainer.config.values import read_mapping, read_value
 from trainer.errors import InputError, nearest
 from trainer.model.shape import ModelShape, RopeScaling
-from trainer.textfile import read_json_object
+from trainer.util import console, hub
+from trainer.util.textfile import read_json_object
 
 # Settings that would change the mathematics, with the one value of each that is implemented.
 _FIXED: dict[str, Any] = {
@@ -27,7 +27,7 @@ _OVERRIDABLE = [*(field.name for field in fields(ModelShape)), "rope_parameters"
 
 
 def resolve_shape(model: ModelConfig) -> ModelShape:
-    """The weights of `init_from` bring their own config, which wins over `model.config`."""
+    """Reads the model's shape. The weights of `init_from` bring their own config, which wins over `model.config`."""
     key, name = ("model.init_from", model.init_from) if model.init_from else ("model.config", str(model.config))
     content = BUILT_IN[name] if key == "model.config" and name in BUILT_IN else _read_config_json(key, name)
     for override, value in model.overrides.items():
@@ -48,12 +48,12 @@ def resolve_shape(model: ModelConfig) -> ModelShape:
     return shape
 
 
-def shape_at_hand(model: ModelConfig) -> ModelShape | None:
-    """With no network, and for paths that may exist only where the job runs. None where that is not enough."""
+def resolve_shape_offline(model: ModelConfig) -> ModelShape | None:
+    """Reads the shape with no network, for a job that runs elsewhere. Returns None if its files are not here."""
     if model.init_from and not Path(model.init_from).exists():
         if not model.config:
             return None
-        console.warn(f"model.init_from ({model.init_from}) is not at hand, so its shape is taken to be {model.config}.")
+        console.warn(f"model.init_from ({model.init_from}) is not on this machine, so {model.config} gives its shape.")
         model = replace(model, init_from=None)
     if not model.init_from and "/" in str(model.config) and not Path(str(model.config)).exists():
         return None
@@ -66,7 +66,7 @@ def shape_from_hf(content: dict[str, Any], source: str) -> ModelShape:
         if name in content and (
             implemented is None or read_value(f"{name} in {source}", content[name], type(implemented)) != implemented
         ):
-            only = "Remove it" if implemented is None else f"Only {implemented!r} is"
+            only = "Remove it" if implemented is None else f"The trainer supports only {implemented!r}"
             raise InputError(f"{name} in {source} is {content[name]!r}, which is not implemented. {only}.")
 
     content["rope_scaling"] = _read_rope_scaling(content.get("rope_scaling"), source)

@@ -1,14 +1,17 @@
-"""Which rectangles of the Hugging Face weights each rank holds.
+"""Which rectangles of the Hugging Face weights each rank holds. It needs no torch.
 
 Initialising, importing, saving and loading all go through this one map, so they agree on every layout and backend.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-
-import torch
+from typing import TYPE_CHECKING
 
 from trainer.model.shape import ModelShape
+from trainer.model.spec import ROWS, WeightSpec
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,7 @@ class Tile:
 
     name: str
     offsets: tuple[int, ...]
-    values: torch.Tensor
+    values: "torch.Tensor"
     copies: int = 1  # How many ranks hold this rectangle.
     first_copy: bool = True
 
@@ -30,14 +33,13 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class _Band:
-    """Consecutive rows of a rank's parameter that come from one weight."""
+class _Share:
+    """A rank's part of one weight. `shape` includes any padding beyond the weight's last row."""
 
-    module: str
     offsets: tuple[int, ...]
-    rows: int
-    copies: int = 1
-    copy_index: int = 0
+    shape: tuple[int, ...]
+    copies: int
+    copy_index: int
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class Partition:
 
     @property
     def kv_copies(self) -> int:
+        """How many ranks hold each KV head."""
         return max(1, self.tp // self.shape.num_key_value_heads)
 
     @property
@@ -64,7 +67,7 @@ class Partition:
 
     @property
     def vocab_rows(self) -> int:
-        """The same on all ranks: where tp does not divide the vocabulary, the last rows are padding."""
+        """The rows of each rank's embedding. Where tp does not divide the vocabulary, the last rows are padding."""
         return -(-self.shape.vocab_size // self.tp)
 
     @property
@@ -72,37 +75,29 @@ class Partition:
         first = self.rank * self.vocab_rows
         return range(first, min(first + self.vocab_rows, self.shape.vocab_size))
 
-    def tiles(self, parameter: str, values: torch.Tensor, first_row: int = 0) -> Iterator[Tile]:
-        """Splits `values`, the rows from `first_row` on of a parameter of `Llama`. Padding belongs to no tile."""
-        position = -first_row  # Where the band starts in `values`.
-        for band in self._bands(parameter):
-            start, stop = max(position, 0), min(position + band.rows, len(values))
-            if start < stop:
-                offsets = (band.offsets[0] + start - position, *band.offsets[1:])
-                yield Tile(f"{band.module}.weight", offsets, values[start:stop], band.copies, band.copy_index == 0)
-            position += band.rows
+    def local_shape(self, module: str) -> tuple[int, ...]:
+        """Returns the shape of this rank's parameter in a module of `Llama`."""
+        shapes = [self._share(weight).shape for weight in self.shape.weights_by_module[module]]
+        return sum(shape[0] for shape in shapes), *shapes[0][1:]
 
-    def _bands(self, parameter: str) -> list[_Band]:
-        module = parameter.rpartition(".")[0]
-        if module != "lm_head":
-            module = f"model.{module}"
-        parent, _, role = module.rpartition(".")
-        hidden, ffn = self.shape.hidden_size, self.shape.intermediate_size // self.tp
-        kv_rank, kv_copy = divmod(self.head_rank, self.kv_copies)
-        match role:
-            case "embed_tokens" | "lm_head":
-                return [_Band(module, (self.vocab_ids.start, 0), len(self.vocab_ids))]
-            case "qkv_proj":
-                return [_Band(f"{parent}.q_proj", (self.head_rank * self.query_width, 0), self.query_width)] + [
-                    _Band(f"{parent}.{name}", (kv_rank * self.kv_width, 0), self.kv_width, self.kv_copies, kv_copy)
-                    for name in ("k_proj", "v_proj")
-                ]
-            case "o_proj":
-                return [_Band(module, (0, self.head_rank * self.query_width), hidden)]
-            case "gate_up_proj":
-                return [_Band(f"{parent}.{name}", (self.rank * ffn, 0), ffn) for name in ("gate_proj", "up_proj")]
-            case "down_proj":
-                return [_Band(module, (0, self.rank * ffn), hidden)]
-            case "input_layernorm" | "post_attention_layernorm" | "norm":
-                return [_Band(module, (0,), hidden, self.tp, self.rank)]
-        raise KeyError(parameter)
+    def tiles(self, parameter: str, values: "torch.Tensor", first_row: int = 0) -> Iterator[Tile]:
+        """Splits `values`, the rows from `first_row` on of a parameter of `Llama`. Padding belongs to no tile."""
+        position = -first_row  # Where the weight starts in `values`.
+        for weight in self.shape.weights_in(parameter):
+            share = self._share(weight)
+            rows = min(share.shape[0], weight.shape[0] - share.offsets[0])
+            start, stop = max(position, 0), min(position + rows, len(values))
+            if start < stop:
+                offsets = (share.offsets[0] + start - position, *share.offsets[1:])
+                yield Tile(weight.name, offsets, values[start:stop], share.copies, share.copy_index == 0)
+            position += share.shape[0]
+
+    def _share(self, weight: WeightSpec) -> _Share:
+        dim, by = weight.split or (ROWS, None)
+        # How many ranks hold each part, and this rank's place in the order of the parts and their copies.
+        copies = {None: self.tp, "KV heads": self.kv_copies}.get(by, 1)
+        place = self.head_rank if by in ("query heads", "KV heads") else self.rank
+        size = -(-weight.shape[dim] * copies // self.tp)
+        offsets, shape = [0] * len(weight.shape), list(weight.shape)
+        offsets[dim], shape[dim] = place // copies * size, size
+        return _Share(tuple(offsets), tuple(shape), copies, place % copies)

@@ -19,12 +19,12 @@ def frequencies(shape: ModelShape) -> torch.Tensor:
 
 
 def rotation_tables(shape: ModelShape, seq_len: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """Cosines and sines in fp32, each [seq, 1, 1, head_dim / 2]."""
+    """Returns the cosines and sines in fp32, each [seq, 1, 1, head_dim / 2]."""
     angles = torch.outer(torch.arange(seq_len, dtype=torch.float32, device="cpu"), frequencies(shape))[:, None, None]
     return angles.cos(), angles.sin()
 
 
 def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    """`heads` is [seq, batch, heads, head_dim]."""
+    """Applies the rotation to [seq, batch, heads, head_dim] queries or keys."""
     first, second = heads.tensor_split(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)

@@ -1,8 +1,12 @@
-"""A Llama's sizes and constants, and the names and shapes of its weights. Needs no torch."""
+"""A Llama's sizes and constants. It needs no torch."""
 
+import functools
+import itertools
 import math
 from dataclasses import asdict, dataclass
 from typing import Any
+
+from trainer.model.spec import WeightSpec, weight_table
 
 INDEX_FILE = "model.safetensors.index.json"
 WEIGHT_FILES = ["config.json", "model*.safetensors", INDEX_FILE]
@@ -20,7 +24,7 @@ class RopeScaling:
 
 @dataclass(frozen=True)
 class ModelShape:
-    """The fields carry the names that they have in a Hugging Face config."""
+    """A model's sizes and constants, under the names that they have in a Hugging Face config."""
 
     vocab_size: int
     hidden_size: int
@@ -38,41 +42,38 @@ class ModelShape:
     bos_token_id: int | None = None
     eos_token_id: tuple[int, ...] = ()
 
+    @functools.cached_property
+    def weights(self) -> dict[str, WeightSpec]:
+        """The table of weights, by their Hugging Face names, in the model's order."""
+        return {weight.name: weight for weight in weight_table(self)}
+
+    @functools.cached_property
+    def weights_by_module(self) -> dict[str, list[WeightSpec]]:
+        modules = itertools.groupby(self.weights.values(), lambda weight: weight.module)
+        return {module: list(weights) for module, weights in modules}
+
+    def weights_in(self, parameter: str) -> list[WeightSpec]:
+        """Returns the weights that are fused in a parameter of `Llama`, such as `layers.0.mlp.gate_up_proj.weight`."""
+        return self.weights_by_module[parameter.rpartition(".")[0]]
+
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight under its Hugging Face name, in the model's order."""
-        hidden, ffn = self.hidden_size, self.intermediate_size
-        queries, keys = self.num_attention_heads * self.head_dim, self.num_key_value_heads * self.head_dim
-        block = {
-            "input_layernorm": (hidden,),
-            "self_attn.q_proj": (queries, hidden),
-            "self_attn.k_proj": (keys, hidden),
-            "self_attn.v_proj": (keys, hidden),
-            "self_attn.o_proj": (hidden, queries),
-            "post_attention_layernorm": (hidden,),
-            "mlp.gate_proj": (ffn, hidden),
-            "mlp.up_proj": (ffn, hidden),
-            "mlp.down_proj": (hidden, ffn),
-        }
-        shapes: dict[str, tuple[int, ...]] = {"model.embed_tokens.weight": (self.vocab_size, hidden)}
-        for layer in range(self.num_hidden_layers):
-            shapes |= {f"model.layers.{layer}.{name}.weight": size for name, size in block.items()}
-        shapes["model.norm.weight"] = (hidden,)
-        if not self.tie_word_embeddings:
-            shapes["lm_head.weight"] = (self.vocab_size, hidden)
-        return shapes
+        return {name: weight.shape for name, weight in self.weights.items()}
 
     @property
     def parameter_count(self) -> int:
         return sum(math.prod(size) for size in self.weight_shapes().values())
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, without recompute. The input embedding is a look-up and does not count."""
+        """Counts the forward and backward pass, without recompute.
+
+        The input embedding is a look-up, and is left out.
+        """
         lookup = 0 if self.tie_word_embeddings else self.vocab_size * self.hidden_size
         attention = 12 * self.num_hidden_layers * self.num_attention_heads * self.head_dim * seq_len
         return 6 * (self.parameter_count - lookup) + attention
 
     def to_hf(self) -> dict[str, Any]:
-        """A config.json in the spelling of transformers 4, which version 5 reads too."""
+        """Returns a config.json in the spelling of transformers 4, which version 5 reads too."""
         ends = list(self.eos_token_id)
         return {
             "architectures": ["LlamaForCausalLM"],

@@ -11,21 +11,22 @@ from safetensors import SafetensorError, safe_open
 from trainer.errors import InputError
 from trainer.model.partition import Tile
 from trainer.model.shape import INDEX_FILE, ModelShape
-from trainer.textfile import read_json_object
+from trainer.util.textfile import read_json_object
 
 _CELL = 128
 
 
 class SeededWeights:
-    """Each weight is a grid of square cells with a random stream each, so a value does not depend on the layout."""
+    """Random weights that do not depend on the layout. Each is a grid of square cells, with a stream for each cell."""
 
     def __init__(self, shape: ModelShape, seed: int) -> None:
         self.deviation = shape.initializer_range
         self.seed = seed
+        self.ones = {name for name, weight in shape.weights.items() if weight.init == "ones"}
 
     def fill(self, tiles: Iterable[Tile]) -> None:
         for tile in tiles:
-            if tile.values.ndim == 1:
+            if tile.name in self.ones:
                 tile.values.fill_(1.0)
                 continue
             rows, columns = tile.slices
@@ -42,7 +43,7 @@ def _cell_starts(span: slice) -> range:
 
 
 def _overlap(cell_start: int, span: slice) -> tuple[slice, slice]:
-    """The shared indices, counted from the cell's start and from the span's."""
+    """Returns the shared indices, counted from the cell's start and from the span's."""
     start, stop = max(cell_start, span.start), min(cell_start + _CELL, span.stop)
     return slice(start - cell_start, stop - cell_start), slice(start - span.start, stop - span.start)
 

@@ -1,1 +1,1 @@
-"""Copies of metrics.jsonl in TensorBoard and MLflow. That file stays the record."""
+"""Sends logged steps to the console, TensorBoard and MLflow. metrics.jsonl stays the record."""

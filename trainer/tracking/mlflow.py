@@ -1,3 +1,5 @@
+"""Copies the logged steps to an MLflow server."""
+
 import collections
 import logging
 import re
@@ -7,9 +9,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from trainer import console
 from trainer.config.schema import Config
-from trainer.run_folder import scalars
+from trainer.runs.folder import scalars
+from trainer.util import console
 
 _RUN_TAG = "trainer.run_id"
 _STEPS_IN_A_REQUEST = 50
@@ -69,7 +71,7 @@ class MLflow:
             self._wake.wait(2)
 
     def _find_run(self, client: Any) -> tuple[str, int]:
-        """The server's id for the run, and the last step that it has."""
+        """Returns the server's id for the run, and the last step that it has."""
         name = self.config.log.mlflow_experiment
         experiment = client.get_experiment_by_name(name)
         experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)

@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from trainer.config.schema import Config
-from trainer.display import Record, step_display
-from trainer.progress import Progress
-from trainer.run_folder import RunFolder
+from trainer.runs.folder import RunFolder
+from trainer.runs.progress import Progress
+from trainer.tracking.display import Record, step_display
 
 
 @contextlib.contextmanager
 def publishing(
     config: Config, run: RunFolder, progress: Progress, last_step: int
 ) -> Iterator[Callable[[Record], None]]:
-    """The run's folder must have been begun."""
+    """Opens the outlets, and gives a function that sends a record to them all. Call `run.begin` first."""
     history, run_id = run.metrics(), run.run_id()
     tokens_per_step = config.train.global_batch_size * config.data.seq_len
     with contextlib.ExitStack() as stack:

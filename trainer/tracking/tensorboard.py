@@ -1,3 +1,5 @@
+"""Copies the logged steps to TensorBoard's event files."""
+
 import contextlib
 import time
 from collections.abc import Iterable
@@ -8,11 +10,11 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from trainer.run_folder import scalars
+from trainer.runs.folder import scalars
 
 
 class TensorBoard(contextlib.AbstractContextManager):
-    """Each start writes the whole curve anew, so steps that were run twice do not show twice."""
+    """One start's event file. It holds the whole curve anew, so steps that were run twice do not show twice."""
 
     def __init__(self, folder: Path, run_id: str, history: Iterable[dict[str, Any]]) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -4,7 +4,7 @@ from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from trainer.backends.native.loss import head_loss
-from trainer.model.layers import IGNORED
+from trainer.model.ops import IGNORED
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])

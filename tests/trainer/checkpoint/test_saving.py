@@ -14,7 +14,7 @@ from tests.support.small import assert_same_curve, metrics, saved_steps, stored_
 from trainer.backends import base
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import TrainerError
-from trainer.storage import LocalFolder
+from trainer.util.storage import LocalFolder
 
 
 def test_the_manifest_lists_every_file_with_size_and_checksum(unbroken):

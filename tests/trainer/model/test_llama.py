@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from trainer.backends.native.layers import NativeLayers
+from trainer.backends.native.ops import NativeOps
 from trainer.config.catalog import BUILT_IN
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
@@ -29,7 +29,7 @@ def save_peer(name, **changes):
 
 
 def filled(partition, source):
-    model = Llama(NativeLayers(partition)).to_empty(device="cpu")
+    model = Llama(NativeOps(partition)).to_empty(device="cpu")
     for name, weight in model.named_parameters():
         source.fill(partition.tiles(name, weight.detach().zero_()))
     return model
@@ -60,7 +60,7 @@ def test_the_ranks_tiles_cover_each_weight_once_with_the_same_values_on_any_layo
     covered = {name: torch.zeros_like(values) for name, values in whole.items()}
     for (rank, head_rank), dp_rank in itertools.product(enumerate(head_ranks), range(dp)):
         partition = Partition(shape, len(head_ranks), rank, head_rank)
-        for name, parameter in Llama(NativeLayers(partition)).named_parameters():
+        for name, parameter in Llama(NativeOps(partition)).named_parameters():
             rows = -(-len(parameter) // dp)
             tiles = list(partition.tiles(name, torch.zeros(rows, *parameter.shape[1:]), dp_rank * rows))
             source.fill(tiles)

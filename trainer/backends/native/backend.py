@@ -6,13 +6,14 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from trainer.backends.base import Backend, Shard, collective_timeout, is_norm, local_rank
-from trainer.backends.native.layers import NativeLayers
-from trainer.checkpoint.tensors import MOMENTS, WEIGHT
-from trainer.hosts import silent_stdout
+from trainer.backends.base import Backend, Shard, collective_timeout, local_rank
+from trainer.backends.native.ops import NativeOps
+from trainer.checkpoint.tensors import WEIGHT
+from trainer.distributed.cpu_group import silent_stdout
 from trainer.job import Job
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
+from trainer.optim.adamw import MOMENTS, fused_adamw, step_fused
 
 
 class NativeBackend(Backend):
@@ -33,7 +34,7 @@ class NativeBackend(Backend):
 
     def build(self) -> None:
         config, layout = self.job.config, self.job.layout
-        model = Llama(NativeLayers(self.partition, self.mesh["tp"] if layout.tp > 1 else None), config.train.recompute)
+        model = Llama(NativeOps(self.partition, self.mesh["tp"] if layout.tp > 1 else None), config.train.recompute)
         if config.train.compile:
             for block in model.layers:
                 block.compile(dynamic=False)
@@ -44,8 +45,10 @@ class NativeBackend(Backend):
         self.model_part = model
         # FSDP swaps gathered weights into the modules while they run; these are the shards that stay.
         self.parameters = dict(model.named_parameters())
-        self.norms = [parameter for parameter in self.parameters.values() if is_norm(parameter)]
-        self.optimizer = self._make_optimizer()
+        specs = [(self.job.shape.weights_in(name)[0], parameter) for name, parameter in self.parameters.items()]
+        self.replicated = [parameter for spec, parameter in specs if not spec.split]
+        decayed = [parameter for spec, parameter in specs if spec.decay]
+        self.optimizer = fused_adamw(config.optim, decayed, [parameter for spec, parameter in specs if not spec.decay])
 
     def shards(self) -> list[Shard]:
         shards = []
@@ -55,22 +58,17 @@ class NativeBackend(Backend):
             shards.append(Shard(name, first_row, {kind: _local(tensor) for kind, tensor in tensors.items()}))
         return shards
 
-    def adopt_state(self, updates: int) -> None:
+    def after_load(self, updates: int) -> None:
         for state in self.optimizer.state.values():
             state["step"].fill_(updates)
 
     @torch.no_grad()
     def update(self, loss: torch.Tensor, lr: float) -> torch.Tensor:
         if self.job.layout.tp > 1:
-            self._sum_norm_gradients()
+            self._sum_replicated_gradients()
         gradients = [_local(parameter.grad) for parameter in self.parameters.values()]
-        report, divisor, finite = self.judge(loss, gradients, self.clip_norm)
-        for group in self.optimizer.param_groups:
-            group["lr"] = lr
-        # Fused AdamW's hooks for loss scaling clip and skip inside its one pass, with no read by the host.
-        vars(self.optimizer).update(grad_scale=divisor, found_inf=(~finite).float())
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        report, divisor, finite = self.clip_and_check(loss, gradients, self.clip_norm)
+        step_fused(self.optimizer, lr, divisor, finite)
         return report
 
     def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
@@ -92,18 +90,9 @@ class NativeBackend(Backend):
         for module in [*embedding, *model.layers, model]:
             fully_shard(module, mesh=self.mesh["dp"], mp_policy=policy)
 
-    def _make_optimizer(self) -> torch.optim.Optimizer:
-        optim = self.job.config.optim
-        matrices = [parameter for parameter in self.parameters.values() if not is_norm(parameter)]
-        groups = [{"params": matrices, "weight_decay": optim.weight_decay}, {"params": self.norms, "weight_decay": 0.0}]
-        optimizer = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, fused=True)
-        for parameter in self.parameters.values():
-            moments = {kind: torch.empty_like(parameter) for kind in MOMENTS}
-            optimizer.state[parameter] = {"step": torch.zeros((), device=self.device), **moments}
-        return optimizer
-
-    def _sum_norm_gradients(self) -> None:
-        gradients = [_local(norm.grad) for norm in self.norms]
+    def _sum_replicated_gradients(self) -> None:
+        """Sums over the tensor-parallel ranks, which each have a part of the gradient of a weight that is not split."""
+        gradients = [_local(parameter.grad) for parameter in self.replicated]
         summed = torch.stack(gradients)
         dist.all_reduce(summed, group=self.mesh.get_group("tp"))
         torch._foreach_copy_(gradients, summed.unbind())

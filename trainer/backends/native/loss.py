@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.hardware import loss_chunk_tokens
-from trainer.model.layers import IGNORED
+from trainer.model.kernels import loss_chunk_tokens
+from trainer.model.ops import IGNORED
 
 
 def head_loss(
@@ -17,7 +17,10 @@ def head_loss(
     group: dist.ProcessGroup | None = None,
     chunk_tokens: int | None = None,
 ) -> torch.Tensor:
-    """The summed loss of [tokens, hidden] states. `head` holds the rows of `ids`, and `group` the other rows."""
+    """Returns the summed loss of [tokens, hidden] states.
+
+    `head` holds the rows of `ids`, and `group` the other rows.
+    """
     if chunk_tokens is None:
         chunk_tokens = loss_chunk_tokens(len(head), hidden.is_cpu)
     return _HeadLoss.apply(hidden, head, labels, ids, group, chunk_tokens, torch.is_grad_enabled())

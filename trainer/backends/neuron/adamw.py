@@ -6,22 +6,25 @@ from typing import Any
 import torch
 import torch_xla
 
-from trainer.backends.base import is_norm
-from trainer.checkpoint.tensors import MOMENTS
 from trainer.config.schema import OptimConfig
+from trainer.optim.adamw import MOMENTS
 
-Judge = Callable[[list[torch.Tensor], torch.Tensor], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
+ClipAndCheck = Callable[[list[torch.Tensor], torch.Tensor], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
 
 
 def settings_vector(optim: OptimConfig, lr: float, clip_norm: float) -> torch.Tensor:
-    """XLA bakes a Python number into the graph when it rounds to 0 or 1, as PyTorch's bias correction does late in a
-    run. Numbers that arrive in a vector never cause a compile."""
+    """Packs the step's settings into one tensor, so that no value of them causes a compile.
+
+    XLA bakes a Python number into the graph when it rounds to 0 or 1, as PyTorch's bias correction does late in a run.
+    """
     beta1, beta2 = optim.betas
     return torch.tensor([lr, 1 - lr * optim.weight_decay, beta1, 1 - beta1, beta2, 1 - beta2, optim.eps, clip_norm])
 
 
 class DeviceAdamW(torch.optim.Optimizer):
     """The optimizer inside ZeRO-1, which hands it this rank's fp32 shards and their summed gradients."""
+
+    decayed: list[bool]  # For each shard, whether weight decay applies to it. The backend sets it.
 
     def __init__(self, params: Iterable[Any]) -> None:
         super().__init__(params, {})
@@ -33,19 +36,19 @@ class DeviceAdamW(torch.optim.Optimizer):
             self.state[shard] = {kind: torch.zeros(shard.shape).to(device) for kind in MOMENTS}
 
     @torch.no_grad()
-    def step(self, closure: None, settings: torch.Tensor, judge: Judge) -> None:  # type: ignore[override]
+    def step(self, closure: None, settings: torch.Tensor, clip_and_check: ClipAndCheck) -> None:  # type: ignore[override]
         lr, kept, beta1, rest1, beta2, rest2, eps, clip_norm = settings.unbind()
         gradients = [shard.grad for shard in self.shards if shard.grad is not None]
-        self.report, divisor, finite = judge(gradients, clip_norm)
+        self.report, divisor, finite = clip_and_check(gradients, clip_norm)
         count = self.updates[0] + 1
         step_size, correction = lr / (1 - beta1**count), (1 - beta2**count).sqrt()
-        for shard, gradient in zip(self.shards, gradients, strict=True):
+        for shard, gradient, decayed in zip(self.shards, gradients, self.decayed, strict=True):
             mean, variance = (self.state[shard][kind] for kind in MOMENTS)
             gradient = gradient / divisor
             new_mean = mean * beta1 + gradient * rest1
             new_variance = variance * beta2 + gradient * gradient * rest2
             change = step_size * new_mean / (new_variance.sqrt() / correction + eps)
-            new_weight = (shard if is_norm(shard) else shard * kept) - change
+            new_weight = (shard * kept if decayed else shard) - change
             # Skipping is a choice between values, so it needs no read by the host and no second graph.
             for old, new in ((shard, new_weight), (mean, new_mean), (variance, new_variance)):
                 old.copy_(torch.where(finite, new, old))

@@ -21,5 +21,5 @@ def plain_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Ten
 
 
 def _repeat(grouped: torch.Tensor, heads: int) -> torch.Tensor:
-    """repeat_interleave's size would depend on data, which XLA has to read on the host."""
+    """Repeats each KV head for its query heads. With repeat_interleave, XLA would read the size on the host."""
     return grouped.unsqueeze(2).expand(-1, -1, heads // grouped.shape[1], -1, -1).flatten(1, 2)

@@ -19,17 +19,17 @@ import neuronx_distributed as nxd
 from neuronx_distributed.parallel_layers import parallel_state
 
 # isort: on
-from trainer import console
-from trainer.backends.base import Backend, Shard, collective_timeout, is_norm
+from trainer.backends.base import Backend, Shard, collective_timeout
 from trainer.backends.neuron.adamw import DeviceAdamW, settings_vector
-from trainer.backends.neuron.layers import NeuronLayers
+from trainer.backends.neuron.ops import NeuronOps
 from trainer.checkpoint.tensors import WEIGHT
+from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.errors import InputError, TrainerError
-from trainer.hardware import flash_obstacle
 from trainer.job import Job
+from trainer.model.kernels import flash_obstacle
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
-from trainer.stop_agreement import LockstepGroup
+from trainer.util import console
 
 
 class NeuronBackend(Backend):
@@ -60,15 +60,15 @@ class NeuronBackend(Backend):
 
     @property
     def lockstep(self) -> LockstepGroup:
-        """ZeRO-1's replicas meet only in the update, so they can be many micro-batches apart."""
+        """This rank's tensor-parallel group. ZeRO-1's replicas meet only in the update, so they can drift apart."""
         return LockstepGroup(self.dp_rank, self.job.layout.tp)
 
     def build(self) -> None:
         config, layout = self.job.config, self.job.layout
         if obstacle := flash_obstacle(config.data.seq_len, self.job.shape.head_dim):
             console.say(f"Using plain attention: the flash kernel needs {obstacle}.")
-        layers = NeuronLayers(self.partition, self.dtype, layout.lnc, config.train.recompute)
-        model = Llama(layers, config.train.recompute)
+        ops = NeuronOps(self.partition, self.dtype, layout.lnc, config.train.recompute)
+        model = Llama(ops, config.train.recompute)
         # Zeros are sent from the host here and below, since making them on the device would take a graph.
         for module in model.modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
@@ -80,10 +80,11 @@ class NeuronBackend(Backend):
         self.zero = nxd.initialize_parallel_optimizer(self.nxd_config, DeviceAdamW, list(model.parameters())).optimizer
         self.optimizer = self.zero
         self.adamw: DeviceAdamW = self.zero.base_optimizer
+        self.adamw.decayed = [self.job.shape.weights_in(name)[0].decay for name in self.parameters]
         # ZeRO-1 would make its fp32 gradient sums in the first micro-batch, which would then be a graph of its own.
         self.gradient_sums = [self._zeros(parameter.shape) for parameter in self.parameters.values()]
         for shard, total in zip(self.adamw.shards, self.gradient_sums, strict=True):
-            vars(shard)["main_grad"] = total
+            shard.main_grad = total  # type: ignore[attr-defined]
 
     def shards(self) -> list[Shard]:
         return [
@@ -92,7 +93,7 @@ class NeuronBackend(Backend):
         ]
 
     @torch.no_grad()
-    def adopt_state(self, updates: int) -> None:
+    def after_load(self, updates: int) -> None:
         self.adamw.updates = torch.full((1,), float(updates)).to(self.device)
         self.zero.allgather_weights_and_update_full_parameter()
         torch_xla.sync()
@@ -101,7 +102,7 @@ class NeuronBackend(Backend):
         if self.job.layout.tp > 1:
             self._sum_replicated_gradients()
         settings = settings_vector(self.job.config.optim, lr, self.clip_norm).to(self.device)
-        self.zero.step(settings=settings, judge=functools.partial(self.judge, loss))
+        self.zero.step(settings=settings, clip_and_check=functools.partial(self.clip_and_check, loss))
         self.zero.zero_grad()
         torch_xla.sync()
         return self.adamw.report
@@ -131,20 +132,22 @@ class NeuronBackend(Backend):
         return torch.zeros(shape, dtype=dtype).to(self.device)
 
     def _sum_replicated_gradients(self) -> None:
-        """Each rank that holds a copy of a norm or a KV head has a part of its gradient."""
-        norms = [total for total in self.gradient_sums if is_norm(total)]
-        xm.all_reduce(xm.REDUCE_SUM, norms, groups=self.tp_groups, pin_layout=False)
-        for name, total in zip(self.parameters, self.gradient_sums, strict=True):
-            if "qkv_proj" in name and self.partition.kv_copies > 1:
+        """Sums over the ranks that hold copies of a weight or of a KV head. Each has a part of its gradient."""
+        splits = [self.job.shape.weights_in(name)[-1].split for name in self.parameters]
+        replicated = [total for split, total in zip(splits, self.gradient_sums, strict=True) if not split]
+        xm.all_reduce(xm.REDUCE_SUM, replicated, groups=self.tp_groups, pin_layout=False)
+        for split, total in zip(splits, self.gradient_sums, strict=True):
+            if split and split.by == "KV heads" and self.partition.kv_copies > 1:
                 queries, shared = total.tensor_split([self.partition.query_width])
                 shared = xm.all_reduce(xm.REDUCE_SUM, shared, groups=self.kv_groups, pin_layout=False)
                 total.copy_(torch.cat([queries, shared]))
 
 
 def _require_replication(world_size: int) -> None:
-    """Where XLA believes that it is alone, its all-reduces do nothing, and raise no error.
+    """Makes sure that XLA knows of the other ranks.
 
-    AWS's start-up code should have told it of the other ranks. If not, this does what init_method="xla://" would.
+    If it does not, its all-reduces silently do nothing. AWS's start-up code should have told it. If not, this does what
+    init_method="xla://" would.
     """
     if xr.world_size() != world_size:
         xm.set_replication(torch_xla.device(), xm.get_xla_supported_devices())
@@ -154,9 +157,10 @@ def _require_replication(world_size: int) -> None:
 
 
 def head_rank(rank: int, tp_groups: list[list[int]], kv_groups: list[list[int]]) -> int:
-    """The ranks of one of NxD's KV groups must hold one KV head, and the query heads that attend to it.
+    """Returns which share of the query heads a rank computes.
 
-    They are neighbours on trn2 and strided on trn1. Listing them group by group gives the order of the query heads.
+    The ranks of one of NxD's KV groups must hold one KV head, and the query heads that attend to it. They are
+    neighbours on trn2 and strided on trn1. Listing them group by group gives the order of the query heads.
     """
     peers = set(next(group for group in tp_groups if rank in group))
     order = [member for group in kv_groups if peers.intersection(group) for member in group]

@@ -9,13 +9,16 @@ from typing import Any
 import torch
 import torch_xla.core.xla_model as xm
 
-from trainer.model.layers import IGNORED
+from trainer.model.ops import IGNORED
 
 Groups = list[list[int]]
 
 
 def cross_entropy(logits: torch.Tensor, labels: torch.Tensor, ids: range, groups: Groups) -> torch.Tensor:
-    """The summed loss of the counted labels. `logits` has a column for each of `ids`, and then perhaps padding."""
+    """Returns the summed loss of the counted labels.
+
+    `logits` has a column for each of `ids`, and then perhaps padding.
+    """
     if len(ids) < logits.shape[-1]:
         logits = logits.masked_fill(_columns(logits) >= len(ids), torch.finfo(torch.bfloat16).min)
     losses = _TokenLosses.apply(logits, (labels - ids.start).unsqueeze(-1), groups)

@@ -20,7 +20,7 @@ import torch_xla
 import torch_xla.core.xla_model as xm
 import torch_xla.runtime as xr
 
-from trainer.hosts import silent_stdout
+from trainer.distributed.cpu_group import silent_stdout
 
 XLA = torch_xla._XLAC
 RANK, WORLD = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -1,0 +1,44 @@
+"""Checks of a host against a job. `doctor` shows them all, and the quick ones run before every start."""
+
+from entrypoint.checks import data, host, storage
+from entrypoint.checks.finding import Check, Finding
+from entrypoint.platforms.base import Platform
+from trainer.errors import InputError, TrainerError
+from trainer.job import Job
+from trainer.util import console
+
+
+def preflight(job: Job, platform: Platform) -> None:
+    """Runs the quick checks and raises the first failure, so that a mistake is refused before any rank starts."""
+    for check in QUICK.values():
+        for finding in check(job, platform):
+            if finding.level == "fail":
+                raise InputError(finding.text)
+            if finding.level == "warn":
+                console.warn(finding.text)
+
+
+def findings(check: Check, job: Job, platform: Platform) -> list[Finding]:
+    try:
+        return list(check(job, platform))
+    except (TrainerError, OSError) as error:
+        return [Finding("fail", str(error))]
+
+
+QUICK: dict[str, Check] = {
+    "driver": host.check_driver,
+    "EFA": host.check_efa,
+    "compiler": host.check_compiler,
+    "shared memory": host.check_shared_memory,
+    "open files": host.check_open_files,
+    "graph size": host.check_graph_size,
+    "data": data.check_token_files,
+    "folders": storage.check_folders,
+    "disk": storage.check_disk,
+}
+THOROUGH: dict[str, Check] = {
+    "tokenizer": data.check_tokenizer,
+    "sharing": storage.check_sharing,
+    "S3": storage.check_s3,
+    "compile cache": storage.check_compile_cache,
+}

@@ -1,0 +1,113 @@
+"""Checks of the devices, the network and the process's limits."""
+
+import os
+import re
+import resource
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from entrypoint.checks.finding import Finding
+from entrypoint.host import nccl
+from entrypoint.host.network import has_efa, has_rdma
+from entrypoint.host.neuron_cores import is_simulated
+from entrypoint.planning import graph_size
+from entrypoint.platforms.base import Platform
+from trainer.job import Job
+
+DRIVER_VERSION = Path("/sys/module/neuron/version")
+RUNTIME_FOLDER = Path("/opt/aws/neuron/lib")
+SHARED_MEMORY = Path("/dev/shm")
+# Driver and runtime of SDK 2.28, 2.29 and 2.30. No later SDK has an image for torch-xla training.
+_RELEASED_TOGETHER = {((2, 26), (2, 30)), ((2, 27), (2, 31)), ((2, 28), (2, 32))}
+
+
+def _on_trainium(job: Job) -> bool:
+    return job.layout.device == "neuron" and not is_simulated(os.environ)
+
+
+def check_driver(job: Job, _: Platform) -> Iterator[Finding]:
+    if not _on_trainium(job):
+        return
+    libraries = [path.resolve().name.removeprefix("libnrt.so.") for path in RUNTIME_FOLDER.glob("libnrt.so.*")]
+    runtime = max(libraries, key=len, default="")
+    driver = DRIVER_VERSION.read_text().strip() if DRIVER_VERSION.exists() else ""
+    host, image = (tuple(map(int, re.findall(r"\d+", version)[:2])) for version in (driver, runtime))
+    if len(host) < 2 or len(image) < 2:
+        yield Finding("warn", "The versions of Neuron's driver and runtime cannot both be read, so were not compared.")
+    elif host >= (2, 29) and image < (2, 33):
+        yield Finding(
+            "fail",
+            f"The host's Neuron driver {driver} needs runtime 2.33 or later, and this image has {runtime}. On the "
+            "host: apt-get install --allow-downgrades aws-neuronx-dkms=2.26.10.0, and reboot. Or build the image "
+            "with --build-arg NEURON_RUNTIME=2.33.",
+        )
+    elif host < (2, 27) and image >= (2, 32):
+        yield Finding("fail", f"The runtime {runtime} needs a newer driver than {driver}. Upgrade aws-neuronx-dkms.")
+    elif (host, image) in _RELEASED_TOGETHER:
+        yield Finding("ok", f"AWS released driver {driver} together with runtime {runtime}.")
+    else:
+        slower = " That runtime may also lack asynchronous execution, which AWS values at 12%." * (image >= (2, 33))
+        yield Finding(
+            "warn",
+            f"Driver {driver} with runtime {runtime} is untested for training: no SDK with a training image had both. "
+            f"SDK 2.28 had driver 2.26 and runtime 2.30.{slower}",
+        )
+
+
+def check_efa(job: Job, _: Platform) -> Iterator[Finding]:
+    if _on_trainium(job) and job.layout.nodes > 1:
+        missing = "Trainium nodes talk over EFA, but no EFA device is mounted. Add --device /dev/infiniband."
+        yield Finding("ok", "EFA devices are mounted.") if has_efa() else Finding("warn", missing)
+    elif job.layout.device == "cuda" and job.layout.nodes > 1:
+        yield _nccl_network()
+
+
+def _nccl_network() -> Finding:
+    if os.environ.get("NCCL_NET", "").lower() == "socket":
+        return Finding("ok", "NCCL_NET chooses TCP between the nodes.")
+    if not has_rdma():
+        return Finding(
+            "warn",
+            "No EFA or InfiniBand device is mounted, so the GPUs of different nodes talk over TCP, and two nodes may "
+            "be slower than one. Add --device /dev/infiniband, or set NCCL_NET=Socket to accept that.",
+        )
+    if not has_efa():
+        return Finding("ok", "InfiniBand devices are mounted.")
+    if plugin := nccl.efa_plugin(os.environ):
+        return Finding("ok", f"EFA devices are mounted, and NCCL has {plugin}.")
+    return Finding(
+        "fail",
+        "EFA devices are mounted, but NCCL will not find aws-ofi-nccl, and would use TCP, on which two nodes may be "
+        "slower than one. Build the image on a base that has that plugin, such as AWS's deep-learning-containers/base, "
+        "or name it in NCCL_NET_PLUGIN. To use TCP on purpose, set NCCL_NET=Socket.",
+    )
+
+
+def check_compiler(job: Job, _: Platform) -> Iterator[Finding]:
+    if job.layout.device != "neuron" and job.config.train.compile:
+        found = any(map(shutil.which, (os.environ.get("CXX", "g++"), "clang++")))
+        missing = "train.compile needs a C++ compiler. Install g++, or set train.compile=false."
+        yield Finding("ok", "torch.compile has a C++ compiler.") if found else Finding("fail", missing)
+
+
+def check_shared_memory(job: Job, _: Platform) -> Iterator[Finding]:
+    if job.layout.device != "cpu" and job.layout.procs_per_node > 1 and SHARED_MEMORY.exists():
+        size = shutil.disk_usage(SHARED_MEMORY).total
+        text = f"{SHARED_MEMORY} has {size / 2**30:.2f} GiB."
+        yield Finding("ok", text) if size >= 2**30 else Finding("warn", f"{text} Add --shm-size 16g to docker run.")
+
+
+def check_open_files(job: Job, _: Platform) -> Iterator[Finding]:
+    """Checks the hard limit on open files. The entrypoint raises its own soft limit that far."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    needed = 65535 if _on_trainium(job) and job.layout.nodes > 1 else 512 + 8 * job.layout.world_size
+    if 0 <= limit < needed:
+        yield Finding("warn", f"Only {limit} files can be open, of {needed} needed. Add --ulimit nofile=65535:65535.")
+    else:
+        yield Finding("ok", "The limit is high enough.")
+
+
+def check_graph_size(job: Job, _: Platform) -> Iterator[Finding]:
+    if job.layout.device == "neuron":
+        yield Finding("ok" if graph_size.should_compile(job) else "warn", graph_size.describe(job))

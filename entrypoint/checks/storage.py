@@ -1,0 +1,94 @@
+"""Checks of the folders and buckets that a job writes to."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+from entrypoint.checks.finding import Finding
+from entrypoint.platforms.base import Platform, in_container
+from entrypoint.stacks import precompile, stack_of
+from trainer.job import Job
+from trainer.util.storage import open_folder
+
+MOUNTS = Path("/proc/mounts")
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "fuse", "cifs", "ceph", "gpfs", "beegfs", "wekafs", "virtiofs")
+
+
+def _written_folders(job: Job) -> dict[str, str]:
+    config, folders = job.config, {}
+    if job.precompiling or stack_of(job.layout).compiles(job):
+        folders["precompile.cache"] = config.precompile.cache
+    if not job.precompiling:
+        folders["run.dir"] = config.run.dir
+        if not config.checkpoint.dir.startswith(f"{config.run.dir}/"):
+            folders["checkpoint.dir"] = config.checkpoint.dir
+    return folders
+
+
+def _nearest_existing(url: str) -> Path:
+    return next(path for path in (Path(url), *Path(url).parents) if os.path.exists(path))  # noqa: PTH110
+
+
+def check_folders(job: Job, platform: Platform) -> Iterator[Finding]:
+    for key, url in _written_folders(job).items():
+        if url.startswith("s3://"):
+            open_folder(url)  # Refuses a bucket that does not exist.
+            continue
+        existing, kept = _nearest_existing(url), any(map(Path(url).is_relative_to, platform.kept_dirs))
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            yield Finding(
+                "fail", f"{key} is {url}, but {existing} is not a folder that user {os.getuid()} can write to."
+            )
+        elif in_container(os.environ) and not kept and existing.stat().st_dev == Path("/").stat().st_dev:
+            yield Finding("warn", f"{key} ({url}) is not on a mount, so it will be lost with this container.")
+        else:
+            yield Finding("ok", f"{key} ({url}) can be written.")
+
+
+def check_disk(job: Job, _: Platform) -> Iterator[Finding]:
+    settings = job.config.checkpoint
+    if job.precompiling or settings.dir.startswith("s3://"):
+        return
+    free, one = shutil.disk_usage(_nearest_existing(settings.dir)).free, job.checkpoint_bytes
+    # The oldest goes only after the newest is whole.
+    still_to_come = max(1, (settings.keep or 1) + 1 - len(open_folder(settings.dir).folders()))
+    needed = still_to_come * one
+    text = f"{settings.dir} has {free / 1e9:,.1f} GB free, and checkpoints will take {needed / 1e9:,.1f} GB more."
+    if free >= needed:
+        yield Finding("ok", text)
+    else:
+        yield Finding("warn", f"{text} Use a larger disk or s3://, or lower checkpoint.keep.")
+
+
+def check_sharing(job: Job, _: Platform) -> Iterator[Finding]:
+    """Guesses from the kind of file system whether all nodes share checkpoint.dir. A start then proves it."""
+    url = job.config.checkpoint.dir
+    if job.layout.nodes == 1 or url.startswith("s3://") or not MOUNTS.exists():
+        return
+    mounts = dict(line.replace("\\040", "\0").split()[1:3] for line in MOUNTS.read_text().splitlines())
+    path = _nearest_existing(url).resolve()
+    kind = next(mounts[name] for part in (path, *path.parents) if (name := str(part).replace(" ", "\0")) in mounts)
+    text = f"checkpoint.dir is on {kind}."
+    fix = "All nodes must share it: use FSx, EFS or s3://."
+    yield Finding("ok", text) if kind.startswith(_NETWORK_FILE_SYSTEMS) else Finding("warn", f"{text} {fix}")
+
+
+def check_s3(job: Job, _: Platform) -> Iterator[Finding]:
+    for key, url in _written_folders(job).items():
+        if url.startswith("s3://"):
+            probe = f".doctor-{uuid.uuid4().hex}"
+            try:
+                (folder := open_folder(url)).write(probe, b"probe")
+                folder.read(probe), folder.files(), folder.delete(probe)
+            except OSError as error:
+                rights = "s3:ListBucket, GetObject, PutObject and DeleteObject"
+                yield Finding("fail", f"{key} ({url}) cannot be used. Allow {rights}. S3 said: {error}")
+            else:
+                yield Finding("ok", f"{key} ({url}) can be listed, read, written and deleted from.")
+
+
+def check_compile_cache(job: Job, _: Platform) -> Iterator[Finding]:
+    for fine, text in precompile.assess_cache(job):
+        yield Finding("ok" if fine else "warn", text)

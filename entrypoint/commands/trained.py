@@ -1,0 +1,54 @@
+"""What `eval` and `generate` are given: a run, a checkpoint, or a Hugging Face folder or hub id."""
+
+import argparse
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from trainer.checkpoint.locate import find_checkpoint
+from trainer.checkpoint.store import Checkpoint
+from trainer.config import sources
+from trainer.config.interpolation import escape
+from trainer.config.load import absolute, load_config
+from trainer.config.schema import Config, ModelConfig
+from trainer.model.hf_config import resolve_shape
+from trainer.model.shape import WEIGHT_FILES, ModelShape
+from trainer.tokens.tokenizer import TOKENIZER_FILES
+from trainer.util import hub
+from trainer.util.storage import Folder, open_folder
+
+if TYPE_CHECKING:
+    from trainer.model.llama import Llama
+
+
+@dataclass(frozen=True)
+class Trained:
+    origin: Checkpoint | Path
+    shape: ModelShape
+    config: Config  # The run's own, under the command line's changes.
+
+    @classmethod
+    def find(cls, options: argparse.Namespace) -> "Trained":
+        later = sources.from_file(sources.find_config(options.config)) if options.config else []
+        later += sources.from_environment(os.environ) + sources.from_arguments(options.settings)
+        if hub.is_hub_id(options.run) or Path(options.run, "config.json").expanduser().exists():
+            folder = hub.locate("The model", options.run, WEIGHT_FILES + TOKENIZER_FILES)
+            return cls(folder, resolve_shape(ModelConfig(init_from=str(folder))), load_config("default", later))
+        checkpoint = find_checkpoint(absolute(options.run))
+        used = Config().select("used_by_eval")
+        saved = {key: value for key, value in checkpoint.manifest.config.items() if key in used}
+        if Path(options.run, "config.yaml").exists() and Path(options.run, "data").is_dir():
+            saved["run.dir"] = options.run  # It may have been moved.
+        settings = sources.from_mapping({key: escape(value) for key, value in saved.items()}, "the checkpoint")
+        return cls(checkpoint, checkpoint.manifest.shape, load_config("default", settings + later))
+
+    @property
+    def folder(self) -> Folder:
+        return open_folder(self.origin) if isinstance(self.origin, Path) else self.origin.folder
+
+    def load(self, seq_len: int) -> "Llama":
+        from trainer.tools.inference import load_model  # Imports torch, so bad arguments are refused first.
+
+        cpu_only = self.config.parallel.device == "cpu"
+        return load_model(self.shape, self.origin, seq_len, cpu_only, self.config.train.precision)

@@ -1,0 +1,100 @@
+"""Finds a host's NeuronCores."""
+
+import contextlib
+import json
+import re
+import shutil
+import subprocess
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.config.values import read_value
+from trainer.errors import InputError
+from trainer.job.hardware import NEURON_CHIPS, InstanceType
+from trainer.util import console
+
+DEV = Path("/dev")
+SYSFS = Path("/sys/devices/virtual/neuron_device")
+Cores = tuple[int | None, str, int]  # How many, the chip, and physical cores in each.
+
+
+def device_numbers() -> list[int]:
+    """Lists the mounted Neuron devices. It reads /dev, because sysfs shows all of the host's devices."""
+    return sorted(int(match[1]) for path in DEV.glob("neuron*") if (match := re.fullmatch(r"neuron(\d+)", path.name)))
+
+
+def is_simulated(environment: Mapping[str, str]) -> bool:
+    return environment.get("PJRT_DEVICE") == "CPU"
+
+
+def find_cores(instance: InstanceType | None, tp: int, environment: Mapping[str, str]) -> Cores:
+    expected_chip = instance.chip if instance and instance.device == "neuron" else "trn1"
+    if is_simulated(environment):
+        return None, *cores_of(expected_chip, 1, environment)[1:]
+    numbers = device_numbers()
+    wanted = instance.devices if instance else -(-tp // 2)
+    missing = " ".join(f"--device /dev/neuron{number}" for number in range(wanted) if number not in numbers)
+    if not numbers:
+        raise InputError(
+            f"This config is for Trainium, but there is no /dev/neuron* device here. On a Trainium host, add to "
+            f"docker run: {missing}\nTo use the CPU on purpose, set parallel.device=cpu."
+        )
+    listing = _neuron_ls()
+    count, chip, lnc = cores_of(_chip(numbers[0], listing) or expected_chip, len(numbers), environment)
+    if listing and listing[0].get("logical_neuroncore_config", 1) == lnc:
+        count = sum(device["nc_count"] for device in listing[: len(numbers)])
+    if count < tp and missing:
+        raise InputError(f"parallel.tp is {tp}, but only {count} NeuronCores are mounted. Add to docker run: {missing}")
+    if instance and len(numbers) < wanted:
+        console.warn(f"Only {len(numbers)} of this instance type's {wanted} devices are mounted. Missing: {missing}")
+    return _visible(count, environment), chip, lnc
+
+
+def cores_of(chip: str, devices: int, environment: Mapping[str, str]) -> tuple[int, str, int]:
+    lnc = NEURON_CHIPS[chip].default_lnc
+    if chip != "trn1" and (chosen := environment.get("NEURON_LOGICAL_NC_CONFIG")):
+        lnc = read_value("NEURON_LOGICAL_NC_CONFIG", chosen, int, {"at_least": 1, "below": 3})
+    return devices * NEURON_CHIPS[chip].physical_cores // lnc, chip, lnc
+
+
+def visible_cores(environment: Mapping[str, str]) -> list[int] | None:
+    if not (text := environment.get("NEURON_RT_VISIBLE_CORES")):
+        return None
+    spans = [re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part) for part in text.split(",")]
+    cores = [core for span in spans if span for core in range(int(span[1]), int(span[2] or span[1]) + 1)]
+    if not all(spans) or not cores or len(set(cores)) < len(cores):
+        raise InputError(f"NEURON_RT_VISIBLE_CORES is {text!r}, but must name each core once, as in 0-7 or 0,1.")
+    return cores
+
+
+def _visible(mounted: int, environment: Mapping[str, str]) -> int:
+    if cores := visible_cores(environment):
+        name, count = "NEURON_RT_VISIBLE_CORES", len(cores)
+    else:
+        name = "NEURON_RT_NUM_CORES"
+        count = read_value(name, environment.get(name), int | None, {"at_least": 0}) or mounted
+    if count > mounted:
+        raise InputError(f"{name} asks for {count} NeuronCores, but the mounted devices have {mounted}.")
+    return count
+
+
+def _neuron_ls() -> list[dict[str, Any]]:
+    """Returns one entry for each device, or none where the tool is absent or cannot reach the driver."""
+    program = shutil.which("neuron-ls") or "/opt/aws/neuron/bin/neuron-ls"
+    try:
+        listing = json.loads(subprocess.run([program, "--json-output"], capture_output=True, timeout=30).stdout)
+    except (OSError, ValueError, subprocess.TimeoutExpired):
+        return []
+    return [device for device in listing if "nc_count" in device] if isinstance(listing, list) else []
+
+
+def _chip(number: int, listing: list[dict[str, Any]]) -> str | None:
+    name = ""
+    with contextlib.suppress(OSError):
+        name = (SYSFS / f"neuron{number}/info/architecture/instance_type").read_text().strip().lower()
+    if name.startswith("trn"):
+        if name[:4] not in NEURON_CHIPS:
+            raise InputError(f"This is a {name} host, and the neuron backend knows only {' and '.join(NEURON_CHIPS)}.")
+        return name[:4]
+    return None if not listing else "trn1" if listing[0]["nc_count"] == 2 else "trn2"

@@ -1,0 +1,108 @@
+"""Ray mode: a TorchTrainer with one worker on each node, started again when a node is lost."""
+
+import logging
+import os
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor, wait
+from typing import Any
+
+import ray
+from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedError
+from ray.train.torch import TorchTrainer
+
+from entrypoint.host import devices
+from entrypoint.launch.ray import cluster, worker
+from entrypoint.launch.ray.cluster import Allotment
+from entrypoint.launch.restarts import RestartPolicy, resuming
+from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms.base import usual_grace_s
+from entrypoint.resolve import in_ray_cluster
+from trainer.config.schema import Config
+from trainer.distributed.control import Outcome
+from trainer.errors import Status, TrainerError
+from trainer.util import console
+
+_DRAIN_S = 10  # Time for a node that has asked for a save to leave the cluster, so that it is not chosen again.
+
+
+def run(config: Config, stop: StopRequest) -> Status:
+    local = None if in_ray_cluster(os.environ) else devices.detect(config.parallel, os.environ)
+    # Pods join at their own pace. A cluster that someone has started by hand is as large as it will get.
+    patience_s = config.parallel.join_timeout_s
+    if "KUBERNETES_SERVICE_HOST" not in os.environ:
+        patience_s = 0 if local else min(patience_s, 30)
+    with cluster.connected(local, config.parallel.procs_per_node or config.parallel.tp):
+        stop.listen()  # Ray has installed handlers of its own.
+        policy, allotment = RestartPolicy(config.run.max_restarts), None
+        while allotment := cluster.allot(config.parallel, patience_s, stop, has_fitted=allotment is not None):
+            config, patience_s = _pinned(config, allotment), config.parallel.join_timeout_s
+            try:
+                endings = _fit(config, allotment, stop)
+            except TrainingFailedError as error:
+                cause = f"A Ray worker or node was lost: {' '.join(str(error).split())[:600]}"
+                if final := policy.after_failure(Outcome(Status.FAILED, cause, retry=True), stopping=bool(stop)):
+                    raise TrainerError(final.message) from error
+            else:
+                outcome = min((outcome for outcome, _ in endings), key=_precedence)
+                # A node that leaves between attempts can fail the others, and that is no fault of the job.
+                settled = outcome.status in (Status.DONE, Status.BAD_INPUT)
+                if stop or settled or not any(draining for _, draining in endings):
+                    outcome.raise_if_failed()
+                    return Status(outcome.status)
+                console.say("A node is leaving. The run resumes from its checkpoint when the cluster is whole again.")
+                time.sleep(_DRAIN_S)
+            config = resuming(config)
+    return Status.STOPPED
+
+
+def _pinned(config: Config, allotment: Allotment) -> Config:
+    """Writes the allotment into the config, so that a restart does not shrink to what is left of the cluster."""
+    return config.updated(
+        {
+            "parallel.device": allotment.device,
+            "parallel.nodes": allotment.nodes,
+            "parallel.procs_per_node": allotment.procs_per_node,
+            "checkpoint.grace_s": config.checkpoint.grace_s
+            or float(os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", 3 if in_ray_cluster(os.environ) else 0))
+            or usual_grace_s(os.environ),
+        }
+    )
+
+
+def _precedence(outcome: Outcome) -> int:
+    return [Status.BAD_INPUT, Status.FAILED, Status.STOPPED, Status.DONE].index(outcome.status)
+
+
+def _fit(config: Config, allotment: Allotment, stop: StopRequest) -> list[tuple[Outcome, bool]]:
+    logging.getLogger("ray.train").setLevel(logging.ERROR)
+    here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
+    switchboard: Any = worker.Switchboard.options(label_selector=here).remote()  # type: ignore[attr-defined]
+    scaling = ScalingConfig(
+        num_workers=allotment.nodes,
+        use_gpu=allotment.device == "cuda",
+        resources_per_worker=allotment.resources_per_node,
+        placement_strategy="STRICT_SPREAD",
+        label_selector={"ray.io/node-id": f"!{allotment.excluded_head}"} if allotment.excluded_head else None,
+    )
+    # Ray keeps no checkpoint and retries nothing: its newest one can lag, and it would retry a bad config for ever.
+    failures = FailureConfig(max_failures=0, controller_failure_limit=2, max_preemption_failures=0)
+    with tempfile.TemporaryDirectory(prefix="ray-train-") as scratch, ThreadPoolExecutor(1) as thread:
+        trainer = TorchTrainer(
+            worker.run_node,
+            train_loop_config={"config": config, "switchboard": switchboard},
+            torch_config=worker.NodeConfig(),
+            scaling_config=scaling,
+            run_config=RunConfig(storage_path=scratch, failure_config=failures),
+        )
+        fitting = thread.submit(trainer.fit)  # Off the main thread, where it would take over SIGINT.
+        while not wait([fitting], timeout=0.2).done:
+            if stop.forced:
+                os._exit(Status.FAILED)  # Ray ends the workers of a driver that is gone.
+            if stop:
+                switchboard.stop.remote(stop.reason)
+    endings = ray.get(switchboard.endings.remote())
+    ray.kill(switchboard)
+    if len(endings) < allotment.nodes:  # A node that goes after its report has lost nothing.
+        fitting.result()
+    return endings

@@ -1,0 +1,73 @@
+"""torchrun mode: starts this node's ranks, and starts them again when one dies or hangs."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+
+from entrypoint.launch.attempt import run_attempt
+from entrypoint.launch.environment import rank_environment
+from entrypoint.launch.peers import Peers
+from entrypoint.launch.restarts import RestartPolicy, resuming
+from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms.base import Platform
+from entrypoint.stacks import precompile
+from trainer.distributed.control import Outcome
+from trainer.errors import Status, TrainerError
+from trainer.job import Job
+from trainer.util import console
+
+# -P keeps the working directory off the import path: many projects have a trainer.py of their own.
+PYTHON = [sys.executable, "-P", "-u", "-m"]
+
+
+def command(job: Job, platform: Platform, folder: str) -> list[str]:
+    layout = job.layout
+    rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
+    if layout.nodes > 1:
+        # Static, because c10d rendezvous trusts host names, which containers often get wrong.
+        rendezvous = [
+            f"--node-rank={'NODE_RANK' if platform.node_rank is None else platform.node_rank}",
+            f"--master-addr={platform.master_addr or 'MASTER_ADDR'}",
+            f"--master-port={platform.master_port}",
+        ]
+    sizes = [f"--nnodes={layout.nodes}", f"--nproc-per-node={layout.procs_per_node}"]
+    options = [*sizes, *rendezvous, "--max-restarts=0", f"--log-dir={folder}/torchrun", "--no-python"]
+    return [*precompile.wrapper(job, folder), *PYTHON, "trainer.torchrun", *options, *PYTHON, "trainer.rank", folder]
+
+
+def supervise(
+    job: Job, platform: Platform, stop: StopRequest, on_output: Callable[[bytes], None] | None = None
+) -> Status:
+    """Returns DONE or STOPPED, or raises the cause of a failure."""
+    peers, run = Peers(job.layout.nodes, platform, stop), job.config.run
+    policy, patience_s = RestartPolicy(run.max_restarts), job.config.parallel.join_timeout_s
+    while (network := peers.meet(job, patience_s)) is not None:
+        if policy.restarts:  # Only now has every node ended its ranks, so that a lock cannot be a live compiler's.
+            try:
+                precompile.refuse_leftover_locks(job)
+            except TrainerError as error:
+                peers.leave(Outcome(error.status, str(error)))
+                raise
+        # The nodes meet again to hear how that check went. They always do, since a new node knows of no restart.
+        if peers.meet(job, job.config.parallel.join_timeout_s) is None:
+            break
+        # torchrun would take any option that we do not pass from a PET_ variable.
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+        environment = network | inherited | rank_environment(job, platform, os.environ)
+        result = run_attempt(job, functools.partial(command, job, platform), environment, stop, on_output)
+        outcome = result.outcome
+        if not outcome.failed:
+            return Status(outcome.status)
+        if stop and outcome.retry and not result.trained:
+            continue  # The signal reached a rank that had only just started. Nothing is lost.
+        if final := policy.after_failure(outcome, stopping=bool(stop)):
+            peers.leave(final)
+            final.raise_if_failed()
+        # Ranks that wait in a device's collective learn of the failure only by their own timeout.
+        patience_s = job.config.parallel.join_timeout_s + (run.compile_timeout_s if result.slow else run.hang_timeout_s)
+        if result.trained:
+            job = replace(job, config=resuming(job.config))
+    console.say("Stopped before the first step. Run the same command to continue.")
+    return Status.STOPPED

@@ -1,0 +1,76 @@
+"""Receipts: the notes in a compile cache that say which settings were precompiled into it."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import importlib.resources
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from trainer.job import Job
+from trainer.util.storage import Folder
+
+_PACKAGES = ("torch", "torch-xla", "torch-neuronx", "neuronx-cc", "neuronx-distributed")
+_TRACED_CODE = ("trainer.loop", "trainer.model", "trainer.optim", "trainer.backends")  # Graphs are traced from these.
+
+
+@dataclass(frozen=True)
+class Receipt:
+    settings: dict[str, Any]
+    graphs: list[str]
+
+    def differences(self, settings: dict[str, Any]) -> list[str]:
+        return [
+            f"{key} was {self.settings.get(key)}, is {settings.get(key)}"
+            for key in settings | self.settings
+            if self.settings.get(key) != settings.get(key)
+        ]
+
+
+def job_settings(job: Job) -> dict[str, Any]:
+    """Returns what shapes the graphs on any stack. The optimizer's settings, the run's length and the data do not."""
+    layout = job.layout
+    unused = ("max_position_embeddings", "initializer_range", "rope_theta", "rope_scaling")
+    model = {name: value for name, value in asdict(job.shape).items() if name not in unused and "token" not in name}
+    resolved = {  # These keys may be auto or null in the config.
+        "train.precision": layout.precision,
+        "parallel.device": f"{layout.device} {layout.chip}".strip(),
+        "parallel.nodes": layout.nodes,
+        "parallel.procs_per_node": layout.procs_per_node,
+    }
+    return (
+        {f"model {name}": value for name, value in model.items()}
+        | job.config.select("shapes_graphs")
+        | resolved
+        | {"the trainer's code": _code_digest()}
+        | {f"{package} version": version for package in _PACKAGES if (version := package_version(package))}
+    )
+
+
+def package_version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _code_digest() -> str:
+    folders = [importlib.resources.files(package) for package in _TRACED_CODE]
+    files = [file for folder in folders for file in sorted(Path(str(folder)).rglob("*.py"))]
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
+
+
+def write_receipt(cache: Folder, receipt: Receipt, node_rank: int) -> None:
+    """Writes this node's receipt. Ranks have graphs of their own, and nodes need not share the cache."""
+    digest = hashlib.sha256(json.dumps(receipt.settings, sort_keys=True).encode()).hexdigest()[:16]
+    (cache / "receipts").write(f"{digest}-node{node_rank}.json", json.dumps(asdict(receipt), indent=1).encode())
+
+
+def read_receipts(cache: Folder) -> list[Receipt]:
+    receipts, folder = [], cache / "receipts"
+    for name in folder.files():
+        with contextlib.suppress(ValueError, TypeError):  # A receipt only informs, so a broken one stops nothing.
+            receipts.append(Receipt(**json.loads(folder.read(name) or b"")))
+    return receipts

@@ -1,0 +1,71 @@
+import contextlib
+from unittest import mock
+
+import pytest
+
+from entrypoint.host.devices import Devices
+from entrypoint.launch.ray import cluster, driver
+from entrypoint.launch.ray.cluster import Allotment, allot, place
+from entrypoint.launch.stopping import StopRequest
+from tests.support.in_process import job_for
+from trainer.config.schema import ParallelConfig
+from trainer.distributed.control import Outcome
+from trainer.errors import InputError, Status, TrainerError
+
+HEAD = {"NodeID": "head", "Resources": {"node:__internal_head__": 1, "CPU": 8}}
+TRN1 = {"NodeID": "worker", "Resources": {"CPU": 128, "neuron_cores": 32}}
+GPU = {"NodeID": "worker", "Resources": {"CPU": 96, "GPU": 8}}
+CPU = {"NodeID": "worker", "Resources": {"CPU": 4}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "cluster", "expected"),
+    [
+        ({"tp": 32}, [HEAD, TRN1, CPU, TRN1], Allotment("neuron", 2, 32, "head")),
+        ({"nodes": 1}, [HEAD, GPU, GPU], Allotment("cuda", 1, 8, "head")),
+        ({}, [HEAD, CPU, CPU], Allotment("cpu", 2, 1, "head")),
+        ({"procs_per_node": 2}, [HEAD], Allotment("cpu", 1, 2, None)),
+        ({"nodes": 3}, [HEAD, TRN1, TRN1], "it needs 3 nodes with 32 neuron_cores each, and has 2"),
+        ({"device": "neuron", "tp": 32}, [HEAD, CPU], "it needs 1 nodes with 32 neuron_cores each, and has 0"),
+    ],
+)
+def test_a_job_is_sized_from_the_cluster(settings, cluster, expected):
+    assert place(ParallelConfig(**settings), cluster) == expected
+
+
+def test_a_tp_group_larger_than_any_node_can_never_fit():
+    with pytest.raises(InputError, match="can never place.*parallel.tp=16.*largest node has 8"):
+        place(ParallelConfig(tp=16), [HEAD, GPU, GPU])
+
+
+@pytest.mark.parametrize(("has_fitted", "status"), [(False, Status.BAD_INPUT), (True, Status.FAILED)])
+def test_a_node_that_is_not_replaced_is_no_config_error(monkeypatch, has_fitted, status):
+    monkeypatch.setattr("ray.nodes", lambda: [node | {"Alive": True} for node in (HEAD, TRN1)])
+    with pytest.raises(TrainerError, match="needs 2 nodes") as caught:
+        allot(ParallelConfig(nodes=2), patience_s=0, stop=False, has_fitted=has_fitted)
+    assert caught.value.status == status
+
+
+@pytest.mark.parametrize(
+    ("status", "draining", "resumes"),
+    [(Status.FAILED, True, True), (Status.FAILED, False, False), (Status.BAD_INPUT, True, False)],
+)
+def test_the_driver_resumes_when_a_leaving_node_has_failed_the_others(monkeypatch, status, draining, resumes):
+    first = [(Outcome(Status.STOPPED), draining), (Outcome(status, "the cause"), False)]
+    attempts = [first, [(Outcome(Status.DONE), False)] * 2]
+    monkeypatch.setattr(cluster, "connected", lambda *_: contextlib.nullcontext())
+    monkeypatch.setattr(cluster, "allot", lambda *_, **__: Allotment("cpu", 2, 1, None))
+    monkeypatch.setattr(driver, "_fit", lambda *_: attempts.pop(0))
+    monkeypatch.setattr(driver, "_DRAIN_S", 0)
+    monkeypatch.setattr(StopRequest, "listen", lambda _: None)
+    with StopRequest() as stop, contextlib.nullcontext() if resumes else pytest.raises(TrainerError, match="the cause"):
+        assert driver.run(job_for("tiny", "run.max_restarts=0").config, stop) == Status.DONE
+
+
+def test_a_local_cluster_that_starts_too_slowly_is_tried_again_and_then_explained(monkeypatch):
+    late = Exception("The current node timed out during startup. This could happen because ...")
+    monkeypatch.setattr("ray.init", init := mock.Mock(side_effect=[late, None, late, late, late]))
+    with cluster.connected(Devices("cpu")):
+        assert init.call_count == 2
+    with pytest.raises(TrainerError, match="did not start in 3 tries.*raylet.out"):
+        cluster.connected(Devices("cpu")).__enter__()

@@ -1,0 +1,131 @@
+import json
+import math
+
+import pytest
+import torch
+
+from entrypoint.cli import main
+from entrypoint.planning.memory import memory_needed
+from tests.support.in_process import job_for, single_rank
+from tests.support.small import write_tokens
+
+
+@pytest.fixture
+def plan(capsys):
+    def plan(recipe, *settings):
+        assert main(["plan", "--json", f"--config={recipe}", *settings]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return plan
+
+
+@pytest.mark.parametrize("recipe", ["llama3.1-8b-trn1", "llama2-7b-trn1", "llama3.1-8b-trn2"])
+@pytest.mark.parametrize("nodes", [1, 16])
+def test_the_layouts_that_aws_publishes_fit_and_are_marked(plan, recipe, nodes):
+    found = plan(recipe, f"parallel.nodes={nodes}")
+    assert found["fits"]
+    assert [item["tp"] for item in found["layouts"] if item["published_by_aws"]] == [found["layout"]["tp"]]
+    assert found["should_compile"] and found["layouts"][0]["should_compile"]
+    ranking = [(not item["should_compile"], item["traffic_bytes_per_token"]) for item in found["layouts"]]
+    assert len(ranking) > 1 and ranking == sorted(ranking)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "nodes", "gib"),
+    [
+        ("llama3.1-8b-trn1", 1, 6.7),
+        ("llama3.1-8b-tp8-trn1", 1, 14.1),
+        ("llama3.1-8b-tp8-trn1", 4, 12.0),
+        ("llama2-7b-trn1", 1, 10.2),
+        ("llama3.1-8b-trn2", 1, 9.5),
+        ("small-trn1", 1, 2.8),
+    ],
+)
+def test_the_updates_peak_counts(plan, recipe, nodes, gib):
+    """The totals were worked out from the buffers of dumped graphs."""
+    assert plan(recipe, f"parallel.nodes={nodes}")["memory_bytes"]["total"] / 2**30 == pytest.approx(gib, abs=0.06)
+
+
+def test_a_layout_that_may_not_compile_is_neither_ranked_first_nor_advised(plan, capsys):
+    found = plan("llama3.1-8b-tp8-trn1")
+    assert (
+        found["fits"] and not found["should_compile"] and found["matrix_instructions"] == pytest.approx(4e6, rel=0.05)
+    )
+    assert [(item["tp"], item["should_compile"]) for item in found["layouts"]] == [(32, True), (8, False)]
+    assert "parallel.tp=32" in plan("llama3.1-8b-tp8-trn1", "train.recompute=none")["advice"]
+    assert not plan("llama3.1-8b-trn1", "train.micro_batch_size=4")["should_compile"]
+    assert plan("llama3.1-8b-gpu")["matrix_instructions"] is None
+    assert main(["plan", "--config=llama3.1-8b-tp8-trn1"]) == 0
+    assert "It may not compile" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("grace_s", "nodes", "warns"), [(300, 1, False), (120, 4, False), (30, 1, True), (3, 64, True)]
+)
+def test_a_stop_that_cannot_fit_the_grace_period_draws_a_warning(capsys, grace_s, nodes, warns):
+    """A step of 8B on one node takes 11 minutes. Only its micro-batches and the save have to fit."""
+    assert main(["plan", "--config=llama3.1-8b-trn1", f"checkpoint.grace_s={grace_s}", f"parallel.nodes={nodes}"]) == 0
+    assert (f"longer than the {grace_s} s between" in capsys.readouterr().err) == warns
+
+
+def test_time_and_cost_reproduce_awss_published_run(plan):
+    """47.95 sequences a second on 32 nodes, which is 23.4% MFU."""
+    found = plan("llama3.1-8b-trn1", "parallel.nodes=32", "--mfu=0.234", "--price=2")
+    hours = 30000 * 1024 / 47.95 / 3600
+    assert (found["parameters"], found["checkpoint_bytes"]) == (8_030_261_248, 12 * 8_030_261_248)
+    assert [found["estimate"][key] for key in ("hours", "cost")] == pytest.approx([hours, hours * 64], rel=0.01)
+
+
+def test_a_layout_that_will_not_fit_says_what_to_change(plan):
+    found = plan("llama3.1-8b-trn1", "parallel.tp=2")
+    assert found["fits"] is False and plan("llama3.1-8b-trn1", *found["advice"].rstrip(".").split()[1:])["fits"]
+    assert (
+        "pipeline parallelism" in plan("llama3.1-8b-trn1", "model.config=llama3.1-70b", "parallel.nodes=32")["advice"]
+    )
+
+
+def test_passes_are_counted_where_the_data_is_at_hand_and_unknown_elsewhere(plan, capsys):
+    write_tokens("tokens", [1] * (128 * 800 + 1))
+    assert list(plan("tiny", "data.path=tokens")["passes"].values()) == [4]
+    assert plan("tiny", "data.path=/not/here")["passes"] is None
+    assert main(["plan", "--config=llama3.1-8b-continue-trn1"]) == 0
+    assert "not known without the data" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recompute", ["none", "selective", "full"])
+@pytest.mark.parametrize(
+    ("sizes", "settings"),
+    [
+        ("hidden_size: 64, intermediate_size: 224, num_hidden_layers: 2", "data.seq_len=64 train.micro_batch_size=1"),
+        ("hidden_size: 128, intermediate_size: 256, num_hidden_layers: 6", "data.seq_len=256 train.micro_batch_size=2"),
+        (
+            "hidden_size: 256, num_key_value_heads: 4, tie_word_embeddings: true",
+            "data.seq_len=128 train.precision=bf16",
+        ),
+    ],
+)
+def test_the_memory_plan_against_a_real_model(sizes, settings, recompute):
+    job = job_for("tiny", f"model.overrides={{{sizes}}}", f"train.recompute={recompute}", *settings.split())
+    kept = {}
+
+    def note(tensor):
+        # Weights and the rotary tables are saved too, but exist anyway.
+        if not isinstance(tensor if tensor._base is None else tensor._base, torch.nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with single_rank(job) as backend:
+        backend.build()
+        backend.load_state({}, updates=0)
+        model = backend.model_part
+        tokens = torch.zeros(job.config.train.micro_batch_size, job.config.data.seq_len, dtype=torch.long)
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            loss = model(tokens, tokens)
+        loss.backward()
+        state = [tensor.nbytes for shard in backend.shards() for tensor in shard.tensors.values()]
+        gradients = sum(4 * math.prod(parameter.grad.shape) for parameter in backend.parameters.values())
+    measured = sum(size for at, size in kept.items() if at not in (model.cos.data_ptr(), model.sin.data_ptr()))
+    planned = memory_needed(job)
+    assert (planned.weights, planned.gradients, planned.optimizer) == (sum(state[::3]), gradients, 2 * sum(state[1::3]))
+    print(f"estimate / measured: {planned.activations / measured:.3f}")
+    assert planned.activations == pytest.approx(measured, rel=0.2)

@@ -1,0 +1,52 @@
+"""The agreement on a stop, between threads that play the ranks."""
+
+import random
+import threading
+import time
+import types
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from trainer.distributed.stop_agreement import LockstepGroup, StopAgreement
+
+
+@pytest.fixture
+def agree(monkeypatch):
+    """Makes a rank's agreement, on a real TCP store."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+    hosts = types.SimpleNamespace(size=8, broadcast=lambda _: "job")
+    return lambda group, requested: StopAgreement(hosts, group, requested, timedelta(seconds=60))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_ranks_in_lockstep_run_the_same_micro_batches_whichever_one_is_asked(agree, seed):
+    chance, collective = random.Random(seed), threading.Barrier(8, timeout=60)
+    asked, during = chance.randrange(8), chance.randrange(1, 6)
+    done = [0] * 8
+
+    def rank(number):
+        stop = agree(LockstepGroup(0, 8), lambda: number == asked and done[number] >= during)
+        while stop.may_begin():
+            done[number] += 1
+            collective.wait()
+            time.sleep(chance.random() / 200)
+        assert not stop.may_begin()
+        stop.close(wait=True)
+
+    with ThreadPoolExecutor(8) as ranks:
+        list(ranks.map(rank, range(8)))
+    assert set(done) in ({during}, {during + 1})
+
+
+def test_a_replica_that_is_behind_does_not_catch_up_before_it_stops(agree):
+    asked = threading.Event()
+    ahead, behind = agree(LockstepGroup(0, 1), asked.is_set), agree(LockstepGroup(1, 1), lambda: False)
+    assert all(ahead.may_begin() for _ in range(500)) and behind.may_begin()
+    asked.set()
+    assert not ahead.may_begin()
+    behind._watcher.join(60)  # It hears of the stop while it works on its micro-batch.
+    assert not behind.may_begin()

@@ -1,0 +1,89 @@
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.support.command import trainer
+from tests.support.hub import serving_data_set
+from trainer.errors import InputError
+from trainer.prepare.inputs import find_inputs
+
+FILES = ["in/b.txt", "in/a.txt", "in/deep/c.jsonl", "in/.DS_Store", "input.txt"]
+CHOICES = [
+    ("in", ["in/a.txt", "in/b.txt", "in/deep/c.jsonl"]),
+    ("in/", ["in/a.txt", "in/b.txt", "in/deep/c.jsonl"]),
+    ("in/*.txt", ["in/a.txt", "in/b.txt"]),
+    ("in/**/*.jsonl", ["in/deep/c.jsonl"]),
+    ("in/b.txt", ["in/b.txt"]),
+]
+
+
+@pytest.mark.parametrize(("given", "expected"), CHOICES)
+def test_files_folders_and_patterns_on_a_disk(given, expected, tmp_path, capsys):
+    for name in [*FILES, "in/out/tokens.bin"]:
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    assert [item.name for item in find_inputs([given], Path("in/out"))] == [f"{tmp_path}/{name}" for name in expected]
+    assert (".DS_Store" in capsys.readouterr().err) == (given.rstrip("/") == "in")
+
+
+def test_the_same_in_s3(s3):
+    for name in FILES:
+        s3.put(name, name.encode())
+    for given, expected in CHOICES:
+        found = find_inputs([f"{s3.url}/{given}"], Path("out"))
+        assert [item.open().read().decode() for item in found] == expected
+    with pytest.raises(InputError, match="does not exist"):
+        find_inputs([f"{s3.url}/i"], Path("out"))
+
+
+def test_a_missing_or_repeated_input_is_refused():
+    Path("a.txt").touch()
+    with pytest.raises(InputError, match="b.txt does not exist"):
+        find_inputs(["a.txt", "b.txt"], Path("out"))
+    with pytest.raises(InputError, match="given twice"):
+        find_inputs(["a.txt", "*.txt"], Path("out"))
+
+
+def test_a_part_of_a_hub_data_set_and_a_gated_tokenizer():
+    files = {"README.md": b"no", "sample/1/a.jsonl": b'"a"', "sample/1/b.jsonl": b'"b"', "sample/10/c.jsonl": b'"c"'}
+    with serving_data_set(files) as hub:
+        trainer("prepare", "hf://datasets/owner/corpus/sample/1", "--tokenizer=bytes", "--out=part", env=hub)
+        trainer("prepare", "owner/corpus", "--tokenizer=bytes", "--out=all", env=hub)
+        refusal = trainer("prepare", "owner/corpus", "--tokenizer=meta/gated", "--out=x", env=hub, status=2)
+    texts = [bytes(np.fromfile(f"{out}/tokens.bin", np.uint16)[1::3].tolist()) for out in ("part", "all")]
+    assert texts == [b"ab", b"abc"]
+    assert "meta/gated is gated" in refusal and "HF_TOKEN" in refusal
+
+
+def test_only_the_outputs_own_files_are_left_out():
+    for name in ("in/a.txt", "in/out/b.txt", "in/out/tokens.bin", "in/empty/tokens.idx"):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
+    assert [Path(item.name).name for item in find_inputs(["in/a.txt", "in/out"], Path("in/out"))] == ["a.txt", "b.txt"]
+    assert len(find_inputs(["in/a.txt", "in/empty"], Path("in/empty"))) == 1
+
+
+@pytest.mark.parametrize(
+    ("link", "target", "message"),
+    [
+        ("in/b.txt", "/not/mounted", "in/b.txt is a link"),
+        ("elsewhere/b.txt", "/not/mounted", "in/linked/b.txt is a link"),
+        ("elsewhere/up", "../in", "in/linked/up leads back"),
+    ],
+)
+def test_a_broken_or_circular_link_in_a_folder_is_refused(link, target, message):
+    Path("in").mkdir(), Path("elsewhere").mkdir()
+    Path("in/a.txt").touch()
+    Path("in/linked").symlink_to("../elsewhere")
+    Path(link).symlink_to(target)
+    with pytest.raises(InputError, match=message):
+        find_inputs(["in"], Path("out"))
+
+
+def test_a_hidden_folder_is_reported_and_not_entered(capsys):
+    Path("in/.snapshot").mkdir(parents=True)
+    Path("in/.snapshot/circle").symlink_to("..")
+    Path("in/a.txt").touch()
+    assert [Path(item.name).name for item in find_inputs(["in"], Path("out"))] == ["a.txt"]
+    assert "such as .snapshot" in capsys.readouterr().err

@@ -1,0 +1,105 @@
+"""Tensor- and sequence-parallel layers.
+
+Weights are plain local tensors, laid out by `Partition`; DTensor moves the activations between layouts. That keeps
+fused projections and uneven vocabularies simple, and spares every other operation DTensor's dispatch.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Shard
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from trainer.backends.native.loss import head_loss
+from trainer.model.partition import Partition
+
+
+@dataclass(frozen=True)
+class NativeOps:
+    partition: Partition
+    mesh: DeviceMesh | None = None  # The tensor-parallel ranks, where there are several.
+
+    def embedding(self) -> nn.Module:
+        return _Embedding(self)
+
+    def qkv(self) -> nn.Module:
+        return _QKV(self)
+
+    def column(self, inputs: int, outputs: int) -> nn.Module:
+        return _Column(self, inputs, outputs // self.partition.tp)
+
+    def row(self, inputs: int, outputs: int) -> nn.Module:
+        return nn.Linear(inputs // self.partition.tp, outputs, bias=False)
+
+    def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        return functional.rms_norm(hidden, weight.shape, weight, eps)
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        grouped = queries.shape[1] != keys.shape[1]
+        if grouped and queries.dtype == torch.float32 and not queries.is_cpu:
+            # In torch 2.13 CUDA's one fused kernel for fp32 takes no grouped heads, and the fallback keeps all scores.
+            copies, grouped = queries.shape[1] // keys.shape[1], False
+            keys, values = keys.repeat_interleave(copies, dim=1), values.repeat_interleave(copies, dim=1)
+        return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=grouped)
+
+    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        group = None if self.mesh is None else self.mesh.get_group()
+        return head_loss(self.gather(hidden).flatten(0, 1), head, labels.flatten(), self.partition.vocab_ids, group)
+
+    def recompute(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
+
+    def recompute_activation(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        # Recompute stops once it has all that the backward pass needs, which is before the last product.
+        return self.recompute(function, *inputs)
+
+    def gather(self, part: torch.Tensor) -> torch.Tensor:
+        """Joins the ranks' parts of the sequence."""
+        if self.mesh is None:
+            return part
+        return DTensor.from_local(part, self.mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])
+
+    def sum_and_scatter(self, term: torch.Tensor) -> torch.Tensor:
+        if self.mesh is None:
+            return term
+        return DTensor.from_local(term, self.mesh, [Partial()]).redistribute(placements=[Shard(0)]).to_local()
+
+
+class _Layer(nn.Module):
+    def __init__(self, ops: NativeOps, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.ops = ops
+        self.weight = nn.Parameter(torch.empty(outputs, inputs))
+
+
+class _Column(_Layer):
+    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
+        return functional.linear(self.ops.gather(hidden), self.weight)
+
+
+class _QKV(_Layer):
+    def __init__(self, ops: NativeOps) -> None:
+        partition = ops.partition
+        self.widths = [partition.query_width, partition.kv_width, partition.kv_width]
+        super().__init__(ops, partition.shape.hidden_size, sum(self.widths))
+
+    def forward(self, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return functional.linear(self.ops.gather(hidden), self.weight).split(self.widths, dim=-1)
+
+
+class _Embedding(_Layer):
+    def __init__(self, ops: NativeOps) -> None:
+        super().__init__(ops, ops.partition.shape.hidden_size, ops.partition.vocab_rows)
+
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        tokens = tokens.t().contiguous()
+        if self.ops.mesh is None:
+            return functional.embedding(tokens, self.weight)
+        ids = self.ops.partition.vocab_ids
+        held_here = (tokens >= ids.start) & (tokens < ids.stop)
+        rows = functional.embedding((tokens - ids.start) * held_here, self.weight)
+        return self.ops.sum_and_scatter(rows * held_here[..., None])

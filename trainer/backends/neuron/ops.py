@@ -1,0 +1,123 @@
+"""The model's layers, from NxD."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from neuronx_distributed.modules.qkv_linear import GQAQKVColumnParallelLinear
+from neuronx_distributed.parallel_layers import layers as nxd_layers
+from neuronx_distributed.parallel_layers import mappings, parallel_state
+from torch import nn
+from torch_xla.utils.checkpoint import checkpoint
+
+from trainer.backends.neuron.attention import flash_attention, plain_attention
+from trainer.backends.neuron.loss import cross_entropy
+from trainer.model.kernels import flash_obstacle
+from trainer.model.partition import Partition
+
+
+@dataclass(frozen=True)
+class NeuronOps:
+    partition: Partition
+    dtype: torch.dtype
+    lnc: int
+    recompute_mode: str  # The value of train.recompute.
+
+    @property
+    def _split(self) -> bool:
+        return self.partition.tp > 1
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype, "sequence_parallel_enabled": self._split}
+
+    def embedding(self) -> nn.Module:
+        rows = self.partition.vocab_rows * self.partition.tp
+        return _Embedding(rows, self.partition.shape.hidden_size, **self._options)
+
+    def qkv(self) -> nn.Module:
+        shape = self.partition.shape
+        widths = [shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim]
+        layer = GQAQKVColumnParallelLinear(
+            shape.hidden_size,
+            widths,
+            bias=False,
+            gather_output=False,
+            kv_size_multiplier=self.partition.kv_copies,
+            fuse_qkv=True,
+            **self._options,
+        )
+        # It would sum the copies' KV gradients in every micro-batch. The backend does that once a step.
+        layer.kv_size_multiplier = 1
+        return self._gathering_once(layer) if self.recompute_mode == "full" else layer
+
+    def column(self, inputs: int, outputs: int) -> nn.Module:
+        layer = nxd_layers.ColumnParallelLinear(
+            inputs, outputs, bias=False, gather_output=False, sequence_dimension=0, **self._options
+        )
+        return layer if self.recompute_mode == "none" else self._gathering_once(layer)
+
+    def row(self, inputs: int, outputs: int) -> nn.Module:
+        return nxd_layers.RowParallelLinear(
+            inputs, outputs, bias=False, input_is_parallel=True, reduce_output=False, dtype=self.dtype
+        )
+
+    def sum_and_scatter(self, term: torch.Tensor) -> torch.Tensor:
+        if not self._split:
+            return term
+        return mappings.reduce_scatter_to_sequence_parallel_region(term.float(), dtype=term.dtype).to(term.dtype)
+
+    def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
+        exact = hidden.float()
+        return (exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)).to(hidden.dtype) * weight
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        if not flash_obstacle(*queries.shape[2:]):
+            return flash_attention(queries, keys, values, self.lnc)
+        if self.recompute_mode == "selective" and torch.is_grad_enabled():  # The [seq, seq] scores outweigh all else.
+            return self.recompute(plain_attention, queries, keys, values)
+        return plain_attention(queries, keys, values)
+
+    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        logits = torch.nn.functional.linear(_Gather.apply(hidden) if self._split else hidden, head)
+        groups = parallel_state.get_tensor_model_parallel_replica_groups()
+        return cross_entropy(logits, labels, self.partition.vocab_ids, groups)
+
+    def recompute(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        # torch-xla's own adds a barrier, without which the compiler would merge the two forward passes again.
+        # Given a module's method, it would put the weights through that barrier, and make them outputs of the graph.
+        return checkpoint(functools.partial(function), *inputs, use_reentrant=True, preserve_rng_state=False)
+
+    def recompute_activation(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        return function(*inputs)  # The compiler decides.
+
+    def _gathering_once(self, layer: Any) -> nn.Module:
+        """Makes a column layer keep its gathered input. NxD would gather it again, although recompute just has."""
+        linear = layer._forward_impl
+
+        def on_gathered(input: torch.Tensor, **options: Any) -> Any:
+            return linear(input=_Gather.apply(input), **options | {"sequence_parallel_enabled": False})
+
+        if self._split:
+            layer._forward_impl = on_gathered
+        return layer
+
+
+class _Gather(torch.autograd.Function):
+    """Joins the ranks' parts of the sequence. As in NxD's layers, the gradients are summed in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, part: torch.Tensor) -> torch.Tensor:
+        return mappings.gather_from_sequence_parallel_region(part)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> torch.Tensor:
+        return mappings.reduce_scatter_to_sequence_parallel_region(gradient.float()).to(gradient.dtype)
+
+
+class _Embedding(nxd_layers.ParallelEmbedding):
+    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+        # NxD puts the sequence first only under sequence parallelism.
+        return super().forward(tokens if self.sequence_parallel_enabled else tokens.t())

@@ -1,0 +1,30 @@
+"""Released functions that the trainer no longer uses, made from those that it does. `moved` puts them in place."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def is_norm(parameter: Any) -> bool:
+    """Tells a norm by its shape. `ModelShape.weights` now says how each weight is split and whether it decays."""
+    return parameter.ndim == 1
+
+
+def add_to_metrics(self: Any, update: Any, settle: bool, evaluate: Callable[[], dict[str, Any]] | None = None) -> None:
+    """`Metrics.add`: collects, evaluates, counts and logs in one call. `StepBoundary` now does those in turn."""
+    from trainer.loop.health import SkippedSteps
+
+    skips = vars(self).setdefault("_skips", SkippedSteps(self.job.config.train.max_skipped_in_a_row))
+    for result in self.collect(update, wait=bool(settle or evaluate)):
+        self.progress.updates += not result.skipped
+        self.log(result, evaluate() if evaluate and result.step == update.step else {})
+        skips.check(result)
+
+
+class _DecayAllButNorms:
+    """`DeviceAdamW.decayed`, for a program that builds that optimizer itself and does not set it."""
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        return self if optimizer is None else [not is_norm(shard) for shard in optimizer.shards]
+
+
+decay_all_but_norms = _DecayAllButNorms()

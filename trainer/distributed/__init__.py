@@ -1,0 +1,1 @@
+"""How ranks talk to each other and to their entrypoint, without using the device."""

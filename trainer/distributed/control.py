@@ -1,0 +1,163 @@
+"""The scratch folder through which a node's entrypoint and its ranks talk. Needs no torch.
+
+Files rather than signals or sockets: a request made before a rank starts is not lost, and a lock shows who is alive.
+"""
+
+import contextlib
+import faulthandler
+import fcntl
+import json
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import IO
+
+from trainer.errors import InputError, Status, TrainerError
+from trainer.util.storage import LocalFolder
+
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+DUMP_SIGNAL = signal.SIGUSR2
+_PULSE_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Pulse:
+    pid: int
+    beats: int  # Ranks beat at the same points of the program, so the one with the fewest is behind.
+    activity: str
+    slow: bool
+    training: bool
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    message: str = ""
+    retry: bool = False
+    time: float = 0.0
+
+    @property
+    def failed(self) -> bool:
+        return self.status not in (Status.DONE, Status.STOPPED)
+
+    def raise_if_failed(self) -> None:
+        if self.failed:
+            raise (InputError if self.status == Status.BAD_INPUT else TrainerError)(self.message)
+
+
+def on_stop_signal(handler: Callable[[int], None]) -> None:
+    for number in STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is respected.
+            signal.signal(number, lambda received, _frame: handler(received))
+
+
+class NodeFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job = path / "job.json"
+        self._stop, self._owner = path / "stop", path / "entrypoint"
+
+    def request_stop(self) -> None:
+        self._stop.touch()
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._stop.exists()
+
+    def claim(self) -> IO[bytes]:
+        """Marks the folder as the entrypoint's. The ranks live only for as long as the returned file is open."""
+        return locked(self._owner)
+
+    @property
+    def supervised(self) -> bool:
+        return self._owner.exists()
+
+    def die_with_entrypoint(self) -> None:
+        def watch() -> None:
+            with contextlib.suppress(FileNotFoundError), self._owner.open("rb") as owner:
+                fcntl.flock(owner, fcntl.LOCK_SH)
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        threading.Thread(target=watch, name="entrypoint watch", daemon=True).start()
+
+    def file(self, rank: int, kind: str) -> Path:
+        return self.path / f"{rank}.{kind}"
+
+    def pulses(self) -> dict[int, Pulse]:
+        pulses = {}
+        for path in self.path.glob("*.pulse"):
+            with contextlib.suppress(ValueError):  # Read while it was being written.
+                pulses[int(path.stem)] = Pulse(**json.loads(path.read_bytes()))
+        return pulses
+
+    def stacks(self, rank: int) -> str:
+        return (LocalFolder(str(self.path)).read(self.file(rank, "stacks").name) or b"").decode(errors="replace")
+
+    def is_alive(self, rank: int) -> bool:
+        with self.file(rank, "pulse").open("rb") as pulse:
+            try:
+                fcntl.flock(pulse, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def outcomes(self) -> dict[int, Outcome]:
+        return {int(path.stem): Outcome(**json.loads(path.read_bytes())) for path in self.path.glob("*.outcome")}
+
+    def report(self, rank: int, status: Status, message: str = "", retry: bool = False) -> None:
+        content = json.dumps(asdict(Outcome(status, message, retry, time.time())))
+        LocalFolder(str(self.path)).write(self.file(rank, "outcome").name, content.encode(), durable=False)
+
+    def first_to_fail(self) -> bool:
+        """Returns True to the first of the node's ranks that asks, and False to the others."""
+        try:
+            (self.path / "failed").touch(exist_ok=False)
+        except FileExistsError:
+            return False
+        return True
+
+
+class RankLink:
+    """A rank's end of the node folder. A signal only sets a flag, on which the ranks act together."""
+
+    def __init__(self, folder: NodeFolder, rank: int) -> None:
+        self.folder = folder
+        self._signalled = self._training = False
+        self._beats = 0
+        on_stop_signal(self._note_signal)
+        self._stacks = folder.file(rank, "stacks").open("w")
+        faulthandler.register(DUMP_SIGNAL, self._stacks)
+        faulthandler.enable(self._stacks)
+        self._pulse = locked(folder.file(rank, "pulse"))
+        if folder.supervised:
+            folder.die_with_entrypoint()
+        self.begin("starting", slow=True)
+
+    @property
+    def stop_requested(self) -> bool:
+        return self._signalled or self.folder.stop_requested
+
+    def begin(self, activity: str, slow: bool, training: bool = False) -> None:
+        """Tells the entrypoint what this rank does now. `slow` work gets `run.compile_timeout_s` between beats."""
+        self._activity, self._slow = activity, slow
+        if training:  # Counting starts afresh, because a rank that has fetched data has beaten more often.
+            self._training, self._beats = True, 0
+        self.beat()
+
+    def beat(self) -> None:
+        self._beats += 1
+        pulse = Pulse(os.getpid(), self._beats, self._activity, self._slow, self._training)
+        os.pwrite(self._pulse.fileno(), json.dumps(vars(pulse)).encode().ljust(_PULSE_BYTES), 0)
+
+    def _note_signal(self, _number: int) -> None:
+        self._signalled = True
+
+
+def locked(path: Path) -> IO[bytes]:
+    stream = path.open("wb")
+    fcntl.flock(stream, fcntl.LOCK_EX)
+    return stream

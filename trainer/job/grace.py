@@ -1,0 +1,22 @@
+"""Whether a stop fits between the platform's signal and its kill. Needs no torch."""
+
+# Trainium's runtime takes this many graphs before it makes the host wait, and they all run before a save.
+NEURON_QUEUED_GRAPHS = 3
+
+
+def micro_batches_in_a_stop(device: str, accumulation: int) -> int:
+    """Returns the most micro-batches between a stop signal and its save: those under way, and one while ranks agree."""
+    return min(3, accumulation) + (NEURON_QUEUED_GRAPHS if device == "neuron" else 0)
+
+
+def grace_warning(micro_batches_s: float, save_s: float, grace_s: float | None) -> str | None:
+    """Returns a warning if a stop would outlast the grace period. `save_s` is 0 where no save has been timed."""
+    if not grace_s or micro_batches_s + save_s <= grace_s:
+        return None
+    save = f"{save_s:,.1f} s to save" if save_s else "then the save"
+    return (
+        f"A stop takes about {micro_batches_s:,.1f} s to end the micro-batches under way, and {save}. That is longer "
+        f"than the {grace_s:g} s between a stop signal and the kill, so a stop would lose the steps since the last "
+        "save. Lengthen the platform's grace period, and set checkpoint.grace_s. Where it is fixed, lower "
+        "checkpoint.every_minutes."
+    )

@@ -1,0 +1,94 @@
+"""What is known of accelerators and EC2 instance types, from their makers' data sheets."""
+
+import re
+from dataclasses import dataclass
+
+from trainer.config.schema import ParallelConfig
+from trainer.errors import InputError, nearest
+
+
+@dataclass(frozen=True)
+class NeuronChip:
+    physical_cores: int
+    default_lnc: int  # Physical cores that make one logical core, which is what a rank drives.
+    memory_gib: int
+    bf16_tflops: float
+
+
+@dataclass(frozen=True)
+class InstanceType:
+    device: str
+    chip: str
+    devices: int
+    efa_interfaces: int
+
+
+NEURON_CHIPS = {"trn1": NeuronChip(2, 1, 32, 190.0), "trn2": NeuronChip(8, 2, 96, 667.0)}
+# Dense bf16, by a part of the name that the driver reports. The first match counts.
+_GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+_GPU_TFLOPS |= {"B200": 2250, "B300": 2250, "L40S": 362}
+
+INSTANCE_TYPES = {
+    "trn1.2xlarge": InstanceType("neuron", "trn1", 1, 0),
+    "trn1.32xlarge": InstanceType("neuron", "trn1", 16, 8),
+    "trn1n.32xlarge": InstanceType("neuron", "trn1", 16, 16),
+    "trn2.3xlarge": InstanceType("neuron", "trn2", 1, 0),
+    "trn2.48xlarge": InstanceType("neuron", "trn2", 16, 16),
+    "p4d.24xlarge": InstanceType("cuda", "A100 40GB", 8, 4),
+    "p4de.24xlarge": InstanceType("cuda", "A100 80GB", 8, 4),
+    "p5.4xlarge": InstanceType("cuda", "H100 80GB", 1, 1),
+    "p5.48xlarge": InstanceType("cuda", "H100 80GB", 8, 32),
+    "p5e.48xlarge": InstanceType("cuda", "H200 141GB", 8, 32),
+    "p5en.48xlarge": InstanceType("cuda", "H200 141GB", 8, 16),
+    "p6-b200.48xlarge": InstanceType("cuda", "B200 179GB", 8, 8),
+    "p6-b300.48xlarge": InstanceType("cuda", "B300 268GB", 8, 16),
+    **{f"g6e.{size}": InstanceType("cuda", "L40S 44GB", 1, 0) for size in ("xlarge", "2xlarge", "4xlarge")},
+    **{f"g6e.{size}": InstanceType("cuda", "L40S 44GB", 1, 1) for size in ("8xlarge", "16xlarge")},
+    "g6e.12xlarge": InstanceType("cuda", "L40S 44GB", 4, 1),
+    "g6e.24xlarge": InstanceType("cuda", "L40S 44GB", 4, 2),
+    "g6e.48xlarge": InstanceType("cuda", "L40S 44GB", 8, 4),
+}
+
+
+def instance_type(name: str) -> InstanceType:
+    """Looks up an EC2 instance type. SageMaker's `ml.` prefix is accepted."""
+    if (known := INSTANCE_TYPES.get(name.removeprefix("ml."))) is None:
+        raise InputError(
+            f"parallel.instance_type is {name!r}, which is not known. {nearest(name, INSTANCE_TYPES)} For another "
+            "type with GPUs, also set parallel.device=cuda, and their number as parallel.procs_per_node."
+        )
+    return known
+
+
+def instance_of(parallel: ParallelConfig) -> InstanceType | None:
+    """Returns the config's instance type. One with GPUs need not be in the table, if the config counts them."""
+    name = parallel.instance_type
+    if (
+        name
+        and name.removeprefix("ml.") not in INSTANCE_TYPES
+        and parallel.device == "cuda"
+        and parallel.procs_per_node
+    ):
+        return InstanceType("cuda", "", parallel.procs_per_node, 0)
+    return instance_type(name) if name else None
+
+
+def wanted_device(parallel: ParallelConfig) -> str:
+    """Returns `parallel.device`, or else the kind that the instance type has. It may still be auto."""
+    instance = instance_of(parallel)
+    return instance.device if instance and parallel.device == "auto" else parallel.device
+
+
+def memory_capacity(chip: str, lnc: int) -> int | None:
+    """Returns the bytes of device memory that one rank has, if that is known."""
+    if neuron := NEURON_CHIPS.get(chip):
+        return neuron.memory_gib * 2**30 * lnc // neuron.physical_cores
+    stated = re.search(r"(\d+)GB", chip)
+    return int(stated[1]) * 2**30 if stated else None
+
+
+def peak_flops_per_rank(chip: str, lnc: int) -> float | None:
+    """Returns the bf16 FLOP/s that one rank could reach, if that is known."""
+    if neuron := NEURON_CHIPS.get(chip):
+        return neuron.bf16_tflops * 1e12 * lnc / neuron.physical_cores
+    return next((tflops * 1e12 for name, tflops in _GPU_TFLOPS.items() if name in chip), None)

@@ -1,0 +1,41 @@
+"""Notices a run that goes wrong without crashing: steps that keep being skipped, and compiles after the warm-up."""
+
+from dataclasses import dataclass
+
+from trainer.backends.base import Backend
+from trainer.errors import TrainerError
+from trainer.loop.metrics import StepResult
+from trainer.util import console
+
+
+@dataclass
+class SkippedSteps:
+    """Ends the run once `limit` steps in a row have been skipped."""
+
+    limit: int
+    in_a_row: int = 0
+
+    def check(self, result: StepResult) -> None:
+        self.in_a_row = self.in_a_row + 1 if result.skipped else 0
+        if self.in_a_row >= self.limit:
+            raise TrainerError(
+                f"Steps {result.step - self.in_a_row + 1} to {result.step} all had a loss or gradient that was not "
+                "finite, and none was applied. Run again from the last checkpoint with a lower optim.lr, more "
+                "optim.warmup_steps or train.precision=fp32, and check the data at those steps."
+            )
+
+
+@dataclass
+class CompileWatch:
+    """Warns of graphs that are compiled where none was expected."""
+
+    backend: Backend
+    compiled: int = 0
+
+    def check(self, step: int, expected: bool) -> None:
+        before, self.compiled = self.compiled, self.backend.compilations()
+        if self.compiled > before and not expected:
+            console.warn(
+                f"Step {step} compiled {self.compiled - before} new graphs after the warm-up. "
+                "Precompiling cannot cover them, and training waits for each."
+            )

@@ -1,0 +1,108 @@
+"""Reads each step's loss and gradient norm from the device, and turns them into the records that are logged."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from trainer.backends.base import Backend
+from trainer.job.hardware import peak_flops_per_rank
+from trainer.runs.progress import Progress
+from trainer.util import console
+
+
+@dataclass
+class Update:
+    """A step whose work has been handed to the device."""
+
+    step: int
+    lr: float
+    report: torch.Tensor  # [loss, gradient norm], still on the device.
+
+
+@dataclass
+class StepResult:
+    """A step as the host knows it. The last two fields are NaN until its report has been read."""
+
+    step: int
+    lr: float
+    tokens: int
+    seconds: float = 0.0
+    loss: float = math.nan
+    grad_norm: float = math.nan
+
+    @property
+    def skipped(self) -> bool:
+        return not math.isfinite(self.loss + self.grad_norm)
+
+
+class Metrics:
+    """Collects and logs the steps' results. Every rank has one, but only rank 0's `publish` goes anywhere."""
+
+    def __init__(self, backend: Backend, progress: Progress, publish: Callable[[dict[str, Any]], None]) -> None:
+        self.backend, self.job = backend, backend.job
+        self.progress = progress
+        self.publish = publish
+        self._unread: list[tuple[StepResult, torch.Tensor]] = []
+        self._unlogged_seconds: list[float] = []
+        self.restart_clock()
+
+    def restart_clock(self) -> None:
+        """Leaves the time since the last step out of the throughput."""
+        self._clock = time.perf_counter()
+
+    def collect(self, update: Update, wait: bool) -> list[StepResult]:
+        """Takes a new step, and returns the steps that have been read now, oldest first.
+
+        With `wait` that is all of them. Otherwise it reads only when a logged step is due, because a read stalls the
+        host until the device has caught up.
+        """
+        newest = StepResult(update.step, update.lr, self.progress.tokens)
+        self._unread.append((newest, update.report))
+        ready = len(self._unread) - (0 if wait else self.backend.reads_lag)
+        due = wait or any(self._is_logged(result.step) for result, _ in self._unread[:ready])
+        results = self._read(ready if due else 0)
+        now = time.perf_counter()
+        newest.seconds, self._clock = now - self._clock, now
+        return results
+
+    def collect_rest(self) -> list[StepResult]:
+        """Reads the steps that are still unread, before a save that follows no update."""
+        return self._read(len(self._unread))
+
+    def log(self, result: StepResult, validation: dict[str, Any]) -> None:
+        """Publishes the step if it is due, was skipped or was evaluated. Call it for every step, in order."""
+        self._unlogged_seconds.append(result.seconds)
+        if not (result.skipped or validation or self._is_logged(result.step)):
+            return
+        record = {name: getattr(result, name) for name in ("step", "loss", "grad_norm", "lr", "tokens")}
+        if result.skipped:
+            record |= {"loss": None, "grad_norm": None, "skipped": True}
+            console.warn(
+                f"Step {result.step} was skipped: its loss is {result.loss:g} and its gradient norm "
+                f"{result.grad_norm:g}."
+            )
+        self.publish(record | self._throughput() | validation)
+
+    def _read(self, count: int) -> list[StepResult]:
+        oldest, self._unread = self._unread[:count], self._unread[count:]
+        if oldest:
+            for (result, _), values in zip(oldest, self.backend.read([report for _, report in oldest]), strict=True):
+                result.loss, result.grad_norm = values
+        return [result for result, _ in oldest]
+
+    def _is_logged(self, step: int) -> bool:
+        return step % self.job.config.log.every_steps == 0 or step == self.job.config.train.max_steps
+
+    def _throughput(self) -> dict[str, float]:
+        config, layout = self.job.config, self.job.layout
+        seconds = sum(self._unlogged_seconds) / len(self._unlogged_seconds)
+        self._unlogged_seconds.clear()
+        rate = config.train.global_batch_size * config.data.seq_len / seconds
+        fields = {"tokens_per_s": rate}
+        if layout.precision == "bf16" and (peak := peak_flops_per_rank(layout.chip, layout.lnc)):
+            fields["mfu"] = rate * self.job.shape.flops_per_token(config.data.seq_len) / (peak * layout.world_size)
+        return fields

@@ -1,0 +1,49 @@
+"""Precompile mode's few steps. They reach every graph of a run, write nothing, and trust no value from the device."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainer.backends.base import Backend
+from trainer.data.batches import Batch
+from trainer.distributed.control import RankLink
+from trainer.errors import Status
+from trainer.lightning import Callback, Trainer
+from trainer.loop.step import WARM_UP_STEPS, Pretraining
+from trainer.util import console
+
+_MICRO_BATCHES = 2  # A first and a later one. More would trace the same again.
+
+
+def precompile_steps(backend: Backend, link: RankLink) -> Status:
+    """Runs the steps on zeros. That covers a resume too, which loads its state through the same calls."""
+    job = backend.job
+    console.say(f"Precompiling for {job.describe()}")
+    link.begin("precompiling", slow=True)
+    backend.build()
+    backend.load_state({}, updates=0)
+    module = Pretraining(backend, 0, link.beat)
+    size = job.config.train.micro_batch_size
+
+    def batch(micro_batches: int) -> Batch:
+        return Batch.from_rows(np.zeros((micro_batches * size, job.config.data.seq_len + 1), dtype=np.int64), size)
+
+    steps = [batch(min(_MICRO_BATCHES, job.layout.accumulation)) for _ in range(WARM_UP_STEPS + 1)]
+    module.fit(iter(steps), _OtherGraphs(module, [batch(1), batch(1)]))
+    return Status.DONE
+
+
+@dataclass(eq=False)
+class _OtherGraphs(Callback):
+    """Reaches what a run does between its steps: a read, an evaluation and a snapshot."""
+
+    module: Pretraining
+    held_out: list[Batch]
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        backend = self.module.backend
+        backend.read([outputs["update"].report])
+        if batch_idx + 1 == WARM_UP_STEPS:
+            self.module.held_out_loss(self.held_out)
+            backend.snapshot()

@@ -1,0 +1,235 @@
+"""One training step, from top to bottom.
+
+For each batch, Lightning calls `Pretraining.training_step` (parts 1 to 4) and then `StepBoundary.on_train_batch_end`
+(parts 5 to 8). Precompile mode runs the first half with no boundary.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from trainer.backends.base import Backend, collective_timeout
+from trainer.checkpoint.saver import Saver, Snapshot, is_multiple
+from trainer.data.batches import Batch
+from trainer.distributed.control import RankLink
+from trainer.distributed.stop_agreement import StopAgreement
+from trainer.job.grace import micro_batches_in_a_stop
+from trainer.lightning import Callback, StepModule, Trainer
+from trainer.loop.health import CompileWatch, SkippedSteps
+from trainer.loop.metrics import Metrics, StepResult, Update
+from trainer.optim.schedule import learning_rate
+from trainer.runs.progress import Progress
+from trainer.util import console
+
+WARM_UP_STEPS = 2  # The steps of a start that may compile.
+
+
+class Pretraining(StepModule):
+    """The work on the device. `on_micro_batch` is the heartbeat that tells the entrypoint that this rank is alive."""
+
+    backend: Backend
+
+    def __init__(self, backend: Backend, steps_done: int, on_micro_batch: Callable[[], None]) -> None:
+        super().__init__()
+        self.backend = backend
+        self.model = backend.model_part
+        self.steps_done = steps_done
+        self.on_micro_batch = on_micro_batch
+        self.boundary: StepBoundary | None = None
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Update]:
+        """Returns no update where a stop has dropped the step. The weights and Adam's moments are then untouched."""
+        backend, job, boundary = self.backend, self.backend.job, self.boundary
+        step = self.steps_done + batch_idx + 1
+        self.on_micro_batch()
+
+        # 1. Batch. Gradients are averaged over data-parallel ranks, so this scale weighs all counted tokens equally.
+        scale = job.layout.world_size / backend.cpu_group.sum([batch.counted_tokens])[0]
+
+        # 2. Forward and backward, one micro-batch at a time. A stop can end the step between any two.
+        loss, whole = backend.zero_loss(), True
+        for tokens, labels in batch.micro_batches():
+            if boundary and not boundary.stop.may_begin():
+                whole = False
+                break
+            loss = loss + self._accumulate(tokens, labels, scale)
+            self._end_micro_batch()
+
+        # 3. Vote. It comes before the update, so that a rank that is ahead cannot commit the others to a long step.
+        if boundary and boundary.vote(whole).drop_step:
+            return {}
+
+        # 4. Update. The device clips the gradients, and skips the step if they are not finite.
+        lr = learning_rate(job.config.optim, step, job.config.train.max_steps)
+        return {"update": Update(step, lr, backend.update(loss, lr))}
+
+    @torch.no_grad()
+    def held_out_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
+        """Runs the forward pass alone. Returns the summed loss and the counted tokens, over all ranks."""
+        loss, counted = self.backend.zero_loss(), 0
+        for batch in batches:
+            counted += batch.counted_tokens
+            for tokens, labels in batch.micro_batches():
+                loss = loss + self._summed_loss(tokens, labels)
+                self._end_micro_batch()
+        self.backend.end_evaluation()
+        total, count = self.backend.cpu_group.sum([self.backend.read([loss])[0][0], counted])
+        tp = self.backend.job.layout.tp
+        return total / tp, round(count / tp)
+
+    def _accumulate(self, tokens: torch.Tensor, labels: torch.Tensor, scale: float) -> torch.Tensor:
+        """Adds one micro-batch to the gradients. Its temporaries die here, before a lazy device cuts the graph."""
+        loss = self._summed_loss(tokens, labels) * scale
+        self.manual_backward(loss)
+        return loss.detach()
+
+    def _summed_loss(self, tokens: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self.model(tokens.to(self.backend.device), labels.to(self.backend.device))
+
+    def _end_micro_batch(self) -> None:
+        self.backend.end_micro_batch()
+        self.on_micro_batch()
+
+
+class Vote(NamedTuple):
+    """What all ranks have agreed on for a step. Signals and clocks differ, so what any rank sees counts for all."""
+
+    drop_step: bool = False
+    stop: bool = False
+    save_is_overdue: bool = False
+
+
+@dataclass(eq=False)
+class StepBoundary(Callback):
+    """What follows the update. All ranks take the same way through it."""
+
+    backend: Backend
+    link: RankLink
+    progress: Progress
+    last_step: int
+    metrics: Metrics
+    saver: Saver
+    evaluate: Callable[[Callable[[], bool]], dict[str, Any]] | None  # `evaluation.evaluate`, if data is held out.
+    run_files: Callable[[], dict[str, bytes]]  # What a checkpoint carries beside its tensors.
+    check_ownership: Callable[[], None]  # `Lease.check`.
+    _vote: Vote = field(default_factory=Vote)
+    _saved_at: float = field(default_factory=time.monotonic)
+    _snapshot_step: int | None = None
+    _has_evaluated: bool = False
+    _step_began_at: float = 0.0
+
+    def on_train_batch_end(self, trainer: Trainer, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
+        config, progress, vote = self.backend.job.config, self.progress, self._vote
+        if vote.drop_step:
+            self._save_last_whole_step(trained=batch_idx > 0)
+            trainer.should_stop = True
+            return
+        progress.advance(config.train.global_batch_size, config.data.seq_len)
+        self._check_health(batch_idx)
+
+        last = progress.step == self.last_step
+        intervals = config.checkpoint.every_steps, config.checkpoint.keep_every_steps
+        saving = last or vote.save_is_overdue or any(is_multiple(progress.step, every) for every in intervals)
+        due = is_multiple(progress.step, config.eval.every_steps) or progress.step == config.train.max_steps
+        evaluating, stopping = due and self.evaluate is not None and not vote.stop, vote.stop
+
+        # 5. Record. Results are read from the device only when one is to be logged, or before a save or evaluation.
+        results = self.metrics.collect(outputs["update"], wait=saving or stopping or evaluating)
+        for result in results[:-1] if evaluating else results:
+            self._record(result, {})
+
+        # 6. Evaluate. The held-out loss goes into this step's record. A stop cuts the evaluation short.
+        if evaluating:
+            validation = self._evaluate()
+            self._record(results[-1], validation)
+            stopping = not validation
+
+        # 7. Save. Training waits for a copy of the state in host memory, and a thread writes that.
+        if saving or stopping:
+            self.save()
+        if saving or evaluating:
+            self.metrics.restart_clock()
+
+        # 8. Stop, or go on.
+        trainer.should_stop = last or stopping
+        self.link.begin(f"step {progress.step + 1}", slow=batch_idx + 1 < WARM_UP_STEPS)
+
+    def vote(self, whole: bool) -> Vote:
+        """Holds the step's one vote among all ranks. `whole` says whether this rank has run all its micro-batches."""
+        minutes = self.backend.job.config.checkpoint.every_minutes
+        overdue = bool(minutes and time.monotonic() - self._saved_at >= 60 * minutes)
+        self._vote = Vote(*map(bool, self.backend.cpu_group.sum([not whole, self.link.stop_requested, overdue])))
+        return self._vote
+
+    def _check_health(self, batch_idx: int) -> None:
+        self.saver.raise_if_crashed()
+        self.check_ownership()
+        self._compiles.check(self.progress.step, expected=batch_idx < WARM_UP_STEPS)
+        if batch_idx == WARM_UP_STEPS:  # The first step at full speed shows how long a stop will take.
+            layout = self.backend.job.layout
+            micro_batch_s = (time.monotonic() - self._step_began_at) / layout.accumulation
+            self.saver.expect_stop_delay(micro_batches_in_a_stop(layout.device, layout.accumulation) * micro_batch_s)
+
+    def _record(self, result: StepResult, validation: dict[str, Any]) -> None:
+        self.progress.updates += not result.skipped
+        self.metrics.log(result, validation)
+        self._skips.check(result)
+
+    def _evaluate(self) -> dict[str, Any]:
+        assert self.evaluate
+        self.link.begin(f"evaluating step {self.progress.step}", slow=not self._has_evaluated)
+        validation = self.evaluate(lambda: not self.stop.may_begin())
+        self._compiles.check(self.progress.step, expected=not self._has_evaluated)
+        self._has_evaluated = True
+        return validation
+
+    def save(self) -> None:
+        """Begins to save the last whole step, once any earlier save has ended."""
+        self.link.begin(f"saving step {self.progress.step}", slow=True)
+        self.saver.save(self._snapshot)
+
+    def _snapshot(self) -> Snapshot:
+        self._saved_at, self._snapshot_step = time.monotonic(), self.progress.step
+        return Snapshot(replace(self.progress), self.backend.snapshot(), self.run_files(), self._saved_at)
+
+    def _save_last_whole_step(self, trained: bool) -> None:
+        """Saves after a dropped step, unless this start has made no progress or that checkpoint exists."""
+        console.say(f"Dropped the unfinished step {self.progress.step + 1}. The next start runs it again.")
+        self.link.begin(f"saving step {self.progress.step}", slow=True)
+        for result in self.metrics.collect_rest():
+            self._record(result, {})
+        self.saver.wait()
+        if trained and self.saver.saved_step != self.progress.step:
+            self.save()
+
+    # Before the first step, and after the last.
+
+    def on_train_start(self, trainer: Any = None, module: Any = None, *_: Any) -> None:
+        backend, link = self.backend, self.link
+        module.boundary = self
+        timeout = collective_timeout(backend.job)
+        self.stop = StopAgreement(backend.cpu_group, backend.lockstep, lambda: link.stop_requested, timeout)
+        self._skips = SkippedSteps(backend.job.config.train.max_skipped_in_a_row)
+        self._compiles = CompileWatch(backend)
+        link.begin(f"step {self.progress.step + 1}", slow=True, training=True)
+        self.metrics.restart_clock()
+
+    def on_train_batch_start(self, *_: Any) -> None:
+        self._step_began_at = time.monotonic()
+
+    def on_train_end(self, *_: Any) -> None:
+        self.stop.close(wait=True)
+
+    def on_exception(self, *_: Any) -> None:
+        if hasattr(self, "stop"):
+            self.stop.close(wait=False)
+
+    def finish(self) -> None:
+        """Makes sure of a checkpoint of the last whole step, at the end of a start that has not failed."""
+        if self._snapshot_step != self.progress.step and not self._vote.drop_step:
+            self.save()
+        self.link.begin(f"saving step {self.progress.step}", slow=True)
+        self.saver.require_saved()

@@ -1,0 +1,52 @@
+"""What a backend supplies to the model.
+
+Activations are [seq, batch, features]. Between layers each tensor-parallel rank holds its part of the sequence; from a
+column layer to the next row layer it holds the whole sequence and its part of the features.
+"""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+from torch import nn
+
+from trainer.model.partition import Partition
+
+IGNORED = -100  # A label that does not count towards the loss.
+
+
+class Ops(Protocol):
+    @property
+    def partition(self) -> Partition: ...
+
+    def embedding(self) -> nn.Module:
+        """Builds the embedding, which takes [batch, seq] token ids. Its `weight` has `partition.vocab_rows` rows."""
+
+    def qkv(self) -> nn.Module:
+        """Builds a column layer that returns this rank's queries, keys and values."""
+
+    def column(self, inputs: int, outputs: int) -> nn.Module:
+        """Builds a linear layer whose outputs are split over the ranks."""
+
+    def row(self, inputs: int, outputs: int) -> nn.Module:
+        """Builds a linear layer whose inputs are split over the ranks. It returns this rank's term of the result."""
+
+    def sum_and_scatter(self, term: torch.Tensor) -> torch.Tensor:
+        """Adds up the ranks' terms, and leaves each rank its part of the sequence."""
+
+    def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor: ...
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+        """Computes causal grouped-query attention. All four tensors are [batch, heads, seq, head_dim]."""
+
+    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Applies the head's weight, and sums the cross entropy over the counted [seq, batch] labels."""
+
+    def recompute(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        """Calls `function`, and again in the backward pass instead of keeping its activations."""
+
+    def recompute_activation(self, function: Callable[..., torch.Tensor], *inputs: torch.Tensor) -> torch.Tensor:
+        """Calls an activation function and the linear layer after it.
+
+        A backend may compute the activation again in the backward pass, where that is cheaper than keeping it.
+        """

@@ -1,0 +1,1 @@
+"""The update: AdamW, gradient clipping and the learning rate."""

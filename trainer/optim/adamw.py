@@ -1,0 +1,32 @@
+"""AdamW's state, and PyTorch's fused form of it. The neuron backend has a form of its own, for XLA."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from trainer.config.schema import OptimConfig
+
+MOMENTS = ("exp_avg", "exp_avg_sq")  # Checkpoints store the state under these names.
+
+
+def fused_adamw(
+    optim: OptimConfig, decayed: Sequence[torch.Tensor], undecayed: Sequence[torch.Tensor]
+) -> torch.optim.Optimizer:
+    """Makes the optimizer with its state allocated, so that a checkpoint can be loaded before the first step."""
+    groups = [{"params": decayed, "weight_decay": optim.weight_decay}, {"params": undecayed, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, fused=True)
+    for parameter in (*decayed, *undecayed):
+        moments = {kind: torch.empty_like(parameter) for kind in MOMENTS}
+        optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device), **moments}
+    return optimizer
+
+
+def step_fused(optimizer: Any, lr: float, divisor: torch.Tensor, finite: torch.Tensor) -> None:
+    """Applies the gradients over `divisor` if they are finite, and clears them."""
+    for group in optimizer.param_groups:
+        group["lr"] = lr
+    # These are the hooks for loss scaling. They clip and skip inside AdamW's one pass, with no read by the host.
+    optimizer.grad_scale, optimizer.found_inf = divisor, (~finite).float()
+    optimizer.step()
+    optimizer.zero_grad()

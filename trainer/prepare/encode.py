@@ -1,0 +1,155 @@
+"""Text to token files."""
+
+import functools
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainer.errors import InputError
+from trainer.prepare.documents import Passage, read_passages
+from trainer.prepare.inputs import Input
+from trainer.prepare.writer import Bookmark, TokenWriter
+from trainer.tokens import megatron
+from trainer.tokens.token_manifest import OUTPUT_FILES, TokenManifest
+from trainer.tokens.tokenizer import Tokenizer
+from trainer.util.prefetch import prefetch
+from trainer.util.storage import LocalFolder
+
+_CHUNK_CHARACTERS = 2**21
+_BOOKMARK_EVERY_S = 2.0
+
+
+@dataclass
+class Chunk:
+    """Passages that are encoded together, and the place in the inputs that follows them."""
+
+    passages: list[Passage]
+    input_index: int = 0
+    passages_of_input: int = 0
+
+
+@dataclass
+class EncodedChunk:
+    ids: np.ndarray
+    sequences: list[tuple[int, bool]]  # The length of each, and whether it ends a document.
+    empty_documents: int
+    input_index: int
+    passages_of_input: int
+
+
+Encoder = Callable[[Tokenizer, Iterable[Chunk]], Iterator[EncodedChunk]]
+
+
+def encode_here(tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Iterator[EncodedChunk]:
+    """Tokenizes on all cores of this host. A second chunk keeps them busy while Python reads and writes."""
+    with ThreadPoolExecutor(2, "encode") as pool:
+        yield from prefetch(lambda chunk: pool.submit(encode_chunk, tokenizer, chunk), chunks, 2)
+
+
+def prepare(
+    inputs: Sequence[Input],
+    tokenizer: Tokenizer,
+    out: Path,
+    text_key: str = "text",
+    format_name: str | None = None,
+    encode: Encoder = encode_here,
+    on_progress: Callable[[Bookmark], None] = lambda _: None,
+) -> TokenManifest:
+    """Writes the inputs' tokens into `out`. The same call continues after a kill, and does nothing once it is done."""
+    options = [tokenizer.sha256, tokenizer.end_token, text_key, format_name]
+    request = hashlib.sha256(repr([[(item.name, item.size, item.version) for item in inputs], options]).encode())
+    if (finished := TokenManifest.read(out)) and finished.request == request.hexdigest():
+        return finished
+    present = [name for name in OUTPUT_FILES if (out / name).exists()]
+    if finished or (present and not TokenWriter.left_unfinished(out)):
+        raise InputError(f"{out} already holds other token files ({', '.join(present)}). Choose another --out.")
+
+    with TokenWriter(out, megatron.token_type(tokenizer.vocab_size), request.hexdigest()) as writer:
+        bookmark, bookmarked_at = writer.bookmark, time.monotonic()
+        on_progress(bookmark)
+        read = functools.partial(read_passages, text_key=text_key, format_name=format_name)
+        for chunk in encode(tokenizer, _chunks(inputs, read, bookmark.input_index, bookmark.passages_of_input)):
+            writer.append(chunk.ids, chunk.sequences)
+            bookmark.empty_documents += chunk.empty_documents
+            bookmark.input_index, bookmark.passages_of_input = chunk.input_index, chunk.passages_of_input
+            if time.monotonic() - bookmarked_at > _BOOKMARK_EVERY_S:
+                writer.save_bookmark()
+                on_progress(bookmark)
+                bookmarked_at = time.monotonic()
+        if not bookmark.documents:
+            writer.clean_up()
+            raise InputError(f"There is no text in {inputs[0].name}{' or the other inputs' * (len(inputs) > 1)}.")
+        writer.publish()
+        for name, content in tokenizer.files().items():
+            LocalFolder(str(out)).write(name, content)
+        manifest = _describe(bookmark, tokenizer)
+        manifest.write(out)
+        writer.clean_up()
+    return manifest
+
+
+def encode_chunk(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:
+    passages = [passage for passage in chunk.passages if passage != Passage("")]
+    nothing = np.empty(0, dtype=np.int32)
+    begin = nothing if tokenizer.begin_id is None else np.array([tokenizer.begin_id], dtype=np.int32)
+    end = np.array([tokenizer.end_id], dtype=np.int32)
+    pieces, sequences = [nothing], []
+    for passage, ids in zip(passages, _encode_in_context(tokenizer, passages), strict=True):
+        parts = [begin if passage.begins else nothing, ids, end if passage.ends else nothing]
+        pieces += parts
+        sequences.append((sum(map(len, parts)), passage.ends))
+    empty = len(chunk.passages) - len(passages)
+    return EncodedChunk(np.concatenate(pieces), sequences, empty, chunk.input_index, chunk.passages_of_input)
+
+
+def _encode_in_context(tokenizer: Tokenizer, passages: Sequence[Passage]) -> Iterator[np.ndarray]:
+    """Encodes each passage as it would be encoded inside its whole document.
+
+    Llama 2's tokenizer puts a space before any text, so a later passage is given a line break to take that.
+    """
+    line_break, *encoded = tokenizer.encode(["\n", *(text if begins else f"\n{text}" for text, begins, _ in passages)])
+    for passage, ids in zip(passages, encoded, strict=True):
+        if passage.begins:
+            yield ids
+        elif np.array_equal(ids[: len(line_break)], line_break):
+            yield ids[len(line_break) :]
+        else:
+            yield tokenizer.encode([passage.text])[0]
+
+
+def _chunks(
+    inputs: Sequence[Input], read: Callable[[Input], Iterator[Passage]], first_input: int, skipped: int
+) -> Iterator[Chunk]:
+    chunk, size = Chunk([]), 0
+    for index in range(first_input, len(inputs)):
+        numbered = enumerate(read(inputs[index]), 1)
+        for count, passage in itertools.islice(numbered, skipped if index == first_input else 0, None):
+            chunk.passages.append(passage)
+            chunk.input_index, chunk.passages_of_input = index, count
+            size += len(passage.text) + 64  # Even an empty passage takes memory.
+            if size >= _CHUNK_CHARACTERS:
+                yield chunk
+                chunk, size = Chunk([]), 0
+    if chunk.passages:
+        yield chunk
+
+
+def _describe(bookmark: Bookmark, tokenizer: Tokenizer) -> TokenManifest:
+    return TokenManifest(
+        documents=bookmark.documents,
+        empty_documents=bookmark.empty_documents,
+        tokens=bookmark.tokens,
+        largest_id=bookmark.largest_id,
+        tokenizer=tokenizer.name,
+        tokenizer_sha256=tokenizer.sha256,
+        vocab_size=tokenizer.vocab_size,
+        begin_id=tokenizer.begin_id,
+        end_id=tokenizer.end_id,
+        request=bookmark.request,
+    )

@@ -1,0 +1,91 @@
+"""Writes one pair of token files, in a way that can be continued after a kill."""
+
+import contextlib
+import fcntl
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trainer.errors import TrainerError
+from trainer.tokens import megatron
+from trainer.tokens.token_manifest import PREFIX
+from trainer.util.storage import LocalFolder
+
+_TOKENS, _SEQUENCES, _BOOKMARK = f".{PREFIX}.partial", ".sequences.partial", ".bookmark.json"
+_SEQUENCE_BYTES = 8  # Two int32: the length, and whether it ends a document.
+
+
+@dataclass
+class Bookmark:
+    request: str
+    input_index: int = 0
+    passages_of_input: int = 0
+    sequences: int = 0
+    documents: int = 0
+    empty_documents: int = 0
+    tokens: int = 0
+    largest_id: int = 0
+
+
+class TokenWriter(contextlib.AbstractContextManager):
+    """Continues from the bookmark that the same request left in the folder, if there is one."""
+
+    def __init__(self, folder: Path, dtype: np.dtype, request: str) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder, self.dtype = folder, dtype
+        self._tokens, self._sequences = ((folder / name).open("a+b") for name in (_TOKENS, _SEQUENCES))
+        try:
+            fcntl.flock(self._sequences, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError as error:
+            raise TrainerError(f"Another prepare is writing to {folder}.") from error
+        except OSError:
+            pass  # This file system has no locks.
+        saved = LocalFolder(str(folder)).read(_BOOKMARK)
+        self.bookmark = Bookmark(**json.loads(saved)) if saved else Bookmark(request)
+        if self.bookmark.request != request or self._tokens.tell() < self.bookmark.tokens * dtype.itemsize:
+            (folder / _BOOKMARK).unlink()
+            self.bookmark = Bookmark(request)
+        self._tokens.truncate(self.bookmark.tokens * dtype.itemsize)
+        self._sequences.truncate(self.bookmark.sequences * _SEQUENCE_BYTES)
+
+    def __exit__(self, *_: object) -> None:
+        self._tokens.close()
+        self._sequences.close()
+
+    def append(self, ids: np.ndarray, sequences: Sequence[tuple[int, bool]]) -> None:
+        """Adds tokens. `sequences` gives the length of each sequence in `ids`, and whether it ends a document."""
+        self._tokens.write(ids.astype(self.dtype).tobytes())
+        self._sequences.write(np.array(sequences, dtype="<i4").tobytes())
+        self.bookmark.sequences += len(sequences)
+        self.bookmark.documents += sum(ends for _, ends in sequences)
+        self.bookmark.tokens += len(ids)
+        self.bookmark.largest_id = max(self.bookmark.largest_id, int(ids.max(initial=0)))
+
+    def save_bookmark(self) -> None:
+        for stream in (self._tokens, self._sequences):
+            stream.flush()
+            os.fsync(stream.fileno())
+        LocalFolder(str(self.folder)).write(_BOOKMARK, json.dumps(asdict(self.bookmark)).encode())
+
+    def publish(self) -> None:
+        self.save_bookmark()
+        with LocalFolder(str(self.folder)).create(f"{PREFIX}.idx") as stream:
+            megatron.write_index(stream, self.dtype, self._sequence_blocks)
+        (self.folder / _TOKENS).replace(self.folder / f"{PREFIX}.bin")
+
+    def clean_up(self) -> None:
+        for name in (_BOOKMARK, _TOKENS, _SEQUENCES):
+            (self.folder / name).unlink(missing_ok=True)
+
+    @staticmethod
+    def left_unfinished(folder: Path) -> bool:
+        return (folder / _SEQUENCES).exists()
+
+    def _sequence_blocks(self) -> Iterator[np.ndarray]:
+        self._sequences.seek(0)
+        while block := self._sequences.read(2**17 * _SEQUENCE_BYTES):
+            yield np.frombuffer(block, dtype="<i4").reshape(-1, 2)

@@ -1,0 +1,86 @@
+"""Megatron's token files: `PREFIX.bin` holds the ids, and `PREFIX.idx` says where sequences and documents start."""
+
+import functools
+import struct
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from trainer.errors import InputError
+
+_MAGIC = b"MMIDIDX\x00\x00"
+_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, document boundaries.
+_TYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
+
+
+def token_type(vocab_size: int) -> np.dtype:
+    return _TYPES[8 if vocab_size <= 2**16 else 4]
+
+
+class TokenFile:
+    """One pair of files as a stream of tokens. Opening it reads a few bytes, whatever its size."""
+
+    def __init__(self, prefix: str) -> None:
+        self.path, index = Path(f"{prefix}.bin"), Path(f"{prefix}.idx")
+        try:
+            with index.open("rb") as stream:
+                self.dtype, self.documents, expected_bytes = _read_index(stream, index)
+            found_bytes = self.path.stat().st_size
+        except OSError as error:
+            raise InputError(f"Cannot read {error.filename}: {error.strerror}. A .bin needs its .idx.") from error
+        if found_bytes != expected_bytes:
+            raise InputError(
+                f"{self.path} has {found_bytes:,} bytes, but its index describes {expected_bytes:,}. "
+                "The file is truncated, or the two do not belong together."
+            )
+        self.length = found_bytes // self.dtype.itemsize
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return _mapped(self)[start:stop]
+
+
+@functools.lru_cache(maxsize=256)  # Each map holds a file descriptor, and a corpus may have thousands of files.
+def _mapped(file: TokenFile) -> np.ndarray:
+    return np.asarray(np.memmap(file.path, dtype=file.dtype, mode="r"))
+
+
+def _read_index(stream: IO[bytes], path: Path) -> tuple[np.dtype, int, int]:
+    """Returns the tokens' type, the number of documents, and the size that the .bin file must have."""
+    header = stream.read(_HEADER.size)
+    if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+        raise InputError(f"{path} is not a Megatron index: it does not start with MMIDIDX.")
+    _, version, code, sequences, boundaries = _HEADER.unpack(header)
+    if version != 1 or code not in _TYPES:
+        raise InputError(f"{path} has version {version} and type code {code}. Only version 1 with integers is read.")
+    needed = _HEADER.size + 12 * sequences + 8 * boundaries
+    if (size := path.stat().st_size) < needed:
+        raise InputError(f"{path} is truncated: it has {size:,} of {needed:,} bytes.")
+    if not sequences:
+        return _TYPES[code], 0, 0
+    stream.seek(_HEADER.size + 4 * (sequences - 1))
+    (last_length,) = struct.unpack("<i", stream.read(4))
+    stream.seek(_HEADER.size + 4 * sequences + 8 * (sequences - 1))
+    (last_offset,) = struct.unpack("<q", stream.read(8))
+    return _TYPES[code], boundaries - 1, last_offset + last_length * _TYPES[code].itemsize
+
+
+def write_index(stream: IO[bytes], dtype: np.dtype, sequences: Callable[[], Iterable[np.ndarray]]) -> None:
+    """Writes an .idx file. Each call of `sequences` yields all blocks of rows (length, whether it ends a document)."""
+    count = sum(len(block) for block in sequences())
+    documents = sum(int(block[:, 1].sum()) for block in sequences())
+    code = next(code for code, known in _TYPES.items() if known == dtype)
+    stream.write(_HEADER.pack(_MAGIC, 1, code, count, documents + 1))
+    for block in sequences():
+        stream.write(block[:, 0].astype("<i4").tobytes())
+    offset = 0
+    for block in sequences():
+        sizes = block[:, 0].astype("<i8") * dtype.itemsize
+        stream.write((offset + sizes.cumsum() - sizes).tobytes())
+        offset += int(sizes.sum())
+    stream.write(struct.pack("<q", 0))
+    seen = 0
+    for block in sequences():
+        stream.write((seen + 1 + np.flatnonzero(block[:, 1])).astype("<i8").tobytes())
+        seen += len(block)

@@ -1,0 +1,1 @@
+"""Uses a trained model outside a run: export, evaluation and generation."""

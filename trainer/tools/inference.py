@@ -1,0 +1,61 @@
+"""A trained model in one process, on a GPU or the CPU: its held-out loss, and text from it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from trainer.backends.native.ops import NativeOps
+from trainer.checkpoint.store import Checkpoint
+from trainer.checkpoint.tensors import StoredTensors
+from trainer.data.batches import held_out_batches
+from trainer.data.corpus import Samples
+from trainer.model.llama import Llama
+from trainer.model.partition import Partition
+from trainer.model.shape import ModelShape
+from trainer.model.weights import PretrainedWeights
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float
+    seed: int
+
+
+@torch.no_grad()
+def load_model(shape: ModelShape, origin: Checkpoint | Path, seq_len: int, cpu_only: bool, precision: str) -> Llama:
+    accelerator = None if cpu_only else torch.accelerator.current_accelerator(check_available=True)
+    device = accelerator or torch.device("cpu")
+    dtype = torch.bfloat16 if precision == "bf16" or (accelerator and precision == "auto") else torch.float32
+    weights = PretrainedWeights(shape, origin) if isinstance(origin, Path) else StoredTensors(origin.folder)
+    partition = Partition(shape)
+    model = Llama(NativeOps(partition)).to(dtype).to_empty(device=device)
+    for name, parameter in model.named_parameters():
+        weights.fill(partition.tiles(name, parameter.detach()))
+    model.set_positions(seq_len, device)
+    return model
+
+
+@torch.no_grad()
+def summed_loss(model: Llama, samples: Samples, micro_batch_size: int) -> tuple[float, int]:
+    total, counted, device = 0.0, 0, model.head.device
+    for batch in held_out_batches(samples, micro_batch_size, dp_rank=0, dp=1):
+        total += model(batch.tokens[0].to(device), batch.labels[0].to(device)).item()
+        counted += batch.counted_tokens
+    return total, counted
+
+
+@torch.no_grad()
+def continue_text(model: Llama, prompt: list[int], vocab_size: int, sampling: Sampling) -> Iterator[int]:
+    """Yields sampled tokens. It is for a quick look: with no KV cache, each token reads all before it again."""
+    tokens, chance = list(prompt), torch.Generator().manual_seed(sampling.seed)
+    for _ in range(sampling.max_tokens):
+        last = model.hidden_states(torch.tensor([tokens], device=model.head.device))[-1, 0]
+        logits = (model.head[:vocab_size] @ last).float().cpu()
+        if sampling.temperature:
+            tokens.append(int(torch.multinomial((logits / sampling.temperature).softmax(0), 1, generator=chance)))
+        else:
+            tokens.append(int(logits.argmax()))
+        yield tokens[-1]

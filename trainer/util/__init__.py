@@ -1,0 +1,1 @@
+"""Plumbing that knows nothing of training: messages, files, S3 and the hub."""
