@@ -113,7 +113,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     generate = add("generate", "sample text from a model")
     for command in (evaluate, generate):
         command.add_argument("run", metavar="RUN_DIR", help="a run, a checkpoint, a Hugging Face folder or a hub id")
-        _add_config_options(command)
+        _add_config_options(command, default="the run's own settings")
     evaluate.add_argument("--json", action="store_true")
     generate.add_argument("--prompt", default="")
     generate.add_argument("--max-tokens", type=int, default=100)
@@ -131,8 +131,8 @@ def _output_folder(text: str) -> Path:
     return path
 
 
-def _add_config_options(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--config", metavar="FILE_OR_RECIPE", help="default: $TRAINER_CONFIG")
+def _add_config_options(command: argparse.ArgumentParser, default: str = "$TRAINER_CONFIG") -> None:
+    command.add_argument("--config", metavar="FILE_OR_RECIPE", help=f"default: {default}")
     command.add_argument("settings", nargs="*", metavar="key=value", help="such as optim.lr=3e-4")
 
 

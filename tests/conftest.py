@@ -1,5 +1,6 @@
 import gc
 import os
+import sys
 
 import pytest
 
@@ -60,6 +61,26 @@ def start(small_config):
     yield start
     for process in started:
         process.kill()
+
+
+@pytest.fixture(scope="session")
+def _fork_server(tmp_path_factory):
+    from tests.support.command import ROOT, SITE, Started
+
+    address = tmp_path_factory.mktemp("fork") / "socket"
+    variables = {"PYTHONPATH": f"{SITE}{os.pathsep}{ROOT}", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # As the ranks have it.
+    server = Started([address], variables, program=[sys.executable, "-P", "-u", "-m", "tests.support.fork_server"])
+    server.wait_for(address.exists)
+    yield address
+    server.kill()
+
+
+@pytest.fixture
+def forked(_fork_server, monkeypatch):
+    """The ranks that the test starts are forked from a warm interpreter. See tests.support.fork_server."""
+    from tests.support.fork_server import ADDRESS
+
+    monkeypatch.setenv(ADDRESS, str(_fork_server))
 
 
 @pytest.fixture

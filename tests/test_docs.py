@@ -26,7 +26,7 @@ def run_commands(pages, starting):
 
 
 @pytest.mark.slow
-def test_the_readmes_commands_run():
+def test_the_readmes_commands_run(forked):
     Path("docs").symlink_to(ROOT / "docs")
     assert run_commands(PAGES[:1], "trainer ") == 9
     assert Path("runs/model/config.json").exists() and Path("job.json").stat().st_size
@@ -37,7 +37,7 @@ def test_the_manuals_plans_and_launch_files_are_made():
 
 
 @pytest.mark.slow
-def test_the_demo_learns(tmp_path):
+def test_the_demo_learns(tmp_path, forked):
     Started([f"run.dir={tmp_path}/run"], program=[ROOT / "scripts/demo"]).expect(0)
     assert metrics()[0]["loss"] == pytest.approx(math.log(258), abs=0.2) and metrics()[-1]["loss"] < 2.6
 

@@ -61,7 +61,7 @@ def _plan(job: Job, platform: Platform, mfu: float, price: float | None) -> Plan
         "flops_per_token": job.shape.flops_per_token(config.data.seq_len),
         "layout": asdict(layout) | {"dp": layout.dp},
         "memory_bytes": asdict(memory) | {"total": memory.total},
-        "device_bytes": hardware.memory_needed(layout.chip, layout.lnc),
+        "device_bytes": hardware.memory_capacity(layout.chip, layout.lnc),
         "fits": fits,
         "advice": layouts.advice(job, candidates) if fits is False else None,
         "matrix_instructions": graph_size.matrix_instructions(job),

@@ -97,7 +97,7 @@ class _Watch:
             time.sleep(_POLL_S)
 
     def kill_all(self) -> None:
-        """torchrun gives each rank a session of its own, so there is no one process group to kill."""
+        """Kills the launcher and the ranks one by one, because torchrun gives each rank a session of its own."""
         processes = []
         if self.launcher.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -37,7 +37,7 @@ class Candidate:
 
 def fits(job: Job) -> bool | None:
     """Whether the job should fit in the device's memory. Returns None where that memory's size is not known."""
-    capacity = hardware.memory_needed(job.layout.chip, job.layout.lnc)
+    capacity = hardware.memory_capacity(job.layout.chip, job.layout.lnc)
     return None if capacity is None else memory_needed(job).total <= USABLE_SHARE * capacity
 
 
@@ -78,7 +78,7 @@ def advice(job: Job, candidates: list[Candidate]) -> str:
         )
         return f"Set parallel.tp={best.tp} train.recompute={best.recompute}."
     memory = memory_needed(job)
-    capacity = USABLE_SHARE * (hardware.memory_needed(job.layout.chip, job.layout.lnc) or 0)
+    capacity = USABLE_SHARE * (hardware.memory_capacity(job.layout.chip, job.layout.lnc) or 0)
     if job.layout.device == "neuron" and 6 * job.shape.parameter_count / job.layout.procs_per_node > 0.75 * capacity:
         return "Its weights and gradients need pipeline parallelism on these devices, which is not implemented."
     if memory.activations + memory.workspace > memory.total / 2:

@@ -59,7 +59,10 @@ def render(request: Request) -> str:
 
 
 def _settings(request: Request) -> dict[str, Any]:
-    """SageMaker's synced folder is not shared between nodes and makes no last upload, so S3 is written directly."""
+    """Returns the job's settings, with its checkpoints on S3.
+
+    SageMaker's own synced folder is not shared between nodes, and gets no last upload.
+    """
     # Named after the run, not the job: a job's name cannot be used again, and the next job must find the run.
     base = f"{request.options.s3.rstrip('/')}/{Path(request.config.run.dir).name}"
     settings = request.settings()

@@ -58,7 +58,7 @@ class Acceptance:
             checks += [Check(f"tracing of {recipe}", tracing, needs_device=True, advisory=True)] * self.on_neuron
         return checks
 
-    def judge(self, check: Check) -> tuple[str, str]:
+    def run_check(self, check: Check) -> tuple[str, str]:
         """Runs the check. Returns its verdict, and what it found."""
         try:
             detail = check.run()

@@ -14,6 +14,7 @@ from trainer.distributed.control import NodeFolder
 from trainer.loop.step import Pretraining
 
 Original = Callable[[], Any]
+Wrapper = Callable[[Pretraining, Original], Any]
 
 
 def nan_at(step: int) -> None:
@@ -39,7 +40,7 @@ def hold_inside(step: int, mark: str) -> None:
         while not NodeFolder(Path(sys.argv[-1])).stop_requested:
             time.sleep(0.01)
 
-    _around_step(step, _wrapping("_end_micro_batch", hold))
+    _around_step(step, _around_micro_batch_ends(hold))
 
 
 def time_tracing(step: int, out: str) -> None:
@@ -58,10 +59,10 @@ def time_tracing(step: int, out: str) -> None:
                 print(json.dumps(times), file=stream)
         idle_since = time.perf_counter()
 
-    _around_step(step, _wrapping("_end_micro_batch", measure))
+    _around_step(step, _around_micro_batch_ends(measure))
 
 
-def _around_step(step: int, wrapper: Callable[[Pretraining, Original], Any]) -> None:
+def _around_step(step: int, wrapper: Wrapper) -> None:
     training_step = Pretraining.training_step
 
     def wrapped(module: Pretraining, batch: Any, batch_idx: int) -> Any:
@@ -72,14 +73,14 @@ def _around_step(step: int, wrapper: Callable[[Pretraining, Original], Any]) -> 
     Pretraining.training_step = wrapped
 
 
-def _wrapping(method: str, wrapper: Callable[[Pretraining, Original], Any]) -> Callable[[Pretraining, Original], Any]:
-    """A step's wrapper that puts `wrapper` around one of the module's methods, for that step."""
+def _around_micro_batch_ends(wrapper: Wrapper) -> Wrapper:
+    """Returns a wrapper for a step that puts `wrapper` around the end of each of its micro-batches."""
 
     def during_step(module: Pretraining, train: Original) -> Any:
-        original = getattr(module, method)
-        setattr(module, method, lambda: wrapper(module, original))
+        end = module.backend.end_micro_batch
+        module.backend.end_micro_batch = lambda: wrapper(module, end)
         outputs = train()
-        delattr(module, method)
+        del module.backend.end_micro_batch
         return outputs
 
     return during_step

@@ -71,7 +71,8 @@ def test_a_ray_job_outlives_a_drained_pod_a_killed_one_and_its_own_stop(
 ):
     network = engine.network("head", "a", "b", "c", "d")
     Path("ray_bootstrap_config.yaml").write_text("{}")  # In its home, this keeps the head from probing for a cloud.
-    environment = fault_variables(held_at(4, 6, 11) | {"slow_commit": {"seconds": 40, "steps": [3, 10]}}) | {
+    save_s = {3: 40, 10: 8}  # Longer than torchrun's 30 s after a signal, and than Ray's own 3 s for a job's stop.
+    environment = fault_variables(held_at(4, 6, 11) | {"slow_commit": {"by_step": save_s}}) | {
         "HOME": tmp_path,
         "RAY_AUTH_MODE": "token",
         "RAY_AUTH_TOKEN": secrets.token_hex(16),

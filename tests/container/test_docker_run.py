@@ -61,25 +61,37 @@ def test_stopping_the_container_saves_and_the_same_command_continues(engine, sma
     assert [record["step"] for record in metrics()] == list(range(1, stopped_at + 3))
 
 
-def test_a_users_own_lightning_script_runs_through_the_images_torchrun(engine, tmp_path):
+def test_a_users_own_script_trains_the_images_model_through_its_torchrun(engine, tmp_path):
     Path("mine.py").write_text("""
-import pytorch_lightning as pl, torch
+import sys, torch, pytorch_lightning as pl
+from trainer.backends.native.ops import NativeOps
+from trainer.config.schema import ModelConfig
+from trainer.model.hf_config import resolve_shape
+from trainer.model.llama import Llama
+from trainer.model.partition import Partition
 
 class Mine(pl.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer = torch.nn.Linear(2, 1)
+        self.model = Llama(NativeOps(Partition(resolve_shape(ModelConfig("tiny"))))).to_empty(device="cpu")
+        self.model.set_positions(2, torch.device("cpu"))
+        for weight in self.parameters():
+            torch.nn.init.normal_(weight, std=0.1)
+        self.losses = []
 
     def training_step(self, batch, _):
-        return self.layer(batch).square().mean()
+        self.losses.append(self.model(batch, batch))
+        return self.losses[-1]
 
     def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), 0.1)
+        return torch.optim.SGD(self.parameters(), 0.01)
 
 trainer = pl.Trainer(devices=2, strategy="ddp", max_steps=3, enable_progress_bar=False)
-trainer.fit(Mine(), torch.utils.data.DataLoader(torch.ones(8, 2)))
-print(f"{trainer.global_step} steps on {trainer.world_size} ranks")
+trainer.fit(mine := Mine(), torch.utils.data.DataLoader(torch.ones(8, 2, dtype=torch.long)))
+assert mine.losses[2] < mine.losses[0]
+print(f"{trainer.global_step} steps on {trainer.world_size} ranks with {sys.argv[1:]}")
 """)
     options = [*mounts(tmp_path), "--env=GLOO_SOCKET_IFNAME=lo"]
-    output = engine.run(options, "torchrun", "--nproc-per-node=2", tmp_path / "mine.py").expect(0)
-    assert output.count("3 steps on 2 ranks") == 2
+    arguments = ["--config", "a b", "optim.lr=$HOME"]  # They are the script's, although they look like the trainer's.
+    output = engine.run(options, "torchrun", "--nproc-per-node=2", tmp_path / "mine.py", *arguments).expect(0)
+    assert output.count(f"3 steps on 2 ranks with {arguments}") == 2

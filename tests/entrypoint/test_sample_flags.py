@@ -83,7 +83,7 @@ def test_a_flag_that_cannot_be_honoured_is_refused_by_name(flags, message, capsy
 
 
 @pytest.mark.slow
-def test_both_run_when_shrunk(small_config):
+def test_both_run_when_shrunk(small_config, forked):
     shutil.copy(Path(small_config).with_name("config.json"), ".")
     write_tokens("DIR/tokens", [1, 2, 3] * 100)
     small = ["parallel.device=cpu", "parallel.tp=1", "data.seq_len=16"]

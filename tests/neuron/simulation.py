@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import BIN, ROOT
+from tests.support.command import BIN, ROOT, with_hooks
 from tests.support.small import learnable_tokens, write_tokens
 
 STANDINS = Path(__file__).parent / "standins"
@@ -44,7 +44,7 @@ def trace(rank, world, recipe, *settings, chip="trn1", weights=False, **variable
     command = [sys.executable, "-m", "tests.neuron.trace", recipe, f"data.path={data}", f"data.val_path={data}"]
     place = {"RANK": str(rank), "WORLD_SIZE": str(world), "PYTHONPATH": f"{STANDINS}{os.pathsep}{ROOT}"}
     environment = os.environ | simulated(chip, TEST_TRACE_ONLY="1", TEST_SKIP_WEIGHTS="" if weights else "1", **place)
-    environment |= variables
+    environment = with_hooks(environment | variables)
     result = subprocess.run(
         [*command, f"run.dir={tempfile.mkdtemp(dir='.')}", *settings], env=environment, capture_output=True, text=True
     )

@@ -3,10 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.neuron.simulation import needs_nxd, simulated
 from tests.support.command import ROOT, Started
 
-pytestmark = needs_nxd
+pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
 
 
 def compile_graphs(recipe, status, **variables):

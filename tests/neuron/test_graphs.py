@@ -7,7 +7,7 @@ from tests.neuron.simulation import needs_nxd, trace
 from tests.support.command import ROOT
 from tests.support.small import learnable_tokens, write_tokens
 
-pytestmark = needs_nxd
+pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
 
 
 def graphs_of(found, *phases):

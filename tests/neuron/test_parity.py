@@ -11,7 +11,7 @@ from tests.support import faults
 from tests.support.command import STOPPING, reached, release
 from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, stored_tensors, write_tokens
 
-pytestmark = needs_nxd
+pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
 LAST = "checkpoints/step-00000012"
 
 

@@ -3,11 +3,13 @@
 import json
 from pathlib import Path
 
+import pytest
+
 from tests.neuron.simulation import NEURON, needs_nxd, simulated
 from tests.support.command import accept, node_environments
 from tests.support.small import assert_same_curve
 
-pytestmark = needs_nxd
+pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
 
 
 def test_precompiling_before_training_uses_the_same_launch_on_two_nodes(start, unbroken):

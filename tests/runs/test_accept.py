@@ -10,7 +10,7 @@ SHRUNK = ["model.config=tiny", "data.seq_len=64", "optim.lr=1e-2", "train.compil
 
 
 @pytest.mark.slow
-def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing():
+def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing(forked):
     Path("bold.yaml").write_text("# Experimental: it cannot work.\nparallel: {tp: 3}")
     assert accept("--device=cpu", "--recipe=bold.yaml", "--recipe=small-gpu", *SHRUNK, status=0) == {
         "precompile": "pass",

@@ -18,6 +18,7 @@ from tests.support.command import (
     Started,
     fault_variables,
     held_at,
+    is_rank,
     node_environments,
     reached,
     release,
@@ -74,14 +75,14 @@ def test_a_terminal_that_closes_stops_the_run_in_good_order(small_config):
             if select.select([ours], [], [], 0.1)[0]:
                 os.read(ours, 2**16)
         os.close(ours)
-        [rank] = [child for child in psutil.Process(job.pid).children(True) if child.cmdline()[4:5] == ["trainer.rank"]]
+        [rank] = [child for child in psutil.Process(job.pid).children(True) if is_rank(child)]
         rank.send_signal(signal.SIGHUP)
         release()
     assert job.returncode == 75 and saved_steps() == [3]
 
 
 def test_a_rival_is_refused_and_a_kill_in_mid_save_loses_only_that_save(start, train, unbroken, capsys):
-    job = start(faults={"slow_commit": {"seconds": 600, "steps": [8]}}).wait_for(Path("committing").exists)
+    job = start(faults={"slow_commit": {"by_step": {8: 600}}}).wait_for(Path("committing").exists)
     assert "in use by another job" in start().expect(1)
     job.process.kill()
     wait_until(lambda: not job.descendants())
@@ -106,13 +107,13 @@ def test_a_dead_rank_and_a_frozen_one_are_named_and_the_job_restarts(start, unbr
     assert job.descendants() == []
 
 
-def test_a_crash_is_shown_once_and_retried_only_so_often(start):
+def test_a_crash_is_shown_once_and_retried_only_so_often(start, forked):
     output = start(TWO_RANKS, "run.max_restarts=1", faults={"crash_in_data": {}}).expect(1)
     assert output.count("Traceback") == 1 and "ZeroDivisionError: planted" in output
     assert "Giving up after 1 restarts" in output
 
 
-def test_trainer_stop_waits_for_the_save(start, tmp_path):
+def test_trainer_stop_waits_for_the_save(start, tmp_path, forked):
     apart = {"TMPDIR": str(tmp_path)}  # So that it finds no other test's trainer.
     job = start(env=apart, faults=held_at(3)).wait_for(reached(3))
     stopping = Started(["stop"], env=apart)
@@ -123,6 +124,6 @@ def test_trainer_stop_waits_for_the_save(start, tmp_path):
     assert len(metrics()) == 2 and "No trainer is running" in trainer("stop", env=apart)
 
 
-def test_the_soak_in_short():
+def test_the_soak_in_short(forked):
     arguments = [ROOT / "scripts/soak", "--kills=4", "--max-ranks=2", "--dir=."]
     assert "was seen once" in Started(arguments, program=[sys.executable]).expect(0)

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from tests.support import faults
-from tests.support.command import BIN, TRAINER, Started, node_environments
+from tests.support.command import BIN, TRAINER, Started, node_environments, with_hooks
 from tests.support.small import assert_same_curve, metrics, stored_tensors
 
 pytestmark = pytest.mark.slow
@@ -30,9 +30,11 @@ def assert_close_state(run, reference):
         "parallel.procs_per_node=2 train.micro_batch_size=4",
         "parallel.procs_per_node=2 parallel.tp=2 train.recompute=selective",
         "parallel.procs_per_node=4 parallel.tp=2 train.micro_batch_size=1 train.recompute=full",
+        "parallel.procs_per_node=8 train.micro_batch_size=1",
+        "parallel.procs_per_node=16 parallel.tp=2 train.micro_batch_size=1",
     ],
 )
-def test_every_layout_follows_one_process(start, unbroken, settings):
+def test_every_layout_follows_one_process(start, unbroken, settings, forked):
     output = start(*settings.split(), faults={"record_timeouts": {}}).expect(0)
     assert json.loads(Path("timeouts-1").read_text()) == [7260, 7260]  # run.compile_timeout_s, and a minute.
     assert_same_curve("run", unbroken)
@@ -44,7 +46,7 @@ def test_every_layout_follows_one_process(start, unbroken, settings):
     assert [line for line in lines if not re.match(ours, line)] == []
 
 
-def test_tied_embeddings_and_a_nan_on_one_rank(start, train, monkeypatch):
+def test_tied_embeddings_and_a_nan_on_one_rank(start, train, monkeypatch, forked):
     tied = "model.overrides.tie_word_embeddings=true"
     faults.nan_loss([3], patch=monkeypatch.setattr)
     train("run.dir=alone", tied)
@@ -55,7 +57,7 @@ def test_tied_embeddings_and_a_nan_on_one_rank(start, train, monkeypatch):
     assert_close_state("run", "alone")
 
 
-def test_unequal_token_counts_are_weighed_as_in_one_batch(start):
+def test_unequal_token_counts_are_weighed_as_in_one_batch(start, forked):
     counts = {"count_only": {"tokens_by_sample": [1, 1, 15, 15, 16, 3, 0, 9]}}
     short = ["train.max_steps=3"]
     whole = start(*short, "run.dir=whole", "train.micro_batch_size=8", faults=counts)
@@ -64,7 +66,7 @@ def test_unequal_token_counts_are_weighed_as_in_one_batch(start):
     assert_same_curve("run", "whole")
 
 
-def test_a_run_moves_through_layouts(start, train, unbroken):
+def test_a_run_moves_through_layouts(start, train, unbroken, forked):
     for layout in ("parallel.procs_per_node=2", "parallel.procs_per_node=4", "parallel.procs_per_node=2 parallel.tp=2"):
         output = start(*layout.split(), "train.stop_after_steps=3").expect(0)
     assert "parallel.tp changed: 1 -> 2" in output
@@ -73,7 +75,7 @@ def test_a_run_moves_through_layouts(start, train, unbroken):
     assert_close_state("run", unbroken)
 
 
-def test_a_sharded_bf16_run_ends_bit_for_bit_alike_however_it_was_saved_and_resumed(start):
+def test_a_sharded_bf16_run_ends_bit_for_bit_alike_however_it_was_saved_and_resumed(start, forked):
     sharded = ["parallel.procs_per_node=2", "train.precision=bf16"]
     start(*sharded, "run.dir=whole", "checkpoint.every_steps=0").expect(0)
     start(*sharded, "checkpoint.every_steps=1", "train.stop_after_steps=5").expect(0)
@@ -90,7 +92,7 @@ def test_the_entrypoint_is_a_rank_under_the_users_own_torchrun(small_config, unb
     assert_same_curve("run", unbroken)
 
 
-def test_nodes_that_share_no_checkpoint_folder_are_told_at_the_start(start):
+def test_nodes_that_share_no_checkpoint_folder_are_told_at_the_start(start, forked):
     nodes = [
         start(f"run.dir=disk-{node['NODE_RANK']}", "run.max_restarts=3", env=node) for node in node_environments(2)
     ]
@@ -114,10 +116,11 @@ def test_precompile_fills_the_cache_that_training_then_uses(start, unbroken):
     assert_same_curve("run", unbroken)
 
 
-def test_a_terminal_gets_a_progress_bar(small_config):
+def test_a_terminal_gets_a_progress_bar(small_config, forked):
     ours, theirs = pty.openpty()
     command = [TRAINER, "--config", small_config, "run.dir=run"]
-    with subprocess.Popen(command, stdout=theirs, env=os.environ | {"TERM": "xterm", "COLUMNS": "120"}) as process:
+    terminal = with_hooks(os.environ | {"TERM": "xterm", "COLUMNS": "120"})
+    with subprocess.Popen(command, stdout=theirs, env=terminal) as process:
         os.close(theirs)
         shown = b""
         while b"Finished" not in shown:

@@ -16,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.command import trainer
 from tests.support.small import metrics, write_tokens
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 48
 
 

@@ -10,7 +10,7 @@ from tests.support.small import assert_same_curve
 from trainer.checkpoint.store import CheckpointStore
 from trainer.util.storage import open_folder
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 
 
 def saved_in(s3):

@@ -10,7 +10,7 @@ import torch
 from tests.support.command import STOPPING, reached, release
 from tests.support.small import assert_same_curve, saved_steps, stored_tensors
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 LONG_STEPS = [
     "train.global_batch_size=1000",
     "train.micro_batch_size=1",

@@ -13,7 +13,10 @@ from pathlib import Path
 
 import psutil
 
+from tests.support import fork_server
+
 ROOT = Path(__file__).parents[2]
+SITE = ROOT / "tests/support/site"
 BIN = Path(sys.executable).parent
 TRAINER = str(BIN / "trainer")
 STOPPING = "saving the last whole step"  # The entrypoint says this once it has passed a stop on to its ranks.
@@ -23,9 +26,7 @@ class Started:
     """`faults` maps a function of tests.support.faults to its arguments. Every rank calls them before it starts."""
 
     def __init__(self, arguments, env=None, faults=None, program=(TRAINER,)):
-        environment = os.environ | (env or {})
-        if faults:
-            environment |= fault_variables(faults, environment.get("PYTHONPATH"))
+        environment = with_hooks(os.environ | (env or {}), faults)
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
             [*program, *map(str, arguments)], env=environment, stdout=self._log, stderr=subprocess.STDOUT
@@ -59,7 +60,7 @@ class Started:
         found = {}
         for process in self.descendants():
             with contextlib.suppress(psutil.Error, KeyError):
-                if process.cmdline()[4:5] == ["trainer.rank"]:
+                if is_rank(process):
                     found[int(process.environ()["RANK"])] = process
         return found
 
@@ -68,6 +69,11 @@ class Started:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
+
+
+def is_rank(process):
+    """torchrun's command line names the ranks' module too, but after its own."""
+    return next((word for word in process.cmdline()[1:] if not word.startswith("-")), None) == "trainer.rank"
 
 
 def _runs(process):
@@ -102,9 +108,16 @@ def release():
         Path(mark.name.replace("reached", "go")).touch()
 
 
-def fault_variables(faults, python_path=None):
-    paths = [str(ROOT / "tests/support/site"), *filter(None, [python_path])]
-    return {"TEST_FAULTS": json.dumps(faults), "PYTHONPATH": os.pathsep.join(paths)}
+def fault_variables(faults):
+    return with_hooks({}, faults)
+
+
+def with_hooks(environment, faults=None):
+    """Adds what makes a rank plant these faults, and use the fork server if the test has one."""
+    environment = environment | ({"TEST_FAULTS": json.dumps(faults)} if faults else {})
+    if faults or environment.get(fork_server.ADDRESS):
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), environment.get("PYTHONPATH")]))
+    return environment
 
 
 def wait_until(condition, timeout=120):

@@ -7,9 +7,12 @@ import signal
 import time
 from pathlib import Path
 
+import torch
+
 from trainer.checkpoint.store import CheckpointStore
 from trainer.data.corpus import Corpus
 from trainer.loop.step import Pretraining
+from trainer.model.llama import Llama
 from trainer.model.ops import IGNORED
 
 
@@ -37,17 +40,15 @@ def before_step(action, patch=setattr):
 
 def nan_loss(steps, rank=None, patch=setattr):
     """A factor sent from the host on every step, so that a lazy device traces one graph."""
-    import torch
-
     factor = torch.ones(2)
-    summed_loss = Pretraining._summed_loss
+    forward = Llama.forward
     before_step(lambda step, *_: factor.fill_(torch.nan if step in steps and _is_rank(rank) else 1), patch)
 
-    def poisoned(module, *batch):
-        loss = summed_loss(module, *batch)
+    def poisoned(model, *batch):
+        loss = forward(model, *batch)
         return loss * factor.clone().to(loss.device)[0] if torch.is_grad_enabled() else loss
 
-    patch(Pretraining, "_summed_loss", poisoned)
+    patch(Llama, "forward", poisoned)
 
 
 def nan_activations(steps, rank=None, patch=setattr):
@@ -68,10 +69,11 @@ def before_micro_batch(action, patch=setattr):
     before_step(lambda step, *_: place.__setitem__(slice(None), [step, 0]), patch)
 
     def call(*_):
-        action(*place)
-        place[1] += 1
+        if torch.is_grad_enabled():  # Otherwise it is an evaluation.
+            action(*place)
+            place[1] += 1
 
-    before(Pretraining, "_accumulate", call, patch)
+    before(Llama, "forward", call, patch)
 
 
 def stop_inside(step, after, rank=None):
@@ -125,13 +127,13 @@ def slow_steps(seconds):
     before_step(lambda *_: time.sleep(seconds))
 
 
-def slow_commit(seconds, steps=None):
-    """Delays a save once its shards are written."""
+def slow_commit(seconds=0, by_step=None):
+    """Delays a save once its shards are written: every save by `seconds`, or those of the steps in `by_step`."""
 
     def wait(_store, manifest):
-        if steps is None or manifest.step in steps:
+        if delay := (by_step or {}).get(str(manifest.step), seconds):
             Path("committing").touch()
-            time.sleep(seconds)
+            time.sleep(delay)
 
     before(CheckpointStore, "commit", wait)
 

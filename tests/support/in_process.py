@@ -33,11 +33,11 @@ def job_for(config, *settings, devices=None):
 
 
 @contextlib.contextmanager
-def single_rank(job):
+def single_rank(job, backend=NativeBackend):
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     with mock.patch.dict(os.environ, variables):
         try:
-            yield NativeBackend(job)
+            yield backend(job)
         finally:
             dist.destroy_process_group()
 

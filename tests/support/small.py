@@ -76,14 +76,16 @@ def metrics(run="run"):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
-def assert_same_curve(run, reference, tolerance=1e-4, steps=None):
+def assert_same_curve(run, reference, tolerance=1e-4, steps=None, may_drop_evaluations=False):
+    """Only a stop drops an evaluation, so only a test that stops a run at an unknown moment may allow it."""
     got, expected = metrics(run), metrics(reference)[:steps]
+    assert expected, f"{reference} has no metrics"
     assert [record["step"] for record in got] == [record["step"] for record in expected]
     for record, wanted in zip(got, expected, strict=True):
         assert record.get("skipped") == wanted.get("skipped")
         for key in ("loss", "grad_norm", "lr", "tokens", "val_loss"):
-            if wanted.get(key) is not None and (key in record or key != "val_loss"):  # A stop drops an evaluation.
-                assert record[key] == pytest.approx(wanted[key], abs=tolerance, rel=0), (record["step"], key)
+            if wanted.get(key) is not None and not (may_drop_evaluations and key == "val_loss" and key not in record):
+                assert record.get(key) == pytest.approx(wanted[key], abs=tolerance, rel=0), (record["step"], key)
 
 
 def saved_steps(folder="run/checkpoints"):

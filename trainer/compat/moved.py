@@ -1,4 +1,4 @@
-"""Where each released name is now. `importer` applies these tables, and tests/test_released.py checks them."""
+"""Where each released name is now. `importer` applies these tables, and tests/trainer/compat checks them."""
 
 # A module that has moved. Any name that NAMES does not list is looked up in its new place.
 MODULES = {

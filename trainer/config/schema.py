@@ -163,7 +163,9 @@ class ParallelConfig:
         "auto", "auto: Trainium, else a GPU, else the CPU.", shapes_graphs=True, same_on_nodes=False
     )
     instance_type: str | None = key(
-        None, "The EC2 type that `plan` assumes. Training counts the real devices.", same_on_nodes=False
+        None,
+        "The EC2 type that `plan` and `render` assume. Training uses its kind of device, and counts the real ones.",
+        same_on_nodes=False,
     )
     nodes: int | None = key(
         None,

@@ -103,7 +103,10 @@ def _read_config_json(key: str, name: str) -> dict[str, Any]:
 
 
 def _one_rope_spelling(content: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 calls the block `rope_parameters` and keeps theta in it; early versions called its kind `type`."""
+    """Rewrites the RoPE settings as `rope_scaling` and `rope_theta`.
+
+    transformers 5 calls the block `rope_parameters` and keeps theta in it. Early versions called its kind `type`.
+    """
     content = dict(content)
     if "rope_parameters" in content or "rope_scaling" in content:
         newer = content.pop("rope_parameters", None)

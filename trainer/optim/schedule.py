@@ -6,7 +6,7 @@ from trainer.config.schema import OptimConfig
 
 
 def learning_rate(optim: OptimConfig, step: int, max_steps: int) -> float:
-    """Steps count from 1. The rate peaks at the last warm-up step and is `min_lr` at the last step."""
+    """Returns the rate of a step, counted from 1. It peaks at the end of the warm-up, and ends at `min_lr`."""
     if step <= optim.warmup_steps:
         return optim.lr * step / optim.warmup_steps
     decay_start = optim.warmup_steps

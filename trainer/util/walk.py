@@ -14,7 +14,7 @@ class Listing:
 
 
 def is_hidden(relative_name: str) -> bool:
-    """Such as a file server's .snapshot, which would repeat all the data, macOS's ._ twins and Spark's _SUCCESS."""
+    """Whether a path is no data: a file server's .snapshot, macOS's ._ twins, Spark's _SUCCESS and the like."""
     return any(part.startswith(".") or part == "_SUCCESS" for part in PurePosixPath(relative_name).parts)
 
 

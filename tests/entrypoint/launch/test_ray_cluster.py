@@ -34,7 +34,7 @@ def test_a_job_is_sized_from_the_cluster(settings, cluster, expected):
 
 
 def test_a_tp_group_larger_than_any_node_can_never_fit():
-    with pytest.raises(InputError, match="can never place.*parallel.tp=16.*largest node has 8"):
+    with pytest.raises(InputError, match="can never fit.*parallel.tp=16.*largest node has 8"):
         place(ParallelConfig(tp=16), [HEAD, GPU, GPU])
 
 

@@ -8,6 +8,7 @@ import pytest
 from entrypoint.host.devices import Devices
 from entrypoint.launch import supervisor
 from entrypoint.launch.attempt import Result
+from entrypoint.launch.restarts import RestartPolicy
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
 from tests.support.command import free_port
@@ -73,3 +74,17 @@ def test_a_rank_that_fetched_data_is_not_ahead_of_the_others_in_training(tmp_pat
         link.begin("training", slow=False, training=True)
     links[1].beat()
     assert folder.pulses()[0].beats < folder.pulses()[1].beats
+
+
+def test_the_policy_restarts_within_its_budget_and_shows_a_traceback_once(capsys):
+    policy, crash = RestartPolicy(2), Outcome(Status.FAILED, "Traceback\nKeyError: 1", retry=True)
+    assert policy.after_failure(crash, stopping=False) is policy.after_failure(crash, stopping=False) is None
+    final = policy.after_failure(crash, stopping=False)
+    assert final.message == "Giving up after 2 restarts. The same failure again: KeyError: 1"
+    said = capsys.readouterr().err
+    assert said.count("Traceback") == 1 and "(1 of 2)" in said and "(2 of 2)" in said
+
+
+@pytest.mark.parametrize(("outcome", "stopping"), [(CRASH, True), (Outcome(Status.BAD_INPUT, "No data."), False)])
+def test_the_policy_restarts_neither_during_a_stop_nor_for_bad_input(outcome, stopping):
+    assert RestartPolicy(2).after_failure(outcome, stopping) == outcome

@@ -68,12 +68,21 @@ def test_a_stop_that_cannot_fit_the_grace_period_draws_a_warning(capsys, grace_s
     assert (f"longer than the {grace_s} s between" in capsys.readouterr().err) == warns
 
 
-def test_time_and_cost_reproduce_awss_published_run(plan):
-    """47.95 sequences a second on 32 nodes, which is 23.4% MFU."""
-    found = plan("llama3.1-8b-trn1", "parallel.nodes=32", "--mfu=0.234", "--price=2")
-    hours = 30000 * 1024 / 47.95 / 3600
+def test_time_and_cost_reproduce_torchtitans_published_run(plan):
+    """For this model on 8 H100s, it reports both 6,667 tokens a second on each, and 39% MFU."""
+    found = plan("llama3.1-8b-gpu", "--mfu=0.39", "--price=2")
+    hours = 30000 * 1024 * 8192 / (8 * 6667) / 3600
     assert (found["parameters"], found["checkpoint_bytes"]) == (8_030_261_248, 12 * 8_030_261_248)
-    assert [found["estimate"][key] for key in ("hours", "cost")] == pytest.approx([hours, hours * 64], rel=0.01)
+    assert [found["estimate"][key] for key in ("hours", "cost")] == pytest.approx([hours, hours * 2], rel=0.01)
+
+
+def test_trainiums_time_goes_by_its_data_sheet_and_its_cost_by_the_node(plan):
+    """A trn1.32xlarge has 16 chips of 190 bf16 TFLOP/s, and a p5.48xlarge has 8 GPUs of 989."""
+    gpu, trn1 = (
+        plan(name, "parallel.nodes=32", "--price=2")["estimate"] for name in ("llama3.1-8b-gpu", "llama3.1-8b-trn1")
+    )
+    assert trn1["hours"] / gpu["hours"] == pytest.approx(8 * 989 / (16 * 190))
+    assert trn1["cost"] == pytest.approx(trn1["hours"] * 64)
 
 
 def test_a_layout_that_will_not_fit_says_what_to_change(plan):

@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 
 from entrypoint.host.devices import Devices
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import precompile
+from entrypoint.stacks.receipts import Receipt
 from tests.neuron.simulation import simulated
 from tests.support.in_process import job_for
 from trainer.errors import Status, TrainerError
@@ -75,3 +78,12 @@ def test_the_advised_flag_does_clear_a_cached_failure(cache, monkeypatch):
     add_graph(cache, "1", "model.log")
     monkeypatch.setenv("NEURON_CC_FLAGS", "--retry_failed_compilation")
     assert run(cache, "model.done") == Status.DONE and "model.log" not in graph(cache, "1").files()
+
+
+@pytest.mark.parametrize("package", ["loop", "model", "optim", "backends/neuron"])
+def test_a_change_to_traced_code_means_that_the_cache_no_longer_fits(package, monkeypatch):
+    job, read = job_for("tiny"), Path.read_bytes
+    before = precompile.graph_settings(job)
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"trainer/{package}/*.py"))
+    [difference] = Receipt(before, []).differences(precompile.graph_settings(job))
+    assert difference.startswith("the trainer's code was")

@@ -1,5 +1,6 @@
 import contextlib
 import errno
+import fractions
 import hashlib
 import json
 import threading
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint import default_planner
 
 from tests.support import faults
@@ -36,7 +38,7 @@ def test_training_goes_on_during_a_save_and_does_not_change_it(train, unbroken, 
     faults.before(CheckpointStore, "begin", lambda *_: waited.append(later_step.wait(60)), monkeypatch.setattr)
     monkeypatch.setattr(base, "_STORED_TILE_VALUES", 100)
     train()
-    assert all(waited)
+    assert waited == [True, True, True]
     fourth = "checkpoints/step-00000004"
     torch.testing.assert_close(stored_tensors(f"run/{fourth}"), stored_tensors(unbroken / fourth), rtol=0, atol=0)
 
@@ -127,3 +129,15 @@ def test_planning_a_save_compares_no_pairs_of_tiles_and_still_notices_a_gap(trai
     with pytest.raises(ValueError, match="do not add up to model.embed_tokens.weight"):
         train("train.max_steps=2")
     assert saved_steps() == [1]
+
+
+def test_a_checkpoint_that_could_not_be_resumed_fails_the_first_save_and_replaces_nothing(train, monkeypatch):
+    train("train.stop_after_steps=2")
+
+    def add_a_new_class(_writer, metadata, **_):  # As a later torch might.
+        metadata.planner_data = fractions.Fraction(1, 3)
+
+    faults.before(dcp.FileSystemWriter, "finish", add_a_new_class, monkeypatch.setattr)
+    with pytest.raises(TrainerError, match=r"cannot read back the checkpoint that torch .* fractions\.Fraction"):
+        train("checkpoint.keep=1")
+    assert saved_steps() == [2]

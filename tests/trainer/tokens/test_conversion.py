@@ -9,8 +9,8 @@ from pydoc_data.topics import topics
 import pytest
 import sentencepiece
 import tiktoken
-from tests.trainer.data.test_prepare import TEXTS, prepare
 
+from tests.trainer.prepare.test_prepare import TEXTS, prepare
 from trainer.errors import InputError
 from trainer.tokens.tokenizer import load_tokenizer
 

@@ -84,7 +84,7 @@ class NeuronBackend(Backend):
         # ZeRO-1 would make its fp32 gradient sums in the first micro-batch, which would then be a graph of its own.
         self.gradient_sums = [self._zeros(parameter.shape) for parameter in self.parameters.values()]
         for shard, total in zip(self.adamw.shards, self.gradient_sums, strict=True):
-            shard.main_grad = total  # type: ignore[attr-defined]
+            shard.main_grad = total
 
     def shards(self) -> list[Shard]:
         return [

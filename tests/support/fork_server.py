@@ -1,0 +1,124 @@
+"""Runs a Python module in a fork of an interpreter that has already imported torch. That saves seconds for each rank.
+
+    python -u -m tests.support.fork_server SOCKET
+
+A process that the trainer starts calls `hand_over`, and stays behind as a proxy for the fork: it passes signals on, and
+ends as the fork does. The entrypoint, torchrun and the ranks all run their own code, unchanged.
+
+A fork hides what happens while the libraries are imported, what reads a variable at that time, the exit of the
+interpreter, and each rank's own hash seed. So tests of signals, restarts and start-up do not use it.
+"""
+
+import contextlib
+import gc
+import importlib
+import importlib.util
+import json
+import os
+import runpy
+import signal
+import socket
+import socketserver
+import sys
+import threading
+import traceback
+
+ADDRESS = "TEST_FORK_SERVER"
+_PRELOADED = [
+    "torch._dynamo",
+    "torch.distributed.checkpoint",
+    "torch.distributed.fsdp",
+    "torch.distributed.run",
+    "torch.distributed.tensor",
+    "torchmetrics",
+]
+_FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+
+
+def hand_over(module):
+    """Runs `python -m module` with this process's arguments, variables, folder and streams. It does not return."""
+    request = {"module": module, "argv": sys.argv, "path": sys.path, "environ": dict(os.environ), "cwd": os.getcwd()}  # noqa: PTH109
+    with socket.socket(socket.AF_UNIX) as connection, connection.makefile("r") as replies:
+        connection.connect(os.environ[ADDRESS])
+        socket.send_fds(connection, [b"\0"], [0, 1, 2])
+        connection.sendall(json.dumps(request).encode() + b"\n")
+        pid = int(replies.readline())
+
+        def forward(number, _frame):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
+        for number in _FORWARDED:
+            signal.signal(number, forward)
+        status = int(replies.readline())
+    if -status in _FORWARDED:
+        signal.signal(-status, signal.SIG_DFL)
+    if status < 0:
+        signal.raise_signal(-status)
+    os._exit(status)
+
+
+class _Handler(socketserver.StreamRequestHandler):
+    def handle(self):
+        streams = socket.recv_fds(self.connection, 1, 3)[1]
+        request = json.loads(self.rfile.readline())
+        if not (pid := os.fork()):
+            os.close(self.connection.fileno())
+            os._exit(_run(streams, **request))
+
+        def end_with_the_proxy():
+            with contextlib.suppress(OSError):
+                self.connection.recv(1)
+            os.kill(pid, signal.SIGKILL)
+
+        threading.Thread(target=end_with_the_proxy, daemon=True).start()
+        self.wfile.write(b"%d\n" % pid)
+        ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # Not reaped, so that its id cannot be reused.
+        with contextlib.suppress(OSError):
+            self.wfile.write(b"%d\n" % (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status))
+
+
+def _run(streams, module, argv, path, environ, cwd):
+    from sitecustomize import plant_faults
+
+    for number, stream in enumerate(streams):
+        os.dup2(stream, number)
+        os.close(stream)
+    os.chdir(cwd)
+    os.environ.clear()
+    os.environ.update(environ)
+    sys.argv[:], sys.path[:] = argv, path
+    try:
+        plant_faults(module)
+        runpy.run_module(module, run_name="__main__", alter_sys=True)
+    except SystemExit as end:
+        return int(end.code or 0)
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
+    request_queue_size = max_children = 128
+    owner = os.getppid()
+
+    def service_actions(self):
+        super().service_actions()
+        if os.getppid() != self.owner:
+            os._exit(0)
+
+
+def main():
+    server = _Server(sys.argv[1], _Handler)  # First, so that requests can wait in its queue during the imports.
+    gc.disable()
+    # Lightning imports torch-xla where it can, and that has to see a rank's own variables.
+    for name in _PRELOADED + ([] if importlib.util.find_spec("torch_xla") else ["pytorch_lightning"]):
+        importlib.import_module(name)
+    gc.freeze()
+    gc.enable()
+    server.serve_forever()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""The table of weights, against transformers."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from transformers import LlamaConfig, LlamaForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+
+from trainer.backends.native.ops import NativeOps
+from trainer.config.catalog import BUILT_IN
+from trainer.config.schema import ModelConfig
+from trainer.model.hf_config import resolve_shape
+from trainer.model.llama import Llama
+from trainer.model.partition import Partition
+from trainer.model.spec import COLUMNS, ROWS
+
+
+@pytest.mark.parametrize("name", ["llama2-7b", "llama3.1-8b", "llama3.2-1b"])
+def test_it_has_the_names_shapes_splits_and_norms_of_transformers(name):
+    config = LlamaConfig(**BUILT_IN[name] | {"num_hidden_layers": 2})
+    with torch.device("meta"):
+        peer = LlamaForCausalLM(config)
+    table = resolve_shape(ModelConfig(name, overrides={"num_hidden_layers": 2})).weights
+    assert {name: spec.shape for name, spec in table.items()} == {name: p.shape for name, p in peer.named_parameters()}
+
+    norms = {f"{name}.weight" for name, module in peer.named_modules() if isinstance(module, LlamaRMSNorm)}
+    assert {name for name, spec in table.items() if spec.init == "ones"} == norms
+    assert {name for name, spec in table.items() if not spec.decay} == norms
+    assert {name for name, spec in table.items() if not spec.split} == norms
+    # A "colwise" layer splits its outputs, which are the rows of its weight.
+    plan = {name: style for name, style in config.base_model_tp_plan.items() if name.endswith("_proj")}
+    assert len(plan) == 7
+    for module, style in plan.items():
+        dim = table[f"model.{module.replace('*', '1')}.weight"].split.dim
+        assert dim == {"colwise": ROWS, "rowwise": COLUMNS}[style], module
+
+
+@pytest.mark.parametrize("tp", [1, 8, 32])
+def test_the_model_has_the_parameters_that_the_table_gives(tp):
+    partition = Partition(resolve_shape(ModelConfig("llama3.1-8b", overrides={"vocab_size": 1001})), tp)
+    built = {name.removesuffix(".weight"): p.shape for name, p in Llama(NativeOps(partition)).named_parameters()}
+    assert built == {module: partition.local_shape(module) for module in partition.shape.weights_by_module}
+
+
+def test_it_needs_no_torch():
+    code = "import sys, trainer.model.spec, trainer.model.partition; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
