@@ -52,6 +52,23 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
 
 
+@pytest.mark.slow
+def test_the_python_example_gives_the_loss_of_the_next_step(forked):
+    Path("docs").symlink_to(ROOT / "docs")
+    [example] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
+    printed = Started(["-c", example], program=[sys.executable]).expect(0).split()[-1]
+    trainer("--config=run/config.yaml", "train.stop_after_steps=1")
+    assert float(printed) == pytest.approx(metrics()[2]["loss"], abs=1e-4)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_and_names_that_a_page_cites_exist(page):
+    cited = re.findall(r"(?:`([\w.]+)` in )?`((?:trainer|entrypoint|tests|scripts)/[\w./-]*)`", page.read_text())
+    for name, path in cited:
+        assert (ROOT / path).exists(), path
+        assert not name or all(re.search(rf"\b{part}\b", (ROOT / path).read_text()) for part in name.split(".")), name
+
+
 def test_the_config_reference_is_current():
     printed = Started([ROOT / "scripts/config-reference", "--print"], program=[sys.executable]).expect(0)
     assert printed == (ROOT / "docs/config-reference.md").read_text()

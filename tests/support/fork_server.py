@@ -112,9 +112,12 @@ class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 def main():
     server = _Server(sys.argv[1], _Handler)  # First, so that requests can wait in its queue during the imports.
     gc.disable()
-    # Lightning imports torch-xla where it can, and that has to see a rank's own variables.
-    for name in _PRELOADED + ([] if importlib.util.find_spec("torch_xla") else ["pytorch_lightning"]):
+    # torch-xla has to see a rank's own variables as it is imported, so it is hidden from what would import it here.
+    lightning = [] if importlib.util.find_spec("torch_xla") else ["pytorch_lightning"]
+    sys.modules["torch_xla"] = None
+    for name in _PRELOADED + lightning:
         importlib.import_module(name)
+    del sys.modules["torch_xla"]
     gc.freeze()
     gc.enable()
     server.serve_forever()
