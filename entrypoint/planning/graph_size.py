@@ -23,7 +23,7 @@ def flops_per_micro_batch(job: Job) -> int:
 
 
 def matrix_instructions(job: Job) -> int | None:
-    """Estimates them for one physical core. Returns None on other devices, which have no such limit."""
+    """Estimates a micro-batch's matrix instructions on one physical NeuronCore. Other devices give None."""
     if job.layout.device != "neuron":
         return None
     return flops_per_micro_batch(job) // _FLOPS_PER_INSTRUCTION // job.layout.lnc

@@ -13,7 +13,7 @@ from trainer.job import Job
 from trainer.util.storage import Folder
 
 _PACKAGES = ("torch", "torch-xla", "torch-neuronx", "neuronx-cc", "neuronx-distributed")
-_TRACED_CODE = ("trainer.loop", "trainer.model", "trainer.optim", "trainer.backends")  # Graphs are traced from these.
+_TRACED_CODE = ("loop/step.py", "model/*.py", "optim/*.py", "backends/**/*.py")  # Graphs are traced from these files.
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ def package_version(package: str) -> str | None:
 
 
 def _code_digest() -> str:
-    folders = [importlib.resources.files(package) for package in _TRACED_CODE]
-    files = [file for folder in folders for file in sorted(Path(str(folder)).rglob("*.py"))]
+    package = Path(str(importlib.resources.files("trainer")))
+    files = [file for pattern in _TRACED_CODE for file in sorted(package.glob(pattern))]
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:8]
 
 

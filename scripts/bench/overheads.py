@@ -85,7 +85,7 @@ def bench_loader() -> None:
 
 
 def bench_memory() -> None:
-    """Of all the run's processes, with a save and an evaluation every 100 steps."""
+    """Prints the memory of all the run's processes, with a save and an evaluation every 100 steps."""
     settings = ["train.max_steps=5001", "train.global_batch_size=2", "train.micro_batch_size=1", "data.seq_len=32"]
     command = [*TRAINER, "--config=tiny", "parallel.device=cpu", *settings, "data.val_fraction=0.001"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:

@@ -5,7 +5,7 @@ import tempfile
 
 
 def launch(script: list[str], settings: list[str]) -> int:
-    """`script` gets the node's folder as its last argument."""
+    """Trains with `script` as each rank's main. It gets the node's folder as its last argument."""
     from entrypoint import cli
     from entrypoint.launch import supervisor
 

@@ -30,7 +30,7 @@ def row(settings: list[str]) -> list[str]:
     micro_batch, update = graphs["micro-batch"], graphs["update"]
 
     def per_token(key: str) -> float:
-        """Over all ranks, at the recipe's own batch size."""
+        """Sums a count over all ranks and divides it by the tokens, at the recipe's own batch size."""
         total = layout.accumulation * micro_batch.get(key, 0) + update.get(key, 0)
         return total * layout.world_size / (job.config.train.global_batch_size * seq_len)
 

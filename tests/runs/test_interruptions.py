@@ -124,6 +124,6 @@ def test_trainer_stop_waits_for_the_save(start, tmp_path, forked):
     assert len(metrics()) == 2 and "No trainer is running" in trainer("stop", env=apart)
 
 
-def test_the_soak_in_short(forked):
+def test_the_soak_in_short():
     arguments = [ROOT / "scripts/soak", "--kills=4", "--max-ranks=2", "--dir=."]
     assert "was seen once" in Started(arguments, program=[sys.executable]).expect(0)

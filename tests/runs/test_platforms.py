@@ -13,7 +13,7 @@ from tests.support.small import assert_same_curve, saved_steps
 pytestmark = pytest.mark.slow
 
 
-def test_sagemaker_saves_on_a_stop_and_publishes_only_a_finished_model(small_config, unbroken, forked):
+def test_sagemaker_saves_on_a_stop_and_publishes_only_a_finished_model(small_config, unbroken):
     variables = write_tree("ml", {"optim.schedule": '"cosine"'}, channels=small_job(small_config))
     job = Started(["train"], env=variables, faults=held_at(4))
     try:

@@ -57,6 +57,7 @@ class Started:
         return [process for process in self._descendants if _runs(process)]
 
     def ranks(self):
+        assert fork_server.ADDRESS not in os.environ, "Forked ranks are not descendants of the command."
         found = {}
         for process in self.descendants():
             with contextlib.suppress(psutil.Error, KeyError):

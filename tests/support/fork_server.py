@@ -6,7 +6,8 @@ A process that the trainer starts calls `hand_over`, and stays behind as a proxy
 ends as the fork does. The entrypoint, torchrun and the ranks all run their own code, unchanged.
 
 A fork hides what happens while the libraries are imported, what reads a variable at that time, the exit of the
-interpreter, and each rank's own hash seed. So tests of signals, restarts and start-up do not use it.
+interpreter, and each rank's own hash seed. The forks are not descendants of the command either. So a test of start-up,
+or one that looks for the ranks' processes, does not use it.
 """
 
 import contextlib
@@ -38,6 +39,7 @@ _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 def hand_over(module):
     """Runs `python -m module` with this process's arguments, variables, folder and streams. It does not return."""
     request = {"module": module, "argv": sys.argv, "path": sys.path, "environ": dict(os.environ), "cwd": os.getcwd()}  # noqa: PTH109
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # Until there is a fork to pass them to.
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("r") as replies:
         connection.connect(os.environ[ADDRESS])
         socket.send_fds(connection, [b"\0"], [0, 1, 2])
@@ -50,6 +52,7 @@ def hand_over(module):
 
         for number in _FORWARDED:
             signal.signal(number, forward)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED)
         status = int(replies.readline())
     if -status in _FORWARDED:
         signal.signal(-status, signal.SIG_DFL)
@@ -72,7 +75,8 @@ class _Handler(socketserver.StreamRequestHandler):
             os.kill(pid, signal.SIGKILL)
 
         threading.Thread(target=end_with_the_proxy, daemon=True).start()
-        self.wfile.write(b"%d\n" % pid)
+        with contextlib.suppress(OSError):  # The proxy may have died in the queue.
+            self.wfile.write(b"%d\n" % pid)
         ended = os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # Not reaped, so that its id cannot be reused.
         with contextlib.suppress(OSError):
             self.wfile.write(b"%d\n" % (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status))
@@ -92,7 +96,10 @@ def _run(streams, module, argv, path, environ, cwd):
         plant_faults(module)
         runpy.run_module(module, run_name="__main__", alter_sys=True)
     except SystemExit as end:
-        return int(end.code or 0)
+        if isinstance(end.code, int | None):
+            return end.code or 0
+        print(end.code, file=sys.stderr)
+        return 1
     except BaseException:
         traceback.print_exc()
         return 1

@@ -19,7 +19,7 @@ _CHANGED |= {name.rpartition(".")[0] for name in MODULES}
 
 
 def install(package: str) -> None:
-    """Each top-level package calls it as it is imported."""
+    """Installs the import hook, and forwards the old names of a top-level package."""
     if not any(isinstance(finder, _Finder) for finder in sys.meta_path):
         sys.meta_path.insert(0, _Finder())
     sys.modules[package].__class__ = _Forwarding
@@ -42,6 +42,10 @@ class _Forwarding(ModuleType):
 
     def __delattr__(self, name: str) -> None:
         delattr(*place) if (place := _place(self, name)) else super().__delattr__(name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles the module by its name. Ray's cloudpickle does that by itself only for a plain module."""
+        return importlib.import_module, (self.__name__,)
 
     def __dir__(self) -> list[str]:
         home = sys.modules[MODULES.get(self.__name__, self.__name__)]
@@ -108,9 +112,11 @@ def _add_old_members(owner: Any, renames: Mapping[str, str]) -> None:
             setattr(owner, old, pkgutil.resolve_name(new) if ":" in new else _attribute_alias(new))
 
     def pair_methods(cls: Any) -> None:
-        """Gives a method both of its names, so that a subclass may override either."""
+        """Gives a method both of its names, so that a subclass or its mixin may override either."""
         for old, new in methods.items():
-            if method := vars(cls).get(new) or vars(cls).get(old):
+            home = next(base for base in cls.__mro__ if vars(base).keys() & {old, new})
+            if home is cls or not issubclass(home, owner):
+                method = vars(home).get(new) or vars(home)[old]
                 setattr(cls, old, method)
                 setattr(cls, new, method)
 

@@ -5,12 +5,12 @@ from typing import Any
 
 
 def is_norm(parameter: Any) -> bool:
-    """Tells a norm by its shape. `ModelShape.weights` now says how each weight is split and whether it decays."""
+    """Tells a norm's weight by its shape. Prefer `ModelShape.weights`, which says how each is split and decays."""
     return parameter.ndim == 1
 
 
 def add_to_metrics(self: Any, update: Any, settle: bool, evaluate: Callable[[], dict[str, Any]] | None = None) -> None:
-    """`Metrics.add`: collects, evaluates, counts and logs in one call. `StepBoundary` now does those in turn."""
+    """`Metrics.add`: collects, evaluates, counts and logs in one call, for a program with a loop of its own."""
     from trainer.loop.health import SkippedSteps
 
     skips = vars(self).setdefault("_skips", SkippedSteps(self.job.config.train.max_skipped_in_a_row))

@@ -69,7 +69,7 @@ def describe_data(corpus: Corpus, start: Start) -> None:
 
 
 def tokenizer_files(job: Job, corpus: Corpus, start: Start, cpu_group: CpuGroup) -> dict[str, bytes]:
-    """Returns them on rank 0: from the config, or else from the data, the checkpoint or the first weights."""
+    """Returns the tokenizer's files on rank 0: from the config, else the data, the checkpoint or the first weights."""
     config = job.config
     found: dict[str, bytes] = {}
 

@@ -207,9 +207,11 @@ class StepBoundary(Callback):
 
     # Before the first step, and after the last.
 
-    def on_train_start(self, trainer: Any = None, module: Any = None, *_: Any) -> None:
-        backend, link = self.backend, self.link
+    def setup(self, trainer: Trainer, module: Any, stage: str) -> None:
         module.boundary = self
+
+    def on_train_start(self, *_: Any) -> None:
+        backend, link = self.backend, self.link
         timeout = collective_timeout(backend.job)
         self.stop = StopAgreement(backend.cpu_group, backend.lockstep, lambda: link.stop_requested, timeout)
         self._skips = SkippedSteps(backend.job.config.train.max_skipped_in_a_row)

@@ -80,10 +80,20 @@ def test_the_advised_flag_does_clear_a_cached_failure(cache, monkeypatch):
     assert run(cache, "model.done") == Status.DONE and "model.log" not in graph(cache, "1").files()
 
 
-@pytest.mark.parametrize("package", ["loop", "model", "optim", "backends/neuron"])
-def test_a_change_to_traced_code_means_that_the_cache_no_longer_fits(package, monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "traced"),
+    [
+        ("loop/step.py", True),
+        ("model/llama.py", True),
+        ("optim/clip.py", True),
+        ("backends/base.py", True),
+        ("backends/neuron/ops.py", True),
+        ("loop/metrics.py", False),
+    ],
+)
+def test_only_a_change_to_traced_code_means_that_the_cache_no_longer_fits(file, traced, monkeypatch):
     job, read = job_for("tiny"), Path.read_bytes
     before = precompile.graph_settings(job)
-    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"trainer/{package}/*.py"))
-    [difference] = Receipt(before, []).differences(precompile.graph_settings(job))
-    assert difference.startswith("the trainer's code was")
+    monkeypatch.setattr(Path, "read_bytes", lambda path: read(path) + b"#" * path.match(f"trainer/{file}"))
+    differences = Receipt(before, []).differences(precompile.graph_settings(job))
+    assert [text.partition(" was")[0] for text in differences] == ["the trainer's code"] * traced

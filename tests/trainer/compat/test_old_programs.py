@@ -42,18 +42,19 @@ def test_a_loop_of_its_own_gets_the_losses_of_the_command(small_config, unbroken
     assert [record["mine"] for record in records] == [1, 2, 3, 4] and progress.updates == 4
 
 
-def test_a_subclass_that_overrides_old_names_is_still_called(small_config, unbroken):
+def test_a_subclass_or_a_mixin_that_overrides_old_names_is_still_called(small_config, unbroken):
     from trainer.run import train
 
     from trainer.backends.native.backend import NativeBackend
 
     calls = []
 
-    class Mine(NativeBackend):
+    class Mixin:
         def adopt_state(self, updates):
             calls.append("adopt_state")
             super().adopt_state(updates)
 
+    class Mine(Mixin, NativeBackend):
         def judge(self, *arguments):
             calls.append("judge")
             return super().judge(*arguments)
@@ -94,6 +95,14 @@ def test_a_patch_through_an_old_path_takes_effect_and_is_undone():
     with mock.patch("trainer.checkpoint.lease.EXPIRY_S", 1):
         assert lease.EXPIRY_S == 1
     assert before == lease.EXPIRY_S
+
+
+@pytest.mark.parametrize("name", ["trainer", "trainer.storage", "trainer.data.corpus"])
+def test_a_function_that_uses_a_module_can_be_sent_to_a_ray_worker(name):
+    from ray import cloudpickle
+
+    module = importlib.import_module(name)
+    assert cloudpickle.loads(cloudpickle.dumps(lambda: module))() is module
 
 
 def test_old_paths_work_in_a_new_process_and_need_torch_no_more_than_they_did():

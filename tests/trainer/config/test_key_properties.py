@@ -42,9 +42,9 @@ def test_a_key_that_joins_the_datas_identity_later_does_not_strand_old_runs(trai
     assert Path("run/checkpoints/step-00000002").exists()
 
 
-def test_the_datas_identity_has_the_keys_of_format_1():
+def test_the_datas_identity_keeps_the_keys_of_format_1():
     [frozen, *_] = sorted((Path(__file__).parents[2] / "fixtures/format-1").rglob("step-*/manifest.json"))
-    assert Config().select("data_identity").keys() == json.loads(frozen.read_text())["data"].keys()
+    assert Config().select("data_identity").keys() >= json.loads(frozen.read_text())["data"].keys()
 
 
 @pytest.mark.parametrize("name", PATHS)
