@@ -65,10 +65,10 @@ def start(small_config):
 
 @pytest.fixture(scope="session")
 def _fork_server(tmp_path_factory):
-    from tests.support.command import ROOT, SITE, Started
+    from tests.support.command import ROOT, Started
 
     address = tmp_path_factory.mktemp("fork") / "socket"
-    variables = {"PYTHONPATH": f"{SITE}{os.pathsep}{ROOT}", "TORCH_CPP_LOG_LEVEL": "ERROR"}  # As the ranks have it.
+    variables = {"PYTHONPATH": str(ROOT), "TORCH_CPP_LOG_LEVEL": "ERROR"}  # As the ranks have it.
     server = Started([address], variables, program=[sys.executable, "-P", "-u", "-m", "tests.support.fork_server"])
     server.wait_for(address.exists)
     yield address

@@ -8,7 +8,7 @@ from tests.support.small import assert_same_curve
 pytestmark = needs_nxd
 
 
-def test_precompiling_and_training_under_ray_with_declared_cores(start, unbroken, tmp_path):
+def test_precompiling_and_training_under_ray_with_declared_cores(start, unbroken, tmp_path, forked):
     settings = ["mode=ray", "parallel.procs_per_node=2", "parallel.tp=2", "train.micro_batch_size=8"]
     faults = {"record_launch": {"folder": str(tmp_path)}}
     output = start(*NEURON, *settings, "precompile.before_training=true", env=simulated(), faults=faults).expect(0)

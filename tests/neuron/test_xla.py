@@ -11,13 +11,14 @@ from entrypoint.host.devices import Devices
 from entrypoint.launch.environment import rank_environment
 from entrypoint.platforms.base import Platform
 from tests.neuron.simulation import needs_xla
+from tests.support.command import with_hooks
 from tests.support.in_process import job_for
 
 pytestmark = needs_xla
 
 
 def run_python(code, **variables):
-    environment = os.environ | variables | {"PJRT_DEVICE": "CPU"}
+    environment = with_hooks(os.environ | variables | {"PJRT_DEVICE": "CPU"})
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout.splitlines()[-1])

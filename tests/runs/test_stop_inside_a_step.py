@@ -37,7 +37,7 @@ def test_with_1000_micro_batches_a_stop_waits_for_few_and_the_resume_is_exact(st
     assert micro_batches_of(2) == [400]
     assert saved_steps() == [1] and "Dropped the unfinished step 2" in output
 
-    # Under Ray, the driver gets it.
+    # Ray resumes from there, and its driver gets the signal.
     held = {"wait_inside": {"step": 3, "after": 7, "folder": str(tmp_path)}}
     job = start(*LONG_STEPS, "mode=ray", faults=counted | held).wait_for(reached(3))
     job.process.send_signal(signal.SIGTERM)
@@ -46,7 +46,7 @@ def test_with_1000_micro_batches_a_stop_waits_for_few_and_the_resume_is_exact(st
     job.expect(75)
     assert micro_batches_of(3) == [7] and saved_steps() == [1, 2]
 
-    start(*LONG_STEPS, "mode=ray").expect(0)
+    start(*LONG_STEPS).expect(0)
     assert_same_curve("run", "whole", tolerance=0)
     ours, unbroken = (stored_tensors(f"{run}/checkpoints/step-00000003") for run in ("run", "whole"))
     torch.testing.assert_close(ours, unbroken, rtol=0, atol=0)

@@ -114,11 +114,9 @@ def fault_variables(faults):
 
 
 def with_hooks(environment, faults=None):
-    """Adds what makes a rank plant these faults, and use the fork server if the test has one."""
+    """Adds site/sitecustomize.py, by which a rank plants these faults, and uses the fork server if the test has one."""
     environment = environment | ({"TEST_FAULTS": json.dumps(faults)} if faults else {})
-    if faults or environment.get(fork_server.ADDRESS):
-        environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(SITE), environment.get("PYTHONPATH")]))
-    return environment
+    return environment | {"PYTHONPATH": os.pathsep.join(filter(None, [str(SITE), environment.get("PYTHONPATH")]))}
 
 
 def wait_until(condition, timeout=120):

@@ -23,6 +23,7 @@ import socketserver
 import sys
 import threading
 import traceback
+from pathlib import Path
 
 ADDRESS = "TEST_FORK_SERVER"
 _PRELOADED = [
@@ -38,7 +39,8 @@ _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 def hand_over(module):
     """Runs `python -m module` with this process's arguments, variables, folder and streams. It does not return."""
-    request = {"module": module, "argv": sys.argv, "path": sys.path, "environ": dict(os.environ), "cwd": os.getcwd()}  # noqa: PTH109
+    request = {"module": module, "environ": dict(os.environ), "cwd": str(Path.cwd())}
+    request |= {name: getattr(sys, name) for name in ("argv", "orig_argv", "path")}
     signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED)  # Until there is a fork to pass them to.
     with socket.socket(socket.AF_UNIX) as connection, connection.makefile("r") as replies:
         connection.connect(os.environ[ADDRESS])
@@ -82,18 +84,18 @@ class _Handler(socketserver.StreamRequestHandler):
             self.wfile.write(b"%d\n" % (ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status))
 
 
-def _run(streams, module, argv, path, environ, cwd):
-    from sitecustomize import plant_faults
-
+def _run(streams, module, argv, orig_argv, path, environ, cwd):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
         os.close(stream)
     os.chdir(cwd)
     os.environ.clear()
-    os.environ.update(environ)
-    sys.argv[:], sys.path[:] = argv, path
+    os.environ.update(environ | {ADDRESS: ""})
+    sys.argv[:], sys.orig_argv[:], sys.path[:] = argv, orig_argv, path
     try:
-        plant_faults(module)
+        del sys.modules["sitecustomize"]
+        importlib.import_module("sitecustomize")  # With no address, it plants its faults and hands nothing over.
+        os.environ[ADDRESS] = environ[ADDRESS]
         runpy.run_module(module, run_name="__main__", alter_sys=True)
     except SystemExit as end:
         if isinstance(end.code, int | None):

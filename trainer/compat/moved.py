@@ -65,6 +65,7 @@ NAMES = {
     "entrypoint.launch.environment:DEV": "entrypoint.host.network:DEV",
     "entrypoint.launch.environment:INDUCTOR_FOLDER": "entrypoint.stacks.native:INDUCTOR_FOLDER",
     "entrypoint.launch.environment:KEEP_MEMORY": "entrypoint.stacks.native:KEEP_MEMORY",
+    "entrypoint.launch.environment:SYS": "entrypoint.host.network:SYS",
     "entrypoint.launch.environment:compiler_flags": "entrypoint.stacks.neuron.variables:compiler_flags",
     "entrypoint.launch.environment:inductor_cache": "entrypoint.stacks.native:inductor_cache",
     "entrypoint.launch.environment:ray_environment": "entrypoint.launch.ray:ray_environment",

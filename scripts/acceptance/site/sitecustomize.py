@@ -3,7 +3,14 @@
 import json
 import os
 import sys
+from importlib.machinery import PathFinder
+from importlib.util import module_from_spec
 from pathlib import Path
+
+# This file hides the environment's own of the same name, so it runs that one first.
+elsewhere = [folder for folder in sys.path if Path(folder).resolve() != Path(__file__).parent.resolve()]
+if hidden := PathFinder.find_spec("sitecustomize", elsewhere):
+    hidden.loader.exec_module(module_from_spec(hidden))
 
 if "trainer.rank" in sys.orig_argv[:5]:
     job = json.loads(Path(sys.orig_argv[-1], "job.json").read_text())

@@ -3,13 +3,15 @@
 It plants faults in the ranks, and hands processes that would import torch over to the fork server.
 """
 
+import atexit
 import gc
 import json
 import os
 import sys
 from pathlib import Path
 
-FORKED = ("trainer.rank", "trainer.torchrun", "tests.neuron.trace")
+FORKED_MODULES = ("trainer.rank", "trainer.torchrun", "tests.neuron.trace")
+FORKED_COMMANDS = ("export", "eval", "generate")
 
 
 def import_tests():
@@ -20,20 +22,31 @@ def import_tests():
     del sys.path[0]
 
 
-def plant_faults(module):
-    if module == "trainer.rank" and "TEST_FAULTS" in os.environ:
-        import_tests()
-        gc.disable()  # As the rank does for these imports, which takes a third off them. It turns it on again.
-        from tests.support import faults
-
-        for name, arguments in json.loads(os.environ["TEST_FAULTS"]).items():
-            getattr(faults, name)(**arguments)
-
-
-module = next((argument for argument in sys.orig_argv[1:] if not argument.startswith("-")), None)
-if module in FORKED and os.environ.get("TEST_FORK_SERVER"):
+def fork(module):
     import_tests()
     from tests.support.fork_server import hand_over
 
     hand_over(module)
-plant_faults(module)
+
+
+def plant_faults():
+    import_tests()
+    gc.disable()  # As the rank does for these imports. It turns the collector on again.
+    from tests.support import faults
+
+    for name, arguments in json.loads(os.environ["TEST_FAULTS"]).items():
+        getattr(faults, name)(**arguments)
+
+
+# The collector would go over torch's millions of objects many times during the import, and again at the exit.
+gc.set_threshold(100_000)
+atexit.register(gc.freeze)
+
+program, command, *_ = [word for word in sys.orig_argv[1:] if not word.startswith("-")] + ["", ""]
+if os.environ.get("TEST_FORK_SERVER"):
+    if program in FORKED_MODULES:
+        fork(program)
+    if program.endswith("/trainer") and command in FORKED_COMMANDS:
+        fork("entrypoint")
+if program == "trainer.rank" and "TEST_FAULTS" in os.environ:
+    plant_faults()
