@@ -16,6 +16,7 @@ from trainer.compat.moved import ARGUMENTS, MEMBERS, MODULES, NAMES
 # The modules of today that have lost a name, a member, an argument or a submodule.
 _CHANGED = {name.partition(":")[0] for name in (*NAMES, *MEMBERS, *ARGUMENTS)}
 _CHANGED |= {name.rpartition(".")[0] for name in MODULES}
+_replaced: dict[tuple[ModuleType, str], list[Any]] = {}  # What each assignment through an old name has replaced.
 
 
 def install(package: str) -> None:
@@ -38,10 +39,17 @@ class _Forwarding(ModuleType):
         raise AttributeError(f"module {self.__name__!r} has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(*place, value) if (place := _place(self, name)) else super().__setattr__(name, value)
+        if not (place := _place(self, name)):
+            return super().__setattr__(name, value)
+        if hasattr(*place):
+            _replaced.setdefault(place, []).append(getattr(*place))
+        setattr(*place, value)
 
     def __delattr__(self, name: str) -> None:
-        delattr(*place) if (place := _place(self, name)) else super().__delattr__(name)
+        """Undoes the last assignment. Patch tools end a patch by deleting a name that is not in the module's dict."""
+        if not (place := _place(self, name)):
+            return super().__delattr__(name)
+        setattr(*place, _replaced[place].pop()) if _replaced.get(place) else delattr(*place)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickles the module by its name. Ray's cloudpickle does that by itself only for a plain module."""

@@ -95,6 +95,11 @@ def test_a_patch_through_an_old_path_takes_effect_and_is_undone():
     with mock.patch("trainer.checkpoint.lease.EXPIRY_S", 1):
         assert lease.EXPIRY_S == 1
     assert before == lease.EXPIRY_S
+    with pytest.MonkeyPatch.context() as patch:
+        for seconds in (1, 2):
+            patch.setattr("trainer.checkpoint.lease.EXPIRY_S", seconds)
+            assert seconds == lease.EXPIRY_S
+    assert before == lease.EXPIRY_S
 
 
 @pytest.mark.parametrize("name", ["trainer", "trainer.storage", "trainer.data.corpus"])
