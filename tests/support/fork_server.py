@@ -27,6 +27,9 @@ from pathlib import Path
 
 ADDRESS = "TEST_FORK_SERVER"
 _PRELOADED = [
+    "omegaconf",
+    "rich.progress",
+    "tensorboard.summary.writer.record_writer",
     "torch._dynamo",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
@@ -34,6 +37,7 @@ _PRELOADED = [
     "torch.distributed.tensor",
     "torchmetrics",
 ]
+_FOR_NXD = ["networkx", "torch._inductor.lowering", "torch._inductor.fx_passes.post_grad", "torch.utils.cpp_extension"]
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
@@ -122,9 +126,9 @@ def main():
     server = _Server(sys.argv[1], _Handler)  # First, so that requests can wait in its queue during the imports.
     gc.disable()
     # torch-xla has to see a rank's own variables as it is imported, so it is hidden from what would import it here.
-    lightning = [] if importlib.util.find_spec("torch_xla") else ["pytorch_lightning"]
+    more = _FOR_NXD if importlib.util.find_spec("torch_xla") else ["pytorch_lightning"]
     sys.modules["torch_xla"] = None
-    for name in _PRELOADED + lightning:
+    for name in _PRELOADED + more:
         importlib.import_module(name)
     del sys.modules["torch_xla"]
     gc.freeze()
