@@ -102,10 +102,11 @@ def same_path(name: str, saved: str | None) -> bool:
 
 
 def _tree(values: dict[str, Any]) -> DictConfig:
-    tree = OmegaConf.create()
+    nested: dict[str, Any] = {}
     for key, value in values.items():
-        OmegaConf.update(tree, key, value)
-    return tree
+        section, _, leaf = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[leaf] = value
+    return OmegaConf.create(nested)
 
 
 def _unresolved(key: str, source: str, error: Exception) -> InputError:

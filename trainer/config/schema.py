@@ -1,6 +1,8 @@
 """Every config key, with its type, default, bounds, meaning and properties."""
 
-from dataclasses import Field, asdict, dataclass, field, fields, is_dataclass
+import copy
+import operator
+from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 Property = Literal["shapes_graphs", "same_on_nodes", "data_identity", "used_by_eval", "in_stages", "path"]
@@ -394,12 +396,10 @@ class Config:
 
     def flat(self) -> dict[str, Any]:
         """Returns the values under dotted keys, in the types that JSON gives back."""
-        nested = asdict(self)
-        values = {}
-        for name in KEYS:
-            section, _, leaf = name.rpartition(".")
-            value = (nested[section] if section else nested)[leaf]
-            values[name] = list(value) if isinstance(value, tuple) else value
+        values = dict(zip(KEYS, _values_of(self), strict=True))
+        for name, value in values.items():
+            if isinstance(value, tuple | list | dict):  # Copied, so that a caller cannot change this config.
+                values[name] = copy.deepcopy(list(value) if isinstance(value, tuple) else value)
         return values
 
     def select(self, having: Property) -> dict[str, Any]:
@@ -414,4 +414,5 @@ SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Config) if i
 KEYS: dict[str, Field] = {part.name: part for part in fields(Config) if part.name not in SECTIONS} | {
     f"{section}.{leaf.name}": leaf for section, kind in SECTIONS.items() for leaf in fields(kind)
 }
+_values_of = operator.attrgetter(*KEYS)
 PATHS: dict[str, PathUse] = {name: use for name, part in KEYS.items() if (use := part.metadata.get("path"))}
