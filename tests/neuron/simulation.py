@@ -15,6 +15,9 @@ from tests.support.small import learnable_tokens, write_tokens
 
 STANDINS = Path(__file__).parent / "standins"
 NEURON = ["parallel.device=neuron", "train.precision=fp32"]
+# A simulated rank compiles hundreds of small graphs and runs each a few times, so compiling is what takes its time.
+QUICK_CODEGEN = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+_UNOPTIMISED = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 
 
 def _needs(package):
@@ -33,7 +36,7 @@ def simulated(chip="trn1", **more):
         "PATH": os.pathsep.join([str(STANDINS / "bin"), str(BIN), os.environ["PATH"]]),
         "TEST_CHIP": chip,
         "TRAINER_PARALLEL__INSTANCE_TYPE": {"trn1": "trn1.32xlarge", "trn2": "trn2.48xlarge"}[chip],
-        "XLA_FLAGS": "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true",
+        "XLA_FLAGS": f"{QUICK_CODEGEN} {_UNOPTIMISED}",
         **more,
     }
 

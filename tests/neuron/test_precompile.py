@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.neuron.simulation import NEURON, needs_nxd, simulated
+from tests.neuron.simulation import NEURON, QUICK_CODEGEN, needs_nxd, simulated
 from tests.support.command import accept, node_environments
 from tests.support.small import assert_same_curve
 
@@ -40,7 +40,7 @@ def test_the_acceptance_script_vouches_only_for_what_can_fail_without_a_device()
     smaller = "model.overrides={hidden_size: 32, intermediate_size: 32, num_hidden_layers: 1, vocab_size: 258}"
     heads = ["model.overrides.num_attention_heads=2", "model.overrides.num_key_value_heads=1"]
     settings = [smaller, *heads, "parallel.tp=1", "data.seq_len=64", "optim.lr=1e-2"]
-    assert accept("--recipe=small-trn1", *settings, status=0, env=simulated(XLA_FLAGS="")) == {
+    assert accept("--recipe=small-trn1", *settings, status=0, env=simulated(XLA_FLAGS=QUICK_CODEGEN)) == {
         "flash kernel against the CPU": "n/a",
         "precompile": "n/a",
         "stop inside a step": "pass",

@@ -1,4 +1,4 @@
-"""Runs a Python module in a fork of an interpreter that has already imported torch. That saves seconds for each rank.
+"""Runs a Python module in a fork of an interpreter that has imported torch and the trainer, which takes seconds.
 
     python -u -m tests.support.fork_server SOCKET
 
@@ -28,6 +28,7 @@ from pathlib import Path
 ADDRESS = "TEST_FORK_SERVER"
 _PRELOADED = [
     "omegaconf",
+    "psutil",
     "rich.progress",
     "tensorboard.summary.writer.record_writer",
     "torch._dynamo",
@@ -35,9 +36,13 @@ _PRELOADED = [
     "torch.distributed.fsdp",
     "torch.distributed.run",
     "torch.distributed.tensor",
-    "torchmetrics",
+    "trainer.backends.native.backend",
+    "trainer.loop.precompile",
+    "trainer.loop.timed",
+    "trainer.loop.train",
 ]
-_FOR_NXD = ["networkx", "torch._inductor.lowering", "torch._inductor.fx_passes.post_grad", "torch.utils.cpp_extension"]
+# NxD itself is left to the fork, because the stand-ins that come before it read the rank's variables.
+_FOR_NXD = ["torch_xla", "peft", "torch.utils.cpp_extension"]
 _FORWARDED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 
 
@@ -125,12 +130,8 @@ class _Server(socketserver.ForkingMixIn, socketserver.UnixStreamServer):
 def main():
     server = _Server(sys.argv[1], _Handler)  # First, so that requests can wait in its queue during the imports.
     gc.disable()
-    # torch-xla has to see a rank's own variables as it is imported, so it is hidden from what would import it here.
-    more = _FOR_NXD if importlib.util.find_spec("torch_xla") else ["pytorch_lightning"]
-    sys.modules["torch_xla"] = None
-    for name in _PRELOADED + more:
+    for name in (_FOR_NXD if importlib.util.find_spec("torch_xla") else []) + _PRELOADED:
         importlib.import_module(name)
-    del sys.modules["torch_xla"]
     gc.freeze()
     gc.enable()
     server.serve_forever()

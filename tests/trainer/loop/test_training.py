@@ -120,7 +120,7 @@ def test_weights_that_overflow_are_not_saved(train):
 def test_a_bad_id_that_the_first_sample_misses_is_refused_in_its_batch(train):
     tokens = np.ones(200_000)
     tokens[2000] = VOCAB
-    settings = ["data.seq_len=1000", "train.global_batch_size=200", "train.max_steps=1"]
+    settings = ["train.global_batch_size=12500", "train.micro_batch_size=500", "train.max_steps=1"]  # All samples.
     with pytest.raises(InputError, match=f"token id {VOCAB}"):
         train(f"data.path={write_tokens('bad', tokens)}", "data.val_path=", *settings)
     assert Path("run/config.yaml").exists() and metrics() == []
