@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import socket
 import tarfile
 import tempfile
@@ -117,10 +118,27 @@ def _unpacked(channel: Path) -> Path:
     folder = Path(tempfile.mkdtemp(prefix="model-"))
     try:
         with tarfile.open(archive) as packed:
-            packed.extractall(folder, filter="data")
+            for member in packed:
+                _copy_out(packed, member, folder)
     except (tarfile.TarError, EOFError) as error:
         raise InputError(f"Cannot unpack {archive}: {error}.") from error
     return folder
+
+
+def _copy_out(packed: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
+    """Writes a member as a plain file, and a link as a copy. Debian 12's Python has no filter for `extractall`."""
+    target = (folder / member.name.lstrip("/")).resolve()
+    if not target.is_relative_to(folder.resolve()):
+        raise tarfile.ExtractError(f"{member.name} would land outside its folder")
+    try:
+        content = packed.extractfile(member)
+    except (KeyError, RecursionError):
+        console.warn(f"Skipping {member.name} in {packed.name!s}: it is a link to no file of that archive.")
+        return
+    if content:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with target.open("wb") as copy:
+            shutil.copyfileobj(content, copy)
 
 
 def _network_variables(resources: dict[str, Any], environment: Mapping[str, str]) -> dict[str, str]:

@@ -2,6 +2,7 @@ import os
 import subprocess
 import sys
 import tarfile
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,31 @@ def test_channels_are_found_and_an_earlier_jobs_model_is_unpacked(tmp_path):
     assert (config.data.path, config.data.val_path) == ((f"{data}/train",), (f"{data}/validation",))
     assert Path(config.model.init_from, "config.json").exists()
     assert config.checkpoint.dir == f"{tmp_path}/ml/checkpoints"
+
+
+def test_an_archives_links_become_copies_or_are_skipped(capsys):
+    Path("model/blobs").mkdir(parents=True)
+    Path("model/blobs/one").write_text("{}")
+    Path("private").write_text("not in the archive")
+    for name, target in {"config.json": "blobs/one", "out": Path("private").absolute(), "loop": "loop"}.items():
+        Path("model", name).symlink_to(target)
+    Path("model/hard").hardlink_to("model/blobs/one")
+    with tarfile.open("model.tar.gz", "w:gz") as archive:
+        archive.add("model", ".")
+    folder = Path(on_sagemaker({}, channels={"model": ["model.tar.gz"]}).model.init_from)
+    found = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if not path.is_dir()}
+    assert found == dict.fromkeys(["blobs/one", "config.json", "hard"], "{}")
+    assert capsys.readouterr().err.count("a link to no file") == 2
+
+
+def test_an_archive_that_reaches_outside_its_folder_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    Path("config.json").write_text("{}")
+    with tarfile.open("model.tar.gz", "w:gz") as archive:
+        archive.add("config.json", "../beside")
+    with pytest.raises(InputError, match="beside would land outside"):
+        on_sagemaker({}, channels={"model": ["model.tar.gz"]})
+    assert not Path("beside").exists()
 
 
 @pytest.mark.parametrize(
