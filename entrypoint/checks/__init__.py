@@ -1,5 +1,7 @@
 """Checks of a host against a job. `doctor` shows them all, and the quick ones run before every start."""
 
+from collections.abc import Callable
+
 from entrypoint.checks import data, host, storage
 from entrypoint.checks.finding import Check, Finding
 from entrypoint.platforms.base import Platform
@@ -8,7 +10,7 @@ from trainer.job import Job
 from trainer.util import console
 
 
-def preflight(job: Job, platform: Platform) -> None:
+def preflight(job: Job, platform: Platform, warn: Callable[[str], None] | None = None) -> None:
     """Runs the quick checks and raises the first failure, so that a mistake is refused before any rank starts."""
     # On several nodes the ranks check the data, with one scan for all. A precompile before that could take hours.
     leave_data = job.layout.nodes > 1 and data.is_present(job) and not job.config.precompile.before_training
@@ -20,7 +22,7 @@ def preflight(job: Job, platform: Platform) -> None:
             if finding.level == "fail":
                 raise InputError(finding.text)
             if finding.level == "warn":
-                console.warn(finding.text)
+                (warn or console.warn)(finding.text)
 
 
 def findings(check: Check, job: Job, platform: Platform) -> list[Finding]:

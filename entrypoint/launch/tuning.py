@@ -89,6 +89,7 @@ class _Tuner:
 
     def __post_init__(self) -> None:
         self.trials: list[Trial] = []
+        self._warn_once = functools.cache(console.warn)  # Each trial checks the same host.
         job = self.search.job
         same = {
             key: value
@@ -138,7 +139,8 @@ class _Tuner:
 
             def compile_graphs() -> Status:
                 stack_of(job.layout).check(job.config, job.layout)
-                checks.preflight(replace(job, config=job.config.updated({"mode": "precompile"})), self.platform)
+                without_data = replace(job, config=job.config.updated({"mode": "precompile"}))
+                checks.preflight(without_data, self.platform, self._warn_once)
                 compiles = stack_of(job.layout).compiles(job)
                 return precompile.run(job, self.platform, launch, limit.__bool__) if compiles else Status.DONE
 

@@ -43,6 +43,7 @@ def test_two_nodes_go_on_after_a_stop_and_past_a_trial_that_runs_out_of_memory(t
     done = trials()
     output, _ = (node.expect(0) for node in on_both())
     assert trials()[: len(done)] == done and output.count("Trying") == len(trials()) - len(done) > 0
+    assert output.count("is not on a mount") <= 1  # In a container, the check of each trial finds that.
     by_size = {trial["settings"]["train.micro_batch_size"]: trial["failure"] for trial in trials()}
     assert by_size == {2: None, 4: "out of memory", 1: None} and [path.name for path in Path().iterdir()] == [
         "compile-cache"
