@@ -10,7 +10,7 @@ from trainer.job import Job
 from trainer.util import console
 
 
-def preflight(job: Job, platform: Platform, warn: Callable[[str], None] | None = None) -> None:
+def preflight(job: Job, platform: Platform, warn: Callable[[str], None] = console.warn) -> None:
     """Runs the quick checks and raises the first failure, so that a mistake is refused before any rank starts."""
     # On several nodes the ranks check the data, with one scan for all. A precompile before that could take hours.
     leave_data = job.layout.nodes > 1 and data.is_present(job) and not job.config.precompile.before_training
@@ -22,7 +22,7 @@ def preflight(job: Job, platform: Platform, warn: Callable[[str], None] | None =
             if finding.level == "fail":
                 raise InputError(finding.text)
             if finding.level == "warn":
-                (warn or console.warn)(finding.text)
+                warn(finding.text)
 
 
 def findings(check: Check, job: Job, platform: Platform) -> list[Finding]:
