@@ -98,7 +98,7 @@ def test_attention_keeps_no_scores(dtype):
 
     inputs = [torch.randn(1, heads, 8192, 128, device=DEVICE, dtype=dtype, requires_grad=True) for heads in (8, 2, 2)]
     torch.cuda.reset_peak_memory_stats()
-    NativeOps(None).attend(*inputs).sum().backward()
+    NativeOps(None).attend(*inputs, None).sum().backward()
     assert torch.cuda.max_memory_allocated() < 8 * 8192 * 8192 * dtype.itemsize / 2
 
 

@@ -46,8 +46,8 @@ torch.manual_seed(0)
 config, device = OptimConfig(lr=3e-4, min_lr=0, warmup_steps=10), torch_xla.device()
 plain = torch.randn(4, 4, requires_grad=True)
 lazy = plain.detach().to(device).requires_grad_()
-peer, ours = torch.optim.AdamW([plain], betas=config.betas, weight_decay=config.weight_decay), DeviceAdamW([lazy])
-ours.decayed = [True]
+peer = torch.optim.AdamW([plain], betas=config.betas, weight_decay=config.weight_decay)
+ours = DeviceAdamW([lazy], decayed=[True])
 for step in range(1, 1201):
     lr = peer.param_groups[0]["lr"] = learning_rate(config, step, 1200)
     plain.grad = torch.randn(4, 4) * (torch.nan if step == 500 else 1)

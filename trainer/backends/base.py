@@ -1,6 +1,5 @@
 """What every backend does alike, and what each must supply."""
 
-import functools
 import os
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -59,6 +58,8 @@ class Backend(RankStrategy):
         self.cpu_group = CpuGroup(collective_timeout(job))
         self.global_rank = self.cpu_group.rank
         self.dtype = torch.bfloat16 if job.layout.precision == "bf16" else torch.float32
+        self.clock = Stopwatch()  # Where this rank's time has gone. `trainer.loop.timing` lists the names.
+        self.schedule = Schedule(self)  # `set_up_passes` replaces it with a pipeline, where the layout has one.
 
     @abstractmethod
     def build(self) -> None:
@@ -74,17 +75,17 @@ class Backend(RankStrategy):
             self.model_part.reconfigure(job.shape, job.config.train.recompute)
             self.set_up_passes()
 
+    @abstractmethod
     def set_up_passes(self) -> None:
         """Makes all that depends on a stage's length, RoPE, micro-batch size or recompute."""
-        raise NotImplementedError(f"{type(self).__name__} cannot change these between stages.")
 
     @abstractmethod
     def shards(self) -> list[Shard]:
         """Returns this rank's part of the state, in the order of the model's trained parameters."""
 
+    @abstractmethod
     def frozen_shards(self) -> list[Shard]:
         """Returns its part of the weights that LoRA leaves alone. They have the type in which the model computes."""
-        return []
 
     @abstractmethod
     def after_load(self, updates: int) -> None:
@@ -102,50 +103,37 @@ class Backend(RankStrategy):
     def compilations(self) -> int:
         """How many graphs this process has compiled."""
 
-    @functools.cached_property
-    def schedule(self) -> Schedule:
-        """The loop over micro-batches. `build` replaces it with a pipeline, where the layout has one."""
-        return Schedule(self)
-
     def place(self, ids: torch.Tensor) -> torch.Tensor:
         """Moves this rank's part of a micro-batch's [batch, seq] tokens or labels to the device."""
         return ids.to(self.device)
 
+    @abstractmethod
     def documents(self, starts: torch.Tensor) -> Any:
         """Turns a micro-batch's `Batch.starts` into what this backend's `Ops.attend` takes."""
-        return starts.to(self.device)
 
     @property
+    @abstractmethod
     def lockstep(self) -> LockstepGroup:
-        """The ranks that share collectives with this one inside a micro-batch. Under FSDP, that is all of them."""
-        return LockstepGroup(0, self.job.layout.world_size)
+        """The ranks that share collectives with this one inside a micro-batch."""
 
-    @torch.no_grad()
+    @abstractmethod
     def scale_gradients(self, factor: float) -> None:
         """Multiplies the gradients that the micro-batches have added up."""
-        for parameter in self.model_part.parameters():
-            if parameter.grad is not None:
-                parameter.grad.mul_(factor)
 
     def before_backward(self, is_last: bool) -> None:
         """Says whether the next backward pass is this rank's last in the step."""
 
+    @abstractmethod
     def peak_memory(self) -> int | None:
         """Returns the most bytes that this rank has held on its device. The allocator knows, so nothing waits."""
-        return None
 
+    @abstractmethod
     def profile(self, folder: Path) -> AbstractContextManager[None]:
         """Records the work that is handed to the device within the block, and writes the trace into a folder."""
-        raise NotImplementedError(f"{type(self).__name__} has no profiler.")
 
     @property
     def pins_batches(self) -> bool:
         return False
-
-    @functools.cached_property
-    def clock(self) -> Stopwatch:
-        """Where this rank's time has gone. `trainer.loop.timing` lists the names."""
-        return Stopwatch()
 
     def end_micro_batch(self) -> None:
         """Marks the end of a micro-batch. A lazy device then runs what has been traced."""
@@ -161,6 +149,7 @@ class Backend(RankStrategy):
         """Names the operations that the device has left to the host so far."""
         return set()
 
+    @abstractmethod
     def synchronize(self) -> None:
         """Waits for the work that has been handed to the device."""
 
@@ -171,9 +160,9 @@ class Backend(RankStrategy):
         """Copies small tensors of one shape to the host, and so waits for the device."""
         return torch.stack(list(tensors)).tolist()
 
+    @abstractmethod
     def zero_loss(self) -> torch.Tensor:
-        """Returns a zero to add losses to. Sent from the host, it lets all micro-batches share one lazy graph."""
-        return torch.zeros(1).to(self.device)
+        """Returns a zero on the device, to add losses to."""
 
     @torch.no_grad()
     def load_state(self, sources: Mapping[str, TileSource], updates: int) -> None:

@@ -73,9 +73,9 @@ class Schedule:
         self, micro_batch: MicroBatch, stage: Stage | None = None, hidden: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Runs the whole model, or a stage on the `hidden` states from the one before."""
-        backend, (tokens, labels, starts) = self.backend, micro_batch
+        backend = self.backend
+        tokens, labels, starts = micro_batch
         inputs = backend.place(tokens) if hidden is None else hidden
         targets = backend.place(labels) if stage is None or stage.is_last else None
-        if stage is None and starts is None:
-            return backend.model_part(inputs, targets)
-        return backend.model_part(inputs, targets, None if starts is None else backend.documents(starts), stage)
+        documents = None if starts is None else backend.documents(starts)
+        return backend.model_part(inputs, targets, documents, stage)

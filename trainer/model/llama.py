@@ -1,6 +1,5 @@
 """Llama: a sequence of blocks between an embedding and a head. Shapes are described in `ops`."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -31,11 +30,6 @@ def _adapted(layer: nn.Module, adapters: Adapters | None, hidden: torch.Tensor) 
         return layer(hidden)
     outputs = adapters(hidden, layer(hidden).chunk(len(adapters.names), dim=-1))
     return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
-
-
-def _elementwise_of(ops: Ops) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """Ops that were written against release 0.1.0 lack the method."""
-    return getattr(ops, "elementwise", None) or functools.partial(Ops.elementwise, ops)
 
 
 def _rotated_heads(
@@ -69,29 +63,26 @@ class RMSNorm(nn.Module):
 class Attention(nn.Module):
     def __init__(self, ops: Ops) -> None:
         super().__init__()
-        self.attend, self.elementwise = ops.attend, _elementwise_of(ops)
+        self.attend = ops.attend
+        self.elementwise = ops.elementwise
         self.head_dim = ops.partition.shape.head_dim
         self.qkv_proj = ops.qkv()
         self.o_proj = _linear(ops, "layers.0.self_attn.o_proj")
         self.qkv_proj_lora = adapters_for(ops, "layers.0.self_attn.qkv_proj")
         self.o_proj_lora = adapters_for(ops, "layers.0.self_attn.o_proj")
 
-    def forward(
-        self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any = None
-    ) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
         parts = self.qkv_proj_lora(hidden, self.qkv_proj(hidden)) if self.qkv_proj_lora else self.qkv_proj(hidden)
-        heads = self.elementwise(_rotated_heads, [*parts, cos, sin], self.head_dim)
-        mask = [] if documents is None else [documents]  # Ops that were written against release 0.1.0 take none.
-        attended = self.attend(*heads, *mask)
+        queries, keys, values = self.elementwise(_rotated_heads, [*parts, cos, sin], self.head_dim)
+        attended = self.attend(queries, keys, values, documents)
         return _adapted(self.o_proj, self.o_proj_lora, self.elementwise(_joined_heads, [attended])[0])
 
 
 class SwiGLU(nn.Module):
     def __init__(self, ops: Ops) -> None:
         super().__init__()
-        # Ops that were written against release 0.1.0 have the second name.
-        self.recompute_activation = getattr(ops, "recompute_activation", None) or cast(Any, ops).call_cheap
-        self.elementwise = _elementwise_of(ops)
+        self.recompute_activation = ops.recompute_activation
+        self.elementwise = ops.elementwise
         self.gate_up_proj = _linear(ops, "layers.0.mlp.gate_up_proj")
         self.down_proj = _linear(ops, "layers.0.mlp.down_proj")
         self.gate_up_proj_lora = adapters_for(ops, "layers.0.mlp.gate_up_proj")
@@ -115,9 +106,7 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(ops)
         self.mlp = SwiGLU(ops)
 
-    def forward(
-        self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any = None
-    ) -> torch.Tensor:
+    def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
         hidden = hidden + self._half(self._attention, self.recompute_mode == "full", hidden, cos, sin, documents)
         return hidden + self._half(self._feed_forward, self.recompute_mode != "none", hidden)
 

@@ -43,14 +43,11 @@ class Ops(Protocol):
         self, function: Callable[..., tuple[torch.Tensor, ...]], inputs: Sequence[torch.Tensor], *constants: Any
     ) -> tuple[torch.Tensor, ...]:
         """Calls a pure function with no product or collective in it. A backend may trace it just once."""
-        return function(*inputs, *constants)
 
-    def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Any = None
-    ) -> torch.Tensor:
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Any) -> torch.Tensor:
         """Computes causal grouped-query attention. The tensors and the result are [batch, heads, seq, head_dim].
 
-        `documents` keeps each token within its document. It is what `Backend.documents` has made for these ops.
+        `documents` keeps each token within its document. It is what `Backend.documents` has made, or None.
         """
 
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

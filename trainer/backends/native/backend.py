@@ -94,6 +94,9 @@ class NativeBackend(Backend):
     def documents(self, starts: torch.Tensor) -> Documents:
         return Documents(starts)
 
+    def zero_loss(self) -> torch.Tensor:
+        return torch.zeros(1, device=self.device)  # A copy from the host would wait for the device's queue.
+
     def shards(self) -> list[Shard]:
         states = {name: self.optimizer.state[parameter] for name, parameter in self.parameters.items()}
         return [
@@ -135,6 +138,11 @@ class NativeBackend(Backend):
         else:  # While precompiling, a device may return anything, and the update has to be reached.
             step_portable(self.optimizer, lr, gradients, divisor, apply=bool(finite) or self.job.precompiling)
         return report
+
+    @torch.no_grad()
+    def scale_gradients(self, factor: float) -> None:
+        for parameter in self.parameters.values():
+            _local(parameter.grad).mul_(factor)
 
     def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
         if self.job.layout.world_size > 1:

@@ -49,7 +49,7 @@ class NativeOps:
         return function(*inputs, *constants)
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Documents | None = None
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Documents | None
     ) -> torch.Tensor:
         if documents is None and self.context is None:
             return causal_attention(queries, keys, values)

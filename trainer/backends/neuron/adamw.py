@@ -24,10 +24,10 @@ def settings_vector(optim: OptimConfig, lr: float, clip_norm: float) -> torch.Te
 class DeviceAdamW(torch.optim.Optimizer):
     """The optimizer inside ZeRO-1, which hands it this rank's fp32 shards and their summed gradients."""
 
-    decayed: list[bool]  # For each shard, whether weight decay applies to it. The backend sets it.
-
-    def __init__(self, params: Iterable[Any]) -> None:
+    def __init__(self, params: Iterable[Any], *, decayed: list[bool]) -> None:
+        """`decayed` says for each shard whether weight decay applies to it."""
         super().__init__(params, {})
+        self.decayed = decayed
         self.shards: list[torch.Tensor] = self.param_groups[0]["params"]
         device = self.shards[0].device
         # Made now rather than in the first step, which would then need a graph of its own.

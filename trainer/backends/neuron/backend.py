@@ -72,12 +72,12 @@ class NeuronBackend(Backend):
     def build(self) -> None:
         config, layout = self.job.config, self.job.layout
         self.ops = ops = NeuronOps(
-            self.partition,
-            self.dtype,
-            layout.lnc,
-            config.train.recompute,
-            config.parallel.keep_gathered,
-            torch.float32 if config.parallel.tp_sums == "fp32" else self.dtype,
+            partition=self.partition,
+            dtype=self.dtype,
+            lnc=layout.lnc,
+            recompute_mode=config.train.recompute,
+            keep_gathered=config.parallel.keep_gathered,
+            sum_dtype=torch.float32 if config.parallel.tp_sums == "fp32" else self.dtype,
         )
         stages = layout.stages(self.job.shape)[parallel_state.get_pipeline_model_parallel_rank()]
         model = Llama(ops, config.train.recompute, stages)
@@ -92,10 +92,10 @@ class NeuronBackend(Backend):
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
 
         trained = list(self.parameters.values())
-        self.zero = nxd.initialize_parallel_optimizer(self.nxd_config, DeviceAdamW, trained).optimizer
+        decayed = [self.job.shape.weights_in(name)[0].decay for name in self.parameters]
+        self.zero = nxd.initialize_parallel_optimizer(self.nxd_config, DeviceAdamW, trained, decayed=decayed).optimizer
         self.optimizer = self.zero
         self.adamw: DeviceAdamW = self.zero.base_optimizer
-        self.adamw.decayed = [self.job.shape.weights_in(name)[0].decay for name in self.parameters]
         # ZeRO-1 would make its fp32 gradient sums in the first micro-batch, which would then be a graph of its own.
         self.gradient_sums = [self._zeros(parameter.shape) for parameter in self.parameters.values()]
         for shard, total in zip(self.adamw.shards, self.gradient_sums, strict=True):
@@ -109,6 +109,12 @@ class NeuronBackend(Backend):
         self.model_part.set_positions(data.seq_len, self.device)
         if self.job.layout.pp > 1:
             self.schedule = NeuronPipeline(self)
+
+    def documents(self, starts: torch.Tensor) -> torch.Tensor:
+        return starts.to(self.device)
+
+    def zero_loss(self) -> torch.Tensor:
+        return self._zeros(torch.Size([1]))  # Sent from the host, it lets all micro-batches share one graph.
 
     def shards(self) -> list[Shard]:
         return [

@@ -18,14 +18,14 @@ from trainer.model.kernels import flash_obstacle
 from trainer.model.partition import Partition
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class NeuronOps:
     partition: Partition
     dtype: torch.dtype
     lnc: int
     recompute_mode: str  # The value of train.recompute, which a stage may change.
-    keep_gathered: bool = False
-    sum_dtype: torch.dtype = torch.float32  # In which the tensor-parallel ranks add up activations and their gradients.
+    keep_gathered: bool
+    sum_dtype: torch.dtype  # In which the tensor-parallel ranks add up activations and their gradients.
 
     @property
     def _split(self) -> bool:
@@ -76,7 +76,7 @@ class NeuronOps:
         return subgraphs.call(function, inputs, *constants)
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: torch.Tensor | None = None
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: torch.Tensor | None
     ) -> torch.Tensor:
         _, _, length, head_dim = queries.shape
         if not flash_obstacle(length, head_dim, masked=documents is not None):
