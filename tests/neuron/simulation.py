@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.neuron.kernels import locations
 from tests.support.command import BIN, ROOT, with_hooks
 from tests.support.small import learnable_tokens, write_tokens
 
@@ -20,12 +21,18 @@ QUICK_CODEGEN = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_
 _UNOPTIMISED = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true"
 
 
+def _skipped_unless(is_present, reason):
+    return [pytest.mark.neuron, pytest.mark.skipif(not is_present, reason=reason)]
+
+
 def _needs(package):
-    absent = importlib.util.find_spec(package) is None
-    return [pytest.mark.neuron, pytest.mark.skipif(absent, reason=f"{package} is not importable")]
+    return _skipped_unless(importlib.util.find_spec(package) is not None, f"{package} is not importable")
 
 
-needs_xla, needs_nxd = _needs("torch_xla"), _needs("neuronx_distributed")
+needs_xla = _needs("torch_xla")
+needs_nxd = _needs("neuronx_distributed")
+needs_flash_source = _skipped_unless(locations.has_flash_kernels(), "AWS's flash kernels are not importable")
+needs_bounds_source = _skipped_unless(locations.has_bounds_kernels(), "AWS's nkilib 2.29 is not importable")
 
 
 def simulated(chip="trn1", **more):
