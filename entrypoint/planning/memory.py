@@ -74,8 +74,12 @@ def _memory_of_rank(
         scratch = max(0, (4 + size) * shard - activations - moment)
         return Memory(size * local, 4 * local_trained, 12 * shard, activations, moment, size * local_trained + scratch)
     gathered = 0
-    if layout.shards > 1 or layout.precision != "fp32":
-        root = sizes["embed_tokens"] + sizes["norm"] if stages[0].is_first or is_last else 0
+    root = sizes["embed_tokens"] + sizes["norm"] if stages[0].is_first or is_last else 0
+    if layout.shards == 1 and layout.precision != "fp32":
+        # The model's bf16 weights lie beside their masters. One gradient at a time is on its way to its fp32 sum.
+        largest = max(sizes[module] for module in trained if counts[module])
+        gathered = size * (local_trained + largest)
+    elif layout.shards > 1:
         one = sum(sizes[module] for module in job.shape.block_modules)
         one_trained = sum(sizes[module] for module in job.shape.block_modules if module in trained)
         # FSDP holds the root and two blocks, and a block's gradients. Or it holds all, with fp32 sums.
@@ -170,5 +174,6 @@ def _activations(job: Job) -> _Activations:
     else:
         chunk = min(tokens, loss_chunk_tokens(vocab, layout.device == "cpu"))
         head_gradient = 0 if shape.lora else 4 * vocab * shape.hidden_size
-        loss = chunk * vocab * (size + 4) + head_gradient + 2 * size * tokens * shape.hidden_size
+        logits = chunk * vocab * (size + 5)  # With an fp32 copy, and a byte that marks the labels.
+        loss = logits + head_gradient + 2 * size * tokens * shape.hidden_size
     return _Activations(tokens * kept, last_stage, tokens * size * between, tokens * (recomputed + mlp), loss)

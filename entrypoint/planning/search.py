@@ -129,7 +129,8 @@ class Search:
         layout, size = job.layout, settings["train.micro_batch_size"]
         share = job.config.train.global_batch_size // layout.dp
         sizes = [each for each in range(1, min(share, _GROWTH * size) + 1) if share % each == 0]
-        native, gathers = layout.backend == "native", layout.shards > 1 or layout.precision != "fp32"
+        native = layout.backend == "native"
+        gathers = layout.shards > 1
         keeps_anyway = (layout.pp > 1 or not gathers or layout.accumulation == 1) if native else layout.tp == 1
         choices: dict[str, Sequence[Any]] = {
             "train.recompute": _RECOMPUTE[: _RECOMPUTE.index(settings["train.recompute"])],

@@ -1,9 +1,10 @@
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from trainer.backends.native.loss import head_loss
+from trainer.backends.native.loss import HeadLoss
 from trainer.model.ops import IGNORED
 
 
@@ -14,7 +15,7 @@ def test_loss_and_gradients_equal_plain_cross_entropy(dtype, tolerance, chunk_to
     hidden, head = (torch.randn(rows, 8, dtype=dtype, requires_grad=True) for rows in (20, 13))
     labels = torch.randint(11, (20,)).index_fill(0, torch.tensor([0, 9]), IGNORED)
     plain = functional.cross_entropy((hidden @ head[:11].T).float(), labels, reduction="sum")
-    chunked = head_loss(hidden, head, labels, range(11), chunk_tokens=chunk_tokens)
+    chunked = HeadLoss(range(11), chunk_tokens=chunk_tokens)(hidden, head, labels)
     results = [(loss, *torch.autograd.grad(loss * 0.3, [hidden, head])) for loss in (chunked, plain)]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
@@ -30,5 +31,37 @@ def test_the_full_logits_never_exist():
 
     hidden, head = (torch.randn(rows, 4, requires_grad=True) for rows in (2048, 40000))
     with RecordSizes():
-        head_loss(hidden, head, torch.zeros(2048, dtype=torch.long), range(40000)).backward()
+        HeadLoss(range(40000))(hidden, head, torch.zeros(2048, dtype=torch.long)).backward()
     assert max(sizes) == 768 * 40000
+
+
+def test_no_operation_indexes_into_the_logits():
+    """On Trainium, a scatter is reported to race with the collectives around it."""
+    names = set()
+
+    class RecordNames(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            names.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    hidden, head = (torch.randn(rows, 4, requires_grad=True) for rows in (20, 13))
+    with RecordNames():
+        HeadLoss(range(11))(hidden, head, torch.arange(20) % 11).backward()
+    assert "exp_.default" in names
+    assert not [name for name in names if name.startswith(("scatter", "gather", "index"))]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 3e-2)])
+def test_a_compiled_chunk_is_one_graph_with_the_same_results(dtype, tolerance):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    hidden, head = (torch.randn(rows, 8, dtype=dtype, requires_grad=True) for rows in (21, 13))
+    labels = torch.randint(11, (21,)).index_fill(0, torch.tensor([0, 9]), IGNORED)
+    plain = functional.cross_entropy((hidden @ head[:11].T).float(), labels, reduction="sum")
+    compiler = CompileCounterWithBackend("aot_eager")
+    head_loss = HeadLoss(range(11), chunk_tokens=7)
+    head_loss.compile(backend=compiler, fullgraph=True, dynamic=False)
+    compiled = head_loss(hidden, head, labels)
+    results = [(loss, *torch.autograd.grad(loss * 0.3, [hidden, head])) for loss in (compiled, plain)]
+    torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
+    assert compiler.frame_count == 1

@@ -58,7 +58,7 @@ def test_frozen_weights_have_no_gradient_or_state_and_plan_knows_it(
     settings, held = lora_run(train, tmp_path, f"train.precision={precision}", "train.max_steps=2"), []
 
     def count(backend, *_):
-        weights = list(backend.model_part.parameters())
+        weights = [*backend.parameters.values(), *backend.frozen.values()]
         moments = [state[kind] for state in backend.optimizer.state.values() for kind in ("exp_avg", "exp_avg_sq")]
         kinds = weights, [weight.grad for weight in weights if weight.grad is not None], moments
         held.append([sum(each.numel() * each.element_size() for each in kind) for kind in kinds])

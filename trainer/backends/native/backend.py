@@ -16,6 +16,7 @@ from trainer.backends.base import Backend, Shard, collective_timeout
 from trainer.backends.native.attention import Documents
 from trainer.backends.native.context import Context
 from trainer.backends.native.device import join, operations_on_the_cpu
+from trainer.backends.native.master_weights import MasterWeights
 from trainer.backends.native.ops import NativeOps
 from trainer.backends.native.pipeline import NativePipeline
 from trainer.checkpoint.tensors import WEIGHT
@@ -58,19 +59,26 @@ class NativeBackend(Backend):
         config, layout = self.job.config, self.job.layout
         ops = NativeOps(self.partition, self.mesh["tp"] if layout.tp > 1 else None, self.context)
         model = Llama(ops, config.train.recompute, layout.stages(self.job.shape)[self.pp_rank])
-        for parameter in (parameter for parameter in model.parameters() if not parameter.requires_grad):
-            parameter.data = parameter.data.to(self.dtype)  # A frozen weight needs no master copy.
+        uses_fsdp = layout.shards > 1
+        for parameter in model.parameters():
+            is_master = uses_fsdp and parameter.requires_grad  # FSDP casts those as it gathers them.
+            if not is_master:
+                parameter.data = parameter.data.to(self.dtype)
         if config.train.compile:
-            for block in model.layers:
-                block.compile(backend=layout.kind.compile_backend, dynamic=False)
-        if layout.shards > 1 or self.dtype != torch.float32:
+            self._compile(model, ops)
+        if uses_fsdp:
             self._shard(model)
         model.to_empty(device=self.device)
         self.model_part = model
         self.set_up_passes()
+
         # FSDP swaps gathered weights into the modules while they run; these are the shards that stay.
         self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
         self.frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+        self.masters = None
+        if not uses_fsdp and self.dtype != torch.float32:
+            self.masters = MasterWeights(self.parameters)
+            self.parameters = self.masters.by_name
         specs = [(self.job.shape.weights_in(name)[0], parameter) for name, parameter in self.parameters.items()]
         self.replicated = [parameter for spec, parameter in specs if not spec.split]
         decayed = [parameter for spec, parameter in specs if spec.decay]
@@ -124,6 +132,8 @@ class NativeBackend(Backend):
     def after_load(self, updates: int) -> None:
         for state in self.optimizer.state.values():
             state["step"].fill_(updates)
+        if self.masters:
+            self.masters.copy_to_model()
 
     @torch.no_grad()
     def update(self, loss: torch.Tensor, lr: float) -> torch.Tensor:
@@ -137,6 +147,8 @@ class NativeBackend(Backend):
             step_fused(self.optimizer, lr, divisor, finite)
         else:  # While precompiling, a device may return anything, and the update has to be reached.
             step_portable(self.optimizer, lr, gradients, divisor, apply=bool(finite) or self.job.precompiling)
+        if self.masters:
+            self.masters.copy_to_model()
         return report
 
     @torch.no_grad()
@@ -186,6 +198,12 @@ class NativeBackend(Backend):
         cp, tp = job.layout.cp, job.layout.tp
         groups = torch.arange(job.layout.world_size).view(-1, cp, tp).transpose(1, 2).flatten(0, 1).tolist()
         return Context(dist.new_subgroups_by_enumeration(groups, collective_timeout(job))[0], job.config.data.seq_len)
+
+    def _compile(self, model: Llama, ops: NativeOps) -> None:
+        options: dict[str, Any] = {"backend": self.job.layout.kind.compile_backend, "dynamic": False}
+        for block in model.layers:
+            block.compile(**options)
+        ops.head_loss.compile(**options)
 
     def _shard(self, model: Llama) -> None:
         layout = self.job.layout

@@ -1,5 +1,7 @@
 """The head and the cross entropy in one operation, a chunk of tokens at a time, so the full logits never exist."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,24 +12,73 @@ from trainer.model.kernels import loss_chunk_tokens
 from trainer.model.ops import IGNORED
 
 
-def head_loss(
-    hidden: torch.Tensor,
-    head: torch.Tensor,
-    labels: torch.Tensor,
-    ids: range,
-    group: dist.ProcessGroup | None = None,
-    chunk_tokens: int | None = None,
-) -> torch.Tensor:
-    """Returns the summed loss of [tokens, hidden] states.
+@dataclass(eq=False)
+class HeadLoss:
+    """The loss over a vocabulary that may be split between ranks."""
 
-    `head` holds the rows of `ids`, and `group` the other rows.
-    """
-    if chunk_tokens is None:
-        chunk_tokens = loss_chunk_tokens(len(head), hidden.is_cpu)
-    return _HeadLoss.apply(hidden, head, labels, ids, group, chunk_tokens, torch.is_grad_enabled())
+    ids: range  # The tokens whose rows this rank's head holds. Any rows after them are padding.
+    group: dist.ProcessGroup | None = None  # The ranks that hold the other rows.
+    chunk_tokens: int | None = None  # Default: as many as keep the device busy.
+
+    def __post_init__(self) -> None:
+        self.run_chunk = self._run_chunk
+
+    def compile(self, **options: Any) -> None:
+        """Fuses the work on a chunk's logits. The options are those of `torch.compile`."""
+        self.run_chunk = torch.compile(self._run_chunk, **options)
+
+    def __call__(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Returns the summed loss of [tokens, hidden] states."""
+        chunk_tokens = self.chunk_tokens or loss_chunk_tokens(len(head), hidden.is_cpu)
+        return _InChunks.apply(hidden, head, labels, self.run_chunk, chunk_tokens, torch.is_grad_enabled())
+
+    def _run_chunk(
+        self,
+        hidden: torch.Tensor,
+        head: torch.Tensor,
+        labels: torch.Tensor,
+        head_grad: torch.Tensor | None,
+        training: bool,
+    ) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Returns a chunk's summed loss and the gradient of `hidden`. Adds the head's gradient to `head_grad`."""
+        loss, logits_grad = self._cross_entropy(linear(hidden, head), labels[:, None])
+        if not training:
+            return loss, None
+        if head_grad is not None:
+            _add_product(head_grad, logits_grad, hidden)
+        return loss, linear(logits_grad, head.T)
+
+    def _cross_entropy(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the summed loss of [tokens, 1] labels, and its gradient. It computes in fp32, and spoils `logits`.
+
+        A comparison finds each label's column. A scatter is reported to race with collectives on Trainium.
+        """
+        columns = torch.arange(logits.shape[1], dtype=torch.int32, device=logits.device)
+        if len(self.ids) < len(columns):
+            logits.masked_fill_(columns >= len(self.ids), -torch.inf)
+        held_here = (labels >= self.ids.start) & (labels < self.ids.stop)
+        is_label = columns == torch.where(held_here, labels - self.ids.start, -1).int()
+        chosen = torch.where(is_label, logits, 0).sum(dim=1, keepdim=True).float()
+
+        peak = logits.amax(dim=1, keepdim=True).float()
+        if self.group:
+            dist.all_reduce(peak, dist.ReduceOp.MAX, self.group)
+        # In place, because without torch.compile each result would be another array of the chunk's size.
+        weights = logits.float().sub_(peak).exp_()
+        dtype = logits.dtype
+        del logits
+        sums = torch.stack([weights.sum(dim=1, keepdim=True), chosen])
+        if self.group:
+            dist.all_reduce(sums, group=self.group)
+        normalizer, chosen = sums.unbind()
+
+        counted = labels != IGNORED
+        losses = (normalizer.log() + (peak - chosen)) * counted
+        gradient = weights.mul_(counted / normalizer).add_(is_label, alpha=-1)
+        return losses.sum(), gradient.to(dtype)
 
 
-class _HeadLoss(torch.autograd.Function):
+class _InChunks(torch.autograd.Function):
     """Takes the gradients in the forward pass, while each chunk's logits are at hand, so nothing is computed twice."""
 
     @staticmethod
@@ -36,38 +87,33 @@ class _HeadLoss(torch.autograd.Function):
         hidden: torch.Tensor,
         head: torch.Tensor,
         labels: torch.Tensor,
-        ids: range,
-        group: dist.ProcessGroup | None,
+        run_chunk: Callable[..., tuple[torch.Tensor, torch.Tensor | None]],
         chunk_tokens: int,
         training: bool,
     ) -> torch.Tensor:
+        trains_head = training and ctx.needs_input_grad[1]
+        ctx.head_grad = _zero_gradient(hidden, head) if trains_head else None
+        ctx.hidden_grads = []
         total = hidden.new_zeros((), dtype=torch.float32)
-        hidden_grad = torch.empty_like(hidden) if training else None
-        head_grad = None
-        if training and ctx.needs_input_grad[1]:  # oneDNN gives it transposed.
-            transposed = takes_onednn(hidden, head)
-            head_grad = hidden.new_zeros(head.T.shape).T if transposed else torch.zeros_like(head, dtype=torch.float32)
-        for start in range(0, len(hidden), chunk_tokens):
-            chunk = slice(start, start + chunk_tokens)
-            logits = linear(hidden[chunk], head).float()
-            total += _replace_with_gradient(logits, labels[chunk, None], ids, group)
-            if hidden_grad is not None:
-                logits_grad = logits.to(head.dtype)
-                hidden_grad[chunk] = linear(logits_grad, head.T)
-                if head_grad is not None:
-                    _add_product(head_grad, logits_grad, hidden[chunk])
-                del logits_grad
-            del logits  # Or two chunks would exist at once.
-        if training:
-            ctx.gradients = hidden_grad, head_grad
+        for states, targets in zip(hidden.detach().split(chunk_tokens), labels.split(chunk_tokens), strict=True):
+            loss, hidden_grad = run_chunk(states, head.detach(), targets, ctx.head_grad, training)
+            total += loss
+            ctx.hidden_grads.append(hidden_grad)
         return total
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        hidden_grad, head_grad = ctx.gradients
-        del ctx.gradients  # Autograd can then adopt them without a copy.
-        head_grad = None if head_grad is None else head_grad.mul_(scale).to(hidden_grad.dtype)
-        return hidden_grad.mul_(scale), head_grad, None, None, None, None, None
+        hidden_grad = torch.cat(ctx.hidden_grads).mul_(scale)
+        head_grad = None if ctx.head_grad is None else ctx.head_grad.mul_(scale).to(hidden_grad.dtype)
+        del ctx.hidden_grads, ctx.head_grad  # Autograd can then adopt the gradients without a copy.
+        return hidden_grad, head_grad, None, None, None, None
+
+
+def _zero_gradient(hidden: torch.Tensor, head: torch.Tensor) -> torch.Tensor:
+    """Returns the fp32 array in which the chunks add up the head's gradient."""
+    if takes_onednn(hidden, head):  # oneDNN gives it transposed.
+        return hidden.new_zeros(head.T.shape).T
+    return torch.zeros_like(head, dtype=torch.float32)
 
 
 def _add_product(total: torch.Tensor, logits_grad: torch.Tensor, hidden: torch.Tensor) -> None:
@@ -78,23 +124,3 @@ def _add_product(total: torch.Tensor, logits_grad: torch.Tensor, hidden: torch.T
         total.addmm_(logits_grad.T, hidden)
     else:
         total += logits_grad.T @ hidden
-
-
-def _replace_with_gradient(
-    logits: torch.Tensor, labels: torch.Tensor, ids: range, group: dist.ProcessGroup | None
-) -> torch.Tensor:
-    """Returns the summed loss of [tokens, 1] labels, and overwrites `logits` with that sum's gradient."""
-    logits[:, len(ids) :] = -torch.inf  # Padding.
-    counted = labels != IGNORED
-    held_here = (labels >= ids.start) & (labels < ids.stop)
-    columns = (labels - ids.start) * held_here
-    peak = logits.amax(dim=1, keepdim=True)
-    if group:
-        dist.all_reduce(peak, dist.ReduceOp.MAX, group)
-    chosen = torch.where(held_here, logits.gather(1, columns) - peak, 0)
-    sums = torch.stack([logits.sub_(peak).exp_().sum(dim=1, keepdim=True), chosen])
-    if group:
-        dist.all_reduce(sums, group=group)
-    normalizer, chosen = sums
-    logits.mul_(counted / normalizer).scatter_add_(1, columns, -held_here.float())
-    return ((normalizer.log() - chosen) * counted).sum()

@@ -4,6 +4,7 @@ Weights are plain local tensors, laid out by `Partition`; DTensor moves the acti
 fused projections and uneven vocabularies simple, and spares every other operation DTensor's dispatch.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from trainer.backends.native.attention import Documents, attention_in_pieces, causal_attention
 from trainer.backends.native.context import Context
-from trainer.backends.native.loss import head_loss
+from trainer.backends.native.loss import HeadLoss
 from trainer.backends.native.matmul import linear
 from trainer.model.partition import Partition
 
@@ -27,6 +28,11 @@ class NativeOps:
     partition: Partition
     mesh: DeviceMesh | None = None  # The tensor-parallel ranks, where there are several.
     context: Context | None = None  # Likewise, those that share the sequence.
+
+    @functools.cached_property
+    def head_loss(self) -> HeadLoss:
+        group = None if self.mesh is None else self.mesh.get_group()
+        return HeadLoss(self.partition.vocab_ids, group)
 
     def embedding(self) -> nn.Module:
         return _Embedding(self)
@@ -56,8 +62,7 @@ class NativeOps:
         return attention_in_pieces(queries, keys, values, documents, self.context)
 
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        group = None if self.mesh is None else self.mesh.get_group()
-        return head_loss(self.gather(hidden).flatten(0, 1), head, labels.flatten(), self.partition.vocab_ids, group)
+        return self.head_loss(self.gather(hidden).flatten(0, 1), head, labels.flatten())
 
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
