@@ -1,6 +1,11 @@
 """Stands in for AWS's closed packages, so that the real NxD and torch-xla run on a CPU.
 
 The neuron backend imports this before NxD. It makes the other closed packages importable and connects the ranks.
+
+The flash kernels are those of flash.py, unless TEST_KERNELS is:
+- source: AWS's own source, which tests/neuron/kernels interprets.
+- without_bias: those of flash.py, with no argument for a bias.
+- opaque: kernels for TEST_TRACE_ONLY that, as on a device, put no scores into the graph. Its FLOPs then lack theirs.
 """
 
 import importlib.abc
@@ -8,6 +13,7 @@ import importlib.machinery
 import os
 import sys
 import types
+from pathlib import Path
 
 import torch
 
@@ -36,13 +42,31 @@ def _ring_pairs(replica_groups):
     return types.SimpleNamespace(rank_src_tgt_pairs={rank: [] for group in replica_groups for rank in group})
 
 
+def _kernels_from_source():
+    """The checkout is on the path for this import alone, so that an installed trainer is the one under test."""
+    sys.path.insert(0, str(Path(__file__).parents[4]))
+    from tests.neuron.kernels.source import flash_kernels
+
+    del sys.path[0]
+    return vars(flash_kernels())
+
+
+def _flash_kernels(kind):
+    """Returns the kernels, and what their callers need, by name."""
+    if kind == "source":
+        return _kernels_from_source()
+    assert kind in ("", "without_bias", "opaque", "simulator"), f"TEST_KERNELS={kind} is unknown"
+    by_name = {"FlashConfig": flash.FlashConfig, "nc": int}
+    for function in (flash.flash_fwd, flash.flash_attn_bwd):
+        served = flash.opaque(function) if kind == "opaque" else function
+        by_name[function.__name__] = flash.Kernel(served, takes_bias=kind != "without_bias")
+    return by_name
+
+
 _WORKING = {
     "get_platform_target": lambda *_: os.environ.get("TEST_CHIP", "trn1"),
     "CollectivesConfig": _ring_pairs,
-    "FlashConfig": types.SimpleNamespace,
-    "flash_fwd": flash.Kernel(flash.forward),
-    "flash_attn_bwd": flash.Kernel(flash.backward),
-    "nc": int,
+    **_flash_kernels(os.environ.get("TEST_KERNELS", "")),
 }
 
 
