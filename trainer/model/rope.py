@@ -26,5 +26,5 @@ def rotation_tables(shape: ModelShape, seq_len: int) -> tuple[torch.Tensor, torc
 
 def rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
     """Applies the rotation to [seq, batch, heads, head_dim] queries or keys."""
-    first, second = heads.tensor_split(2, dim=-1)
+    first, second = heads.chunk(2, dim=-1)  # On XLA, the gradient of tensor_split would pad and select.
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(heads.dtype)
