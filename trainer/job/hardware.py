@@ -40,6 +40,7 @@ INSTANCE_TYPES = {
     "trn1n.32xlarge": InstanceType("neuron", "trn1", 16, 16, 128, 512),
     "trn2.3xlarge": InstanceType("neuron", "trn2", 1, 0, 12, 128),
     "trn2.48xlarge": InstanceType("neuron", "trn2", 16, 16, 192, 2048),
+    "trn2u.48xlarge": InstanceType("neuron", "trn2", 16, 16, 192, 2048),  # A node of an UltraServer.
     "trn3.48xlarge": InstanceType("neuron", "trn3", 16, 0),  # We found no source for its EFA, CPUs and memory.
     "p4d.24xlarge": InstanceType("cuda", "A100 40GB", 8, 4, 96, 1152),
     "p4de.24xlarge": InstanceType("cuda", "A100 80GB", 8, 4, 96, 1152),
