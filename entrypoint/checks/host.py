@@ -14,18 +14,19 @@ from entrypoint.host import nccl
 from entrypoint.host.network import has_efa, has_rdma
 from entrypoint.host.neuron_cores import FAKE_INSTANCE, is_simulated
 from entrypoint.planning import graph_size
-from entrypoint.planning.memory import native_flash_obstacle
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import installed_backend
 from entrypoint.stacks.receipts import package_version
 from trainer.errors import require_extra
 from trainer.job import Job
+from trainer.job.attention import flash_obstacle
 
 DRIVER_VERSION = Path("/sys/module/neuron/version")
 RUNTIME_FOLDER = Path("/opt/aws/neuron/lib")
 SHARED_MEMORY = Path("/dev/shm")
 # Driver and runtime of SDK 2.28, 2.29 and 2.30. No later SDK has an image for torch-xla training.
 _RELEASED_TOGETHER = {((2, 26), (2, 30)), ((2, 27), (2, 31)), ((2, 28), (2, 32))}
+_ADVISED_LENGTH_MULTIPLE = 2048  # For TorchNeuron's flash kernel, by AWS's guide. Its source asks for less.
 
 
 def _on_trainium(job: Job) -> bool:
@@ -46,10 +47,19 @@ def check_stack(job: Job, _: Platform) -> Iterator[Finding]:
 
 
 def check_attention(job: Job, _: Platform) -> Iterator[Finding]:
-    if job.layout.backend == "native" and (
-        obstacle := next(filter(None, map(native_flash_obstacle, job.stage_jobs())), None)
-    ):
+    """Checks that TorchNeuron will use its flash kernel, since it falls back to plain attention in silence."""
+    if (job.layout.device, job.layout.backend) != ("neuron", "native"):
+        return
+    stages = job.stage_jobs()
+    obstacle = next(filter(None, map(flash_obstacle, stages)), None)
+    if obstacle:
         yield Finding("warn", f"The flash kernel needs {obstacle}. Without it, attention keeps all its scores.")
+    elif any(stage.config.data.seq_len % _ADVISED_LENGTH_MULTIPLE for stage in stages):
+        yield Finding(
+            "warn",
+            f"AWS advises a data.seq_len that is a multiple of {_ADVISED_LENGTH_MULTIPLE} for the flash kernel. At "
+            "this length, attention may keep all its scores.",
+        )
 
 
 def check_driver(job: Job, _: Platform) -> Iterator[Finding]:
@@ -70,6 +80,12 @@ def check_driver(job: Job, _: Platform) -> Iterator[Finding]:
         )
     elif host < (2, 27) and image >= (2, 32):
         yield Finding("fail", f"The runtime {runtime} needs a newer driver than {driver}. Upgrade aws-neuronx-dkms.")
+    elif host < (2, 31) and image >= (2, 35):
+        yield Finding(
+            "warn",
+            f"The runtime {runtime} needs driver 2.31 for its asynchronous copies and casts, and the host has {driver}. "
+            "Upgrade aws-neuronx-dkms.",
+        )
     elif job.layout.backend == "native":
         yield Finding("ok", f"No conflict is known between driver {driver} and runtime {runtime}.")
     elif (host, image) in _RELEASED_TOGETHER:

@@ -140,7 +140,9 @@ def _describe_memory(plan: Plan) -> list[str]:
     lines = [f"Memory for {whose}. Activations, workspace, the update and the total are estimates."]
     lines += [f"  {part:<12}{_gib(size):>12}" for part, size in plan["memory_bytes"].items()]
     if plan["document_mask_bytes"] is not None:
-        lines.append(f"data.document_mask rules out the flash kernel, which costs {_gib(plan['document_mask_bytes'])}.")
+        lines.append(
+            f"Of that, data.document_mask takes {_gib(plan['document_mask_bytes'])}, as the flash kernel's bias."
+        )
     if len(plan["pipeline"]) > 1:
         lines += ["", f"The pipeline's bubble is {plan['bubble']:.1%} of a step. Its ranks have:"]
         for rank, item in enumerate(plan["pipeline"]):
@@ -166,7 +168,7 @@ def _describe(whole: Job, plan: Plan) -> list[str]:
         if estimate["cost"] is not None:
             cost = f"At {estimate['price']:g} for a node-hour, that is an estimated {estimate['cost']:,.0f}."
         lines.append(f"At {estimate['mfu']:.0%} MFU it takes an estimated {estimate['hours']:,.1f} hours. {cost}")
-        if job.config.data.document_mask and layout.backend == "native":
+        if job.config.data.document_mask and layout.device != "neuron":
             lines.append("That takes each sample for one document. With shorter ones, the mask saves time.")
     if plan["steps_done"]:
         lines.append(

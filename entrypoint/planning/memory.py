@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from trainer.job import Job
+from trainer.job.attention import flash_obstacle
 from trainer.job.layout import Layout
-from trainer.model.kernels import flash_obstacle, loss_chunk_tokens
+from trainer.model.kernels import loss_chunk_tokens
 from trainer.model.partition import Partition
 from trainer.model.stages import Stage
 
@@ -31,6 +32,7 @@ class _Activations(NamedTuple):
 
     block: float  # Kept for the backward pass.
     last_stage: float  # Likewise, after the last block.
+    mask: float  # Likewise, once for all blocks of a stage.
     between_blocks: float
     recompute: float  # Needed for a moment.
     loss: float  # Likewise.
@@ -64,7 +66,7 @@ def _memory_of_rank(
     }
     shard = sum(shards[name] for name in trained)
     frozen_shard = sum(shards.values()) - shard
-    kept = [each.block * len(stage.layers) + 2 * each.between_blocks * (layout.pp > 1) for stage in stages]
+    kept = [each.block * len(stage.layers) + each.mask + 2 * each.between_blocks * (layout.pp > 1) for stage in stages]
     kept[-1] += is_last * each.last_stage
     activations = round(_most_under_way(layout, stages[0].index, kept))
     moment = round(max(each.loss * is_last, each.recompute))
@@ -107,9 +109,8 @@ def _most_under_way(layout: Layout, pp_rank: int, kept: list[float]) -> float:
 
 
 def mask_cost(job: Job) -> int | None:
-    """Returns the bytes that the document mask adds to a pass where it rules out the flash kernel, or else None."""
-    data = job.config.data
-    if not data.document_mask or job.layout.backend != "neuron" or flash_obstacle(data.seq_len, job.shape.head_dim):
+    """Returns the bytes that the document mask adds where it is a bias for the flash kernel, or else None."""
+    if not _bias_bytes(job):
         return None
     unmasked = replace(job, config=job.config.updated({"data.document_mask": False}))
     # Not by the totals, which hide what fits into the scratchpad that the update needs anyway.
@@ -117,12 +118,12 @@ def mask_cost(job: Job) -> int | None:
     return masked_bytes - plain_bytes
 
 
-def native_flash_obstacle(job: Job) -> str | None:
-    if not (multiple := job.layout.kind.flash_length_multiple):
-        return None
-    if job.layout.cp > 1:  # Its queries then need a mask.
-        return "parallel.cp to be 1"
-    return flash_obstacle(job.config.data.seq_len, job.shape.head_dim, multiple)
+def _bias_bytes(job: Job) -> int:
+    """Returns the size of a micro-batch's document mask in the neuron backend's flash kernel: [seq, seq] a sample."""
+    data = job.config.data
+    if not data.document_mask or job.layout.backend != "neuron" or flash_obstacle(job):
+        return 0
+    return job.config.train.micro_batch_size * data.seq_len**2 * value_bytes(job)
 
 
 def value_bytes(job: Job) -> int:
@@ -147,7 +148,7 @@ def _activations(job: Job) -> _Activations:
     regathers = neuron and not job.config.parallel.keep_gathered  # NxD then keeps only its part of a layer's input.
     column_input = size * (between if regathers else shape.hidden_size)
     masked = job.config.data.document_mask
-    obstacle = flash_obstacle(seq_len, shape.head_dim, masked=masked) if neuron else native_flash_obstacle(job)
+    obstacle = flash_obstacle(job)
     scores = (4 + size) * seq_len * queries // shape.head_dim if obstacle else 0
     if neuron:
         heads = 5 * size * queries
@@ -176,4 +177,11 @@ def _activations(job: Job) -> _Activations:
         head_gradient = 0 if shape.lora else 4 * vocab * shape.hidden_size
         logits = chunk * vocab * (size + 5)  # With an fp32 copy, and a byte that marks the labels.
         loss = logits + head_gradient + 2 * size * tokens * shape.hidden_size
-    return _Activations(tokens * kept, last_stage, tokens * size * between, tokens * (recomputed + mlp), loss)
+    return _Activations(
+        block=tokens * kept,
+        last_stage=last_stage,
+        mask=_bias_bytes(job),
+        between_blocks=tokens * size * between,
+        recompute=tokens * (recomputed + mlp),
+        loss=loss,
+    )

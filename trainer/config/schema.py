@@ -181,7 +181,12 @@ class TrainConfig:
         shapes_graphs=True,
         in_stages=True,
     )
-    compile: bool = key(False, "`torch.compile` each block. The neuron backend always compiles, whatever this says.")
+    compile: bool = key(False, "`torch.compile` each block and the loss. The neuron backend always compiles.")
+    subgraphs: bool = key(
+        True,
+        "Neuron backend: trace the norms, RoPE and activations once, and call them. false traces each use.",
+        shapes_graphs=True,
+    )
     max_skipped_in_a_row: int = key(10, "Fail after this many non-finite steps in a row.", at_least=1)
     on_spike: Literal["warn", "rollback", "stop"] = key("warn", "What follows a sustained rise of the loss.")
     epochs: float | None = key(None, "Passes over the data. It takes the place of `max_steps`.", above=0, at_most=2**20)
@@ -301,6 +306,11 @@ class ParallelConfig:
     )
     tp_sums: Literal["fp32", "bf16"] = key(
         "fp32", "Neuron backend: the type in which the `tp` ranks add up bf16 activations.", shapes_graphs=True
+    )
+    host_collectives: bool = key(
+        False,
+        "TorchNeuron: the host drives FSDP's collectives, so that they overlap the computation. Kernels may be slower.",
+        shapes_graphs=True,
     )
 
 

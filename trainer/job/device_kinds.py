@@ -21,6 +21,8 @@ class DeviceKind:
     not_inherited: tuple[str, ...] = ()  # A parent that has imported torch has set these for itself.
 
     compile_backend: str = "inductor"
+    needs_whole_graphs: bool = False  # A break in a compiled block is then an error, and not a silent slowdown.
+    has_document_mask: bool = True
     compiles_each_shape: bool = False  # Also without torch.compile, so text would be generated at a crawl.
     has_fused_adamw: bool = False
     honours_fused_hooks: bool = False  # Whether that AdamW obeys `grad_scale` and `found_inf`.
@@ -45,6 +47,7 @@ DEVICE_KINDS = {
             "TORCH_NEURONX_DISABLE_FALLBACK_EXECUTION": "1",
         },
         compile_backend="neuron",
+        needs_whole_graphs=True,
         compiles_each_shape=True,
         has_fused_adamw=True,  # It takes the rate as an input, so a schedule compiles nothing.
         has_mean_reduction=True,
@@ -61,6 +64,7 @@ DEVICE_KINDS = {
         variables={"PT_HPU_LAZY_MODE": "0", "PT_ENABLE_INT64_SUPPORT": "1"},
         not_inherited=("HLS_MODULE_ID",),
         compile_backend="hpu_backend",
+        has_document_mask=False,
         compiles_each_shape=True,
     ),
 }

@@ -1,13 +1,12 @@
-"""The limits of the backends' attention and loss kernels. `plan` needs them too, so this imports no torch."""
+"""What is known of the backends' attention and loss kernels. `plan` needs it too, so this imports no torch."""
+
+import inspect
+from typing import Any
 
 
-def flash_obstacle(seq_len: int, head_dim: int, multiple: int = 2048, masked: bool = False) -> str | None:
-    """Returns what Neuron's flash kernel needs and does not get here, or None if it can run."""
-    if masked:
-        return "data.document_mask to be off"
-    if seq_len % multiple:
-        return f"data.seq_len to be a multiple of {multiple}"
-    return "a head_dim of at most 128" if head_dim > 128 else None
+def kernel_takes(kernel: Any, argument: str) -> bool:
+    """Whether an NKI kernel has this argument. NKI's decorator keeps the kernel's function as `func`."""
+    return argument in inspect.signature(getattr(kernel, "func", kernel)).parameters
 
 
 def loss_chunk_tokens(vocab_rows: int, on_cpu: bool) -> int:

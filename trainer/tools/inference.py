@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from trainer.backends.native.attention import Documents
+from trainer.backends.native.attention import DocumentList
 from trainer.backends.native.ops import NativeOps
 from trainer.checkpoint.lora_base import whole_weights
 from trainer.checkpoint.store import Checkpoint
@@ -54,7 +54,8 @@ def summed_loss(model: Llama, samples: Samples, micro_batch_size: int) -> tuple[
     total, counted, device = 0.0, 0, model.head.device
     for batch in held_out_batches(samples, micro_batch_size, dp_rank=0, dp=1):
         tokens, labels, starts = batch[0]
-        total += model(tokens.to(device), labels.to(device), None if starts is None else Documents(starts)).item()
+        documents = None if starts is None else DocumentList(starts, device, None)
+        total += model(tokens.to(device), labels.to(device), documents).item()
         counted += batch.counted_tokens
     return total, counted
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from tests.support import faults
 from tests.support.peak_memory import PeakMemory
 from trainer.backends.native import attention
-from trainer.backends.native.attention import Documents, attention_in_pieces
+from trainer.backends.native.attention import DocumentList, attention_in_pieces
 from trainer.backends.native.context import Context
 
 
@@ -42,7 +42,7 @@ def test_results_and_gradients_equal_those_under_a_dense_mask(ranks, chance):
     expected = functional.scaled_dot_product_attention(*inputs, mask, enable_gqa=True)
     result = torch.zeros_like(expected)
     for rank in range(ranks):
-        part, positions = as_rank(rank, ranks, inputs, Documents(starts) if chance else None)
+        part, positions = as_rank(rank, ranks, inputs, DocumentList(starts, "cpu", None) if chance else None)
         result = result.index_add(2, positions, part)
     weights = torch.randn_like(result)
     found, wanted = ([each, *torch.autograd.grad(each, inputs, weights)] for each in (result, expected))
@@ -53,7 +53,7 @@ def test_results_and_gradients_equal_those_under_a_dense_mask(ranks, chance):
 def test_no_array_is_larger_than_the_inputs(ranks, document):
     inputs, starts = heads(1, 2048), torch.arange(2048)[None] // document * document
     with PeakMemory() as memory:
-        as_rank(ranks - 1, ranks, inputs, Documents(starts))[0].sum().backward()
+        as_rank(ranks - 1, ranks, inputs, DocumentList(starts, "cpu", None))[0].sum().backward()
     assert 0 < memory.largest <= inputs[0].nbytes
 
 
@@ -70,4 +70,4 @@ def test_ranks_have_the_same_work_and_none_lies_between_documents(monkeypatch):
 
     faults.before(attention, "causal_attention", count, monkeypatch.setattr)
     assert [work(rank, 4, None) for rank in range(4)] == [64 * 65 // 2 // 4] * 4
-    assert work(0, 1, Documents(torch.arange(64)[None] // 8 * 8)) == 8 * (8 * 9 // 2)
+    assert work(0, 1, DocumentList(torch.arange(64)[None] // 8 * 8, "cpu", None)) == 8 * (8 * 9 // 2)

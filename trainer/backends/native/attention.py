@@ -1,7 +1,7 @@
 """Causal attention, within documents and over a shared sequence too. Tensors are [batch, heads, seq, head_dim].
 
-Each document's queries go to PyTorch's fused kernel with that document's keys alone. So no mask is built, and no work
-is spent between documents.
+This form runs on any device that does not compile each shape. Each document's queries go to PyTorch's fused kernel with
+that document's keys alone. So no mask is built, and no work is spent between documents.
 """
 
 import bisect
@@ -14,16 +14,22 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 from trainer.backends.native.context import Context
+from trainer.backends.native.cpu_attention import attend_in_blocks, is_faster_in_blocks
 
 # Not cuDNN's, which PyTorch prefers on an H100. It builds a plan for each new length, and keeps them all.
 _KERNELS_FOR_ANY_LENGTH = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class Documents:
+class DocumentList:
     """Where each sample's documents begin. It stays on the host, and neither FSDP nor torch.compile looks inside."""
 
-    def __init__(self, starts: torch.Tensor) -> None:
+    def __init__(self, starts: torch.Tensor, device: torch.device, context: Context | None) -> None:
         self.by_sample: list[list[int]] = [row.unique_consecutive().tolist() for row in starts]
+
+    def attend(
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, context: Context | None
+    ) -> torch.Tensor:
+        return attention_in_pieces(queries, keys, values, self, context)
 
 
 def causal_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -34,6 +40,8 @@ def causal_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Te
         copies, grouped = queries.shape[1] // keys.shape[1], False
         keys, values = keys.repeat_interleave(copies, dim=1), values.repeat_interleave(copies, dim=1)
     count, length = queries.shape[2], keys.shape[2]
+    if count == length and is_faster_in_blocks(queries):
+        return attend_in_blocks(queries, keys, values)
     if count == length:
         return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=grouped)
     if queries.is_cuda:
@@ -51,14 +59,13 @@ def attention_in_pieces(
     queries: torch.Tensor,
     keys: torch.Tensor,
     values: torch.Tensor,
-    documents: Documents | None,
+    documents: DocumentList | None,
     context: Context | None,
 ) -> torch.Tensor:
     spans: Sequence[range] = [range(queries.shape[2])]
     if context:
         spans = context.spans()
-        both = context.gather(torch.stack([part.permute(2, 0, 1, 3) for part in (keys, values)], 1))
-        keys, values = both.permute(1, 2, 3, 0, 4).unbind()
+        keys, values = context.gather_heads(keys, values)
     if documents is None:
         return _attend_by_document(queries, keys, values, [0], spans)
     samples = zip(queries.split(1), keys.split(1), values.split(1), documents.by_sample, strict=True)

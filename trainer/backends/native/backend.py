@@ -13,9 +13,9 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from trainer.backends.base import Backend, Shard, collective_timeout
-from trainer.backends.native.attention import Documents
 from trainer.backends.native.context import Context
-from trainer.backends.native.device import join, operations_on_the_cpu
+from trainer.backends.native.device import join, operations_on_the_cpu, set_timeout
+from trainer.backends.native.document_mask import DocumentMask, choose_mask
 from trainer.backends.native.master_weights import MasterWeights
 from trainer.backends.native.ops import NativeOps
 from trainer.backends.native.pipeline import NativePipeline
@@ -39,7 +39,7 @@ class NativeBackend(Backend):
             self.mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
             self.context = self._join_context(job) if layout.cp > 1 else None
         for group in self.mesh.get_all_groups():  # NCCL's have a default of their own, of 10 minutes.
-            dist.distributed_c10d._set_pg_timeout(collective_timeout(job), group)
+            set_timeout(collective_timeout(job), group)
         super().__init__(job, device)
         self.pp_rank, in_stage = divmod(self.global_rank, layout.world_size // layout.pp)
         self.dp_rank, tp_rank = in_stage // (layout.cp * layout.tp), in_stage % layout.tp
@@ -91,6 +91,8 @@ class NativeBackend(Backend):
             self.context.seq_len = seq_len
             own = self.context.own_part(torch.arange(seq_len), 0)
         self.model_part.set_positions(seq_len, self.device, own)
+        if self.job.config.data.document_mask:
+            self._make_mask = choose_mask(self.job, self.device, self.dtype)
         if self.job.layout.pp > 1:
             self.schedule = NativePipeline(self, self.mesh.get_group("pp"))
         if self.job.config.train.compile:  # Each stage's shapes count against a limit, beyond which blocks run eagerly.
@@ -99,8 +101,8 @@ class NativeBackend(Backend):
     def place(self, ids: torch.Tensor) -> torch.Tensor:
         return (self.context.own_part(ids, 1) if self.context else ids).to(self.device, non_blocking=self.pins_batches)
 
-    def documents(self, starts: torch.Tensor) -> Documents:
-        return Documents(starts)
+    def documents(self, starts: torch.Tensor) -> DocumentMask:
+        return self._make_mask(starts, self.device, self.context)
 
     def zero_loss(self) -> torch.Tensor:
         return torch.zeros(1, device=self.device)  # A copy from the host would wait for the device's queue.
@@ -200,7 +202,13 @@ class NativeBackend(Backend):
         return Context(dist.new_subgroups_by_enumeration(groups, collective_timeout(job))[0], job.config.data.seq_len)
 
     def _compile(self, model: Llama, ops: NativeOps) -> None:
-        options: dict[str, Any] = {"backend": self.job.layout.kind.compile_backend, "dynamic": False}
+        layout = self.job.layout
+        options: dict[str, Any] = {
+            "backend": layout.kind.compile_backend,
+            "dynamic": False,
+            # Attention over a shared sequence runs outside the graph.
+            "fullgraph": layout.kind.needs_whole_graphs and layout.cp == 1,
+        }
         for block in model.layers:
             block.compile(**options)
         ops.head_loss.compile(**options)

@@ -6,6 +6,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+# torch 2.13 renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(eq=False)
 class Context:
@@ -30,13 +34,18 @@ class Context:
         """Joins the ranks' [seq, ...] parts, in the order of the positions."""
         return _Gather.apply(part, self)
 
+    def gather_heads(self, keys: torch.Tensor, values: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Returns the whole sequence's [batch, heads, seq, head_dim] keys and values, through one collective."""
+        own = torch.stack([keys.permute(2, 0, 1, 3), values.permute(2, 0, 1, 3)], dim=1)
+        return self.gather(own).permute(1, 2, 3, 0, 4).unbind()
+
 
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, context: Context) -> torch.Tensor:
         ctx.context = context
         parts = part.new_empty(context.seq_len, *part.shape[1:])
-        dist.all_gather_into_tensor(parts, part.contiguous(), context.group)
+        _all_gather(parts, part.contiguous(), group=context.group)
         chunks = parts.chunk(2 * context.group.size())
         return torch.cat([*chunks[::2], *chunks[::-2]])
 
@@ -46,5 +55,5 @@ class _Gather(torch.autograd.Function):
         # In fp32, since a sum of many ranks' terms would lose the small ones in bf16.
         terms = torch.cat([context.own_part(gradient, 0, rank) for rank in range(ranks)]).float()
         own = terms.new_empty(len(terms) // ranks, *terms.shape[1:])
-        dist.reduce_scatter_tensor(own, terms, group=context.group)
+        _reduce_scatter(own, terms, group=context.group)
         return own.to(gradient.dtype), None

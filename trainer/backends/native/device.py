@@ -9,6 +9,9 @@ from trainer.backends.base import collective_timeout, local_rank
 from trainer.errors import InputError
 from trainer.job import Job
 
+# torch 2.14 gave this a public name, and warns of the old one.
+set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+
 
 def join(job: Job) -> torch.device:
     """Makes the default process group, and returns this rank's device."""

@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from trainer.backends.native.attention import Documents, attention_in_pieces, causal_attention
+from trainer.backends.native.attention import attention_in_pieces, causal_attention
 from trainer.backends.native.context import Context
+from trainer.backends.native.document_mask import DocumentMask
 from trainer.backends.native.loss import HeadLoss
 from trainer.backends.native.matmul import linear
 from trainer.model.partition import Partition
@@ -55,11 +56,13 @@ class NativeOps:
         return function(*inputs, *constants)
 
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Documents | None
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: DocumentMask | None
     ) -> torch.Tensor:
-        if documents is None and self.context is None:
-            return causal_attention(queries, keys, values)
-        return attention_in_pieces(queries, keys, values, documents, self.context)
+        if documents is not None:
+            return documents.attend(queries, keys, values, self.context)
+        if self.context is not None:
+            return attention_in_pieces(queries, keys, values, None, self.context)
+        return causal_attention(queries, keys, values)
 
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return self.head_loss(self.gather(hidden).flatten(0, 1), head, labels.flatten())

@@ -23,14 +23,16 @@ from neuronx_distributed.parallel_layers import parallel_state
 
 # isort: on
 from trainer.backends.base import Backend, Shard, collective_timeout
+from trainer.backends.neuron import subgraphs
 from trainer.backends.neuron.adamw import DeviceAdamW, settings_vector
+from trainer.backends.neuron.attention import DocumentBias, flash_takes_bias
 from trainer.backends.neuron.ops import NeuronOps
 from trainer.backends.neuron.pipeline import NeuronPipeline
 from trainer.checkpoint.tensors import WEIGHT
 from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.errors import InputError, TrainerError
 from trainer.job import Job
-from trainer.model.kernels import flash_obstacle
+from trainer.job.attention import flash_obstacle
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
 from trainer.util import console
@@ -75,9 +77,11 @@ class NeuronBackend(Backend):
             partition=self.partition,
             dtype=self.dtype,
             lnc=layout.lnc,
-            recompute_mode=config.train.recompute,
+            call=subgraphs.call if config.train.subgraphs else subgraphs.call_directly,
             keep_gathered=config.parallel.keep_gathered,
             sum_dtype=torch.float32 if config.parallel.tp_sums == "fp32" else self.dtype,
+            recompute_mode=config.train.recompute,
+            uses_flash=False,  # `set_up_passes` decides.
         )
         stages = layout.stages(self.job.shape)[parallel_state.get_pipeline_model_parallel_rank()]
         model = Llama(ops, config.train.recompute, stages)
@@ -102,16 +106,14 @@ class NeuronBackend(Backend):
             shard.main_grad = total
 
     def set_up_passes(self) -> None:
-        data = self.job.config.data
-        if obstacle := flash_obstacle(data.seq_len, self.job.shape.head_dim, masked=data.document_mask):
-            console.say(f"Using plain attention: the flash kernel needs {obstacle}.")
+        self.ops.uses_flash = _choose_flash(self.job)
         self.ops.recompute_mode = self.job.config.train.recompute
-        self.model_part.set_positions(data.seq_len, self.device)
+        self.model_part.set_positions(self.job.config.data.seq_len, self.device)
         if self.job.layout.pp > 1:
             self.schedule = NeuronPipeline(self)
 
-    def documents(self, starts: torch.Tensor) -> torch.Tensor:
-        return starts.to(self.device)
+    def documents(self, starts: torch.Tensor) -> DocumentBias | torch.Tensor:
+        return self.ops.documents(starts.to(self.device))
 
     def zero_loss(self) -> torch.Tensor:
         return self._zeros(torch.Size([1]))  # Sent from the host, it lets all micro-batches share one graph.
@@ -204,6 +206,21 @@ class NeuronBackend(Backend):
                 queries, shared = total.tensor_split([self.partition.query_width])
                 shared = xm.all_reduce(xm.REDUCE_SUM, shared, groups=self.kv_groups, pin_layout=False)
                 total.copy_(torch.cat([queries, shared]))
+
+
+def _choose_flash(job: Job) -> bool:
+    """Returns whether a stage can use the flash kernel. If it cannot, says why."""
+    obstacle = flash_obstacle(job)
+    if obstacle:
+        console.say(f"Using plain attention: the flash kernel needs {obstacle}.")
+        return False
+    if job.config.data.document_mask and not flash_takes_bias():
+        console.warn(
+            "Using plain attention for data.document_mask, because the installed flash kernels take no logit_bias. "
+            "That needs more memory than planned."
+        )
+        return False
+    return True
 
 
 def _require_replication(world_size: int) -> None:

@@ -12,9 +12,8 @@ from torch import nn
 from torch_xla.utils.checkpoint import checkpoint
 
 from trainer.backends.neuron import subgraphs
-from trainer.backends.neuron.attention import flash_attention, plain_attention
+from trainer.backends.neuron.attention import DocumentBias, flash_attention, plain_attention
 from trainer.backends.neuron.loss import cross_entropy
-from trainer.model.kernels import flash_obstacle
 from trainer.model.partition import Partition
 
 
@@ -23,9 +22,12 @@ class NeuronOps:
     partition: Partition
     dtype: torch.dtype
     lnc: int
-    recompute_mode: str  # The value of train.recompute, which a stage may change.
+    call: subgraphs.Call  # How element-wise functions enter a graph.
     keep_gathered: bool
     sum_dtype: torch.dtype  # In which the tensor-parallel ranks add up activations and their gradients.
+    # A stage may change these two.
+    recompute_mode: str  # The value of train.recompute.
+    uses_flash: bool
 
     @property
     def _split(self) -> bool:
@@ -68,19 +70,20 @@ class NeuronOps:
         )
 
     def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
-        return subgraphs.call(_rms_norm, [hidden, weight], eps)[0]
+        return self.call(_rms_norm, [hidden, weight], eps)[0]
 
     def elementwise(
         self, function: subgraphs.Function, inputs: Sequence[torch.Tensor], *constants: Any
     ) -> tuple[torch.Tensor, ...]:
-        return subgraphs.call(function, inputs, *constants)
+        return self.call(function, inputs, *constants)
 
-    def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: torch.Tensor | None
-    ) -> torch.Tensor:
-        _, _, length, head_dim = queries.shape
-        if not flash_obstacle(length, head_dim, masked=documents is not None):
-            return flash_attention(queries, keys, values, self.lnc)
+    def documents(self, starts: torch.Tensor) -> DocumentBias | torch.Tensor:
+        """Turns a micro-batch's `Batch.starts`, on the device, into what `attend` takes."""
+        return DocumentBias(starts, self.dtype) if self.uses_flash else starts
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Any) -> torch.Tensor:
+        if self.uses_flash:
+            return flash_attention(queries, keys, values, documents, self.lnc, self.call)
         if self.recompute_mode == "selective" and torch.is_grad_enabled():  # The [seq, seq] scores outweigh all else.
             return self.recompute(plain_attention, queries, keys, values, documents)
         return plain_attention(queries, keys, values, documents)

@@ -1,7 +1,7 @@
 """Traces a small function once, and from then on adds it to a graph as one call, forwards and backwards.
 
 The host traces every operation of every micro-batch, and most are element-wise steps that all blocks repeat. The
-compiler inlines the calls, so it sees the same operations.
+compiler should inline the calls, and so see the same operations.
 """
 
 import functools
@@ -13,6 +13,7 @@ import torch_xla
 from torch_xla.core import xla_builder
 
 Function = Callable[..., tuple[torch.Tensor, ...]]
+Call = Callable[..., tuple[torch.Tensor, ...]]  # `call` or `call_directly`.
 Signature = tuple[tuple[torch.Size, torch.dtype, bool], ...]  # Of each input, with whether it needs a gradient.
 
 
@@ -21,6 +22,11 @@ def call(function: Function, inputs: Sequence[torch.Tensor], *constants: Any) ->
     needs = torch.is_grad_enabled()
     signature = tuple((each.shape, each.dtype, needs and each.requires_grad) for each in inputs)
     return _Call.apply(_traced(function, signature, constants), *inputs)
+
+
+def call_directly(function: Function, inputs: Sequence[torch.Tensor], *constants: Any) -> tuple[torch.Tensor, ...]:
+    """Traces each operation every time, which is what train.subgraphs=false asks for."""
+    return function(*inputs, *constants)
 
 
 class _Subgraph:

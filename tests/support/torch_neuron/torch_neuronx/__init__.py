@@ -22,6 +22,17 @@ def get_fallback_ops():
     return os.environ.get("TEST_FALLBACK_OPS", "").split()
 
 
+def nki_op(name):
+    """Makes an operator whose own body also gives the shapes of its results, as the real one does."""
+
+    def define(function):
+        operator = torch.library.custom_op(name, function, mutates_args=())
+        operator.register_fake(function)
+        return operator
+
+    return define
+
+
 def _start(caller):
     global _started_by
     _started_by = _started_by or caller
