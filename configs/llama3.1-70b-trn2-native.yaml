@@ -10,6 +10,7 @@ train:
   global_batch_size: 1024
   micro_batch_size: 1
   recompute: full
+  compile: true
   on_spike: rollback
 optim:
   lr: 1.5e-4

@@ -9,7 +9,8 @@ train:
   max_steps: 30000
   global_batch_size: 1024
   micro_batch_size: 1
-  recompute: none
+  recompute: selective
+  compile: true
   on_spike: rollback
 optim:
   lr: 3e-4

@@ -14,6 +14,7 @@ from trainer.job.layout import derive_layout
 Settings = dict[str, Any]
 # Apart from rounding, none of these changes what a run computes.
 KEYS = [f"parallel.{name}" for name in ("tp", "pp", "virtual_stages", "cp", "replicas", "keep_gathered")]
+KEYS += ["parallel.host_collectives"]
 KEYS += [f"train.{name}" for name in ("micro_batch_size", "recompute", "compile")]
 _RECOMPUTE = ["none", "selective", "full"]
 _GROWTH = 4  # A trial gives a rank at most this many times the micro-batch that the fastest so far gave it.
@@ -130,6 +131,7 @@ class Search:
         share = job.config.train.global_batch_size // layout.dp
         sizes = [each for each in range(1, min(share, _GROWTH * size) + 1) if share % each == 0]
         native = layout.backend == "native"
+        on_torch_neuron = native and layout.device == "neuron"
         gathers = layout.shards > 1
         keeps_anyway = (layout.pp > 1 or not gathers or layout.accumulation == 1) if native else layout.tp == 1
         choices: dict[str, Sequence[Any]] = {
@@ -142,6 +144,7 @@ class Search:
             "parallel.replicas": [layout.dp, layout.nodes // layout.pp or 1, 1] * native,
             "parallel.virtual_stages": [1, 2] * (layout.pp > 1),
             "train.compile": [False, True] * native,
+            "parallel.host_collectives": [False, True] if on_torch_neuron and gathers else [],
         }
         yield from (settings | {key: value} for key, values in choices.items() for value in values)
 
