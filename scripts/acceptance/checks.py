@@ -18,6 +18,7 @@ from acceptance.host import PipelineRun, SmallRun, backend_on, recipe_layout
 from acceptance.runs import CheckFailed, Runs, require
 from entrypoint.host.devices import Devices
 from trainer.config.sources import find_config, from_file, is_experimental
+from trainer.job.device_kinds import device_kind
 
 NAN_STEP, STOPPED_STEP, LAST_STEP = 2, 4, 9  # Of the small run.
 TIMED_STEPS = 8
@@ -42,10 +43,7 @@ class Acceptance:
         self.precompiled: set[Path] = set()
 
     def checks(self, recipes: list[str]) -> list[Check]:
-        checks = [Check("flash kernel against the CPU", self.flash_kernel, needs_device=True)] * self.on_neuron
-        if self.on_neuron and self.host.lnc > 1:
-            odd = functools.partial(self.flash_kernel, heads=3, kv_heads=1)
-            checks.append(Check("flash kernel with an odd number of heads", odd, needs_device=True, advisory=True))
+        checks = self._kernel_checks()
         no_cache = self.host.kind == "hpu"  # We keep none of its compiler's.
         checks += [
             Check("precompile", self.precompile, needs_device=self.on_neuron, advisory=no_cache),
@@ -55,6 +53,8 @@ class Acceptance:
             Check("no compile after precompile", self.no_new_graphs, needs_device=self.on_neuron, advisory=no_cache),
             Check("losses against the CPU", self.losses),
         ]
+        if device_kind(self.host.kind).has_document_mask:
+            checks.append(Check("a masked run against the CPU", self.masked_run))
         if not self.on_torch_neuron and (pipeline := PipelineRun.on(self.host)):
             for name, virtual_stages in (("a pipeline", 1), ("an interleaved pipeline", 2)):
                 checks.append(
@@ -78,14 +78,33 @@ class Acceptance:
             return "n/a", f"on a stand-in: {detail}"
         return "pass", detail
 
-    def flash_kernel(self, heads: int = 4, kv_heads: int = 2) -> str:
+    def _kernel_checks(self) -> list[Check]:
+        if self.host.kind == "hpu":
+            return []
+        masked = functools.partial(self.flash_kernel, "--masked")
+        checks = [
+            Check("flash kernel against the CPU", self.flash_kernel, needs_device=True),
+            Check("flash kernel with the document mask", masked, needs_device=True),
+        ]
+        if self.host.lnc > 1:  # A logical core shares the heads out between its physical ones.
+            odd = functools.partial(masked, "--heads=3", "--kv-heads=1")
+            checks.append(Check("flash kernel with an odd number of heads", odd, needs_device=True, advisory=True))
+        return checks
+
+    def flash_kernel(self, *options: str) -> str:
+        script = Path(__file__).with_name("flash.py")
         command = [
             sys.executable,
             "-P",
-            Path(__file__).with_name("flash.py"),
-            *map(str, (self.host.lnc, heads, kv_heads)),
+            script,
+            backend_on(self.host),
+            self.host.kind,
+            f"--lnc={self.host.lnc}",
+            *options,
         ]
-        result = subprocess.run(command, env={"NEURON_RT_NUM_CORES": "1"} | os.environ, capture_output=True, text=True)
+        # As in a run, so that TorchNeuron does not quietly compute on the CPU.
+        variables = {"NEURON_RT_NUM_CORES": "1", **device_kind(self.host.kind).variables}
+        result = subprocess.run(command, env=variables | os.environ, capture_output=True, text=True)
         printed = re.findall(r"^error (\S+)$", result.stdout, re.MULTILINE)
         require(printed, result.stderr[-300:])
         error = float(printed[0])
@@ -147,13 +166,23 @@ class Acceptance:
         require(gap < 0.05, f"bf16 differs from fp32 by {gap:.4f}")
         return f"bf16 within {gap:.4f} of fp32"
 
+    def masked_run(self) -> str:
+        """Shows that the masked kernel also works inside the compiled model."""
+        masked = ["data.document_mask=true", "train.stop_after_steps=3", f"data.path={self.runs.write_documents()}"]
+        self.runs.finish(self.runs.start("masked", *self.small.on_device, *masked), 0)
+        self.runs.finish(self.runs.start("masked-cpu", *self.small.shared, *masked, *_ON_CPU), 0)
+        return self._follows("masked", "masked-cpu")
+
     def pipeline(self, run: PipelineRun, virtual_stages: int) -> str:
         name = f"pipeline-{virtual_stages}"
         self.runs.finish(self.runs.start(name, *run.on_device, f"parallel.virtual_stages={virtual_stages}"), 0)
         if not self.runs.metrics("pipeline-cpu"):
             self.runs.finish(self.runs.start("pipeline-cpu", *run.shared, *_ON_CPU), 0)
-        # A stage that gets zeros from its neighbour changes the first losses little, and the gradient's norm a lot.
-        pairs = zip(self.runs.metrics(name), self.runs.metrics("pipeline-cpu"), strict=True)
+        return self._follows(name, "pipeline-cpu")
+
+    def _follows(self, run: str, reference: str) -> str:
+        # A wrong mask, or a stage that gets zeros, changes the first losses little, and the gradient's norm a lot.
+        pairs = zip(self.runs.metrics(run), self.runs.metrics(reference), strict=True)
         keys = ("loss", "grad_norm", "val_loss")
         gap = max(abs((ours[key] or 0) / right[key] - 1) for ours, right in pairs for key in keys if key in right)
         require(gap < 0.03, f"a loss or a gradient norm differs by {gap:.1%}")

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from pydoc_data.topics import topics
 from typing import Any
 
 from trainer.runs.folder import RunFolder
@@ -49,6 +50,17 @@ class Runs:
         result = subprocess.run([*_TRAINER, "plan", "--json", *settings], capture_output=True, text=True)
         require(result.returncode == 0, result.stderr.strip())
         return json.loads(result.stdout)
+
+    def write_documents(self) -> Path:
+        """Returns token files of short documents: the paragraphs of Python's own help."""
+        paragraphs = [paragraph for topic in topics.values() for paragraph in topic.split("\n\n") if paragraph.strip()]
+        text = self.folder / "paragraphs.jsonl"
+        text.write_text("".join(json.dumps({"text": paragraph}) + "\n" for paragraph in paragraphs))
+        tokens = self.folder / "paragraphs"
+        command = [*_TRAINER, "prepare", str(text), "--tokenizer=bytes", f"--out={tokens}"]
+        result = subprocess.run(command, capture_output=True, text=True)
+        require(result.returncode == 0, result.stderr.strip())
+        return tokens
 
     def metrics(self, run: str) -> list[dict[str, Any]]:
         return RunFolder(str(self.folder / run)).metrics()
