@@ -2,7 +2,3 @@
 
 This file imports none of the packages below it, because the entrypoint uses those parts that need no torch.
 """
-
-from trainer.compat.importer import install
-
-install(__name__)

@@ -4,7 +4,6 @@ from pathlib import Path
 
 from tests.neuron.simulation import STANDINS, needs_nxd, simulated
 from tests.neuron.test_xla import run_python
-from tests.support.command import ROOT
 
 pytestmark = needs_nxd
 
@@ -16,15 +15,6 @@ import json, sys, trainer.backends.neuron.backend
 print(json.dumps([name in sys.modules for name in ("neuronx_distributed", "nemo")]))
 """
     assert run_python(code, **simulated(PYTHONPATH=f"{STANDINS}:{Path.cwd()}")) == [True, False]
-
-
-def test_the_backends_released_names_take_the_arguments_that_they_took():
-    code = """
-import json, trainer.backends.neuron.backend
-from tests.support.released import RELEASES, broken_names
-print(json.dumps([broken_names(release, neuron=True) for release in RELEASES]))
-"""
-    assert not any(run_python(code, **simulated(PYTHONPATH=f"{STANDINS}:{ROOT}")))
 
 
 def test_the_entrypoint_and_the_ray_worker_start_no_xla():
