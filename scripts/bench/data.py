@@ -82,7 +82,7 @@ def bench_export() -> None:
 from datetime import timedelta
 import torch, torch.distributed as dist
 from trainer.checkpoint.manifest import Manifest
-from trainer.checkpoint.tensors import write_tiles
+from trainer.checkpoint.writer import TileWriter
 from trainer.backends.base import stored_parts
 from trainer.config.schema import ModelConfig
 from trainer.distributed.cpu_group import CpuGroup
@@ -93,7 +93,7 @@ dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 shape, folder = resolve_shape(ModelConfig("llama3.2-1b")), open_folder("checkpoint")
 whole = [Tile(name, (0,) * len(size), torch.zeros(1).expand(size)) for name, size in shape.weight_shapes().items()]
 tiles = [part for tile in whole for part in stored_parts(tile)]
-files = write_tiles(folder, tiles, shape.weight_shapes(), CpuGroup(timedelta(hours=1)))
+files = TileWriter(shape.weight_shapes(), CpuGroup(timedelta(hours=1))).write(folder, tiles)
 Manifest(0, 0, 0, 0, False, shape.to_hf(), {"data.seq_len": 1}, {}, files).write(folder)
 """
     measured("-c", code)

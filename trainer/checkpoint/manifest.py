@@ -28,10 +28,6 @@ class FileRecord(TypedDict):
     sha256: str
 
 
-def record_of(content: bytes) -> FileRecord:
-    return {"size": len(content), "sha256": hashlib.sha256(content).hexdigest()}
-
-
 @dataclass(frozen=True)
 class Manifest:
     step: int

@@ -5,11 +5,10 @@ import copy
 import io
 import zipfile
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import torch
 
-from trainer.checkpoint.index import METADATA, Overlap, TileIndex, load_metadata
+from trainer.checkpoint.index import METADATA, Overlap, TileIndex
 from trainer.model.partition import Tile
 from trainer.util.ranges import ALONE, Range, Reading
 from trainer.util.storage import Folder
@@ -33,11 +32,6 @@ class StoredTensors:
         """Ranks pass the `index` that one of them has read."""
         self.folder, self.kind = folder, WEIGHT
         self._index, self._reading = index or read_index(folder), reading.for_folder(folder)
-
-    @property
-    def metadata(self) -> Any:
-        """The index as DCP's own `Metadata`."""
-        return load_metadata(self.folder.read(METADATA) or b"")
 
     def of_kind(self, kind: str) -> "StoredTensors":
         other = copy.copy(self)

@@ -68,12 +68,6 @@ class TileWriter:
         yield self._id.bytes
 
 
-def write_tiles(
-    folder: Folder, tiles: Iterable[Tile], shapes: Mapping[str, Shape], cpu_group: CpuGroup
-) -> dict[str, FileRecord]:
-    return TileWriter(shapes, cpu_group).write(folder, tiles)
-
-
 def write_file(folder: Folder, name: str, blocks: Iterable[bytes]) -> FileRecord:
     digest, size = hashlib.sha256(), 0
     with folder.create(name) as stream:

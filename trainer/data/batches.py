@@ -55,9 +55,6 @@ class Batch:
             self.tokens[number], self.labels[number], None if self.starts is None else self.starts[number]
         )
 
-    def micro_batches(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        return zip(self.tokens, self.labels, strict=True)
-
     @property
     def attended(self) -> float:
         """The share of the earlier tokens in its sample that a token attends to, over all tokens."""

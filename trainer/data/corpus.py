@@ -143,13 +143,6 @@ class Corpus:
     def is_untouched(self) -> bool:
         return all(samples.source.is_untouched() for samples in self.training + self.held_out)
 
-    def usage(self, draws: int) -> list[tuple[str, int, float]]:
-        """Returns each source's name, and the tokens and passes that the first `draws` positions take from it."""
-        return [
-            (samples.name, count * samples.seq_len, count / len(samples))
-            for samples, count in zip(self.training, self.order.mix.counts(draws), strict=True)
-        ]
-
     def tokenizer_mismatch(self, first_id: int | None) -> str | None:
         """Returns a warning if the data's documents do not begin as the model's do.
 

@@ -11,7 +11,6 @@ from trainer.config.schema import LORA_TARGETS, LoraConfig
 from trainer.model.spec import WeightSpec, adapter_table, weight_table
 
 INDEX_FILE = "model.safetensors.index.json"
-WEIGHT_FILES = ["config.json", "model*.safetensors", INDEX_FILE]
 
 
 @dataclass(frozen=True)

@@ -74,7 +74,6 @@ class PretrainedWeights:
         copies = match_tensors(shape, folder, may_grow)
         self.folder, self.vocab_size = folder, copies[EMBEDDING][0].shape[0]
         self.tensors = {name: first for name, (first, *_) in copies.items()}
-        self.files = {name: tensor.file for name, tensor in self.tensors.items()}
         for first, *others in copies.values():
             for other in others:
                 _require_equal(first, other, on_progress)

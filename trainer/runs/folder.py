@@ -96,9 +96,6 @@ class RunFolder:
         config = [self._config or self._files.read(self._config_name()) or b""]
         return {CONFIG: config} | {name: self._blocks(name) for name in (METRICS, EVENTS)}
 
-    def copies(self) -> dict[str, bytes]:
-        return {name: b"".join(blocks) for name, blocks in self.contents().items()}
-
     def _config_name(self) -> str:
         """Returns where the resolved config goes. CONFIG is the trainer's only in a run, and with no comment."""
         present = self._files.files()

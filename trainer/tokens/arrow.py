@@ -86,10 +86,6 @@ class StoredBatch(_Rows):
     masks: Masks = field(default_factory=dict)
     row_starts: StoredNumbers | np.ndarray | int = _ONE_ROW
 
-    @property
-    def ids(self) -> np.ndarray:
-        return self.read(0, self.length)
-
     def read(self, start: int, stop: int) -> np.ndarray:
         start, stop, _ = slice(start, stop).indices(self.length)
         return self.file.read(self.offset + start * self.dtype.itemsize, self.dtype, max(0, stop - start))
