@@ -39,13 +39,13 @@ class Manifest:
     data: dict[str, Any]
     config: dict[str, Any]
     files: dict[str, FileRecord]
+    format_version: int = FORMAT_VERSION
     # Release 0.1.0 wrote none of the rest.
     segments: list[dict[str, Any]] = field(default_factory=list)  # The history of the data's order.
     rates: dict[str, float] = field(default_factory=dict)  # By step: those from which later schedules have begun.
     watch: dict[str, Any] = field(default_factory=dict)  # The state of `SpikeWatch`.
     rollbacks: int = 0  # How many the run has made.
     first_model: dict[str, Any] | None = None  # The model's config before a stage changed it.
-    format_version: int = 1  # The oldest whose readers would go on correctly from this checkpoint.
     base: dict[str, str] | None = None  # With LoRA: the frozen weights' checksum, and the folder that held them.
 
     @property

@@ -43,7 +43,6 @@ class Saver:
     job: Job
     store: CheckpointStore
     cpu_group: CpuGroup  # Used only by the saving thread, or while none runs.
-    data_identity: dict[str, Any]
     damaged_steps: set[int]
     saved_step: int | None
     check_ownership: Callable[[], None]
@@ -192,8 +191,6 @@ class Saver:
                 self.store.folder(step), name, [content] if isinstance(content, bytes) else content
             )
         shape, settings = self.job.shape_at(step), stages_from(self.job.config, step)[0].config.checkpoint
-        state: dict[str, Any] = {"data": self.data_identity} | snapshot.state
-        state |= {"base": self.base, "format_version": 2} if self.base else {}
         manifest = Manifest(
             **asdict(snapshot.progress),
             milestone=is_multiple(step, settings.keep_every_steps),
@@ -201,7 +198,8 @@ class Saver:
             first_model=None if shape == self.job.shape else self.job.shape.to_hf(),
             config=self.job.config.flat(),
             files=files,
-            **state,
+            base=self.base,
+            **snapshot.state,
         )
         self.check_ownership()
         self.store.commit(manifest)

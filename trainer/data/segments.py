@@ -73,11 +73,6 @@ class Segment:
             )
         return keys
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether the position alone says where it stands, as in version 1 of the checkpoint format."""
-        return all((each.shuffle, each.drawn) == (f"{self.seed}/{at}", 0) for at, each in enumerate(self.streams))
-
 
 def reached(history: Sequence[Segment]) -> dict[StreamKey, Stream]:
     """Returns every stream that a history has used, as it stands at the end."""

@@ -61,7 +61,6 @@ class Course:
             "data": corpus.identity() | {FILE_DIGESTS: corpus.file_digests()},
             "segments": [asdict(segment) for segment in history],
             "rates": {str(at): rate for at, rate in self.rates.reached.items()},
-            "format_version": 1 if (not history or history[-1].is_plain) and not corpus.packed else 2,
         }
 
     def usage(self, data: RunData, step: int | None = None) -> dict[str, tuple[int, float]]:

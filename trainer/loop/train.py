@@ -180,7 +180,6 @@ class _FromACheckpoint:
             job,
             self.store,
             CpuGroup(collective_timeout(job)),
-            data_identity={},  # Each snapshot brings that of its stage.
             damaged_steps=set(start.damaged_steps),
             saved_step=start.progress.step if resumes else None,
             check_ownership=self.lease.confirm,

@@ -52,9 +52,8 @@ def test_a_new_batch_size_alone_keeps_the_order_of_format_1():
     mix, order = [("web", 3), ("code", 1)], SampleOrder([50, 17], [3, 1], 0)
     history = extended(extended([], fresh(0, 3, 5, mix)), fresh(3, 9, 7, mix))
     expected = [(mix[source][0], index) for source, index in map(order.__getitem__, range(78))]
-    assert [sample for step in range(1, 13) for sample in samples_of(history, step)] == expected and history[
-        -1
-    ].is_plain
+    assert [sample for step in range(1, 13) for sample in samples_of(history, step)] == expected
+    assert [(stream.shuffle, stream.drawn) for stream in history[-1].streams] == [("0/0", 0), ("0/1", 0)]
 
 
 def test_a_new_length_starts_a_shuffle_and_an_earlier_length_goes_on():
