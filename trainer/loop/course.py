@@ -1,7 +1,6 @@
 """A run's course from where a start begins: which samples and which rate each step gets. Needs no torch."""
 
 import collections
-import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -10,15 +9,12 @@ from typing import Any
 
 from trainer.checkpoint.manifest import FILE_DIGESTS, Manifest
 from trainer.checkpoint.rollbacks import Rollback
+from trainer.checkpoint.upgrade import segments_of
 from trainer.config.schema import Config
 from trainer.config.stages import AFTER_STEP, stages_from, stages_of
 from trainer.data.run_data import RunData
-from trainer.data.samples import Samples, split_held_out
-from trainer.data.segments import Segment, Stream, reached, segment_of, trained_on, until
-from trainer.data.source import Source
-from trainer.errors import InputError
+from trainer.data.segments import Segment, reached, segment_of, trained_on, until
 from trainer.optim.schedule import Rates
-from trainer.util import console
 
 _JUMP = 0.1  # A rate that differs by more than this share from the one that the run was heading for has jumped.
 
@@ -33,7 +29,7 @@ class Course:
     def of(cls, config: Config, data: RunData, saved: Manifest | None, pending: Sequence[Rollback] = ()) -> "Course":
         """Plans on from a checkpoint, past the data that the `pending` rollbacks skip."""
         first = step = saved.step if saved else 0
-        history = _history(saved, data) if saved else []
+        history = segments_of(saved, data) if saved else []
         for rollback in pending:
             end = rollback.to_step + rollback.skip_steps
             ran = min(rollback.from_step, end)
@@ -79,7 +75,7 @@ def config_for_epochs(config: Config, data: RunData, saved: Manifest | None) -> 
 
     What the run has trained on counts, so a resume or a rollback keeps the end. A branch on new data begins anew.
     """
-    step, history = (saved.step, _history(saved, data)) if saved else (0, [])
+    step, history = (saved.step, segments_of(saved, data)) if saved else (0, [])
     segment, done = data.planned([], step, step + 1)[-1], trained_on(history)
     wanted = Fraction(str(config.train.epochs)) * sum(stream.samples for stream in segment.streams)
     left = max(0, math.ceil((wanted - sum(done[key] for key in segment.keys())) / segment.batch_size))  # noqa: SIM118
@@ -139,37 +135,3 @@ def _dropped_stages(config: Config, saved: Manifest) -> Iterator[str]:
 
 def _saved_rates(saved: Manifest) -> Rates:
     return Rates(saved.run_config, {int(step): rate for step, rate in saved.rates.items()})
-
-
-def _history(saved: Manifest, data: RunData) -> list[Segment]:
-    """Returns a checkpoint's segments. Release 0.1.0 stored only the position, which is one segment's end."""
-    if saved.segments or not saved.position:
-        return [Segment.from_json(segment) for segment in saved.segments]
-    config = saved.run_config
-    sources = list(zip(saved.data["data.path"], config.data.path, strict=True))
-    sizes = [_samples_then(fingerprint, path, config, data) for fingerprint, path in sources]
-    if not (all(sizes) or config.data.weights) and any(sizes):
-        console.warn("A source of the earlier mix is gone, so its share is not known. The others skip some samples.")
-    # A source of unknown size counts as one sample. The others then seem to have given more than they did, never less.
-    streams = tuple(
-        Stream(fingerprint, path, size or 1, f"{config.run.seed}/{index}")
-        for index, ((fingerprint, path), size) in enumerate(zip(sources, sizes, strict=True))
-    )
-    batch_size = config.train.global_batch_size
-    # Where the batch size has changed, it is not known which step read what.
-    span = (
-        (0, saved.step, 0)
-        if saved.position == saved.step * batch_size
-        else (saved.step - 1, saved.step, saved.position - batch_size)
-    )
-    return [Segment(*span, batch_size, config.data.seq_len, config.run.seed, config.data.weights, streams)]
-
-
-def _samples_then(fingerprint: str, path: str, config: Config, data: RunData) -> int | None:
-    """Returns how many samples a source of an old checkpoint had, if its tokens can still be found."""
-    source = next((each.source for each in data.training if each.source.fingerprint == fingerprint), None)
-    with contextlib.suppress(InputError, OSError):
-        if (source := source or Source(path, path)).fingerprint == fingerprint:
-            samples, fraction = Samples.of(source, config.data.seq_len, 2**63), config.data.val_fraction
-            return len(split_held_out(samples, fraction, samples.seq_len)[0] if fraction else samples)
-    return None

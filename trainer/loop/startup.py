@@ -9,6 +9,7 @@ from trainer.backends.base import FROZEN, TileSource, collective_timeout, local_
 from trainer.checkpoint.resume import Start
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
+from trainer.checkpoint.upgrade import warn_of_ignored_masks
 from trainer.config.stages import sources_of
 from trainer.config.validate import idle_warm_ups
 from trainer.data.run_data import RunData
@@ -121,9 +122,8 @@ def _describe_examples(data: RunData, start: Start) -> None:
         console.say(line)
     for warning in dict.fromkeys(warning for corpus in data.corpora for warning in corpus.example_warnings()):
         console.warn(warning)
-    resumed = start.checkpoint and not start.branched
-    if resumed and start.checkpoint and data.corpora[0].packed and "examples" not in start.checkpoint.manifest.data:
-        console.warn("Release 0.1.0 ignored this data's masks. From here on they hold, and its examples begin anew.")
+    if start.checkpoint and not start.branched:
+        warn_of_ignored_masks(start.checkpoint.manifest, data.corpora[0])
 
 
 def state_sources(job: Job, start: Start, first: FirstWeights | None, cpu_group: CpuGroup) -> dict[str, TileSource]:
