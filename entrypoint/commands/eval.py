@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> int:
     from trainer.tools.inference import summed_loss
 
     sums = [summed_loss(model, samples, config.train.micro_batch_size) for samples in held_out]
-    fields = loss_fields(held_out, sums, _text_sizes(held_out, tokenizer))
+    fields = loss_fields(held_out, sums, sizes=_text_sizes(held_out, tokenizer))
     loss = math.nan if fields["val_loss"] is None else fields["val_loss"]
     fields |= {"perplexity": math.exp(min(loss, 700)), "tokens": sum(count for _, count in sums)}
     if options.json:

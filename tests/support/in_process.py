@@ -24,6 +24,9 @@ class QuietLink:
     def beat(self):
         pass
 
+    def report(self, **_):
+        pass
+
 
 def job_for(config, *settings, devices=None):
     platform = Platform("the test")

@@ -29,16 +29,16 @@ _UNKNOWN_GRACE_S = 60.0
 _RETRY_PAUSE_S = 1.0
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Snapshot:
     progress: Progress
     tiles: list[Tile]
     run_files: Mapping[str, bytes | Iterable[bytes]]  # Rank 0 has them.
     started_at: float
-    state: dict[str, Any] = field(default_factory=dict)  # More fields of the manifest.
+    state: dict[str, Any]  # The manifest's fields for the data, the schedule and the spike watch.
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Saver:
     job: Job
     store: CheckpointStore
@@ -48,10 +48,10 @@ class Saver:
     check_ownership: Callable[[], None]
     on_saved: Callable[[int, float], None]
     # Every rank calls it after a save, from the saving thread.
-    on_committed: Callable[[int], None] = lambda step: None
+    on_committed: Callable[[int], None]
+    base: dict[str, str] | None  # With LoRA: `Manifest.base`.
     # Returns when this rank learnt of a stop, if it has, by `time.monotonic`.
     stop_time: Callable[[], float | None] = lambda: None
-    base: dict[str, str] | None = None  # With LoRA: `Manifest.base`.
     _thread: threading.Thread | None = None
     _crash: BaseException | None = None
     _failures: list[str] = field(default_factory=list)

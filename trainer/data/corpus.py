@@ -217,7 +217,7 @@ def limit_samples(sources: list[Samples], limit: int | None) -> list[Samples]:
 
 
 def loss_fields(
-    sources: Sequence[Samples], sums: Sequence[tuple[float, int]], sizes: Sequence[float] = ()
+    sources: Sequence[Samples], sums: Sequence[tuple[float, int]], *, sizes: Sequence[float]
 ) -> dict[str, Any]:
     """Returns the held-out fields of a step's record, from each source's summed loss and counted tokens.
 

@@ -14,7 +14,7 @@ from trainer.tokens.text_sizes import count_bytes
 
 
 def evaluate(
-    module: Pretraining, sources: Sequence[Samples], stopping: Callable[[], bool], text_sizes: np.ndarray | None = None
+    module: Pretraining, sources: Sequence[Samples], stopping: Callable[[], bool], *, text_sizes: np.ndarray | None
 ) -> dict[str, Any]:
     """Measures the held-out loss on all ranks, and in bits per byte too if the tokens' `text_sizes` are known.
 
@@ -33,7 +33,11 @@ def evaluate(
 
     sums = [module.held_out_loss(batches(index)) for index in range(len(sources))]
     stopped, *totals = backend.cpu_group.sum([stopping(), *sizes])
-    return {} if stopped else loss_fields(sources, sums, [size * layout.dp / layout.world_size for size in totals])
+    if stopped:
+        return {}
+    # All ranks of one copy of the model have counted the same batches.
+    text_bytes = [total * layout.dp / layout.world_size for total in totals]
+    return loss_fields(sources, sums, sizes=text_bytes)
 
 
 def check_ids(sources: Sequence[Samples], rank: int, ranks: int) -> None:

@@ -18,14 +18,14 @@ from trainer.util import console
 from trainer.util.stopwatch import Laps
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Update:
     """A step whose work has been handed to the device."""
 
     step: int
     lr: float
     report: torch.Tensor  # [loss, gradient norm], still on the device.
-    attended: float = 1.0  # The share of causal attention that the document mask leaves, in this rank's samples.
+    attended: float  # The share of causal attention that the document mask leaves, in this rank's samples.
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Metrics:
         host until the device has caught up.
         """
         newest = StepResult(update.step, update.lr, self.progress.tokens)
-        self._attended = getattr(update, "attended", 1.0)
+        self._attended = update.attended
         self._timed_steps += 1
         self._unread.append((newest, update.report))
         ready = len(self._unread) - (0 if wait else self.backend.reads_lag)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from trainer.backends.base import FROZEN, TileSource, collective_timeout, local_rank
 from trainer.checkpoint.resume import Start
@@ -41,7 +40,7 @@ def owning_the_run(job: Job, cpu_group: CpuGroup, link: RankLink) -> Iterator[Le
         lease.token = cpu_group.on_first(lambda: lease.acquire(job.history.owns_run, make_room))
         cpu_group.on_each(lambda: _require_shared(checkpoints, lease.token, node))
         yield lease
-        report(link, owns_run=False)
+        link.report(owns_run=False)
         cpu_group.barrier()  # So every node knows, before rank 0 gives the lease back.
     except Exception as error:
         refused = isinstance(error, TrainerError) and not error.retry
@@ -50,12 +49,6 @@ def owning_the_run(job: Job, cpu_group: CpuGroup, link: RankLink) -> Iterator[Le
         raise
     finally:
         lease.release(may_restart, refused)
-
-
-def report(link: RankLink, **history: Any) -> None:
-    """Tells the entrypoint what a restart needs to know. A program's own link need not have a use for it."""
-    if tell := getattr(link, "report", None):
-        tell(**history)
 
 
 def _require_shared(checkpoints: Folder, token: str, node: int) -> None:
@@ -129,7 +122,7 @@ def _describe_examples(data: RunData, start: Start) -> None:
 def state_sources(job: Job, start: Start, first: FirstWeights | None, cpu_group: CpuGroup) -> dict[str, TileSource]:
     """Returns where each kind of tensor comes from: a checkpoint, pretrained weights, or the seed."""
     sources: dict[str, TileSource] = {
-        WEIGHT: SeededWeights(job.shape, job.config.run.seed, job.config.model.scaled_init)
+        WEIGHT: SeededWeights(job.shape, job.config.run.seed, scaled=job.config.model.scaled_init)
     }
     if first:
         sources[FROZEN if job.shape.lora else WEIGHT] = first.weights

@@ -94,7 +94,8 @@ class Pretraining(StepModule):
 
         # 4. Update. The device clips the gradients, and skips the step if they are not finite.
         lr = self.rates.at(step)
-        return {"update": Update(step, lr, backend.update(loss, lr), batch.attended)}
+        report = backend.update(loss, lr)
+        return {"update": Update(step=step, lr=lr, report=report, attended=batch.attended)}
 
     @torch.no_grad()
     def held_out_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
@@ -133,7 +134,7 @@ class Vote(NamedTuple):
     save_is_overdue: float = 0
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class StepBoundary(Callback):
     """What follows the update. All ranks take the same way through it."""
 
@@ -143,13 +144,12 @@ class StepBoundary(Callback):
     last_step: int
     metrics: Metrics
     saver: Saver
-    evaluate: Evaluate | None  # `evaluation.evaluate`, if data is held out.
     run_files: Callable[[], Mapping[str, bytes | Iterable[bytes]]]  # What a checkpoint carries beside its tensors.
     check_ownership: Callable[[], None]  # `Lease.check`.
-    # A program with a start of its own, written against release 0.1.0, gives none of these three.
-    stages: StageSwitch | None = None
-    guard: SpikeGuard | None = None
-    evaluates_first: bool = False
+    stages: StageSwitch
+    guard: SpikeGuard
+    evaluates_first: bool
+    _evaluate_stage: Evaluate | None = None  # The current stage's evaluation, if it holds data out.
     _steps_in_stage: int = 0  # Of this start.
     _vote: Vote = field(default_factory=Vote)
     _dropped: bool = False
@@ -168,17 +168,20 @@ class StepBoundary(Callback):
             self._save_last_whole_step(trained=batch_idx > 0)
             trainer.should_stop = True
             return
-        progress.advance(config.train.global_batch_size, config.data.seq_len)
-        if self.stages:
-            progress.position = self.stages.course.position_after(progress.step)
+        progress.advance(
+            tokens=config.train.global_batch_size * config.data.seq_len,
+            position=self.stages.course.position_after(progress.step + 1),
+        )
         self._check_health()
 
-        last, ends_stage = progress.step == self.last_step, bool(self.stages and self.stages.after(progress.step))
+        last = progress.step == self.last_step
+        ends_stage = self.stages.after(progress.step) is not None
         intervals = config.checkpoint.every_steps, config.checkpoint.keep_every_steps
         saving = last or ends_stage or self._vote.save_is_overdue > 0
         saving = saving or any(is_multiple(progress.step, every) for every in intervals)
         due = is_multiple(progress.step, config.eval.every_steps) or progress.step == config.train.max_steps
-        evaluating, stopping = due and self.evaluate is not None, False
+        evaluating = due and self._evaluate_stage is not None
+        stopping = False
 
         # 5. Record. Results are read from the device only when one is to be logged, or before a save or evaluation.
         results = self.metrics.collect(outputs["update"], wait=saving or evaluating)
@@ -227,11 +230,10 @@ class StepBoundary(Callback):
 
     def _enter_stage(self) -> None:
         self._steps_in_stage, self._has_evaluated = 0, False
-        if self.stages:
-            self.evaluate = self.stages.enter(self.progress.step + 1)
+        self._evaluate_stage = self.stages.enter(self.progress.step + 1)
 
     def _goes_back(self) -> bool:
-        if not (self.guard and self.guard.must_act):
+        if not self.guard.must_act:
             return False
         self.link.begin("rolling back", slow=True)
         self.saver.finish_in_background()
@@ -255,16 +257,16 @@ class StepBoundary(Callback):
         self.progress.updates += not result.skipped
         self.metrics.log(result, validation)
         sane = self._health.is_healthy(result)
-        if self.guard.observe(result, sane) if self.guard else sane:
+        if self.guard.observe(result, sane):
             self.saver.note_healthy(result.step)
-        if not (self.guard and self.guard.must_act):
+        if not self.guard.must_act:
             self._skips.check(result)
 
     def _evaluate(self) -> dict[str, Any]:
-        assert self.evaluate
+        assert self._evaluate_stage
         self.link.begin(f"evaluating step {self.progress.step}", slow=not self._has_evaluated)
         with self.backend.clock.timing("evaluation"):
-            validation = self.evaluate(lambda: not self.stop.may_begin())
+            validation = self._evaluate_stage(lambda: not self.stop.may_begin())
         self._compiles.check(self.progress.step, expected=not self._has_evaluated)
         self._has_evaluated = True
         return validation
@@ -277,10 +279,15 @@ class StepBoundary(Callback):
 
     def _snapshot(self) -> Snapshot:
         self._saved_at, self._snapshot_step = time.monotonic(), self.progress.step
-        state = self.stages.course.state_at(self.progress.step, self.stages.data) if self.stages else {}
-        if self.guard:
-            state |= {"watch": asdict(self.guard.watch), "rollbacks": self.guard.rollback_count}
-        return Snapshot(replace(self.progress), self.backend.snapshot(), self.run_files(), self._saved_at, state)
+        state = self.stages.course.state_at(self.progress.step, self.stages.data)
+        state |= {"watch": asdict(self.guard.watch), "rollbacks": self.guard.rollback_count}
+        return Snapshot(
+            progress=replace(self.progress),
+            tiles=self.backend.snapshot(),
+            run_files=self.run_files(),
+            started_at=self._saved_at,
+            state=state,
+        )
 
     def _save_last_whole_step(self, trained: bool) -> None:
         """Saves after a dropped step, unless this start has made no progress or that checkpoint exists."""
@@ -304,11 +311,11 @@ class StepBoundary(Callback):
         self.stop = StopAgreement(backend.cpu_group, backend.lockstep, lambda: self.stop_time() is not None, timeout)
         self._skips = SkippedSteps(backend.job.config.train.max_skipped_in_a_row, way_back=self.saver.way_back)
         self._compiles, self._health = CompileWatch(backend), HealthySteps(backend.job.shape.vocab_size)
-        self._stragglers = StragglerWatch(backend, self.guard.note if self.guard else lambda *_, **__: None)
+        self._stragglers = StragglerWatch(backend, self.guard.note)
         if backend.job.layout.device == "cpu" and backend.cpu_group.size > 1:
             self._sampler = CollectiveSampler(backend.clock)
         self._enter_stage()
-        if self.evaluates_first and self.evaluate:
+        if self.evaluates_first and self._evaluate_stage:
             self.metrics.log_first(self._evaluate())
         link.begin(f"step {self.progress.step + 1}", slow=True, training=True)
         self.metrics.restart_clock()

@@ -136,7 +136,7 @@ class _FromACheckpoint:
         last_step = max(
             progress.step, min(train.max_steps, self.first_step + (train.stop_after_steps or train.max_steps))
         )
-        startup.report(link, first_step=self.first_step, saved_step=progress.step, owns_run=True)
+        link.report(first_step=self.first_step, saved_step=progress.step, owns_run=True)
         saver, guard = self._saver_and_guard()
         is_first = self.start.branched or not (progress.step or backend.cpu_group.on_first(run.has_metrics))
         self.start.checkpoint = None  # That lets go of the checkpoint that a branch has held.
@@ -145,13 +145,12 @@ class _FromACheckpoint:
         outlets = publishing(self.job.config, run, progress, last_step, self.lease.guard)
         with outlets if backend.is_global_zero else contextlib.nullcontext(lambda record: None) as publish:
             boundary = StepBoundary(
-                backend,
-                link,
-                progress,
-                last_step,
+                backend=backend,
+                link=link,
+                progress=progress,
+                last_step=last_step,
                 metrics=Metrics(backend, progress, publish),
                 saver=saver,
-                evaluate=None,  # Each stage brings its own.
                 run_files=lambda: {**run.contents(), **self.files} if backend.is_global_zero else {},
                 check_ownership=self.lease.check,
                 stages=StageSwitch(backend, self.course, self.data, guard, evaluating),
@@ -177,16 +176,16 @@ class _FromACheckpoint:
         resumes = start.checkpoint and not start.branched
         counted = {"rollbacks": start.rollbacks[-1].number} if start.rollbacks else {}
         saver = Saver(
-            job,
-            self.store,
-            CpuGroup(collective_timeout(job)),
+            job=job,
+            store=self.store,
+            cpu_group=CpuGroup(collective_timeout(job)),
             damaged_steps=set(start.damaged_steps),
             saved_step=start.progress.step if resumes else None,
             check_ownership=self.lease.confirm,
             on_saved=lambda step, seconds: run.note(
                 "saved", step=step, dir=job.config.checkpoint.dir, seconds=seconds, **counted
             ),
-            on_committed=lambda step: startup.report(self.link, saved_step=step),
+            on_committed=lambda step: self.link.report(saved_step=step),
             base=self.base,
         )
         note: Any = run.note if self.backend.is_global_zero else lambda *_, **__: None

@@ -26,7 +26,7 @@ _CELL = 128
 class SeededWeights:
     """Random weights that do not depend on the layout. Each is a grid of square cells, with a stream for each cell."""
 
-    def __init__(self, shape: ModelShape, seed: int, scaled: bool = False) -> None:
+    def __init__(self, shape: ModelShape, seed: int, *, scaled: bool) -> None:
         self.deviation = shape.initializer_range
         residual = (name for name, weight in shape.weights.items() if scaled and weight.init == "residual")
         self.deviations = dict.fromkeys(residual, self.deviation / math.sqrt(2 * shape.num_hidden_layers))

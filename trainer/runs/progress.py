@@ -10,8 +10,11 @@ class Progress:
     tokens: int = 0
     updates: int = 0  # Steps that were not skipped, which is what Adam counts.
 
-    def advance(self, samples: int, seq_len: int) -> None:
-        """Counts one step. Whether it was an update is known only once its result has been read."""
+    def advance(self, *, tokens: int, position: int) -> None:
+        """Counts a step that has read so many tokens, and has left the data at this position.
+
+        Whether the step was an update is known only once its result has been read.
+        """
         self.step += 1
-        self.position += samples
-        self.tokens += samples * seq_len
+        self.tokens += tokens
+        self.position = position

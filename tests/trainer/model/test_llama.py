@@ -53,7 +53,7 @@ def test_logits_equal_those_of_transformers(name, changes):
 @pytest.mark.parametrize("seeded", [True, False])
 def test_the_ranks_tiles_cover_each_weight_once_with_the_same_values_on_any_layout(head_ranks, dp, seeded):
     peer, shape = save_peer("llama3.1-8b")
-    source = SeededWeights(shape, 3) if seeded else PretrainedWeights(shape, Path("peer"))
+    source = SeededWeights(shape, 3, scaled=False) if seeded else PretrainedWeights(shape, Path("peer"))
     whole = peer.state_dict()
     if seeded:
         source.fill(Tile(name, (0,) * values.ndim, values) for name, values in whole.items())
@@ -72,7 +72,7 @@ def test_the_ranks_tiles_cover_each_weight_once_with_the_same_values_on_any_layo
 
 def test_seeded_weights_are_normal_and_differ_by_seed_name_and_place():
     shape = resolve_shape(ModelConfig("tiny"))
-    first, second = (filled(Partition(shape), SeededWeights(shape, seed)) for seed in (0, 1))
+    first, second = (filled(Partition(shape), SeededWeights(shape, seed, scaled=False)) for seed in (0, 1))
     weight = first.layers[0].mlp.gate_up_proj.weight.detach()
     assert (weight.mean().item(), weight.std().item()) == pytest.approx((0, 0.02), abs=3e-4)
     others = [second.layers[0].mlp.gate_up_proj.weight, first.layers[1].mlp.gate_up_proj.weight, weight.roll(128, 0)]
