@@ -76,7 +76,20 @@ def bench_loader() -> None:
     write_tokens(128256, 2**27)
     for seq_len in (512, 8192):
         corpus = Corpus(load_config("bench", from_arguments(["data.path=tokens", f"data.seq_len={seq_len}"])), 128256)
-        batches = TrainingBatches(corpus.read, 0, 2**26 // (32 * seq_len), 32, 1, dp_rank=0, dp=1)
+        batches = TrainingBatches(
+            read=corpus.read,
+            position=0,
+            steps=2**26 // (32 * seq_len),
+            global_batch_size=32,
+            micro_batch_size=1,
+            dp_rank=0,
+            dp=1,
+            seq_len=seq_len,
+            starts=None,
+            counted=None,
+            has_examples=False,
+            pinned=False,
+        )
         rates = []
         for _ in range(3):
             started = time.perf_counter()

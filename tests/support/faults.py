@@ -280,7 +280,7 @@ def high_loss(steps, patch=setattr):
 
 
 def crash_in_data():
-    def crash(*_):
+    def crash(*_, **__):
         raise ZeroDivisionError("planted")
 
     before(Corpus, "read", crash)

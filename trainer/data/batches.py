@@ -67,8 +67,10 @@ class Batch:
         return int(np.count_nonzero(self.labels.numpy() != IGNORED))
 
 
-@dataclass
+@dataclass(kw_only=True)
 class TrainingBatches:
+    """A batch that cannot be read carries its error and does not raise it, so that all ranks can stop together."""
+
     read: Callable[[range], np.ndarray]
     position: int
     steps: int
@@ -76,12 +78,12 @@ class TrainingBatches:
     micro_batch_size: int
     dp_rank: int
     dp: int
+    seq_len: int
+    starts: Callable[[range, np.ndarray], np.ndarray] | None  # `Corpus.document_starts`, with a document mask.
+    counted: Callable[[range], np.ndarray] | None  # `Corpus.counted`, where a source has masks.
+    has_examples: bool
+    pinned: bool  # The reader's thread then puts each batch into pinned memory.
     read_ahead: int = 2
-    seq_len: int | None = None  # If it is given, a batch that cannot be read carries its error and does not raise it.
-    starts: Callable[[range, np.ndarray], np.ndarray] | None = None  # `Corpus.document_starts`, with a document mask.
-    counted: Callable[[range], np.ndarray] | None = None  # `Corpus.counted`, where a source has masks.
-    has_examples: bool = False
-    pinned: bool = False  # The reader's thread then puts each batch into pinned memory.
 
     def __len__(self) -> int:
         return self.steps
@@ -103,8 +105,6 @@ class TrainingBatches:
             starts = self.starts(positions, rows) if self.starts else None
             batch = Batch.from_rows(rows, size, starts, self.counted(positions) if self.counted else None)
         except (InputError, OSError) as error:
-            if self.seq_len is None:
-                raise
             batch = replace(Batch.of_zeros(share // size, size, self.seq_len, bool(self.starts)), error=error)
         if self.pinned:
             batch = replace(batch, tokens=batch.tokens.pin_memory(), labels=batch.labels.pin_memory())

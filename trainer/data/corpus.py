@@ -1,6 +1,5 @@
 """A run's data: its training samples in order, and its held-out samples."""
 
-import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -74,23 +73,22 @@ class Corpus:
         if opened is None:  # Otherwise that is done for all stages at once.
             check_one_tokenizer(self.training + self.held_out)
 
-    def in_order(self, order: SampleOrder) -> "Corpus":
-        """Returns the same data in the order of a later segment of the run."""
-        other = copy.copy(self)
-        other.order = order
-        return other
+    def read(self, positions: range, order: SampleOrder | None = None) -> np.ndarray:
+        """Returns the samples at these positions of an order, as [len(positions), seq_len + 1] token ids.
 
-    def read(self, positions: range) -> np.ndarray:
-        """Returns the samples at these positions of the run, as [len(positions), seq_len + 1] token ids."""
+        The default is the order of a run with no stages.
+        """
+        if order is None:
+            order = self.order
         rows = np.empty((len(positions), self.config.data.seq_len + 1), dtype=np.int64)
         for row, position in zip(rows, positions, strict=True):
-            source, index = self.order[position]
+            source, index = order[position]
             row[:] = self.training[source][index]
         return rows
 
-    def counted(self, positions: range) -> np.ndarray:
+    def counted(self, positions: range, order: SampleOrder) -> np.ndarray:
         """Returns whether each of the tokens that `read` gives counts in the loss."""
-        places = (self.order[position] for position in positions)
+        places = (order[position] for position in positions)
         return np.stack([self.training[source].counted(index) for source, index in places])
 
     @property
@@ -118,9 +116,9 @@ class Corpus:
         if any(kinds.values()) and not self.config.data.document_mask:
             yield "The examples in a sample see each other. data.document_mask=true keeps them apart."
 
-    def document_starts(self, positions: range, rows: np.ndarray) -> np.ndarray:
+    def document_starts(self, positions: range, rows: np.ndarray, order: SampleOrder) -> np.ndarray:
         """Returns where in its sample each token's document begins, for the `rows` that `read` has given."""
-        places = zip((self.order[position] for position in positions), rows, strict=True)
+        places = zip((order[position] for position in positions), rows, strict=True)
         return np.stack([self.training[source].document_starts(index, row) for (source, index), row in places])
 
     def identity(self) -> dict[str, Any]:

@@ -200,23 +200,33 @@ class _FromACheckpoint:
     def _stage_batches(self, after_step: int, last_step: int) -> list[TrainingBatches]:
         parts = []
         for stage in self.data.stages:
-            if steps := range(max(after_step, stage.after_step) + 1, min(last_step, stage.last_step) + 1):
-                segment, job = self.course.segment_of(steps[0]), self.job.at(steps[0])
-                corpus, data = self.data.at(steps[0]).in_order(segment.order), job.config.data
-                sizes = segment.batch_size, job.config.train.micro_batch_size, self.backend.dp_rank, job.layout.dp
-                first = corpus.read, segment.position_after(steps[0] - 1), len(steps)
-                parts.append(
-                    TrainingBatches(
-                        *first,
-                        *sizes,
-                        seq_len=data.seq_len,
-                        starts=corpus.document_starts if data.document_mask else None,
-                        counted=corpus.counted if corpus.has_masks else None,
-                        has_examples=bool(corpus.packed),
-                        pinned=self.backend.pins_batches,
-                    )
-                )
+            steps = range(max(after_step, stage.after_step) + 1, min(last_step, stage.last_step) + 1)
+            if steps:
+                parts.append(self._batches_of(steps))
         return parts
+
+    def _batches_of(self, steps: range) -> TrainingBatches:
+        """Returns this rank's batches for steps that lie in one stage."""
+        job = self.job.at(steps[0])
+        corpus = self.data.at(steps[0])
+        segment = self.course.segment_of(steps[0])
+        order = segment.order
+        starts = functools.partial(corpus.document_starts, order=order)
+        counted = functools.partial(corpus.counted, order=order)
+        return TrainingBatches(
+            read=functools.partial(corpus.read, order=order),
+            position=segment.position_after(steps[0] - 1),
+            steps=len(steps),
+            global_batch_size=segment.batch_size,
+            micro_batch_size=job.config.train.micro_batch_size,
+            dp_rank=self.backend.dp_rank,
+            dp=job.layout.dp,
+            seq_len=job.config.data.seq_len,
+            starts=starts if job.config.data.document_mask else None,
+            counted=counted if corpus.has_masks else None,
+            has_examples=bool(corpus.packed),
+            pinned=self.backend.pins_batches,
+        )
 
     def _already_finished(self) -> Status:
         step, max_steps, run = self.start.progress.step, self.job.config.train.max_steps, self.run

@@ -61,6 +61,23 @@ def test_the_ranks_share_out_consecutive_positions_on_any_layout(dp, micro, accu
     def numbered(positions):
         return np.array([[position, 0] for position in positions])
 
-    ranks = [TrainingBatches(numbered, position, 5, size, micro, rank, dp, read_ahead) for rank in range(dp)]
+    def batches_of(rank):
+        return TrainingBatches(
+            read=numbered,
+            position=position,
+            steps=5,
+            global_batch_size=size,
+            micro_batch_size=micro,
+            dp_rank=rank,
+            dp=dp,
+            seq_len=1,
+            starts=None,
+            counted=None,
+            has_examples=False,
+            pinned=False,
+            read_ahead=read_ahead,
+        )
+
+    ranks = [batches_of(rank) for rank in range(dp)]
     seen = [token for step in zip(*ranks, strict=True) for batch in step for token in batch.tokens.flatten().tolist()]
     assert seen == list(range(position, position + 5 * size))
