@@ -12,6 +12,9 @@ TEXT = AWKWARD.replace("\\", "")
 TRN1 = ["--config", "llama3.1-8b-trn1", "--image", "image:1", "parallel.nodes=2"]
 SAGEMAKER = ["--role", "arn:aws:iam::111122223333:role/r", "--s3", "s3://bucket/out"]
 
+# For a fake program: adds the event of a save to ./run, as a rank does.
+NOTE_A_SAVE = """print('{"time": 0, "event": "saved"}', file=open('run/events.jsonl', 'a'), flush=True); """
+
 
 def fake_program(name, then=""):
     """Appends its arguments to NAME.calls, a JSON list for each call."""

@@ -28,7 +28,7 @@ _FIRST_KEYS = re.compile(rb"mode: \w+\nrun:\n  dir: ")
 
 
 class RunFolder:
-    """The files in `run.dir`. Only rank 0 writes to them."""
+    """The files in `run.dir`. Only rank 0 writes to them, and it calls `begin` first."""
 
     def __init__(self, path: str, files: LocalFolder | None = None) -> None:
         """`files` is that folder as the run's lease guards it."""
@@ -114,11 +114,7 @@ class RunFolder:
 
     def _append(self, name: str, record: Record) -> None:
         line = json.dumps(record).encode() + b"\n"
-        if self._journals:
-            self._journals[name].append(line)
-            return
-        with (self.path / name).open("ab") as stream:  # A program that adds to a run which it has not begun.
-            stream.write(line)
+        self._journals[name].append(line)
 
 
 def read_saved_config(folder: Folder) -> dict[str, Any] | None:

@@ -37,7 +37,6 @@ class Journal:
 
     def append(self, line: bytes) -> None:
         with self._lock:
-            self._adopt_additions()
             self._keep(line)
             self.update_copy()
 
@@ -77,14 +76,6 @@ class Journal:
             if self._copy and os.path.samestat(found := self._path.stat(), os.fstat(self._copy.fileno())):
                 return found.st_size
         return None
-
-    def _adopt_additions(self) -> None:
-        """Takes in the lines that another program has appended."""
-        if not self._behind and (added := (self._size_in_folder() or 0) - self._copied) > 0:
-            with contextlib.suppress(OSError):
-                if (lines := self._folder.read_range(self._name, self._copied, added)).endswith(b"\n"):
-                    self._keep(lines)
-                    self._copied += len(lines)
 
     def _keep(self, data: bytes) -> None:
         self._in_memory += data

@@ -9,7 +9,7 @@ import pytest
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import resolve_config
 from tests.support.command import wait_until
-from tests.support.launch_files import AWKWARD, TEXT, TRN1, fake_program, run_script
+from tests.support.launch_files import AWKWARD, NOTE_A_SAVE, TEXT, TRN1, fake_program, run_script
 
 
 def test_docker_gets_every_device_and_the_users_text_as_it_is(render, tmp_path, monkeypatch):
@@ -96,9 +96,9 @@ def test_the_sites_arguments_and_variables_stay_text(render):
     ],
 )
 def test_a_detached_run_restarts_until_it_is_done_or_gets_no_further(render, statuses, saving, starts):
-    save = "RunFolder('run').note('saved'); " * saving
+    save = NOTE_A_SAVE * saving
     status = f"{statuses}[len(open('docker.calls').readlines()) - 1]"
-    docker = fake_program("docker", f"from trainer.runs.folder import RunFolder; {save}sys.exit({status})")
+    docker = fake_program("docker", f"{save}sys.exit({status})")
     fake_program("sleep")
     script = render("docker", "--config=tiny", "run.dir=run", "run.max_restarts=2", "--detach")
     run_script(script)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.launch_files import AWKWARD, TEXT, TRN1, fake_program, run_script
+from tests.support.launch_files import AWKWARD, NOTE_A_SAVE, TEXT, TRN1, fake_program, run_script
 
 
 @pytest.mark.parametrize(("status", "requeued"), [(75, True), (0, False), (2, False)])
@@ -26,9 +26,8 @@ def test_pyxis_is_told_to_mount_the_gpus_and_their_libraries(render):
 
 def test_a_failure_is_requeued_until_the_run_gets_no_further(render):
     script, scontrol = render("slurm", "--config=tiny", "run.dir=run", "run.max_restarts=2"), fake_program("scontrol")
-    save = "from trainer.runs.folder import RunFolder; RunFolder('run').note('saved'); "
     requeues = []
-    for then in ("", "", "", save):
+    for then in ("", "", "", NOTE_A_SAVE):
         fake_program("srun", f"{then}sys.exit(137)")
         assert run_script(script, SLURM_JOB_ID="7").returncode == 137
         requeues.append(len(scontrol()))

@@ -13,6 +13,7 @@ from tests.support.small import assert_same_curve, metrics
 from trainer.errors import InputError
 from trainer.runs.folder import RunFolder
 from trainer.runs.records import RecordFile
+from trainer.util.storage import open_folder
 
 
 @pytest.mark.parametrize(
@@ -46,12 +47,6 @@ def test_metrics_that_no_disk_took_are_in_the_checkpoint_and_are_written_later(t
     assert capsys.readouterr().err.count("metrics.jsonl: No space left") == 1
     assert len(metrics("run/checkpoints/step-00000004")) == 4
     assert_same_curve("run", unbroken, tolerance=0)
-
-
-def test_an_event_that_another_program_adds_is_kept(train, monkeypatch):
-    faults.before_step(lambda step, *_: step == 2 and RunFolder("run").note("mine"), monkeypatch.setattr)
-    train("train.max_steps=2")
-    assert [event["event"] for event in RunFolder("run").events()] == ["started", "mine", "saved", "finished"]
 
 
 @pytest.mark.parametrize("mine", ["a config", "a copy of a run's config", "a run's config with a comment"])
@@ -116,6 +111,8 @@ def test_a_start_and_status_parse_no_more_of_a_long_history_than_a_sample(train,
         )
     faults.before(json, "loads", lambda *_, **__: parsed.append(1), monkeypatch.setattr)
     assert main(["status", "run"]) == 0 and "1, the last at step 77" in capsys.readouterr().out
-    monkeypatch.setattr(RunFolder, "begin", lambda *_: None)  # It would set the file back to the checkpoint's.
+    # A start sets the file back to the checkpoint's, so the run's own folder stands in for the checkpoint.
+    begin = RunFolder.begin
+    monkeypatch.setattr(RunFolder, "begin", lambda run, config, _: begin(run, config, open_folder("run")))
     train("train.stop_after_steps=1")
     assert 4000 < len(parsed) < 10_000
