@@ -142,7 +142,7 @@ class _FromACheckpoint:
         self.start.checkpoint = None  # That lets go of the checkpoint that a branch has held.
         module = Pretraining(backend, progress.step, link.beat, self.course.rates)
         evaluating = functools.partial(evaluate, module, text_sizes=self.text_sizes)
-        outlets = publishing(self.job.config, run, progress, last_step, self.lease.guard)
+        outlets = publishing(self.job.config, run, progress, last_step, opening=self.lease.guard)
         with outlets if backend.is_global_zero else contextlib.nullcontext(lambda record: None) as publish:
             boundary = StepBoundary(
                 backend=backend,

@@ -3,11 +3,9 @@
 import collections
 import itertools
 import logging
-import math
 import re
 import threading
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +25,10 @@ class MLflow:
     The server's run is found by a tag, because its own id cannot be chosen, and the server may be down at the start.
     """
 
-    def __init__(self, config: Config, run_id: str, history: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, config: Config, run_id: str, history: RecordFile | None) -> None:
         self.config, self.run_id = config, run_id
-        self._history = history if isinstance(history, RecordFile) else None
-        self._unsent = collections.deque([] if self._history else history)
+        self._history = history
+        self._unsent: collections.deque[dict[str, Any]] = collections.deque()
         self._final_status: str | None = None
         self._wake = threading.Event()
         self._down = False
@@ -109,7 +107,7 @@ class MLflow:
     def _send(self, client: Any, run: str, sent_tokens: float) -> None:
         while self._unsent:
             records = [self._unsent[index] for index in range(min(len(self._unsent), _STEPS_IN_A_REQUEST))]
-            _log(client, run, [record for record in records if record.get("tokens", math.inf) > sent_tokens])
+            _log(client, run, [record for record in records if record["tokens"] > sent_tokens])
             for _ in records:
                 self._unsent.popleft()
 

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, cast
 
 from trainer.config.schema import Config
@@ -11,14 +10,14 @@ from trainer.runs.folder import RunFolder
 from trainer.runs.progress import Progress
 from trainer.tracking.display import Record, step_display
 from trainer.tracking.wandb import WeightsAndBiases
-from trainer.util.storage import Folder, LocalFolder, open_folder
+from trainer.util.storage import Folder, LocalFolder
 
 _WHOLE_CURVE_UP_TO = 10_000  # Logged steps. Each start writes the curve anew, and TensorBoard shows 1,000 points of it.
 
 
 @contextlib.contextmanager
 def publishing(
-    config: Config, run: RunFolder, progress: Progress, last_step: int, opening: Callable[[str], Folder] = open_folder
+    config: Config, run: RunFolder, progress: Progress, last_step: int, *, opening: Callable[[str], Folder]
 ) -> Iterator[Callable[[Record], None]]:
     """Opens the outlets, and gives a function that sends a record to them all. Call `run.begin` first."""
     history, run_id = run.open_metrics(), run.run_id()
@@ -31,12 +30,12 @@ def publishing(
 
             curve = history.overview(_WHOLE_CURVE_UP_TO) if history else []
             files = cast(LocalFolder, opening(config.log.tensorboard_dir))
-            outlets.append(stack.enter_context(TensorBoard(Path(files.url), run_id, curve, files)).log)
+            outlets.append(stack.enter_context(TensorBoard(files=files, run_id=run_id, history=curve)).log)
         servers: list[Any] = []
         if config.log.mlflow_uri:
             from trainer.tracking.mlflow import MLflow
 
-            servers.append(MLflow(config, run_id, history or []))
+            servers.append(MLflow(config, run_id, history))
         if config.log.wandb_project:
             servers.append(WeightsAndBiases(config, run_id, history.overview(_WHOLE_CURVE_UP_TO) if history else []))
         outlets += [server.log for server in servers]

@@ -4,7 +4,6 @@ import contextlib
 import fnmatch
 import time
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
@@ -19,11 +18,9 @@ from trainer.util.storage import LocalFolder
 class TensorBoard(contextlib.AbstractContextManager):
     """One start's event file. It holds the whole curve anew, so steps that were run twice do not show twice."""
 
-    def __init__(
-        self, folder: Path, run_id: str, history: Iterable[dict[str, Any]], files: LocalFolder | None = None
-    ) -> None:
-        """`files` is that folder as the run's lease guards it."""
-        self._files = files or LocalFolder(str(folder))
+    def __init__(self, *, files: LocalFolder, run_id: str, history: Iterable[dict[str, Any]]) -> None:
+        """`files` is TensorBoard's folder, as the run's lease guards it."""
+        self._files = files
         self._writer: RecordWriter | None = None
         try:
             self._files.delete_all(fnmatch.filter(self._files.files(), f"events.out.tfevents.*.{run_id}"))
@@ -31,7 +28,8 @@ class TensorBoard(contextlib.AbstractContextManager):
             self._write(file_version="brain.Event:2")
             self._write(session_log=SessionLog(status=SessionLog.START))  # An open TensorBoard drops what it has.
         except OSError as error:
-            console.warn(f"Cannot write to {folder}: {error.strerror or error}. The next start writes the curve again.")
+            reason = error.strerror or error
+            console.warn(f"Cannot write to {files.url}: {reason}. The next start writes the curve again.")
         for record in history:
             self.log(record)
 
