@@ -158,7 +158,16 @@ def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Dev
     backend = choose_backend(parallel.backend, devices.kind, devices.chip)
     first = stages_from(config, after_step + 1)[0]
     with naming_the_stage(first.after_step):
-        layout = derive_layout(first.config, shape, devices.kind, nodes, procs, devices.chip, devices.lnc, backend)
+        layout = derive_layout(
+            first.config,
+            shape,
+            device=devices.kind,
+            nodes=nodes,
+            procs_per_node=procs,
+            chip=devices.chip,
+            lnc=devices.lnc,
+            backend=backend,
+        )
     decided: dict[str, Any] = {
         "mode": "torchrun" if config.mode == "auto" else config.mode,
         "checkpoint.grace_s": config.checkpoint.grace_s or platform.grace_s,

@@ -9,7 +9,6 @@ from entrypoint.planning.traffic import gathers_each_micro_batch, traffic_by_axi
 from entrypoint.stacks import stack_of
 from trainer.errors import InputError
 from trainer.job import Job, hardware
-from trainer.job.layout import derive_layout
 
 USABLE_SHARE = 0.9  # Of a device's memory. The runtime, its buffers and compiled code take the rest.
 # Parameter count, chip, backend, tp and pp.
@@ -28,7 +27,7 @@ _UNKNOWN_PEAK = 1e14
 _CP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Candidate:
     tp: int
     dp: int
@@ -36,22 +35,33 @@ class Candidate:
     memory_bytes: int
     traffic_bytes_per_token: int
     published_by_aws: bool
-    matrix_instructions: int | None = None
-    should_compile: bool = True
-    pp: int = 1
-    virtual_stages: int = 1
-    cp: int = 1
-    bubble: float = 0.0
-    step_s: float = 0.0  # A rough estimate, to compare with other candidates'.
+    matrix_instructions: int | None
+    should_compile: bool
+    pp: int
+    virtual_stages: int
+    cp: int
+    bubble: float
+    step_s: float  # A rough estimate, to compare with other candidates'.
 
     @classmethod
     def of(cls, job: Job) -> "Candidate":
         layout = job.layout
         published = (job.shape.parameter_count, layout.chip, layout.backend, layout.tp, layout.pp) in _PUBLISHED_BY_AWS
-        costs = memory_needed(job).total, traffic_per_token(job), published and layout.cp == 1
-        graph = matrix_instructions(job), should_compile(job)
-        axes = layout.pp, layout.virtual_stages, layout.cp
-        return cls(layout.tp, layout.dp, job.config.train.recompute, *costs, *graph, *axes, layout.bubble, _step_s(job))
+        return cls(
+            tp=layout.tp,
+            dp=layout.dp,
+            recompute=job.config.train.recompute,
+            memory_bytes=memory_needed(job).total,
+            traffic_bytes_per_token=traffic_per_token(job),
+            published_by_aws=published and layout.cp == 1,
+            matrix_instructions=matrix_instructions(job),
+            should_compile=should_compile(job),
+            pp=layout.pp,
+            virtual_stages=layout.virtual_stages,
+            cp=layout.cp,
+            bubble=layout.bubble,
+            step_s=_step_s(job),
+        )
 
 
 def fullest_stage(job: Job) -> Job:
@@ -138,9 +148,7 @@ def _variants(job: Job, tp: int, pp: int, cp: int) -> Iterator[Job]:
     parallel = replace(config.parallel, tp=tp, pp=pp, cp=cp, virtual_stages=now.virtual_stages if pp == now.pp else 1)
     config = replace(config, parallel=parallel)
     try:
-        layout = derive_layout(
-            config, job.shape, now.device, now.nodes, now.procs_per_node, now.chip, now.lnc, now.backend
-        )
+        layout = now.on_same_devices(config, job.shape)
     except InputError:
         return
     if stack_of(layout).is_documented_tp(layout):

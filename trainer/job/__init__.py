@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 from trainer.config.schema import Config
 from trainer.config.stages import TrainingStage, naming_the_stage, stages_of
-from trainer.job.layout import Layout, derive_layout
+from trainer.job.layout import Layout
 from trainer.model.hf_config import overridden_shape, shape_from_hf
 from trainer.model.shape import ModelShape
 
@@ -67,10 +67,9 @@ class Job:
         return stages_of(self.config)
 
     def _job_of(self, stage: TrainingStage) -> "Job":
-        now = self.layout
-        shape, devices = self.shape_at(stage.after_step + 1), (now.device, now.nodes, now.procs_per_node)
+        shape = self.shape_at(stage.after_step + 1)
         with naming_the_stage(stage.after_step):
-            layout = derive_layout(stage.config, shape, *devices, now.chip, now.lnc, now.backend)
+            layout = self.layout.on_same_devices(stage.config, shape)
         return Job(stage.config, shape, layout, self.history, whole=self)
 
     @property
@@ -88,22 +87,27 @@ class Job:
         return 12 * self.shape.trained_count
 
     def to_json(self) -> str:
-        parts: dict[str, object] = {
+        content = {
+            "config": self.config.flat(),
+            "model": self.shape.to_hf(),
             "layout": asdict(self.layout),
             "history": asdict(self.history),
             "steps_done": self.steps_done,
+            "is_timed": self.is_timed,
         }
-        parts |= {"is_timed": self.is_timed}
-        return json.dumps({"config": self.config.flat(), "model": self.shape.to_hf(), **parts})
+        return json.dumps(content)
 
     @classmethod
     def from_json(cls, text: str) -> "Job":
         content = json.loads(text)
-        shape = shape_from_hf(content["model"], "the job")
-        history = History(**content.get("history", {}))
-        config = Config.from_flat(content["config"])
-        steps_done, is_timed = content.get("steps_done", 0), content.get("is_timed", False)
-        return cls(config, shape, Layout(**content["layout"]), history, steps_done, is_timed=is_timed)
+        return cls(
+            config=Config.from_flat(content["config"]),
+            shape=shape_from_hf(content["model"], "the job"),
+            layout=Layout(**content["layout"]),
+            history=History(**content["history"]),
+            steps_done=content["steps_done"],
+            is_timed=content["is_timed"],
+        )
 
     def describe(self) -> str:
         if self.config.stages:

@@ -12,7 +12,7 @@ from trainer.model.shape import ModelShape
 from trainer.model.stages import Stage, split_model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Layout:
     device: str  # A PyTorch device type. "neuron" is Trainium, on either backend.
     nodes: int
@@ -21,16 +21,13 @@ class Layout:
     accumulation: int
     kv_copies: int
     precision: str
-    chip: str = ""  # "trn1", "trn2", "trn3", or a GPU's name.
-    lnc: int = 1  # Physical NeuronCores behind one rank.
-    backend: str = ""  # "neuron" or "native". Default: neuron on Trainium.
-    replicas: int = 1
-    pp: int = 1
-    virtual_stages: int = 1
-    cp: int = 1
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "backend", self.backend or _usual_backend(self.device))
+    chip: str  # "trn1", "trn2", "trn3", or a GPU's name. Empty on a CPU.
+    lnc: int  # Physical NeuronCores behind one rank.
+    backend: str  # "neuron" or "native".
+    replicas: int
+    pp: int
+    virtual_stages: int
+    cp: int
 
     @property
     def kind(self) -> DeviceKind:
@@ -59,6 +56,19 @@ class Layout:
         stages = split_model(shape, self.pp * self.virtual_stages)
         return [stages[rank :: self.pp] for rank in range(self.pp)]
 
+    def on_same_devices(self, config: Config, shape: ModelShape) -> "Layout":
+        """Returns the layout that another config or model takes on these devices, with this backend."""
+        return derive_layout(
+            config,
+            shape,
+            device=self.device,
+            nodes=self.nodes,
+            procs_per_node=self.procs_per_node,
+            chip=self.chip,
+            lnc=self.lnc,
+            backend=self.backend,
+        )
+
     def describe_axes(self) -> str:
         pp = f"pp {self.pp}" + f" x {self.virtual_stages} virtual stages" * (self.virtual_stages > 1)
         dp = f"dp {self.dp}" + f" in {self.replicas} replicas" * (self.replicas > 1)
@@ -71,13 +81,13 @@ def derive_layout(
     device: str,
     nodes: int,
     procs_per_node: int,
-    chip: str = "",
-    lnc: int = 1,
-    backend: str = "",
+    chip: str,
+    lnc: int,
+    backend: str,
 ) -> Layout:
     parallel, train, ranks = config.parallel, config.train, nodes * procs_per_node
     tp, cp, pp, replicas = parallel.tp, parallel.cp, parallel.pp, parallel.replicas
-    backend, seq_len = backend or _usual_backend(device), config.data.seq_len
+    seq_len = config.data.seq_len
     _refuse_unsupported(config, shape, device, backend, nodes)
     _require("tp", tp, lambda size: _tp_obstacle(size, shape, seq_len, backend, procs_per_node))
     _require("cp", cp, lambda size: _cp_obstacle(size, tp, seq_len, ranks))
@@ -91,9 +101,22 @@ def derive_layout(
             f"parallel.replicas is {replicas}, but must divide the {dp} data-parallel ranks. The nearest is {closest}."
         )
     precision = ("fp32" if device == "cpu" else "bf16") if train.precision == "auto" else train.precision
-    sizes = tp, _accumulation(config, dp), Partition(shape, tp).kv_copies
-    axes = replicas, pp, parallel.virtual_stages, cp
-    return Layout(device, nodes, procs_per_node, *sizes, precision, chip, lnc, backend, *axes)
+    return Layout(
+        device=device,
+        nodes=nodes,
+        procs_per_node=procs_per_node,
+        tp=tp,
+        accumulation=_accumulation(config, dp),
+        kv_copies=Partition(shape, tp).kv_copies,
+        precision=precision,
+        chip=chip,
+        lnc=lnc,
+        backend=backend,
+        replicas=replicas,
+        pp=pp,
+        virtual_stages=parallel.virtual_stages,
+        cp=cp,
+    )
 
 
 def _refuse_unsupported(config: Config, shape: ModelShape, device: str, backend: str, nodes: int) -> None:
@@ -143,10 +166,6 @@ def _accumulation(config: Config, dp: int) -> int:
             f"train.global_batch_size is {train.global_batch_size}, {reason}. The nearest valid size is {closest}."
         )
     return train.global_batch_size // at_once
-
-
-def _usual_backend(device: str) -> str:
-    return "neuron" if device == "neuron" else "native"
 
 
 def _tp_obstacle(tp: int, shape: ModelShape, seq_len: int, backend: str, procs_per_node: int) -> str | None:

@@ -17,4 +17,20 @@ from trainer.job.layout import Layout
 )
 def test_a_rank_is_compared_only_with_those_of_its_stage(nodes, pp, beats, expected):
     pulses = {rank: SimpleNamespace(training=True, beats=count) for rank, count in enumerate(beats)}
-    assert expected in hang_suspects(Layout("cpu", nodes, 4, 1, 4, 1, "fp32", pp=pp), pulses, [])[1]
+    layout = Layout(
+        device="cpu",
+        nodes=nodes,
+        procs_per_node=4,
+        tp=1,
+        accumulation=4,
+        kv_copies=1,
+        precision="fp32",
+        chip="",
+        lnc=1,
+        backend="native",
+        replicas=1,
+        pp=pp,
+        virtual_stages=1,
+        cp=1,
+    )
+    assert expected in hang_suspects(layout, pulses, [])[1]
