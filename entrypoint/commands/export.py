@@ -1,7 +1,6 @@
 """`trainer export`: writes a checkpoint as a Hugging Face folder."""
 
 import argparse
-from typing import Any
 
 from entrypoint.commands.trained import base_of
 from trainer.checkpoint.locate import find_checkpoint, find_earlier
@@ -14,15 +13,22 @@ from trainer.util import console
 def run(options: argparse.Namespace) -> int:
     tokenizer_files = read_tokenizer(options.tokenizer).files() if options.tokenizer else None
     checkpoint = find_checkpoint(absolute(options.run))
-    earlier = find_earlier(checkpoint, getattr(options, "average_last", 1) - 1)
-    if (adapter := getattr(options, "adapter", False)) and not checkpoint.manifest.base:
+    earlier = find_earlier(checkpoint, options.average_last - 1)
+    if options.adapter and not checkpoint.manifest.base:
         raise InputError(f"--adapter is for a run with LoRA, and {checkpoint.folder} has no adapters.")
-    if adapter and earlier:
+    if options.adapter and earlier:
         raise InputError("--adapter does not go with --average-last: the mean of adapters has a higher rank.")
     from trainer.tools.export import export  # Imports torch, so bad arguments are refused first.
 
-    lora: dict[str, Any] = {"base": base_of(options), "adapter": adapter}
-    export(checkpoint, options.out, options.dtype, tokenizer_files, averaged_with=earlier, **lora)
+    export(
+        checkpoint,
+        options.out,
+        options.dtype,
+        tokenizer_files,
+        averaged_with=earlier,
+        base=base_of(options),
+        adapter=options.adapter,
+    )
     steps = ", ".join(str(each.manifest.step) for each in (*reversed(earlier), checkpoint))
     console.say(f"Exported {'the mean of steps' if earlier else 'step'} {steps} to {options.out}.")
     return Status.DONE

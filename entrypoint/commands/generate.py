@@ -24,7 +24,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"{options.run} has no tokenizer. Name one with --tokenizer.")
     tokenizer = tokenizer if options.tokenizer else tokenizer.as_published()
     ends = _end_ids(trained, tokenizer)
-    if chat := getattr(options, "chat", False):
+    if options.chat:
         prompt = _chat_prompt(tokenizer, options)
     else:  # As in transformers, the text of a special token is that token.
         prompt = Engine.from_str(for_prompts(tokenizer, 0).definition).encode(options.prompt).ids or ends[:1] or [0]
@@ -36,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
     sampling = Sampling(options.max_tokens, options.temperature, options.seed)
     tokens = continue_text(model, prompt, tokenizer.vocab_size, sampling)
     new = list(itertools.takewhile(lambda token: token not in ends, tokens))
-    console.say(tokenizer.engine.decode(new if chat else prompt + new))
+    console.say(tokenizer.engine.decode(new if options.chat else prompt + new))
     return Status.DONE
 
 

@@ -49,8 +49,10 @@ def run(options: argparse.Namespace) -> int:
     console.say(json.dumps(plan, indent=2) if options.json else "\n".join(_describe(job, plan)))
     for warning in filter(None, [*schedule_warnings(job.config, saved), plan["stop"]["warning"]]):
         console.warn(warning)
-    if getattr(options, "check", False) and not _passes_check(fullest := layouts.fullest_stage(job)):
-        raise InputError(layouts.verdict(fullest))
+    if options.check:
+        fullest = layouts.fullest_stage(job)
+        if not _passes_check(fullest):
+            raise InputError(layouts.verdict(fullest))
     return Status.DONE
 
 

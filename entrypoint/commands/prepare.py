@@ -30,7 +30,8 @@ def run(options: argparse.Namespace) -> int:
         os.environ["RAYON_NUM_THREADS"] = str(options.workers)
     inputs = find_inputs(options.inputs, options.out)
     tokenizer = _tokenizer(options)
-    if named := getattr(options, "chat_template", None):
+    named = options.chat_template
+    if named:
         tokenizer = with_template(tokenizer, named)
     for key, flag, token in (
         ("bos_token", options.begin_token, tokenizer.begin_token),
@@ -65,7 +66,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _reads_conversations(options: argparse.Namespace, first: Input, tokenizer: Tokenizer) -> bool:
     """A flag decides, or else the first record. One that has the text's field is a document."""
-    asked = getattr(options, "chat", False) or bool(getattr(options, "chat_template", None))
+    asked = options.chat or bool(options.chat_template)
     if asked and options.text_key != "text":
         raise InputError("--text-key names a document's field, so it does not go with --chat or --chat-template.")
     if finished := TokenManifest.read(options.out):

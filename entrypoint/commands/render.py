@@ -57,10 +57,10 @@ def run(options: argparse.Namespace) -> int:
 def _check_flags(request: Request) -> None:
     options, site = request.options, request.site
     for name, (default, platforms) in _USED_BY.items():
-        if options.platform not in platforms and getattr(options, name, default) != default:
+        if options.platform not in platforms and getattr(options, name) != default:
             flag = f"--{name.replace('_', '-')}"
             console.warn(f"{flag} means nothing for {options.platform}. It is for {' and '.join(platforms)}.")
-    if request.option("patch") and not (site.patch or site.variables):
+    if request.options.patch and not (site.patch or site.variables):
         console.warn(f"{options.patch} has nothing for {options.platform}.")
     if request.config.parallel.backend == "auto" and request.instance and request.instance.chip == "trn2":
         console.warn(

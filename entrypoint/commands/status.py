@@ -15,13 +15,12 @@ from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
-    urls = [absolute(name) for name in (options.run, *getattr(options, "others", []))]
+    urls = [absolute(name) for name in (options.run, *options.others)]
     summaries = [read_summary(url) for url in urls]
     if len({summary.name for summary in summaries}) < len(summaries):
         summaries = [replace(summary, name=url) for summary, url in zip(summaries, urls, strict=True)]
-    as_json = getattr(options, "json", False)
-    report = _write_page(summaries, urls[0], options.out) if options.out or not as_json else None
-    if as_json:
+    report = _write_page(summaries, urls[0], options.out) if options.out or not options.json else None
+    if options.json:
         console.say(json.dumps([summary.to_json() for summary in summaries], indent=2))
         return Status.DONE
     rows = side_by_side(summaries)

@@ -67,5 +67,5 @@ class Trained:
 
 
 def base_of(options: argparse.Namespace) -> str | None:
-    name = getattr(options, "base", None)
+    name = options.base
     return absolute(name) if name and not hub.is_hub_id(name) else name

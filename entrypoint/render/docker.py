@@ -48,7 +48,7 @@ def render(request: Request) -> str:
     script += [f"log={shlex.quote(request.config.run.dir)}/node-${{NODE_RANK:-0}}.log", "", _HOSTS_OWN]
     # EFA cannot work without locked memory, and Docker's daemon may give more than this shell has.
     script += ["options+=(--ulimit memlock=-1:-1)" if request.efa_interfaces else _LOCKED_MEMORY, ""]
-    return "\n".join(script + (_detached if request.option("detach") else _attached)(request))
+    return "\n".join(script + (_detached if request.options.detach else _attached)(request))
 
 
 def _attached(request: Request) -> list[str]:

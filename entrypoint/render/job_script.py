@@ -40,7 +40,7 @@ def whole_job(request: Request, config_text: str, precompiles: bool) -> str:
 
 def _prepare_lines(request: Request) -> list[str]:
     try:
-        flags = shlex.split(request.option("prepare_flags") or "")
+        flags = shlex.split(request.options.prepare_flags or "")
     except ValueError as error:
         raise InputError(f"--prepare-flags cannot be split into words: {error}.") from error
     lines = []

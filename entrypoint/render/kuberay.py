@@ -44,7 +44,7 @@ def render(request: Request) -> str:
     cluster = _cluster(request)
     _check_access(request, cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"])
     cluster = merge(cluster, request.site.patch.get("cluster", {}))
-    header, manifests = (_single_job if request.option("single_job") else _parts)(request, cluster)
+    header, manifests = (_single_job if request.options.single_job else _parts)(request, cluster)
     return header + yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200).rstrip()
 
 

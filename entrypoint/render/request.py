@@ -29,13 +29,9 @@ class Request:
     config: Config
     options: argparse.Namespace
 
-    def option(self, name: str) -> Any:
-        """Returns a flag's value. A program that makes its own `options` may lack the newer ones."""
-        return getattr(self.options, name, None)
-
     @functools.cached_property
     def site(self) -> Site:
-        return Site.read(self.option("platform"), self.option("patch"), self.option("env") or [])
+        return Site.read(self.options.platform, self.options.patch, self.options.env or [])
 
     @property
     def name(self) -> str:
@@ -70,7 +66,7 @@ class Request:
     def efa_interfaces(self) -> int:
         if not self.instance or self.nodes == 1:
             return 0
-        chosen = self.option("efa_interfaces")
+        chosen = self.options.efa_interfaces
         return self.instance.efa_interfaces if chosen is None else chosen
 
     @property

@@ -35,16 +35,14 @@ def render(request: Request) -> str:
     settings = _settings(request)
     channels = [_channel(name, uri) for key, name in _CHANNELS.items() if (uri := _take_single(settings, key))]
     hyperparameters = {key: as_text(value) for key, value in settings.items()}
-    variables = (
-        {secret.VARIABLE: request.option("secret")} if request.option("secret") else {}
-    ) | request.site.variables
+    variables = ({secret.VARIABLE: request.options.secret} if request.options.secret else {}) | request.site.variables
     seconds = math.ceil(3600 * min(options.max_hours or _DEFAULT_HOURS, _MAX_HOURS))
     job: dict[str, Any] = {
         "TrainingJobName": request.name,
         "RoleArn": options.role,
         "AlgorithmSpecification": {
             "TrainingImage": options.image,
-            "TrainingInputMode": "FastFile" if request.option("fast_file") else "File",
+            "TrainingInputMode": "FastFile" if request.options.fast_file else "File",
             "MetricDefinitions": [{"Name": name, "Regex": f"step=.* {name}=([0-9][0-9.e+-]*)"} for name in METRICS],
         },
         "HyperParameters": hyperparameters,
@@ -58,7 +56,7 @@ def render(request: Request) -> str:
         },
         "StoppingCondition": {"MaxRuntimeInSeconds": seconds},
     }
-    if request.option("uncompressed"):
+    if request.options.uncompressed:
         job["OutputDataConfig"]["CompressionType"] = "NONE"
     if retries := request.config.run.max_restarts:  # After SageMaker's own failures, such as a faulty node.
         job["RetryStrategy"] = {"MaximumRetryAttempts": min(retries, _MAX_RETRIES)}
