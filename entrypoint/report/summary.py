@@ -8,7 +8,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 from typing import Any
 
@@ -43,7 +43,7 @@ class SavedStep:
         return ", ".join([*parts, *["in a spike"] * (not self.good)]) or "no loss was logged"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Summary:
     name: str
     state: str
@@ -52,9 +52,9 @@ class Summary:
     metrics: list[Record]
     events: list[Record]
     checkpoint: Checkpoint | None  # The newest.
-    skipped: list[int] | None = None  # The skipped steps. Default: those in `metrics`, which may be a sample.
-    saved: list[SavedStep] = field(default_factory=list)  # Newest first.
-    rollbacks: list[Rollback] = field(default_factory=list)
+    skipped: list[int]  # All skipped steps. `metrics` may be only a sample.
+    saved: list[SavedStep]  # Newest first.
+    rollbacks: list[Rollback]
 
     @property
     def step(self) -> int:
@@ -127,14 +127,14 @@ class Summary:
             **newest | by_source,
             "tokens_per_s": rate,
             "seconds_left": rate and steps_left * self.tokens_per_step / rate,
-            "last_good_checkpoint": good if self.saved or not self.checkpoint else self.checkpoint.folder.url,
+            "last_good_checkpoint": good,
             "checkpoints": [asdict(saved) for saved in self.saved],
             "restarts": len(self.restart_steps),
             "seconds_lost": self.seconds_lost,
             "training_share": self.training_share,
             "peak_memory_bytes": self._newest("peak_memory_bytes"),
             "slow_ranks": [event for event in self.events if event["event"] == "slow"],
-            "skipped_steps": self.skipped or [record["step"] for record in self.metrics if record.get("skipped")],
+            "skipped_steps": self.skipped,
             "stages": self.marks["stage"],
             "spikes": [asdict(spike) for spike in self.spikes],
             "rollbacks": [asdict(rollback) for rollback in self.rollbacks],
@@ -219,12 +219,18 @@ def read_summary(url: str) -> Summary:
         metrics = records.overview(_ALL_POINTS_UP_TO)
         skipped = [record["step"] for record in parse_records(b"".join(records.having("skipped")))]
         saved = _list_checkpoints(itertools.chain(filter(None, [checkpoint]), checkpoints), records, spikes_in(events))
-    name, tokens = (
-        config["run"]["dir"].rpartition("/")[2],
-        _tokens_per_step(config, metrics[-1]["step"] if metrics else 0),
-    )
+    last_logged_step = metrics[-1]["step"] if metrics else 0
     return Summary(
-        name, state, max_steps, tokens, metrics, events, checkpoint, skipped, saved, read_rollbacks(store.root)
+        name=config["run"]["dir"].rpartition("/")[2],
+        state=state,
+        max_steps=max_steps,
+        tokens_per_step=_tokens_per_step(config, last_logged_step),
+        metrics=metrics,
+        events=events,
+        checkpoint=checkpoint,
+        skipped=skipped,
+        saved=saved,
+        rollbacks=read_rollbacks(store.root),
     )
 
 

@@ -75,7 +75,19 @@ def test_the_page_of_a_million_steps_is_small_and_readable_after_a_spike():
     records = [{"step": step, "loss": 45 if step > 700_000 else 2 + 9 / step**0.5} for step in steps]
     events = [{"event": "started", "step": step, "time": 0} for step in range(0, 700_000, 100)]
     events += [{"event": "stage", "step": 5000}, {"event": "spike", "step": 700_001}]
-    text = page.render(Summary("long", "stopped", 10**6, 1, records, events, None, rollbacks=[Rollback(1, 9, 1, 10)]))
+    summary = Summary(
+        name="long",
+        state="stopped",
+        max_steps=10**6,
+        tokens_per_step=1,
+        metrics=records,
+        events=events,
+        checkpoint=None,
+        skipped=[],
+        saved=[],
+        rollbacks=[Rollback(1, 9, 1, 10)],
+    )
+    text = page.render(summary)
     levels = [float(level) for level in re.findall(r'text-anchor="end">([\d.]+)<', text)]
     assert len(text) < 30_000 and max(levels) < 3 and "The highest is 45" in text
     assert all(f'<path class="{kind}"' in text for kind in ("stage", "spike", "rollback", "restart"))

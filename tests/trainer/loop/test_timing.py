@@ -31,17 +31,32 @@ def test_each_wait_shows_under_its_own_name_and_the_device_is_read_no_more_often
     assert 0 < json.loads(capsys.readouterr().out)[0]["training_share"] < 1
 
 
+def summary_of(state, max_steps, records, events):
+    return Summary(
+        name="run",
+        state=state,
+        max_steps=max_steps,
+        tokens_per_step=100,
+        metrics=records,
+        events=events,
+        checkpoint=None,
+        skipped=[],
+        saved=[],
+        rollbacks=[],
+    )
+
+
 def test_the_share_that_trained_leaves_out_compiling_lost_steps_and_the_time_after_the_end():
     records = [{"step": n, "tokens": 100 * n, "tokens_per_s": 1 if n in (1, 6) else 10} for n in range(1, 11)]
     times = [("started", 0, 0), ("saved", 5, 140), ("started", 5, 260), ("finished", 10, 400), ("started", 10, 9000)]
     events = [{"event": kind, "step": step, "time": at} for kind, step, at in times]
-    assert Summary("run", "finished", 10, 100, records, events, None).training_share == pytest.approx(100 / 400)
+    assert summary_of("finished", 10, records, events).training_share == pytest.approx(100 / 400)
 
 
 def test_a_branchs_share_leaves_out_its_parents_steps_and_a_killed_runs_those_after_its_last_event():
     records = [{"step": n, "tokens": 100 * n, "tokens_per_s": 10} for n in range(1, 31)]
     events = [{"event": "started", "step": 20, "time": 0}, {"event": "saved", "step": 25, "time": 100}]
-    assert Summary("run", "stopped", 40, 100, records, events, None).training_share == pytest.approx(0.5)
+    assert summary_of("stopped", 40, records, events).training_share == pytest.approx(0.5)
 
 
 def test_a_profile_that_cannot_be_written_costs_only_a_warning(train, capsys):
