@@ -33,7 +33,7 @@ def _train(options: argparse.Namespace) -> Status:
             config = resolve_config(options.config, options.settings, platform, options.sample_flags)
             on_ray = launcher(config, platform, os.environ) == "ray"
             status = run_on_ray(config, stop) if on_ray else node.run(config, platform, stop)
-        return node.hand_over_model(config, platform, stop) if status == Status.DONE else status
+        return node.hand_over_model(config, platform, stop=stop) if status == Status.DONE else status
 
 
 def run_on_ray(config: Config, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:
@@ -43,4 +43,4 @@ def run_on_ray(config: Config, stop: StopRequest, tuning: TuneOptions | None = N
     os.environ.update(ray_environment(not in_ray_cluster(os.environ), os.environ))
     from entrypoint.launch.ray import driver
 
-    return driver.run(config, stop, tuning)
+    return driver.run(config, stop, tuning=tuning)

@@ -32,12 +32,12 @@ _OWN_VERDICT_S = 3  # After another node's failure, this node's ranks get this l
 _LONGEST_TICK_S = 5  # A longer gap means that the watch itself was frozen, and the ranks most likely with it.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Result:
     outcome: Outcome
     trained: bool  # Whether the ranks got as far as their first step.
     slow: bool  # Whether they ended in work that has run.compile_timeout_s.
-    hung: bool = False
+    hung: bool
 
 
 def run_attempt(
@@ -45,8 +45,9 @@ def run_attempt(
     command: Callable[[str], list[str]],
     environment: Mapping[str, str],
     stop: StopRequest,
-    on_output: Callable[[bytes], None] | None = None,
-    lifeline: Lifeline | None = None,
+    *,
+    on_output: Callable[[bytes], None] | None,
+    lifeline: Lifeline,
     on_history: Callable[[History], None] = lambda history: None,
 ) -> Result:
     """Runs the node's ranks until they end. `command` gets the node's folder, and `on_output` each printed line."""
@@ -63,7 +64,7 @@ def run_attempt(
             stdout=subprocess.PIPE if on_output else None,
             start_new_session=True,
         )
-        watch = _Watch(job, folder, launcher, stop, lifeline or Lifeline(), on_history)
+        watch = _Watch(job, folder, launcher, stop, lifeline, on_history)
         relay = threading.Thread(target=watch.relay, args=[launcher.stdout or [], on_output], daemon=True)
         relay.start()
         try:
@@ -73,7 +74,8 @@ def run_attempt(
             watch.lifeline.close()
             watch.kill_all()
         relay.join(_EXIT_WAIT_S)
-        return Result(outcome, watch.training, any(pulse.slow for pulse in watch.pulses.values()), watch.hung)
+        slow = any(pulse.slow for pulse in watch.pulses.values())
+        return Result(outcome=outcome, trained=watch.training, slow=slow, hung=watch.hung)
 
 
 @dataclass

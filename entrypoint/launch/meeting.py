@@ -63,7 +63,7 @@ class Meeting:
     node_rank: int
 
     def exchange(
-        self, note: Note, timeout_s: float, give_up: Callable[[], bool], lifeline: Lifeline | None = None
+        self, note: Note, timeout_s: float, give_up: Callable[[], bool], *, lifeline: Lifeline
     ) -> tuple[list[Note], str]:
         """Returns every node's note in order, and this node's address on the network that they share."""
         return self._meet(note, _Wait(self, timeout_s, give_up, leaving=False), lifeline)

@@ -51,7 +51,7 @@ def run(
         def launch(trial: Job, relay: Callable[[bytes], None] | None) -> Status:
             return supervisor.supervise(trial, platform, stop, relay)
 
-        return precompile.run(job, platform, launch, stop.__bool__)
+        return precompile.run(job, platform, launch, stopping=stop.__bool__)
 
     if job.precompiling:
         return precompile_job()
@@ -90,7 +90,7 @@ def _checked_job(config: Config, platform: Platform) -> Job:
     return job
 
 
-def hand_over_model(config: Config, platform: Platform, stop: StopRequest | None = None) -> Status:
+def hand_over_model(config: Config, platform: Platform, *, stop: StopRequest) -> Status:
     """Exports the finished model to where the platform expects it. It needs torch, so a subprocess does it."""
     if platform.model_dir is None or platform.node_rank or config.mode == "precompile":
         return Status.DONE
@@ -99,7 +99,7 @@ def hand_over_model(config: Config, platform: Platform, stop: StopRequest | None
             stale.unlink()
     command = [sys.executable, "-P", "-m", "entrypoint", "export", config.checkpoint.dir, f"--out={platform.model_dir}"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as export:
-        output = export.communicate() if stop is None else stop.run(export.communicate)
+        output = stop.run(export.communicate)
         export.kill()
     if output is None:
         console.say("The run is saved, but a stop has cut its export short. The same command exports it.")

@@ -90,7 +90,7 @@ class Peers:
     def _exchange(self, note: Note, timeout_s: float) -> tuple[list[Note], str]:
         if not self._meeting:
             return [note], ""
-        return self._meeting.exchange(note, timeout_s, self._stop.__bool__, self.lifeline)
+        return self._meeting.exchange(note, timeout_s, self._stop.__bool__, lifeline=self.lifeline)
 
     def leave(self, outcome: Outcome, timeout_s: float = _FAREWELL_S) -> None:
         if self._meeting:

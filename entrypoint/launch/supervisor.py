@@ -63,7 +63,9 @@ def supervise(
             has_trained = policy.history.first_step is not None
             job = replace(job, history=policy.history, config=resuming(job.config) if has_trained else job.config)
             launch, environment = functools.partial(command, job, platform), whole_environment(job, platform, network)
-            result = run_attempt(job, launch, environment, stop, on_output, peers.lifeline, policy.learn)
+            result = run_attempt(
+                job, launch, environment, stop, on_output=on_output, lifeline=peers.lifeline, on_history=policy.learn
+            )
             outcome = result.outcome
             if not outcome.failed:
                 return Status(outcome.status)

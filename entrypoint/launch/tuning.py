@@ -142,7 +142,7 @@ class _Tuner:
                 without_data = replace(job, config=job.config.updated({"mode": "precompile"}))
                 checks.preflight(without_data, self.platform, self._warn_once)
                 compiles = stack_of(job.layout).compiles(job)
-                return precompile.run(job, self.platform, launch, limit.__bool__) if compiles else Status.DONE
+                return precompile.run(job, self.platform, launch, stopping=limit.__bool__) if compiles else Status.DONE
 
             def note_result(line: bytes) -> None:
                 if found := line.decode(errors="replace").partition(TRIAL_RESULT)[2]:
@@ -176,9 +176,9 @@ class _Tuner:
     def _launch(self, limit: StopRequest, job: Job, on_output: Callable[[bytes], None] | None) -> Status:
         command = functools.partial(supervisor.command, job, self.platform)
         environment = supervisor.whole_environment(job, self.platform, self.network)
-        outcome = run_attempt(job, command, environment, limit, on_output, self.peers.lifeline).outcome
-        outcome.raise_if_failed()
-        return Status(outcome.status)
+        result = run_attempt(job, command, environment, limit, on_output=on_output, lifeline=self.peers.lifeline)
+        result.outcome.raise_if_failed()
+        return Status(result.outcome.status)
 
 
 def _in_brief(message: str) -> str:

@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -25,15 +25,15 @@ TRIAL_RESULT = "Timed: "  # It begins the line in which a trial of `trainer tune
 _PULSE_BYTES = 512
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Pulse:
     pid: int
     beats: int  # Ranks beat at the same points of the program, so the one with the fewest is behind.
     activity: str
     slow: bool
     training: bool
-    history: dict[str, Any] = field(default_factory=dict)  # The fields of the job's `History` that the rank has learnt.
-    status: int | None = None  # Set once the rank has ended in good order.
+    history: dict[str, Any]  # The fields of the job's `History` that the rank has learnt.
+    status: int | None  # Set once the rank has ended in good order.
 
 
 @dataclass(frozen=True)
@@ -200,10 +200,17 @@ class RankLink:
 
     def _write(self) -> None:
         with self._writing:
-            state = self._beats, self._activity, self._slow, self._training, self._history, self._status
-            os.pwrite(
-                self._pulse.fileno(), json.dumps(vars(Pulse(os.getpid(), *state))).encode().ljust(_PULSE_BYTES), 0
+            pulse = Pulse(
+                pid=os.getpid(),
+                beats=self._beats,
+                activity=self._activity,
+                slow=self._slow,
+                training=self._training,
+                history=self._history,
+                status=self._status,
             )
+            content = json.dumps(vars(pulse)).encode()
+            os.pwrite(self._pulse.fileno(), content.ljust(_PULSE_BYTES), 0)
 
     def _note_signal(self, _number: int) -> None:
         self._signalled = True

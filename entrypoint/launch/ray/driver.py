@@ -29,7 +29,7 @@ _DRAIN_S = 10  # Time for a node that has asked for a save to leave the cluster,
 _SILENCE_S = 300  # For this long, the driver's own node of the cluster may fail to answer.
 
 
-def run(config: Config, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:
+def run(config: Config, stop: StopRequest, *, tuning: TuneOptions | None) -> Status:
     local = None if in_ray_cluster(os.environ) else devices.detect(config.parallel, os.environ)
     # Pods join at their own pace. A cluster that someone has started by hand is as large as it will get.
     patience_s = config.parallel.join_timeout_s

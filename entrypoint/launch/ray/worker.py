@@ -80,10 +80,10 @@ def run_node(arguments: dict[str, Any]) -> None:
     with StopRequest() as stop:
         threading.Thread(target=_relay_stop, args=[switchboard, stop], daemon=True).start()
         policy = RestartPolicy(config.run.max_restarts)
-        policy.history = arguments.get("history", policy.history)
+        policy.history = arguments["history"]
         policy.on_history = lambda history: switchboard.note_history.remote(platform.node_rank, history)
         try:
-            outcome = Outcome(node.run(config, platform, stop, policy, arguments.get("tuning")))
+            outcome = Outcome(node.run(config, platform, stop, policy, arguments["tuning"]))
         except (TrainerError, OSError) as error:
             outcome = Outcome(getattr(error, "status", TrainerError.status), str(error))
         ray.get(switchboard.report.remote(outcome, stop.draining))

@@ -64,7 +64,7 @@ def test_the_driver_resumes_when_a_leaving_node_has_failed_the_others(monkeypatc
     monkeypatch.setattr(driver, "_DRAIN_S", 0)
     monkeypatch.setattr(StopRequest, "listen", lambda _: None)
     with StopRequest() as stop, contextlib.nullcontext() if resumes else pytest.raises(TrainerError, match="the cause"):
-        assert driver.run(job_for("tiny", "run.max_restarts=0").config, stop) == Status.DONE
+        assert driver.run(job_for("tiny", "run.max_restarts=0").config, stop, tuning=None) == Status.DONE
 
 
 def test_a_local_cluster_that_starts_too_slowly_is_tried_again_and_then_explained(monkeypatch):

@@ -25,13 +25,17 @@ CRASH = Outcome(Status.FAILED, "Rank 0 died.", retry=True)
 TRN1 = Devices("neuron", 32, "trn1")
 
 
+def after_training(outcome, slow=False, hung=False):
+    return Result(outcome=outcome, trained=True, slow=slow, hung=hung)
+
+
 @pytest.fixture
 def supervise(monkeypatch):
     """Takes each node's job, and returns how each node ends. `attempt` gets a job, and by default crashes."""
     monkeypatch.setattr(StopRequest, "sleep", lambda *_: None)
 
-    def supervise(jobs, attempt=lambda job: Result(CRASH, trained=True, slow=False), policies=None, objection=None):
-        monkeypatch.setattr(supervisor, "run_attempt", lambda job, *_: attempt(job))
+    def supervise(jobs, attempt=lambda job: after_training(CRASH), policies=None, objection=None):
+        monkeypatch.setattr(supervisor, "run_attempt", lambda job, *_, **__: attempt(job))
         shared = Platform("the test", len(jobs), master_addr="127.0.0.1", master_port=free_port())
 
         def node(rank):
@@ -62,7 +66,7 @@ def jobs_with_a_lock(locked_node):
 @pytest.mark.parametrize("slow", [False, True])
 def test_another_jobs_lock_does_not_end_a_restart(supervise, capsys, slow):
     def crash_twice(job):
-        return Result(CRASH if job.history.attempts < 2 else Outcome(Status.DONE), trained=True, slow=slow)
+        return after_training(CRASH if job.history.attempts < 2 else Outcome(Status.DONE), slow=slow)
 
     assert supervise(jobs_with_a_lock(1), crash_twice) == [Status.DONE] * 2
     assert "MODULE_1+abcd1234 is locked" in capsys.readouterr().err
@@ -70,7 +74,7 @@ def test_another_jobs_lock_does_not_end_a_restart(supervise, capsys, slow):
 
 @pytest.mark.parametrize("locked_node", [0, 1])
 def test_a_lock_for_which_a_restart_has_waited_in_vain_is_explained_on_all_nodes(supervise, locked_node):
-    errors = supervise(jobs_with_a_lock(locked_node), lambda _: Result(CRASH, trained=True, slow=True, hung=True))
+    errors = supervise(jobs_with_a_lock(locked_node), lambda _: after_training(CRASH, slow=True, hung=True))
     assert "clear-locks" in errors[locked_node]
     assert errors[1 - locked_node] == f"Node {locked_node} gave up: {errors[locked_node]}"
 
@@ -81,7 +85,7 @@ def test_a_new_node_0_learns_the_jobs_history_and_only_a_first_attempt_heeds_a_l
 
     def finish(job):
         seen.append((job.history, job.config.checkpoint.resume))
-        return Result(Outcome(Status.DONE), trained=True, slow=False)
+        return after_training(Outcome(Status.DONE))
 
     policies = [RestartPolicy(3), RestartPolicy(3, history=history)]
     assert supervise(jobs, finish, policies, objection="Locked.") == [Status.DONE] * 2
@@ -98,7 +102,7 @@ def test_a_replacement_is_awaited_longer_than_the_first_nodes(supervise, monkeyp
     monkeypatch.setattr(supervisor.Peers, "meet", lambda peers, job, wait: waits.append(wait) or meet(peers, job, wait))
     limits = ["parallel.join_timeout_s=100", "run.hang_timeout_s=20", "run.compile_timeout_s=3000"]
     job = job_for("tiny", "run.max_restarts=1", f"parallel.replace_timeout_s={setting}", *limits)
-    [error] = supervise([job], lambda _: Result(CRASH, trained=True, slow=slow))
+    [error] = supervise([job], lambda _: after_training(CRASH, slow=slow))
     assert error.startswith("Giving up after 1 restarts")
     assert waits == [100, wait_s] and replacement_wait_s(job_for("tiny").config) == 3600
 
@@ -109,7 +113,8 @@ def test_a_replacement_waits_for_another_as_long_as_the_old_nodes_do(new_node):
 
     def meet(node):
         time.sleep(2 if node == 2 else 0)
-        return Meeting("127.0.0.1", port, 3, node).exchange({"me": node}, 1.5 if node == new_node else 60, bool)[0]
+        timeout_s = 1.5 if node == new_node else 60
+        return Meeting("127.0.0.1", port, 3, node).exchange({"me": node}, timeout_s, bool, lifeline=Lifeline())[0]
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(meet, range(3))) == [[{"me": 0}, {"me": 1}, {"me": 2}]] * 3
@@ -120,8 +125,12 @@ def test_a_replacement_waits_for_another_as_long_as_the_old_nodes_do(new_node):
 )
 def test_all_nodes_hear_at_once_how_one_has_ended(ending, heard):
     port, lifelines = free_port(), [Lifeline() for _ in range(3)]
+
+    def meet(node):
+        Meeting("127.0.0.1", port, 3, node).exchange({}, 60, bool, lifeline=lifelines[node])
+
     with ThreadPoolExecutor(3) as threads:
-        list(threads.map(lambda n: Meeting("127.0.0.1", port, 3, n).exchange({}, 60, bool, lifelines[n]), range(3)))
+        list(threads.map(meet, range(3)))
     assert [lifeline.news() for lifeline in lifelines] == [None] * 3
     lifelines[2].close(ending)
     for lifeline in lifelines[:2]:

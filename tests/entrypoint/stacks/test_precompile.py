@@ -38,7 +38,7 @@ def run(cache, *files):
             on_output(f"Extracting graphs ({graph(cache, '1')}/model.hlo_module.pb)".encode())
         return Status.DONE
 
-    return precompile.run(job(cache), Platform("test"), launch)
+    return precompile.run(job(cache), Platform("test"), launch, stopping=lambda: False)
 
 
 def test_the_receipt_says_whether_the_cache_fits_and_which_key_differs(cache, capsys):
