@@ -38,16 +38,16 @@ class Chunk:
     conversations: list[Fields] = field(default_factory=list)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class EncodedChunk:
     ids: np.ndarray
     sequences: list[tuple[int, bool]]  # The length of each, and whether it ends a document.
     empty_documents: int
     input_index: int
     passages_of_input: int
-    skipped: list[str] = field(default_factory=list)
-    counted: np.ndarray | None = None  # For examples: whether each id counts in the loss.
-    turn_ends: dict[str, int] = field(default_factory=dict)
+    skipped: list[str]
+    counted: np.ndarray | None  # For examples: whether each id counts in the loss.
+    turn_ends: dict[str, int]
 
 
 Encoder = Callable[[Tokenizer, Iterable[Chunk]], Iterator[EncodedChunk]]
@@ -133,16 +133,31 @@ def encode_chunk(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:
         parts = [begin if passage.begins else nothing, ids, end if passage.ends else nothing]
         pieces += parts
         sequences.append((sum(map(len, parts)), passage.ends))
-    empty = len(chunk.passages) - len(passages)
-    place = chunk.input_index, chunk.passages_of_input
-    return EncodedChunk(np.concatenate(pieces), sequences, empty, *place, chunk.skipped)
+    return EncodedChunk(
+        ids=np.concatenate(pieces),
+        sequences=sequences,
+        empty_documents=len(chunk.passages) - len(passages),
+        input_index=chunk.input_index,
+        passages_of_input=chunk.passages_of_input,
+        skipped=chunk.skipped,
+        counted=None,
+        turn_ends={},
+    )
 
 
 def _encode_conversations(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:
     encoded, turn_ends, unusable = encode_examples(tokenizer, chunk.conversations)
     ids, counted = (np.concatenate([np.empty(0, bool), *(each[part] for each in encoded)]) for part in (0, 1))
-    place, sequences = (chunk.input_index, chunk.passages_of_input), [(len(each[0]), True) for each in encoded]
-    return EncodedChunk(ids, sequences, 0, *place, chunk.skipped + unusable, counted, turn_ends)
+    return EncodedChunk(
+        ids=ids,
+        sequences=[(len(each[0]), True) for each in encoded],
+        empty_documents=0,
+        input_index=chunk.input_index,
+        passages_of_input=chunk.passages_of_input,
+        skipped=chunk.skipped + unusable,
+        counted=counted,
+        turn_ends=turn_ends,
+    )
 
 
 def _encode_in_context(tokenizer: Tokenizer, passages: Sequence[Passage]) -> Iterator[np.ndarray]:

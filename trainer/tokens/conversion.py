@@ -33,7 +33,7 @@ def byte_level() -> str:
     return _finish(engine, list(LLAMA3_BOS_EOS), LLAMA3_BOS_EOS[0])
 
 
-def from_model_file(path: Path, added: Mapping[int, AddedToken] | None = None) -> str:
+def from_model_file(path: Path, *, added: Mapping[int, AddedToken]) -> str:
     """`added` has the tokens that a config lists. They take the place of Llama 3's, which are not in its file."""
     refuse_lfs_pointer(content := path.read_bytes(), path)
     try:

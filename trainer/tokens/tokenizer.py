@@ -177,7 +177,7 @@ def read_tokenizer(name: str) -> Tokenizer:
         text = conversion.from_vocab_and_merges(path, str(settings.get("tokenizer_class", "GPT2")))
     else:
         added = added_tokens(settings) if is_folders_own else {}
-        text = read_text(path) if is_json else conversion.from_model_file(path, added)
+        text = read_text(path) if is_json else conversion.from_model_file(path, added=added)
     try:
         engine = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing more specific.
