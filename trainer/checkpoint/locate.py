@@ -13,9 +13,9 @@ from trainer.util import console
 from trainer.util.storage import Folder, open_folder
 
 
-def find_checkpoint(url: str) -> Checkpoint:
+def find_checkpoint(path: str) -> Checkpoint:
     """Opens one checkpoint, or the newest undamaged one of a folder or a run. It is not pruned while it is in use."""
-    folder = open_folder(url)
+    folder = open_folder(path)
     if MANIFEST in folder.files():
         try:
             return open_verified(folder)
@@ -24,7 +24,7 @@ def find_checkpoint(url: str) -> Checkpoint:
     checkpoint = _newest(find_store(folder))
     if not checkpoint:
         raise InputError(
-            f"There is no checkpoint in {url}. Give a run's folder, its checkpoint.dir, or one checkpoint."
+            f"There is no checkpoint in {path}. Give a run's folder, its checkpoint.dir, or one checkpoint."
         )
     return checkpoint
 
