@@ -9,7 +9,6 @@ from entrypoint.stacks import stack_of
 from trainer.config.stages import stages_of
 from trainer.errors import InputError
 from trainer.job import Job
-from trainer.job.layout import derive_layout
 
 Settings = dict[str, Any]
 # Apart from rounding, none of these changes what a run computes.
@@ -65,9 +64,9 @@ class Search:
 
     def job_with(self, settings: Settings) -> Job:
         """Raises an InputError for settings that the model, a stage or the devices rule out."""
-        config, now = self.job.config.updated(settings), self.job.layout
-        devices = now.device, now.nodes, now.procs_per_node, now.chip, now.lnc, now.backend
-        job = Job(config, self.job.shape, derive_layout(stages_of(config)[0].config, self.job.shape, *devices))
+        config = self.job.config.updated(settings)
+        layout = self.job.layout.on_same_devices(stages_of(config)[0].config, self.job.shape)
+        job = Job(config, self.job.shape, layout)
         job.stage_jobs()
         return job
 

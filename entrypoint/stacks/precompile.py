@@ -19,7 +19,7 @@ def wrapper(job: Job, folder: str) -> list[str]:
     return stack_of(job.layout).precompile_wrapper(folder) if job.precompiling else []
 
 
-def run(job: Job, platform: Platform, launch: Launch, stopping: Callable[[], bool] = bool) -> Status:
+def run(job: Job, platform: Platform, launch: Launch, *, stopping: Callable[[], bool]) -> Status:
     """Fills the cache, and leaves a receipt in it."""
     trial = replace(job, config=job.config.updated({"mode": "precompile"}))
     cache = open_folder(job.config.precompile.cache)

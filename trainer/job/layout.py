@@ -78,6 +78,7 @@ class Layout:
 def derive_layout(
     config: Config,
     shape: ModelShape,
+    *,
     device: str,
     nodes: int,
     procs_per_node: int,
