@@ -19,7 +19,14 @@ locked=$(ulimit -Hl)
 [[ $locked == unlimited ]] && locked=-1 || locked=$((locked * 1024))
 options+=(--ulimit "memlock=$locked:$locked")
 
-exec > >(trap '' INT TERM; exec tee -a "$log") 2> >(trap '' INT TERM; exec tee -a "$log" >&2)
+copy_to_log() {
+  trap '' INT TERM  # It outlives a Ctrl-C, for the lines of the last save.
+  while IFS= read -r line || [[ -n $line ]]; do
+    printf '%s\n' "$line" >>"$log" || true
+    printf '%s\n' "$line"
+  done
+}
+exec > >(copy_to_log) 2> >(copy_to_log >&2)
 exec docker run --rm --name llama31-8b --stop-timeout 300 "${options[@]}" \
   --device /dev/neuron0 --device /dev/neuron1 --device /dev/neuron2 \
   --device /dev/neuron3 --device /dev/neuron4 --device /dev/neuron5 \

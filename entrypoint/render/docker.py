@@ -52,8 +52,18 @@ def render(request: Request) -> str:
 
 
 def _attached(request: Request) -> list[str]:
-    keep = "trap '' INT TERM; exec tee -a \"$log\""  # It outlives a Ctrl-C, for the lines of the last save.
-    return [f"exec > >({keep}) 2> >({keep} >&2)", f"exec {_command(request)}"]
+    """Both streams go into one log. They do so a line at a time, since tee would splice their partial lines."""
+    return [
+        "copy_to_log() {",
+        "  trap '' INT TERM  # It outlives a Ctrl-C, for the lines of the last save.",
+        "  while IFS= read -r line || [[ -n $line ]]; do",
+        '    printf \'%s\\n\' "$line" >>"$log" || true',
+        "    printf '%s\\n' \"$line\"",
+        "  done",
+        "}",
+        "exec > >(copy_to_log) 2> >(copy_to_log >&2)",
+        f"exec {_command(request)}",
+    ]
 
 
 def _detached(request: Request) -> list[str]:

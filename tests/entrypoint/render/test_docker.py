@@ -63,6 +63,17 @@ def test_the_callers_device_variables_go_in_and_the_log_and_the_models_stay(rend
     assert sorted(Path("run/node-0.log").read_text().split()) == ["err", "out"]
 
 
+def test_the_log_holds_whole_lines_although_the_streams_take_turns_within_one(render):
+    writes = [(1, "step=1 "), (2, "warning: \\n is text\n"), (1, "loss=2\n"), (1, "  no newline")]
+    fake_program(
+        "docker", f"import os, time\nfor fd, text in {writes!r}: os.write(fd, text.encode()); time.sleep(0.05)"
+    )
+    result = run_script(render("docker", "--config=tiny", "run.dir=run"))
+    assert result.stdout == "step=1 loss=2\n  no newline\n"
+    logged = Path("run/node-0.log").read_text().splitlines()
+    assert sorted(logged) == ["  no newline", "step=1 loss=2", "warning: \\n is text"]
+
+
 def test_no_limit_goes_past_the_hosts(render):
     _, call = call_of(render, before="ulimit -n 1000 -l 32")
     assert {"nofile=1000:1000", "memlock=32768:32768"} <= set(call)
