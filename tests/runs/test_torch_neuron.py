@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from tests.support import faults
+from tests.support.documents import long_masked_run
 from tests.support.peer import assert_follows_transformers, initial_peer
-from tests.support.small import metrics
+from tests.support.small import assert_same_curve, metrics
 from tests.support.torch_neuron import on_torch_neuron
 
 pytestmark = pytest.mark.slow
@@ -39,6 +40,20 @@ def test_precompiling_with_no_device_leaves_a_receipt_and_all_graphs(start):
 
     assert "fits this run" in start(*settings, env=on_torch_neuron()).expect(0)
     assert {path.stem for path in Path("compile-cache").rglob("*.neff")} == graphs and len(metrics()) == 12
+
+
+def test_a_masked_run_compiles_whole_blocks_and_precompiling_reaches_them(start, train, tmp_path):
+    settings = [*long_masked_run(tmp_path), "model.overrides.num_key_value_heads=2", "data.seq_len=512"]
+    settings += ["train.max_steps=3", "train.recompute=selective", "train.global_batch_size=4"]
+    train("run.dir=cpu", *settings)
+    settings += [*DETECTED, "parallel.tp=2", "train.compile=true"]
+    start(*settings, "mode=precompile", env=on_torch_neuron()).expect(0)
+    graphs = set(Path("compile-cache").rglob("*.neff"))
+    assert any("attend_in_bounds" in graph.read_text() for graph in graphs)
+    output = start(*settings, env=on_torch_neuron()).expect(0)
+    assert "(tp 2, dp 2)" in output
+    assert set(Path("compile-cache").rglob("*.neff")) == graphs
+    assert_same_curve("run", "cpu")
 
 
 def test_trn1_is_shown_the_way_to_the_other_backend(start):

@@ -32,6 +32,14 @@ def masked_data(folder):
     return [f"data.path={files[0]}", f"data.val_path={files[1]}", "data.document_mask=true"]
 
 
+def long_masked_run(folder):
+    """Settings for two samples a step, at a length that Neuron's flash kernels take."""
+    documents = write_documents(folder / "long-documents", some_documents(100, seed=0, longest=500))
+    data = [f"data.path={documents}", "data.val_path=", "data.seq_len=2048", "data.document_mask=true"]
+    model = "model.overrides={num_attention_heads: 2, num_key_value_heads: 1, head_dim: 8, num_hidden_layers: 1}"
+    return [*data, model, "train.global_batch_size=2", "train.micro_batch_size=1"]
+
+
 def loss_by_document(peer, tokens, labels):
     """Gives transformers each document as a sample of its own. Padding on the right changes nothing before it."""
     pieces = []

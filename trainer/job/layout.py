@@ -135,11 +135,10 @@ def _refuse_unsupported(config: Config, shape: ModelShape, device: str, backend:
             f"parallel.pp is {parallel.pp}, but the model has tie_word_embeddings, and the embedding and the head "
             "would lie on different ranks. Use parallel.pp=1."
         )
-    if config.data.document_mask and backend == "native" and device_kind(device).compiles_each_shape:
-        way = " The neuron backend has it, on trn1 and trn2." * (device == "neuron")
+    if config.data.document_mask and not device_kind(device).has_document_mask:
         raise InputError(
-            f"data.document_mask does not run on the native backend's {device} device, which would compile attention "
-            f"anew for each length of a document.{way}"
+            f"data.document_mask does not run on the {device} device, which would compile attention anew for each "
+            "length of a document."
         )
 
 

@@ -39,7 +39,6 @@ def test_impossible_combinations_are_refused(settings, message):
         ("llama3.1-8b-trn1", "trn1", "parallel.cp=2 parallel.nodes=2", "parallel.cp is 2, but needs parallel.backend="),
         ("llama3.1-8b-trn1", "trn1", "parallel.pp=3 parallel.nodes=3", "parallel.pp is 3.*needs an even number"),
         ("llama3.1-8b-trn1", "trn1", "parallel.pp=2 parallel.tp=4", "needs whole nodes for each"),
-        ("llama3.1-8b-trn2-native", "trn2", "data.document_mask=true", "data.document_mask does not run on"),
     ],
 )
 def test_what_a_trainium_stack_cannot_do_is_refused_by_name(recipe, chip, settings, message):

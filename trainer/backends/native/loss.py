@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as collectives  # torch.compile keeps these within a graph.
 
 from trainer.backends.native.matmul import linear, takes_onednn, weight_gradient
 from trainer.model.kernels import loss_chunk_tokens
@@ -60,22 +61,23 @@ class HeadLoss:
         is_label = columns == torch.where(held_here, labels - self.ids.start, -1).int()
         chosen = torch.where(is_label, logits, 0).sum(dim=1, keepdim=True).float()
 
-        peak = logits.amax(dim=1, keepdim=True).float()
-        if self.group:
-            dist.all_reduce(peak, dist.ReduceOp.MAX, self.group)
+        peak = self._over_ranks(logits.amax(dim=1, keepdim=True).float(), "max")
         # In place, because without torch.compile each result would be another array of the chunk's size.
         weights = logits.float().sub_(peak).exp_()
         dtype = logits.dtype
         del logits
         sums = torch.stack([weights.sum(dim=1, keepdim=True), chosen])
-        if self.group:
-            dist.all_reduce(sums, group=self.group)
-        normalizer, chosen = sums.unbind()
+        normalizer, chosen = self._over_ranks(sums, "sum").unbind()
 
         counted = labels != IGNORED
         losses = (normalizer.log() + (peak - chosen)) * counted
         gradient = weights.mul_(counted / normalizer).add_(is_label, alpha=-1)
         return losses.sum(), gradient.to(dtype)
+
+    def _over_ranks(self, values: torch.Tensor, reduction: str) -> torch.Tensor:
+        if self.group is None:
+            return values
+        return collectives.wait_tensor(collectives.all_reduce(values, reduction, self.group))
 
 
 class _InChunks(torch.autograd.Function):

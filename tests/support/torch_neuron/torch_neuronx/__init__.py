@@ -63,7 +63,7 @@ def _compile(*key):
     name = hashlib.sha256(repr(key).encode()).hexdigest()
     path = Path(os.environ["TORCH_NEURONX_NEFF_CACHE_DIR"], name[:2], name[2:4], f"{name}.neff")
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.touch()
+    path.write_text(repr(key))
 
 
 def _fused_adamw(original):
