@@ -66,6 +66,9 @@ class Acceptance:
             # In a pipeline, the device's time would include its waits for other ranks.
             if self.on_neuron and all(setting.key != "parallel.pp" for setting in from_file(find_config(recipe))):
                 checks.append(Check(f"tracing of {recipe}", tracing, needs_device=True, advisory=True))
+        if self.on_neuron:
+            direct = functools.partial(self.speed_without_subgraphs, recipes[0])
+            checks.append(Check("speed with train.subgraphs=false", direct, needs_device=True, advisory=True))
         return checks + [Check("no operation falls back to the CPU", self.no_fallback)] * self.on_torch_neuron
 
     def run_check(self, check: Check) -> tuple[str, str]:
@@ -188,7 +191,11 @@ class Acceptance:
         require(gap < 0.03, f"a loss or a gradient norm differs by {gap:.1%}")
         return f"losses and gradient norms within {gap:.1%}"
 
-    def speed(self, recipe: str) -> str:
+    def speed_without_subgraphs(self, recipe: str) -> str:
+        """Neuron's compiler may split or fuse a graph differently where it holds calls."""
+        return f"{recipe}: {self.speed(recipe, subgraphs=False)}"
+
+    def speed(self, recipe: str, subgraphs: bool = True) -> str:
         settings = [f"--config={recipe}", "data.path=builtin:pydoc", f"train.max_steps={TIMED_STEPS}"]
         settings += [f"optim.warmup_steps={TIMED_STEPS}", "optim.lr=1e-4", "optim.min_lr=0"]
         # With no instance type, the plan counts this host's devices.
@@ -201,8 +208,14 @@ class Acceptance:
         micro_batches *= plan["layout"]["pp"]
         batch = micro_batches * plan["config"]["train.micro_batch_size"] * plan["layout"]["dp"]
         settings += [f"train.global_batch_size={batch}", f"precompile.before_training={self.on_neuron}"]
-        probes = {"time_tracing": {"step": TIMED_STEPS, "out": str(self._times(recipe))}} if self.on_neuron else {}
-        self.runs.finish(self.runs.start(run := Path(recipe).name, *settings, **probes), 0)
+        run = Path(recipe).name
+        probes = {}
+        if not subgraphs:
+            run += "-without-subgraphs"
+            settings.append("train.subgraphs=false")
+        elif self.on_neuron:
+            probes["time_tracing"] = {"step": TIMED_STEPS, "out": str(self._times(recipe))}
+        self.runs.finish(self.runs.start(run, *settings, **probes), 0)
         records = self.runs.metrics(run)
         losses, guessing = [record["loss"] for record in records], math.log(plan["model"]["vocab_size"])
         require(all(losses) and abs(losses[0] - guessing) < 3 and losses[-1] < losses[0], f"the losses are {losses}")

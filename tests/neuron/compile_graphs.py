@@ -1,6 +1,6 @@
 """Gives the graphs of the Trainium recipes to Neuron's compiler, which needs no device, and prints a Markdown table.
 
-    python -m tests.neuron.compile_graphs --out DIR [--recipe NAME ...] [key=value ...]
+    python -m tests.neuron.compile_graphs --out DIR [--recipe NAME ...] [--variant NAME ...] [key=value ...]
 
 Run it in the image. It traces one rank with the image's own torch-neuronx, so the graphs call the real flash
 kernel. Where that cannot be traced without a device, the tests' stand-in takes its place, and the table says so.
@@ -10,6 +10,7 @@ It exits 1 if a graph does not compile, or was traced with that stand-in, unless
 import argparse
 import contextlib
 import importlib.util
+import itertools
 import os
 import shlex
 import subprocess
@@ -28,6 +29,8 @@ from trainer.config.sources import is_experimental
 from trainer.model.hf_config import resolve_shape
 
 RECIPES = ["llama3.1-8b-trn1", "llama3.1-8b-trn2", "llama3.1-8b-tp8-trn1"]
+# Each recipe is compiled in these forms, by the name of their folder.
+VARIANTS = {"as-it-is": [], "masked": ["data.document_mask=true"], "no-subgraphs": ["train.subgraphs=false"]}
 
 
 def trace_recipe(recipe, settings, layout, folder):
@@ -54,11 +57,13 @@ def compile_graph(graph, layout):
         return subprocess.run(command, stdout=log, stderr=subprocess.STDOUT).returncode
 
 
-def compile_recipe(recipe, settings, folder):
+def compile_recipe(recipe, variant, settings, folder):
     """Prints a row for each graph. Returns whether all of them compiled, with the real kernel."""
+    settings = [*settings, *variant]
     config = resolve_config(recipe, settings, platform := Platform("the compiler"))
     job = make_job(config, resolve_shape(config.model), platform, devices.assume(config.parallel, {}))
-    layout, label = job.layout, f"{recipe}, {job.shape.num_hidden_layers} layers"
+    layout = job.layout
+    label = ", ".join([recipe, *variant, f"{job.shape.num_hidden_layers} layers"])
     try:
         found, kernel = trace_recipe(recipe, settings, layout, folder)
     except AssertionError as error:
@@ -79,15 +84,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--out", type=Path, required=True, help="for the graphs and the compiler's logs")
     parser.add_argument("--recipe", action="append", help=f"default: {', '.join(RECIPES)}")
+    parser.add_argument("--variant", action="append", choices=VARIANTS, help="default: all")
     parser.add_argument("settings", nargs="*", metavar="key=value")
     options = parser.parse_intermixed_args()
     os.environ.update(SWITCHES)
     print("| Recipe | Target | Graph | Flash kernel | Result | Seconds |\n|---|---|---|---|---|---|", flush=True)
     failed = False
-    for recipe in options.recipe or RECIPES:
-        (folder := options.out.resolve() / recipe).mkdir(parents=True, exist_ok=True)
+    for recipe, variant in itertools.product(options.recipe or RECIPES, options.variant or VARIANTS):
+        folder = options.out.resolve() / f"{recipe}-{variant}"
+        folder.mkdir(parents=True, exist_ok=True)
         with contextlib.chdir(folder):
-            failed |= not compile_recipe(recipe, options.settings, folder) and not is_experimental(recipe)
+            compiled = compile_recipe(recipe, VARIANTS[variant], options.settings, folder)
+        if not compiled and not is_experimental(recipe):
+            failed = True
     return int(failed)
 
 

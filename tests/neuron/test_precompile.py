@@ -42,14 +42,17 @@ def test_the_acceptance_script_vouches_only_for_what_can_fail_without_a_device()
     settings = [smaller, *heads, "parallel.tp=1", "data.seq_len=64", "optim.lr=1e-2"]
     assert accept("--recipe=small-trn1", *settings, status=0, env=simulated(XLA_FLAGS=QUICK_CODEGEN)) == {
         "flash kernel against the CPU": "n/a",
+        "flash kernel with the document mask": "n/a",
         "precompile": "n/a",
         "stop inside a step": "pass",
         "resume": "pass",
         "a NaN step, and good ones after it": "pass",
         "no compile after precompile": "n/a",
         "losses against the CPU": "pass",
+        "a masked run against the CPU": "pass",
         "a pipeline against the CPU": "pass",
         "an interleaved pipeline against the CPU": "pass",
         "speed of small-trn1": "n/a",
         "tracing of small-trn1": "n/a",
+        "speed with train.subgraphs=false": "n/a",
     }
