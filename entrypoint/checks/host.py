@@ -83,8 +83,8 @@ def check_driver(job: Job, _: Platform) -> Iterator[Finding]:
     elif host < (2, 31) and image >= (2, 35):
         yield Finding(
             "warn",
-            f"The runtime {runtime} needs driver 2.31 for its asynchronous copies and casts, and the host has {driver}. "
-            "Upgrade aws-neuronx-dkms.",
+            f"The runtime {runtime} needs driver 2.31 for its asynchronous copies and casts, and the host has "
+            f"{driver}. Upgrade aws-neuronx-dkms.",
         )
     elif job.layout.backend == "native":
         yield Finding("ok", f"No conflict is known between driver {driver} and runtime {runtime}.")

@@ -3,6 +3,7 @@
 python scripts/bench/document_mask.py [LENGTH]
 """
 
+import functools
 import statistics
 import sys
 import time
@@ -10,7 +11,8 @@ from collections.abc import Callable
 
 import torch
 
-from trainer.backends.native.attention import Documents, attention_in_pieces, causal_attention
+from trainer.backends.native import varlen
+from trainer.backends.native.attention import DocumentList, causal_attention
 
 ROUNDS = 7
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -27,13 +29,11 @@ def main(length: int) -> None:
     on_cpu = DEVICE.type == "cpu"
     options = {"device": DEVICE, "dtype": torch.float32 if on_cpu else torch.bfloat16, "requires_grad": True}
     inputs = [torch.randn(length, 1, heads, 128, **options) for heads in ((4, 1, 1) if on_cpu else (32, 8, 8))]
+    make_mask = varlen.DocumentOffsets if varlen.can_run(DEVICE, options["dtype"], 128) else DocumentList
     for count in (1, 8, 64):
         size = length // count
-        documents = Documents(torch.arange(length)[None] // size * size)
-
-        def masked(*heads: torch.Tensor, documents: Documents = documents) -> torch.Tensor:
-            return attention_in_pieces(*heads, documents, None)
-
+        mask = make_mask(torch.arange(length)[None] // size * size, DEVICE, None)
+        masked = functools.partial(mask.attend, context=None)
         ratios = [seconds(masked, inputs) / seconds(causal_attention, inputs) for _ in range(ROUNDS + 1)]
         print(f"{count} documents of {size} tokens on {DEVICE}: {statistics.median(ratios[1:]):.2f}x the time")
 

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.container, pytest.mark.timeout(2400)]
 def test_the_entrypoint_is_in_exec_form_and_the_image_holds_only_the_product(engine):
     config = json.loads(engine("image", "inspect", IMAGE).expect(0))[0]["Config"]
     assert config["Entrypoint"] == ["trainer"]
+    assert len(config["Labels"]["org.opencontainers.image.description"].splitlines()) == 1  # As enroot needs it.
     assert [entry for entry in config["Env"] if "NVIDIA" in entry] == ["NVIDIA_DRIVER_CAPABILITIES=compute,utility"]
     assert engine.run([], "--version").expect(0) == f"trainer {config['Labels']['org.opencontainers.image.version']}\n"
     listing = engine.run([], "find", "/opt/trainer", "/work", "-type", "f").expect(0).split()

@@ -11,6 +11,8 @@ from tests.support.axes import FIVE_LAYERS
 from tests.support.command import ROOT, Started
 from tests.support.documents import masked_data
 from tests.support.examples import lora_run
+from tests.support.flash_on_cpu import needs_varlen
+from tests.support.kernel_check import masked_error
 from tests.support.small import assert_same_curve, metrics, saved_steps, stored_tensors
 
 DEVICE, GPUS = "cuda", torch.cuda.device_count()
@@ -100,6 +102,21 @@ def test_attention_keeps_no_scores(dtype):
     torch.cuda.reset_peak_memory_stats()
     NativeOps(None).attend(*inputs, None).sum().backward()
     assert torch.cuda.max_memory_allocated() < 8 * 8192 * 8192 * dtype.itemsize / 2
+
+
+@needs_varlen
+def test_one_variable_length_call_is_within_a_percent_of_each_document_alone():
+    from trainer.backends.native import varlen
+
+    assert varlen.can_run(torch.device(DEVICE), torch.bfloat16, 128)
+    assert masked_error(varlen.DocumentOffsets, device=DEVICE) < 0.01
+
+
+@pytest.mark.skipif(GPUS < 2, reason="it needs 2 GPUs")
+def test_the_document_mask_over_a_shared_sequence_follows_the_cpu(on_gpu, on_cpu, tmp_path):
+    on_cpu(*masked_data(tmp_path))
+    on_gpu(*masked_data(tmp_path), "parallel.procs_per_node=2", "parallel.cp=2", "train.compile=true")
+    assert_same_curve("run", "cpu", tolerance=0.1)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-3), (torch.bfloat16, 0.05)])

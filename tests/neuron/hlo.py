@@ -28,8 +28,11 @@ def total_bytes(text):
     return sum(_bytes(*array) for array in _arrays(text))
 
 
-def describe(hlo, world, own_groups, logits_size):
-    """`own_groups` has the rank's tp and pp groups. `logits_size` counts its logits in one micro-batch."""
+def describe(hlo, world, own_groups, logits_size, seq_len):
+    """`own_groups` has the rank's tp and pp groups. `logits_size` counts its logits in one micro-batch.
+
+    A square is an array with two axes of `seq_len`, such as attention's scores.
+    """
     types, found = {}, collections.Counter()
     for match in filter(None, map(_INSTRUCTION.match, hlo.splitlines())):
         kind, rest, results = match["kind"], match["rest"], _arrays(match["type"])
@@ -37,6 +40,11 @@ def describe(hlo, world, own_groups, logits_size):
         operands = [array for name in re.findall(r"%([\w.-]+)", rest) for array in types.get(name, [])]
         found["float64"] += any(dtype == "f64" and sizes for dtype, sizes in results)
         found["powers of arrays"] += kind == "power" and any(sizes for _, sizes in results)
+        found["pads"] += kind == "pad"
+        found["calls"] += kind == "call"
+        if results and results[0][1].count(seq_len) >= 2:
+            found["largest square"] = max(found["largest square"], math.prod(results[0][1]))
+            found["products that make a square"] += kind == "dot"
         if kind == "dot":
             summed = re.search(r"lhs_contracting_dims=\{([\d,]*)\}", rest)[1].split(",")
             found["flops"] += 2 * math.prod(results[0][1]) * math.prod(operands[0][1][int(at)] for at in summed if at)

@@ -127,19 +127,47 @@ def test_precompile_reaches_every_graph_of_a_fresh_run_and_of_a_resumed_one_that
         assert found["saved"][0]["values"]
 
 
-def test_the_document_mask_adds_no_graph(tmp_path):
-    shared = [
-        "model.overrides.num_hidden_layers=1",
-        "data.seq_len=2048",
-        "train.global_batch_size=2",
-        "train.max_steps=3",
-    ]
+@pytest.mark.parametrize(
+    ("recipe", "layers"), [("llama3.1-8b-trn1", 32), ("llama3.1-8b-tp8-trn1", 1), ("llama3.1-8b-pp-trn1", 4)]
+)
+def test_the_document_mask_adds_no_graph_and_holds_no_scores(tmp_path, recipe, layers):
     documents = write_documents(tmp_path / "documents", some_documents(300, seed=0, longest=900))
-    shared += [f"data.path={documents}", f"data.val_path={documents}", "eval.max_samples=2"]
-    plain, masked = (trace(5, 32, "llama3.1-8b-trn1", *shared, f"data.document_mask={mask}") for mask in (False, True))
-    precompiled = trace(5, 32, "llama3.1-8b-trn1", *shared, "data.document_mask=true", "mode=precompile")
-    assert len(masked["graphs"]) == len(plain["graphs"]) and masked["graphs"].keys() <= precompiled["graphs"].keys()
-    assert masked["reads"] == plain["reads"] and masked["fallbacks"] == masked["other_device_work"] == []
+    shared = [f"data.path={documents}", f"data.val_path={documents}", "eval.max_samples=1", "train.max_steps=2"]
+    shared += [f"model.overrides.num_hidden_layers={layers}", "train.global_batch_size=4"]
+
+    def traced(*settings):
+        return trace(13, 32, recipe, *shared, *settings, TEST_KERNELS="opaque")
+
+    plain = traced()
+    masked = traced("data.document_mask=true")
+    assert len(masked["graphs"]) == len(plain["graphs"])
+    assert masked["graphs"].keys() <= traced("data.document_mask=true", "mode=precompile")["graphs"].keys()
+    assert masked["reads"] == plain["reads"]
+    assert masked["fallbacks"] == masked["other_device_work"] == []
+    # The one square is the bias, which all heads share and no product makes.
+    graphs = masked["graphs"].values()
+    assert max(graph.get("largest square", 0) for graph in graphs) == 8192**2
+    assert not any("products that make a square" in graph for graph in graphs)
+
+
+def test_kernels_without_a_bias_leave_the_scores_in_the_graph():
+    """So the test above can fail."""
+    settings = ["model.overrides.num_hidden_layers=1", "mode=precompile", "data.document_mask=true"]
+    found = trace(5, 32, "llama3.1-8b-tp8-trn1", *settings, TEST_KERNELS="without_bias")
+    [name] = graphs_of(found, "micro-batch")
+    assert found["graphs"][name]["largest square"] == 4 * 8192**2
+    assert found["graphs"][name]["products that make a square"]
+
+
+@pytest.mark.parametrize("subgraphs", [True, False])
+def test_subgraphs_can_be_switched_off_and_no_gradient_is_padded(subgraphs):
+    settings = ["model.overrides.num_hidden_layers=2", "mode=precompile", f"train.subgraphs={subgraphs}"]
+    found = trace(5, 32, "llama3.1-8b-trn1", *settings, TEST_KERNELS="opaque")
+    [name] = graphs_of(found, "micro-batch")
+    assert found["graphs"][name].get("calls", 0) == (
+        2 * 12 + 2 if subgraphs else 0
+    )  # Each layer's, and the last norm's.
+    assert "pads" not in found["graphs"][name]
 
 
 def test_precompile_reaches_the_graphs_of_every_stage_and_of_an_evaluation_at_the_start():

@@ -9,6 +9,7 @@ import torch
 from tests.neuron.simulation import NEURON, needs_nxd, simulated
 from tests.support import faults, fork_server
 from tests.support.command import STOPPING, reached, release
+from tests.support.documents import long_masked_run
 from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, stored_tensors, write_tokens
 from tests.support.torch_neuron import on_torch_neuron
 
@@ -26,7 +27,7 @@ def assert_same_state(run, reference):
 @pytest.mark.parametrize(
     ("chip", "settings"),
     [
-        ("trn1", "parallel.procs_per_node=2 parallel.tp=2 train.recompute=selective"),
+        ("trn1", "parallel.procs_per_node=2 parallel.tp=2 train.recompute=selective train.subgraphs=false"),
         ("trn1", "parallel.procs_per_node=4 parallel.tp=2 train.recompute=full"),
         ("trn1", "parallel.procs_per_node=4 parallel.tp=4"),
         ("trn2", "parallel.procs_per_node=4 parallel.tp=4"),
@@ -120,6 +121,19 @@ def test_the_flash_kernel_gets_its_true_layout(start, train, chip, heads):
     output = start(*NEURON, *settings, env=simulated(chip)).expect(0)
     assert_same_curve("run", "native")
     assert "plain attention" not in output
+
+
+@pytest.mark.parametrize(
+    ("kernels", "setting"), [("", "train.micro_batch_size=2"), ("", "train.recompute=full"), ("without_bias", "")]
+)
+def test_the_mask_follows_the_native_backend_and_a_kernel_with_no_bias_is_named(
+    start, train, tmp_path, kernels, setting
+):
+    settings = [*long_masked_run(tmp_path), "train.max_steps=2", *setting.split()]
+    train("run.dir=native", *settings)
+    output = start(*NEURON, *settings, env=simulated(TEST_KERNELS=kernels)).expect(0)
+    assert_same_curve("run", "native")
+    assert ("take no logit_bias" in output) == (kernels == "without_bias")
 
 
 def test_nothing_compiles_after_the_first_save_and_evaluation(start):

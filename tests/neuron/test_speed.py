@@ -39,6 +39,18 @@ def test_tune_leaves_the_graphs_and_a_receipt_in_the_cache(small_config):
     assert "fits this run" in Started(["doctor", *arguments], simulated()).expect(0)
 
 
+def test_plain_attention_calls_the_softmax_that_neuron_replaces():
+    code = """
+import torch, torch_xla, torch_neuronx
+from trainer.backends.neuron.attention import plain_attention
+
+torch.nn.functional.softmax = lambda scores, dim: torch.zeros_like(scores)
+heads = torch.ones(1, 1, 4, 2)
+print("sum", plain_attention(heads, heads, heads, None).sum().item())
+"""
+    assert "sum 0.0" in Started(["-c", code], simulated(), program=[sys.executable]).expect(0)
+
+
 def test_no_placeholder_outlives_the_tracing_of_a_subgraph():
     """A graph that is cut while one lives reads a buffer that does not exist, and the rank crashes."""
     code = """

@@ -168,7 +168,8 @@ def main():
     axes = {"tp": backend.tp_groups, "pp": backend.pp_groups}
     groups = {axis: next(set(group) for group in of_axis if RANK in group) for axis, of_axis in axes.items()}
     logits = job.config.train.micro_batch_size * job.config.data.seq_len * backend.partition.vocab_rows
-    found["graphs"] = {name: describe(hlo, WORLD, groups, logits) for name, hlo in found["graphs"].items()}
+    seq_len = job.config.data.seq_len
+    found["graphs"] = {name: describe(hlo, WORLD, groups, logits, seq_len) for name, hlo in found["graphs"].items()}
     state = [*backend.model_part.parameters(), *backend.gradient_sums]
     state += [tensor for shard in backend.shards() for tensor in shard.tensors.values()]
     found["device_bytes"] = sum(tensor.numel() * tensor.element_size() for tensor in state)

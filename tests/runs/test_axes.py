@@ -6,6 +6,7 @@ import pytest
 
 from tests.support.axes import FIVE_LAYERS, pass_through
 from tests.support.documents import loss_by_document, masked_data
+from tests.support.flash_on_cpu import needs_varlen
 from tests.support.peer import assert_follows_transformers, initial_peer, one_process
 from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, write_tokens
 
@@ -29,6 +30,15 @@ def test_with_the_mask_each_layout_follows_transformers_on_each_document_alone(s
     peer, batches = one_process(train, monkeypatch, *settings)
     pass_through(start, layouts, *settings, faults={"compile_with": {"backend": "aot_eager"}})
     assert_follows_transformers(peer, batches, steps=8, loss_of=loss_by_document)
+    assert_same_curve("run", "alone")
+
+
+@needs_varlen
+def test_cudas_form_of_the_mask_compiles_whole_blocks_on_every_axis(start, train, tmp_path):
+    layouts = ["cp=2 tp=2 train.recompute=full train.stop_after_steps=3", "pp=2 cp=2 train.stop_after_steps=3"]
+    settings = [*masked_data(tmp_path), "train.max_steps=6"]
+    train("run.dir=alone", *settings)
+    pass_through(start, layouts, *settings, "train.compile=true", faults={"varlen_attention": {}})
     assert_same_curve("run", "alone")
 
 

@@ -1,5 +1,6 @@
 """Faults and probes for the ranks of a whole run. Each patches the process that calls it."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -24,6 +25,8 @@ from trainer.loop.step import Pretraining
 from trainer.model.llama import Block, Llama
 from trainer.model.ops import IGNORED
 from trainer.runs import lease
+
+_FOR_GOOD = contextlib.ExitStack()  # Holds patches until the rank ends.
 
 
 def _is_rank(rank):
@@ -142,6 +145,19 @@ def as_an_unknown_device():
 def compile_with(backend):
     """aot_eager traces, cuts and guards the graphs as inductor does, and saves the minute that building them takes."""
     DEVICE_KINDS["cpu"] = dataclasses.replace(DEVICE_KINDS["cpu"], compile_backend=backend)
+
+
+def varlen_attention():
+    """The mask takes CUDA's variable-length call, and a break in a compiled block is an error."""
+    from tests.support.flash_on_cpu import varlen_on_the_cpu
+
+    _FOR_GOOD.enter_context(varlen_on_the_cpu())
+    compile_with("aot_eager")
+    torch.compile = functools.partial(_compile_whole, torch.compile)
+
+
+def _compile_whole(original, function, **options):
+    return original(function, **options | {"fullgraph": True})
 
 
 def record_peak_memory():

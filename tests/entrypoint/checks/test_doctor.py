@@ -58,6 +58,11 @@ def newer_runtime(_):
     Path("lib/libnrt.so.2.30.51.0").rename("lib/libnrt.so.2.34.10.0")
 
 
+def runtime_of_torch_neuron(_):
+    Path("driver").write_text("2.30.2.0")
+    Path("lib/libnrt.so.2.30.51.0").rename("lib/libnrt.so.2.35.1.0")
+
+
 def locked_cache(_):
     Path("runs/compile-cache/neuronxcc-2/MODULE_1+a").mkdir(parents=True)
     Path("runs/compile-cache/neuronxcc-2/MODULE_1+a/model.hlo_module.pb.lock").touch()
@@ -70,6 +75,7 @@ def locked_cache(_):
         (lambda _: Path("driver").write_text("2.29.0.0"), "", "fail +driver .*aws-neuronx-dkms=2.26.*NEURON_RUNTIME"),
         (lambda _: Path("driver").write_text("2.28.0.0"), "", "warn +driver .*untested"),
         (newer_runtime, "", "warn +driver .*untested.*asynchronous execution"),
+        (runtime_of_torch_neuron, "", "warn +driver .*needs driver 2.31"),
         (lambda _: None, "parallel.tp=8", "warn +graph size .*may not compile"),
         (lambda _: Path("dev/infiniband/uverbs0").rmdir(), "", "warn +EFA .*--device /dev/infiniband"),
         (sizes(2**26, 2**40), "", "warn +shared memory .*--shm-size"),

@@ -131,13 +131,23 @@ def test_the_ranking_reproduces_the_speeds_that_aws_publishes(plan):
         assert flops / Candidate.of(job).step_s / (nodes * 16 * 190e12) == pytest.approx(mfu, rel=0.1)
 
 
-def test_where_the_mask_rules_out_the_flash_kernel_its_cost_is_given(plan, capsys):
-    settings = ["llama3.1-8b-trn1", "train.recompute=none", "data.document_mask=true"]
-    assert plan(*settings)["document_mask_bytes"] >= 32 * 8192**2 * 6  # Each layer keeps a head's scores and weights.
-    assert plan(settings[0], settings[2])["document_mask_bytes"] > 0  # Although the update needs more.
-    assert plan("llama3.1-8b-128k-gpu")["document_mask_bytes"] is plan(settings[0])["document_mask_bytes"] is None
-    assert main(["plan", f"--config={settings[0]}", *settings[1:]]) == 0
-    assert "rules out the flash kernel, which costs 12." in capsys.readouterr().out
+def test_the_mask_costs_one_bias_for_each_sample_and_the_8b_recipe_fits_with_it(plan, capsys):
+    masked = ["llama3.1-8b-trn1", "data.document_mask=true"]
+    assert plan(*masked)["document_mask_bytes"] == 128 * 2**20  # 8192 x 8192 values in bf16.
+    assert plan(*masked, "train.micro_batch_size=2")["document_mask_bytes"] == 256 * 2**20
+    assert plan("llama3.1-8b-128k-gpu")["document_mask_bytes"] is None
+    assert plan(masked[0])["document_mask_bytes"] is None
+    assert main(["plan", "--check", f"--config={masked[0]}", masked[1]]) == 0
+    assert "data.document_mask takes 0.12 GiB" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", ["llama3.1-8b-trn1", "llama3.1-8b-trn2-native"])
+def test_scores_are_counted_only_at_a_length_that_the_flash_kernel_does_not_take(plan, recipe):
+    def activations(length):
+        settings = ["data.document_mask=true", "train.recompute=none", f"data.seq_len={length}"]
+        return plan(recipe, *settings)["memory_bytes"]["activations"]
+
+    assert activations(8160) - activations(8192) > 32 * 8160**2 * 5  # Each layer keeps a head's scores and weights.
 
 
 def test_passes_are_counted_where_the_data_is_at_hand_and_unknown_elsewhere(plan, capsys):

@@ -17,6 +17,7 @@ from trainer.backends.native.context import Context
 _MODULE = "torch.nn.attention.varlen"  # It came in torch 2.10.
 _varlen_attn = importlib.import_module(_MODULE).varlen_attn if importlib.util.find_spec(_MODULE) else None
 _ARGUMENTS = inspect.signature(_varlen_attn).parameters if _varlen_attn else {}
+IS_INSTALLED = "window_size" in _ARGUMENTS  # From torch 2.11.
 # torch 2.11 takes grouped heads without being asked.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
 _CAUSAL = (-1, 0)  # A window of all earlier keys. A sequence's queries are those of its last keys.
@@ -24,7 +25,7 @@ _CAUSAL = (-1, 0)  # A window of all earlier keys. A sequence's queries are thos
 
 def can_run(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
     """Whether this PyTorch has the call, and FlashAttention takes this GPU, type and head size."""
-    if "window_size" not in _ARGUMENTS or device.type != "cuda" or torch.version.hip:
+    if not IS_INSTALLED or device.type != "cuda" or torch.version.hip:
         return False
     # Some GPUs take a head size only for inference, so the example needs a gradient.
     heads = torch.empty(1, 1, 8, head_dim, device=device, dtype=dtype, requires_grad=True)
