@@ -1,9 +1,10 @@
 """Causal attention for a compiled bf16 model on a CPU, where plain products beat PyTorch's fused kernel."""
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 _BLOCK_QUERIES = 128
-_LONGEST = 1024  # The backward pass keeps the scores, and they grow with the square of the length.
+_LONGEST = 1024  # A layer's scores exist at once, and they grow with the square of the length.
 
 
 def is_faster_in_blocks(queries: torch.Tensor) -> bool:
@@ -12,6 +13,10 @@ def is_faster_in_blocks(queries: torch.Tensor) -> bool:
 
 
 def attend_in_blocks(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    return checkpoint(_attend, queries, keys, values, use_reentrant=False)  # Like a flash kernel, it keeps no scores.
+
+
+def _attend(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Multiplies each block of queries with the keys up to its end, which skips most of the masked scores."""
     groups = queries.unflatten(1, (keys.shape[1], -1))  # The query heads of one KV head share a product.
     results = []

@@ -50,7 +50,7 @@ class HeadLoss:
         return loss, linear(logits_grad, head.T)
 
     def _cross_entropy(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the summed loss of [tokens, 1] labels, and its gradient. It computes in fp32, and spoils `logits`.
+        """Returns the summed loss of [tokens, 1] labels, and its gradient. It computes in fp32.
 
         A comparison finds each label's column. A scatter is reported to race with collectives on Trainium.
         """
@@ -61,18 +61,19 @@ class HeadLoss:
         is_label = columns == torch.where(held_here, labels - self.ids.start, -1).int()
         chosen = torch.where(is_label, logits, 0).sum(dim=1, keepdim=True).float()
 
+        # The operations work in place, because without torch.compile each result is an array of the chunk's size.
         peak = self._over_ranks(logits.amax(dim=1, keepdim=True).float(), "max")
-        # In place, because without torch.compile each result would be another array of the chunk's size.
-        weights = logits.float().sub_(peak).exp_()
-        dtype = logits.dtype
-        del logits
-        sums = torch.stack([weights.sum(dim=1, keepdim=True), chosen])
-        normalizer, chosen = self._over_ranks(sums, "sum").unbind()
-
+        normalizer = (logits - peak).exp_().sum(dim=1, keepdim=True)
+        normalizer, chosen = self._over_ranks(torch.stack([normalizer, chosen]), "sum").unbind()
         counted = labels != IGNORED
         losses = (normalizer.log() + (peak - chosen)) * counted
-        gradient = weights.mul_(counted / normalizer).add_(is_label, alpha=-1)
-        return losses.sum(), gradient.to(dtype)
+
+        # With the exponentials taken again, a compiler need not keep them. An infinite normalizer makes them zeros.
+        log_normalizer = torch.where(counted, peak + normalizer.log(), torch.inf)
+        dtype = logits.dtype
+        probabilities = (logits - log_normalizer).exp_()
+        del logits  # Or three arrays would exist at once.
+        return losses.sum(), probabilities.add_(is_label, alpha=-1).to(dtype)
 
     def _over_ranks(self, values: torch.Tensor, reduction: str) -> torch.Tensor:
         if self.group is None:
