@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.offline import SWITCHES
 
-pytest_plugins = ["tests.support.trainium_skips"]
+pytest_plugins = ["tests.support.tiers", "tests.support.trainium_skips"]
 
 for name in [name for name in os.environ if name.startswith(("TRAINER_", "AWS_", "RAY_ADDRESS"))]:
     del os.environ[name]

@@ -32,6 +32,7 @@ def test_the_readmes_commands_run(forked):
     assert Path("runs/model/config.json").exists() and Path("job.json").stat().st_size
 
 
+@pytest.mark.heavy
 def test_the_manuals_plans_and_launch_files_are_made():
     Path("deploy").symlink_to(ROOT / "deploy")
     assert run_commands(PAGES[1:], ("trainer plan", "trainer render")) == 12

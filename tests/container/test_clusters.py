@@ -10,7 +10,7 @@ from tests.support.command import STOPPING, fault_variables, held_at, reached, r
 from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
 
-pytestmark = [pytest.mark.container, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.clusters, pytest.mark.timeout(2400)]
 
 
 def test_torchrun_goes_on_when_a_killed_container_is_replaced(engine, shared, small_config, unbroken, tmp_path):

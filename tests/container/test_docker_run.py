@@ -12,7 +12,7 @@ from tests.support.command import ROOT, fault_variables, held_at, reached, relea
 from tests.support.offline import SWITCHES
 from tests.support.small import assert_same_curve, metrics, saved_steps
 
-pytestmark = [pytest.mark.container, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.image, pytest.mark.timeout(2400)]
 
 
 def test_the_entrypoint_is_in_exec_form_and_the_image_holds_only_the_product(engine):

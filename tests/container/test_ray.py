@@ -11,7 +11,7 @@ from tests.container.engine import variables
 from tests.support.command import STOPPING, fault_variables, held_at, reached, release, trainer, wait_until
 from tests.support.small import assert_same_curve, metrics, saved_steps
 
-pytestmark = [pytest.mark.container, pytest.mark.timeout(2400)]
+pytestmark = [pytest.mark.clusters, pytest.mark.timeout(2400)]
 
 
 class Cluster:

@@ -23,7 +23,7 @@ from tests.support.command import (
 from tests.support.small import assert_same_curve, metrics
 
 pytestmark = [
-    pytest.mark.container,
+    pytest.mark.slurm,
     pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid(), reason="needs Debian's Slurm, and root"),
 ]
 SETTINGS = """\

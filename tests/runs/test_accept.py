@@ -29,6 +29,7 @@ def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing(forke
     }
 
 
+@pytest.mark.heavy
 def test_a_run_that_cannot_start_fails_every_row_that_trains():
     verdicts = accept("--device=cpu", status=1, env={"TRAINER_RUN__SEED": "-1"})
     of_runs = [verdict for row, verdict in verdicts.items() if not row.startswith("flash kernel")]

@@ -165,6 +165,7 @@ def test_output_that_leads_nowhere_and_a_cleaned_temporary_folder_cost_neither_s
     assert "Stopped 1 trainers" in stopping.expect(0) and saved_steps() == [2]
 
 
+@pytest.mark.soak
 def test_the_soak_in_short():
     arguments = [ROOT / "scripts/soak", "--dir=.", "--only", "replace a node", "clean the temporary folders"]
     assert "was seen once" in Started(arguments, program=[sys.executable]).expect(0)

@@ -21,6 +21,7 @@ from trainer.errors import Status, TrainerError
 from trainer.job import History
 from trainer.util.storage import open_folder
 
+pytestmark = pytest.mark.heavy
 CRASH = Outcome(Status.FAILED, "Rank 0 died.", retry=True)
 TRN1 = Devices("neuron", 32, "trn1")
 

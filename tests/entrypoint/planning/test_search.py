@@ -70,6 +70,7 @@ def test_where_nothing_runs_it_tries_the_leanest_and_a_fixed_key_stays(small_con
 
 
 @pytest.mark.parametrize("recipe", ["llama3.1-8b-trn1", "llama3.1-8b-stages-trn1"])
+@pytest.mark.heavy
 def test_on_trainium_it_tries_only_what_should_fit_in_every_stage(recipe):
     search = Search(job_for(recipe, "parallel.nodes=16", devices=Devices("neuron", 32, "trn1")))
     jobs = [search.job_with(trial.settings) for trial in search_through(search, lambda _: 1)]
@@ -79,6 +80,7 @@ def test_on_trainium_it_tries_only_what_should_fit_in_every_stage(recipe):
 @pytest.mark.parametrize(
     ("recipe", "tried"), [("llama3.1-8b-trn2-native", {False, True}), ("llama3.1-8b-trn2", {False})]
 )
+@pytest.mark.heavy
 def test_host_collectives_are_tried_on_torch_neuron_alone(recipe, tried):
     search = Search(job_for(recipe, devices=Devices("neuron", 64, "trn2", 2)))
     assert {trial.settings["parallel.host_collectives"] for trial in search_through(search, lambda _: 1)} == tried

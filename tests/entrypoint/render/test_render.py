@@ -10,6 +10,7 @@ from tests.support.command import BIN, ROOT
 from tests.support.launch_files import SAGEMAKER, TRN1, fake_program, run_script
 
 
+@pytest.mark.heavy
 def test_the_examples_are_current():
     subprocess.run([ROOT / "scripts/render-examples", "."], env={"PATH": f"{BIN}:/usr/bin:/bin"}, check=True)
     assert {path.name: path.read_text() for path in Path().iterdir()} == {

@@ -11,6 +11,8 @@ from tests.support.in_process import job_for
 from trainer.errors import Status, TrainerError
 from trainer.util.storage import open_folder
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(params=["folder", "s3"])
 def cache(request, tmp_path, monkeypatch):

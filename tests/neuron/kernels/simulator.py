@@ -13,13 +13,14 @@ class _SimulatedKernel:
     """Launched as `kernel[grid](...)`, on torch tensors. It has the signature of AWS's kernel."""
 
     def __init__(self, kernel):
-        self.__wrapped__ = kernel
+        self._kernel = kernel
+        self.__wrapped__ = getattr(kernel, "func", kernel)  # For inspect.signature.
 
     def __getitem__(self, grid):
-        return functools.partial(self._launch, self.__wrapped__[grid])
+        return functools.partial(self._launch, self._kernel[grid])
 
     def __call__(self, *arguments, **options):
-        return self._launch(self.__wrapped__, *arguments, **options)
+        return self._launch(self._kernel, *arguments, **options)
 
     def _launch(self, kernel, *arguments, **options):
         given = [*arguments, *options.values()]

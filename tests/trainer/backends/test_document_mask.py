@@ -18,6 +18,7 @@ from trainer.backends.native import varlen
 from trainer.backends.native.attention import DocumentList
 from trainer.backends.native.document_mask import DenseMask, choose_mask
 
+pytestmark = pytest.mark.heavy
 CPU = torch.device("cpu")
 TRN2 = Devices("neuron", 64, "trn2", 2)
 

@@ -48,6 +48,7 @@ def test_a_missing_or_repeated_input_is_refused():
         find_inputs(["a.txt", "*.txt"], Path("out"))
 
 
+@pytest.mark.heavy
 def test_a_part_of_a_hub_data_set_and_a_gated_tokenizer():
     files = {"README.md": b"no", "sample/1/a.jsonl": b'"a"', "sample/1/b.jsonl": b'"b"', "sample/10/c.jsonl": b'"c"'}
     with serving_data_set(files) as hub:

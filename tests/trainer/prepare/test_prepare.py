@@ -126,6 +126,7 @@ def test_a_cut_off_prepare_continues_to_the_same_bytes(chunks_done, monkeypatch)
     assert written("out") == written("whole") and len(encoded) == 9 - chunks_done
 
 
+@pytest.mark.heavy
 def test_any_number_of_workers_gives_the_same_bytes(bpe):
     Path("a.jsonl").write_text(JSON_LINES * 9000)
     for workers in (1, 3):

@@ -22,6 +22,8 @@ from trainer.runs.fence import LocalFence, fence_for
 from trainer.util import s3 as s3_requests
 from trainer.util.storage import open_folder
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(params=["folder", "s3"])
 def folder(request, tmp_path, monkeypatch):

@@ -27,6 +27,7 @@ def spikes(losses):
 
 
 @pytest.mark.parametrize("noise", NOISE)
+@pytest.mark.heavy
 def test_noise_raises_no_alarm(noise):
     assert spikes(FALLING + NOISE[noise](np.random.default_rng(0)))[0] == []
 

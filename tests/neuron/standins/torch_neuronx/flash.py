@@ -1,6 +1,6 @@
 """The flash kernels of `neuronxcc.nki.kernels.attention`, in plain PyTorch that XLA can trace.
 
-They have the signatures, layouts and results of AWS's source, to which tests/neuron/kernels/test_source.py holds them.
+They have the signatures, layouts and results of AWS's source, to which tests/neuron/kernel_source holds them.
 They differ in two ways. They refuse what the trainer does not use, and they do not round float32 inputs to bfloat16.
 """
 
