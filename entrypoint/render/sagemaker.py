@@ -20,7 +20,7 @@ _MAX_HOURS, _MAX_WAIT_HOURS = 28 * 24, 30 * 24
 _CHANNELS = {"data.path": "train", "data.val_path": "validation", "model.init_from": "model"}
 _INPUTS = "/opt/ml/input/data"
 _MAX_RETRIES = 30
-_NOT_ON_SAGEMAKER = ("trn2.3xlarge", "trn3.48xlarge")
+_NOT_ON_SAGEMAKER = ("trn2.3xlarge", "trn2u.48xlarge", "trn3.48xlarge")
 _DECIDED_BY_SAGEMAKER = ("run.dir", "data.cache", "log.tensorboard_dir", "checkpoint.grace_s", "parallel.nodes")
 
 
