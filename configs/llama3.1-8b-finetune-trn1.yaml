@@ -10,7 +10,7 @@ train:
   epochs: 3
   global_batch_size: 32
   micro_batch_size: 1
-  recompute: selective
+  recompute: none
 optim:
   lr: 2e-5
   min_lr: 0

@@ -60,7 +60,9 @@ def test_every_recipe_has_a_plan(recipe, capsys):
     assert layout["dp"] * layout["accumulation"] * config["train.micro_batch_size"] == config["train.global_batch_size"]
     assert f"--nproc-per-node={layout['procs_per_node']}" in plan["command"]
     assert plan["fits"] is not False
-    if less := {"selective": "none", "full": "selective"}.get(config["train.recompute"]):  # It is needed, or nearly.
+    less = {"selective": "none", "full": "selective"}.get(config["train.recompute"])
+    follows_aws = recipe == "llama3.1-8b-trn2-native"  # None of AWS's recipes for TorchNeuron does without recompute.
+    if less and not follows_aws:  # It is needed, or nearly.
         assert main(["plan", "--json", "--config", recipe, f"train.recompute={less}"]) == 0
         assert json.loads(capsys.readouterr().out)["memory_bytes"]["total"] > 0.85 * plan["device_bytes"]
 
