@@ -5,6 +5,7 @@ import os
 
 from entrypoint import platforms
 from entrypoint.launch import node, own_torchrun
+from entrypoint.launch.final_export import hand_over_model
 from entrypoint.launch.ray import ray_environment
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.tuning import TuneOptions
@@ -33,7 +34,7 @@ def _train(options: argparse.Namespace) -> Status:
             config = resolve_config(options.config, options.settings, platform, options.sample_flags)
             on_ray = launcher(config, platform, os.environ) == "ray"
             status = run_on_ray(config, stop) if on_ray else node.run(config, platform, stop)
-        return node.hand_over_model(config, platform, stop=stop) if status == Status.DONE else status
+        return hand_over_model(config, platform, stop=stop) if status == Status.DONE else status
 
 
 def run_on_ray(config: Config, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:

@@ -1,10 +1,8 @@
-"""One node's part of a job, under any launcher: checks it, precompiles, trains, and hands over the model."""
+"""One node's part of a job, under any launcher: checks it, precompiles, and trains."""
 
 import contextlib
 import os
 import resource
-import subprocess
-import sys
 from collections.abc import Callable
 
 from entrypoint import checks, secret
@@ -22,8 +20,6 @@ from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Job
-from trainer.tokens.generation import GENERATION_FILE
-from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
 from trainer.util import console
 
 
@@ -88,25 +84,6 @@ def _checked_job(config: Config, platform: Platform) -> Job:
     if not job.precompiling and (warning := StopTime.of(job).warning(job.config.checkpoint.grace_s)):
         console.warn(warning)
     return job
-
-
-def hand_over_model(config: Config, platform: Platform, *, stop: StopRequest) -> Status:
-    """Exports the finished model to where the platform expects it. It needs torch, so a subprocess does it."""
-    if platform.model_dir is None or platform.node_rank or config.mode == "precompile":
-        return Status.DONE
-    for pattern in ("config.json", "model*.safetensors*", GENERATION_FILE, *TOKENIZER_FILES, MODEL_FILE):
-        for stale in platform.model_dir.glob(pattern):
-            stale.unlink()
-    command = [sys.executable, "-P", "-m", "entrypoint", "export", config.checkpoint.dir, f"--out={platform.model_dir}"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as export:
-        output = stop.run(export.communicate)
-        export.kill()
-    if output is None:
-        console.say("The run is saved, but a stop has cut its export short. The same command exports it.")
-        return Status.STOPPED
-    if export.returncode:
-        raise TrainerError(f"The run is saved, but its export failed: {output[1].strip()}")
-    return Status.DONE
 
 
 def _raise_open_file_limit() -> None:
