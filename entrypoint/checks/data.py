@@ -9,6 +9,7 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.config.stages import sources_of
 from trainer.data.run_data import RunData
 from trainer.data.staging import find_in_s3, find_mds, needs_staging
+from trainer.data.tokenizer_checks import require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.model.weight_files import match_tensors
@@ -38,7 +39,8 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
         opened = RunData(job.config, job.shape.vocab_size, shape=job.shape, from_step=job.steps_done + 1)
         for source in (samples.source for samples in opened.training):
             yield Finding("ok", f"{source.name} has {source.length:,} tokens, within the model's vocabulary.")
-        if job.config.model.init_from and (mismatch := opened.corpora[0].tokenizer_mismatch(job.shape.bos_token_id)):
+        mismatch = tokenizer_mismatch(opened.training + opened.held_out, job.shape.bos_token_id)
+        if job.config.model.init_from and mismatch:
             yield Finding("warn", mismatch)
 
 
@@ -54,8 +56,8 @@ def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
     if any(map(needs_staging, _sources(job))):
         yield Finding("ok", f"{data.tokenizer} fits the model. A run compares it with the data, once that is fetched.")
         return
-    for corpus in RunData(job.config, tokenizer.vocab_size, from_step=job.steps_done + 1).corpora:
-        corpus.require_made_with(tokenizer)
+    opened = RunData(job.config, tokenizer.vocab_size, from_step=job.steps_done + 1)
+    require_made_with(opened.training, tokenizer)
     yield Finding("ok", f"{data.tokenizer} fits the data and the model.")
 
 

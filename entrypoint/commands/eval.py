@@ -8,9 +8,10 @@ import math
 from entrypoint.commands.trained import Trained
 from trainer.checkpoint.store import Checkpoint
 from trainer.config.validate import check_lists
-from trainer.data.corpus import Corpus, id_before_documents, loss_fields
+from trainer.data.corpus import Corpus, loss_fields
 from trainer.data.samples import Samples
 from trainer.data.staging import stage_all
+from trainer.data.tokenizer_checks import id_before_documents, tokenizer_mismatch
 from trainer.errors import InputError, Status
 from trainer.tokens.text_sizes import count_bytes, text_sizes
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, stored_tokenizer
@@ -63,7 +64,7 @@ def _text_sizes(sources: list[Samples], tokenizer: Tokenizer | None) -> list[int
 def _warn_of_misleading_data(trained: Trained, corpus: Corpus, tokenizer: Tokenizer | None) -> None:
     for warning in corpus.example_warnings():
         console.warn(warning)
-    if tokenizer and (mismatch := corpus.tokenizer_mismatch(id_before_documents(tokenizer))):
+    if tokenizer and (mismatch := tokenizer_mismatch(corpus.held_out, id_before_documents(tokenizer))):
         console.warn(mismatch)
     if isinstance(trained.origin, Checkpoint):
         then, now = trained.origin.manifest.data, corpus.identity()

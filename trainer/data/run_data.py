@@ -4,10 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from trainer.config.schema import Config
 from trainer.config.stages import naming_the_stage, stages_from
-from trainer.data.corpus import Corpus, check_one_tokenizer
+from trainer.data.corpus import Corpus
 from trainer.data.samples import Samples
 from trainer.data.segments import Segment, Stream, extended
 from trainer.data.source import Source
+from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.model.shape import ModelShape
 
 

@@ -8,6 +8,7 @@ from trainer.checkpoint.resume import Start
 from trainer.config.load import same_path
 from trainer.data.run_data import RunData
 from trainer.data.source import Source
+from trainer.data.tokenizer_checks import require_made_with
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.tokens.generation import GENERATION_FILE, end_ids, read_generation_config, translate_ids
@@ -83,8 +84,7 @@ def _of_data(job: Job, data: RunData, start: Start) -> Tokenizer | None:
     if start.checkpoint and same_path(named, start.checkpoint.manifest.config.get("data.tokenizer")):
         return None  # A resume does not need the hub, or the tokenizer's own folder.
     tokenizer = read_tokenizer(named)
-    for corpus in data.corpora:
-        corpus.require_made_with(tokenizer)
+    require_made_with(data.training, tokenizer)
     return tokenizer
 
 

@@ -14,6 +14,7 @@ from trainer.config.validate import idle_warm_ups
 from trainer.data.run_data import RunData
 from trainer.data.sharing import open_shared
 from trainer.data.staging import PYDOC, needs_staging, stage_all
+from trainer.data.tokenizer_checks import tokenizer_mismatch
 from trainer.distributed.control import RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.distributed.slow_work import wait_for_all
@@ -81,7 +82,7 @@ def open_data(job: Job, cpu_group: CpuGroup, link: RankLink, from_step: int) -> 
     if (
         (is_staged or job.layout.nodes > 1)
         and job.config.model.init_from
-        and (mismatch := data.corpora[0].tokenizer_mismatch(job.shape.bos_token_id))
+        and (mismatch := tokenizer_mismatch(data.training + data.held_out, job.shape.bos_token_id))
     ):
         console.warn(mismatch)
     return data
