@@ -24,6 +24,7 @@ from trainer.checkpoint.manifest import Manifest
 from trainer.config.load import to_yaml
 from trainer.errors import InputError, Status
 from trainer.job import Job, hardware
+from trainer.job.attention import flash_obstacle
 from trainer.loop.course import schedule_warnings
 from trainer.util import console
 
@@ -130,9 +131,9 @@ def _describe_layouts(items: list[dict[str, Any]]) -> list[str]:
         axes = "".join(f"{axis} {item[axis]:<{5 if axis == 'dp' else 3}} " for axis in ("tp", "pp", "cp", "dp"))
         sizes = f"{_gib(item['memory_bytes']):>10}{item['traffic_bytes_per_token'] / 1e6:>9.1f} MB a token"
         time = f"bubble {item['bubble']:>5.1%}  {item['step_s'] / items[0]['step_s']:.2f}x"
-        mark = "  (AWS has published this)" * item["published_by_aws"] + "  (may not compile)" * (
-            not item["should_compile"]
-        )
+        mark = "  (AWS has published this tp and pp)" if item["published_by_aws"] else ""
+        if not item["should_compile"]:
+            mark += "  (may not compile)"
         lines.append(f"  {axes}recompute {item['recompute']:<10}{sizes}  {time}{mark}")
     return lines
 
@@ -161,6 +162,9 @@ def _describe_stop(stop: dict[str, Any]) -> str:
 def _describe(whole: Job, plan: Plan) -> list[str]:
     job, layout, estimate = layouts.fullest_stage(whole), whole.layout, plan["estimate"]
     lines = [layouts.verdict(job)]
+    obstacle = flash_obstacle(job)
+    if obstacle:
+        lines.append(f"The flash kernel needs {obstacle}. Without it, attention keeps all its scores.")
     if plan["matrix_instructions"] is not None:
         lines.append(graph_size.describe(graph_size.largest_stage(whole)))
     if estimate["hours"] is None:

@@ -151,6 +151,6 @@ def _variants(job: Job, tp: int, pp: int, cp: int) -> Iterator[Job]:
         layout = now.on_same_devices(config, job.shape)
     except InputError:
         return
-    if stack_of(layout).is_documented_tp(layout):
+    if stack_of(layout).is_documented_layout(layout):
         for recompute in ("none", "selective", "full"):
             yield Job(replace(config, train=replace(config.train, recompute=recompute)), job.shape, layout)

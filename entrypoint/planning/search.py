@@ -154,7 +154,6 @@ class Search:
             job = self.job_with(settings)
         except InputError:
             return False
-        runs = stack_of(job.layout).is_documented_tp(job.layout) and graph_size.should_compile(
-            graph_size.largest_stage(job)
-        )
+        is_documented = stack_of(job.layout).is_documented_layout(job.layout)
+        runs = is_documented and graph_size.should_compile(graph_size.largest_stage(job))
         return runs and layouts.fits(layouts.fullest_stage(job)) is not False

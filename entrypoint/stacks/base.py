@@ -44,8 +44,8 @@ class Stack(ABC):
     ) -> tuple[Status, set[str]]:
         """Fills the cache by launching `trial`. Also returns the names of its graphs, if the stack names them."""
 
-    def is_documented_tp(self, layout: Layout) -> bool:
-        """Whether `plan` may advise this tensor-parallel size."""
+    def is_documented_layout(self, layout: Layout) -> bool:
+        """Whether `plan` may advise this layout, and `tune` may try it."""
         return True
 
     def precompile_wrapper(self, folder: str) -> list[str]:

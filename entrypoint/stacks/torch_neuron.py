@@ -36,7 +36,7 @@ class TorchNeuronStack(Stack):
                 "parallel.tp is 8, which trn2 cannot connect: FSDP would gather over every other chip, and those have "
                 "no direct link. The nearest valid parallel.tp is 4."
             )
-        if not self.is_documented_tp(layout):
+        if layout.tp not in _DOCUMENTED_TP:
             console.warn(f"parallel.tp is {layout.tp}, which is not confirmed to work on TorchNeuron. AWS uses 4.")
         for axis in _axes_inside_a_node(layout):
             console.warn(
@@ -50,8 +50,8 @@ class TorchNeuronStack(Stack):
             )
         return {}
 
-    def is_documented_tp(self, layout: Layout) -> bool:
-        return layout.tp in _DOCUMENTED_TP
+    def is_documented_layout(self, layout: Layout) -> bool:
+        return layout.tp in _DOCUMENTED_TP and not _axes_inside_a_node(layout)
 
     def default_variables(self, job: Job, platform: Platform) -> dict[str, str]:
         cache = job.config.precompile.cache

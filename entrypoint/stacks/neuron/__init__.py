@@ -22,7 +22,7 @@ class NeuronStack(Stack):
         rules.check(layout, os.environ)
         return {"precompile.cache": rules.chosen_cache(os.environ) or config.precompile.cache}
 
-    def is_documented_tp(self, layout: Layout) -> bool:
+    def is_documented_layout(self, layout: Layout) -> bool:
         return rules.is_documented_tp(layout)
 
     def default_variables(self, job: Job, platform: Platform) -> dict[str, str]:

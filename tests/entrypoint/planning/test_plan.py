@@ -150,6 +150,16 @@ def test_scores_are_counted_only_at_a_length_that_the_flash_kernel_does_not_take
     assert activations(8160) - activations(8192) > 32 * 8160**2 * 5  # Each layer keeps a head's scores and weights.
 
 
+def test_a_length_that_loses_the_flash_kernel_is_named(capsys):
+    assert main(["plan", "--config=llama3.1-8b-trn1", "data.seq_len=3072"]) == 0
+    assert "The flash kernel needs data.seq_len to be a multiple of 2048." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("recipe", ["llama3.1-8b-trn2-native", "llama3.1-70b-trn2-native"])
+def test_no_layout_for_torch_neuron_shares_a_sequence_inside_a_node(plan, recipe):
+    assert {item["cp"] for item in plan(recipe)["layouts"]} == {1}
+
+
 def test_passes_are_counted_where_the_data_is_at_hand_and_unknown_elsewhere(plan, capsys):
     write_tokens("tokens", [1] * (128 * 800 + 1))
     assert list(plan("tiny", "data.path=tokens")["passes"].values()) == [4]
