@@ -69,6 +69,15 @@ def test_attention_in_blocks_equals_pytorchs(length):
     torch.testing.assert_close(found, wanted, rtol=0, atol=1e-5)
 
 
+def test_attention_in_blocks_stays_within_a_percent_of_fp32_in_bf16():
+    torch.manual_seed(0)
+    inputs = [each.bfloat16() for each in heads(2, 300)]
+    exact = [each.float() for each in inputs]
+    expected = functional.scaled_dot_product_attention(*exact, is_causal=True, enable_gqa=True)
+    error = attend_in_blocks(*inputs).float() - expected
+    assert error.norm() < 0.01 * expected.norm()
+
+
 @pytest.mark.parametrize(("ranks", "document"), [(1, 256), (1, 2048), (2, 2048), (4, 700)])
 def test_no_array_is_larger_than_the_inputs(ranks, document):
     inputs, starts = heads(1, 2048), torch.arange(2048)[None] // document * document

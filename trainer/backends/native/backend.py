@@ -206,7 +206,7 @@ class NativeBackend(Backend):
         options: dict[str, Any] = {
             "backend": layout.kind.compile_backend,
             "dynamic": False,
-            # Attention over a shared sequence runs outside the graph.
+            # Without a mask, attention over a shared sequence runs outside the graph.
             "fullgraph": layout.kind.needs_whole_graphs and layout.cp == 1,
         }
         for block in model.layers:

@@ -1,4 +1,7 @@
-"""Causal attention for a compiled bf16 model on a CPU, where plain products beat PyTorch's fused kernel."""
+"""Causal attention for a compiled bf16 model on a CPU, where plain products beat PyTorch's fused kernel.
+
+Unlike that kernel, the products round the scores to bf16, as transformers' eager attention does.
+"""
 
 import torch
 from torch.utils.checkpoint import checkpoint
