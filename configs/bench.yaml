@@ -19,5 +19,7 @@ train:
   micro_batch_size: 4
   precision: fp32
   compile: true
+optim:
+  warmup_steps: 0
 parallel:
   device: cpu

@@ -19,6 +19,7 @@ data:
     train.max_steps: 30000
     train.global_batch_size: 1024
     train.on_spike: rollback
+    optim.lr: 0.0003
     optim.warmup_steps: 2000
     parallel.device: neuron
     parallel.instance_type: trn1.32xlarge
@@ -42,11 +43,11 @@ data:
       trainer prepare --tokenizer=meta-llama/Llama-3.1-8B --out=/shared/tokens -- /shared/text
       touch /shared/tokens/.prepared-2ffbc7da7dd5
     fi
-    if [[ -e /shared/runs/llama3.1-8b-trn1/.precompiled-e20b58713e08 ]]; then
+    if [[ -e /shared/runs/llama3.1-8b-trn1/.precompiled-3421a90e3361 ]]; then
       echo 'The graphs are already compiled.'
     else
       trainer train --config "$(dirname "$0")/config.yaml" mode=precompile
-      touch /shared/runs/llama3.1-8b-trn1/.precompiled-e20b58713e08
+      touch /shared/runs/llama3.1-8b-trn1/.precompiled-3421a90e3361
     fi
     exec trainer train --config "$(dirname "$0")/config.yaml" mode=ray
 ---

@@ -25,6 +25,7 @@ srun "${options[@]}" --container-image=/fsx/llama-trainer.sqsh \
   train.max_steps=30000 \
   train.global_batch_size=1024 \
   train.on_spike=rollback \
+  optim.lr=0.0003 \
   optim.warmup_steps=2000 \
   parallel.device=neuron \
   parallel.instance_type=trn1.32xlarge \

@@ -17,6 +17,7 @@ from trainer.checkpoint.locate import newest_manifest, saved_model
 from trainer.config import sources
 from trainer.config.catalog import BUILT_IN
 from trainer.config.load import changed_settings, load_config, same_path
+from trainer.config.recipe_rates import is_recipe, suiting_the_job
 from trainer.config.schema import Config, ModelConfig
 from trainer.config.stages import naming_the_stage, stages_from
 from trainer.config.validate import check_config
@@ -34,7 +35,8 @@ def resolve_config(
 ) -> Config:
     """Merges the file, the platform's settings, variables and arguments. `flags` are those of AWS's samples."""
     path = sources.find_config(name) if (name := named or os.environ.get("TRAINER_CONFIG") or platform.config) else None
-    middle = [*(sources.from_file(path) if path else []), *platform.settings, *sources.from_environment(os.environ)]
+    of_file = sources.from_file(path) if path else []
+    middle = [*platform.settings, *sources.from_environment(os.environ)]
     last = sources.from_arguments(arguments)
     if not (path or flags or any(setting.key.startswith("model") for setting in middle + last)):
         raise InputError(
@@ -43,12 +45,14 @@ def resolve_config(
 
     def load(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
         first, flagged = (sources.from_mapping(values, "the sample's flags") for values in (defaults, given))
-        settings = [*platform.defaults, *first, *middle, *flagged, *last]
+        later = [*middle, *flagged, *last]
+        kept = suiting_the_job(of_file, later) if path and is_recipe(path) else of_file
+        settings = [*platform.defaults, *first, *kept, *later]
         return load_config(path.stem if path else "default", _with_one_length(settings), platform.runs_dir)
 
     config = _load_with_flags(load, flags, platform, beside_config=bool(path)) if flags else load({}, {})
     check_config(config)
-    if sum(setting.key == "stages" and bool(setting.value) for setting in middle + last) > 1:
+    if sum(setting.key == "stages" and bool(setting.value) for setting in of_file + middle + last) > 1:
         console.warn(
             "stages is set more than once, and the last list replaces the others. To add a stage, list them all."
         )

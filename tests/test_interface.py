@@ -21,6 +21,10 @@ DOCUMENTED_NAMES = runpy.run_path(str(ROOT / "scripts/record-interface"))["docum
 COMMANDS = cli._parsers()[1]
 # These look like config keys, but are files, a key of the checkpoint's manifest, and the start of a tensor's name.
 NOT_KEYS = {"data.md", "model.safetensors", "model.tar", "train.sbatch", "train.sh", "data.files", "model.layers"}
+# The changelog must give the setting that restores each of these.
+NEW_DEFAULTS = dict.fromkeys(
+    ["data.document_mask", "train.max_steps", "optim.lr", "optim.warmup_steps", "optim.weight_decay"], "auto"
+)
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 
@@ -50,7 +54,8 @@ def test_commands_and_flags_take_what_they_took(release):
 def test_keys_keep_their_types_and_defaults_and_names_stay_known(release):
     defaults = Config().flat()
     for name, (kind, default) in recorded(release, "keys").items():
-        assert defaults[name] == default, name
+        assert defaults[name] == NEW_DEFAULTS.get(name, default), name
+        assert name not in NEW_DEFAULTS or f"{name}={json.dumps(default)}" in (ROOT / "CHANGELOG.md").read_text()
         if kind.startswith("typing.Literal"):  # It may gain choices.
             assert set(KEYS[name].type.__args__) >= set(ast.literal_eval(kind.removeprefix("typing.Literal"))), name
         else:

@@ -6,13 +6,19 @@ import json
 import math
 
 from entrypoint.commands.trained import Trained
+from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.store import Checkpoint
+from trainer.checkpoint.upgrade import upgraded
+from trainer.config.schema import Config
+from trainer.config.stages import sources_of
 from trainer.config.validate import check_lists
 from trainer.data.corpus import Corpus, loss_fields
+from trainer.data.opened import OpenSources
 from trainer.data.samples import Samples
 from trainer.data.staging import stage_all
-from trainer.data.tokenizer_checks import id_before_documents, tokenizer_mismatch
+from trainer.data.tokenizer_checks import check_one_tokenizer, id_before_documents, tokenizer_mismatch
 from trainer.errors import InputError, Status
+from trainer.loop.leaks import refuse_leaks
 from trainer.tokens.text_sizes import count_bytes, text_sizes
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, stored_tokenizer
 from trainer.util import console
@@ -26,9 +32,8 @@ def run(options: argparse.Namespace) -> int:
     elif not (config.data.val_fraction and config.data.path):
         raise InputError("There is no held-out data. Name token files with data.val_path=PATH.")
     check_lists(config)
-    run = trained.origin.manifest.run_config if isinstance(trained.origin, Checkpoint) else config
-    first_seq_len = run.data.seq_len if run.stages else None
-    corpus = Corpus(config, trained.shape.vocab_size, stage_all(config), trained.shape, first_seq_len=first_seq_len)
+    corpus = _held_out_data(trained, config)
+    check_one_tokenizer(corpus.training + corpus.held_out)
     tokenizer = None
     with contextlib.suppress(InputError):  # The loss does not need a tokenizer that can be read.
         tokenizer = stored_tokenizer(trained.folder)
@@ -51,6 +56,23 @@ def run(options: argparse.Namespace) -> int:
     return Status.DONE
 
 
+def _held_out_data(trained: Trained, config: Config) -> Corpus:
+    """Opens the data. A run's sources keep the held-out parts that it gave them, and its training text is refused."""
+    opened = OpenSources(stage_all(config))
+    if not isinstance(trained.origin, Checkpoint):
+        return Corpus(config, trained.shape.vocab_size, opened, trained.shape)
+
+    for path in sources_of(config):
+        opened.open(path)
+    saved = upgraded(trained.origin.manifest, opened)
+    opened.cuts.update(Origin(saved).cuts)
+    # A run with no mask has had one example in each sample, and eval.max_samples has counted those.
+    packs_examples = config.eval.max_samples is None
+    corpus = Corpus(config, trained.shape.vocab_size, opened, trained.shape, auto_is_masked=packs_examples)
+    refuse_leaks(corpus, saved.trained_files)
+    return corpus
+
+
 def _text_sizes(sources: list[Samples], tokenizer: Tokenizer | None) -> list[int]:
     if not tokenizer or DOUBT in tokenizer.settings:
         return []
@@ -66,7 +88,3 @@ def _warn_of_misleading_data(trained: Trained, corpus: Corpus, tokenizer: Tokeni
         console.warn(warning)
     if tokenizer and (mismatch := tokenizer_mismatch(corpus.held_out, id_before_documents(tokenizer))):
         console.warn(mismatch)
-    if isinstance(trained.origin, Checkpoint):
-        then, now = trained.origin.manifest.data, corpus.identity()
-        if set(then["data.path"]) & set(now["data.path"]) and now["data.val_fraction"] > then["data.val_fraction"]:
-            console.warn(f"The run held out only {then['data.val_fraction']} of this data, and trained on the rest.")

@@ -15,17 +15,16 @@ from entrypoint.launch import supervisor
 from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
 from entrypoint.planning.memory import mask_cost, memory_by_stage, memory_needed
-from entrypoint.planning.stages import StagePlan, describe_stages, local_manifest
+from entrypoint.planning.stages import StagePlan, describe_stages, local_origin
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import launcher, make_job, resolve_config, shape_offline
-from trainer.checkpoint.manifest import Manifest
 from trainer.config.load import to_yaml
 from trainer.errors import InputError, Status
 from trainer.job import Job, hardware
 from trainer.job.attention import flash_obstacle
-from trainer.loop.course import schedule_warnings
+from trainer.loop.schedule_changes import schedule_warnings
 from trainer.util import console
 
 Plan = dict[str, Any]
@@ -42,13 +41,16 @@ def run(options: argparse.Namespace) -> int:
             f"{config.model.init_from or config.model.config} is not on this machine, and plan uses no network. "
             "Also give model.config, as a built-in name or a config.json of the same shape."
         )
-    saved = local_manifest(config)
-    job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), saved.step if saved else 0)
-    job = StagePlan(job, saved).with_length()
-    plan = _plan(job, saved, platform, options.mfu, options.price)
+    origin = local_origin(config)
+    # A plain run is planned as a whole. A branch, or a run with stages, is planned from where it stands.
+    steps_done = origin.step if config.stages or config.checkpoint.resume != "auto" else 0
+    job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done)
+    stage_plan = StagePlan.of(job, origin)
+    job = stage_plan.job
+    plan = _plan(stage_plan, platform, options.mfu, options.price)
     plan["launcher"] = launcher(config, platform, os.environ)
     console.say(json.dumps(plan, indent=2) if options.json else "\n".join(_describe(job, plan)))
-    for warning in filter(None, [*schedule_warnings(job.config, saved), plan["stop"]["warning"]]):
+    for warning in filter(None, [*schedule_warnings(job.config, stage_plan.origin), plan["stop"]["warning"]]):
         console.warn(warning)
     if options.check:
         fullest = layouts.fullest_stage(job)
@@ -64,13 +66,15 @@ def _passes_check(job: Job) -> bool:
     return bool(layouts.fits(job))
 
 
-def _plan(whole: Job, saved: Manifest | None, platform: Platform, mfu: float, price: float | None) -> Plan:
+def _plan(stage_plan: StagePlan, platform: Platform, mfu: float, price: float | None) -> Plan:
     """Returns the plan as `--json` prints it. What cannot be known on this machine is None.
 
     What differs between stages is that of the one which needs the most memory, but for the totals and the layout.
     """
+    whole = stage_plan.job
+    saved = stage_plan.origin.saved
     job, largest = layouts.fullest_stage(whole), graph_size.largest_stage(whole)
-    config, layout, (stages, passes) = job.config, job.layout, StagePlan(whole, saved).stages()
+    config, layout, (stages, passes) = job.config, job.layout, stage_plan.stages()
     tokens_left, flops = sum(s["tokens"] for s in stages), sum(s["tokens"] * s["flops_per_token"] for s in stages)
     memory, candidates, fits = memory_needed(job), layouts.fitting_layouts(job), layouts.fits(job)
     peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc)
@@ -78,6 +82,7 @@ def _plan(whole: Job, saved: Manifest | None, platform: Platform, mfu: float, pr
     stop, grace_s = StopTime.of(whole, mfu), config.checkpoint.grace_s
     return {
         "config": whole.config.flat(),
+        "choices": stage_plan.choices,
         "model": job.shape.to_hf(),
         "parameters": job.shape.parameter_count,
         "trained_parameters": job.shape.trained_count,
@@ -180,6 +185,8 @@ def _describe(whole: Job, plan: Plan) -> list[str]:
         lines.append(
             f"It goes on after step {plan['steps_done']}, and the time and the stages are those that are left."
         )
+    if plan["choices"]:
+        lines.append(plan["choices"])
     lines += ["", *describe_stages(plan["stages"]), ""]
     lines.append("The stage that needs the most memory: " * (len(plan["stages"]) > 1) + job.describe())
     if layout.kv_copies > 1:

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import json
 
 from entrypoint.report.summary import read_summary
 from trainer.checkpoint.locate import find_store
@@ -9,11 +10,12 @@ from trainer.checkpoint.manifest import DamagedError, Manifest
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.store import CheckpointStore, open_checkpoint
 from trainer.config.load import absolute
+from trainer.data.segments import Segment, until
 from trainer.errors import InputError, Status
-from trainer.runs.folder import CONFIG
+from trainer.runs.folder import CONFIG, DATA_ORDER
 from trainer.runs.lease import Lease
 from trainer.util import console
-from trainer.util.storage import open_folder
+from trainer.util.storage import Folder, open_folder
 
 
 def run(options: argparse.Namespace) -> int:
@@ -47,26 +49,49 @@ def _decide(store: CheckpointStore, url: str, to_step: int, skip_steps: int | No
         manifest = open_checkpoint(store.folder(to_step)).manifest
     except DamagedError as error:
         raise InputError(f"{store.folder(to_step)} cannot be loaded: {error}.") from error
-    reached = corrected.from_step if corrected else max(_last_step(url, store, manifest, skip_steps is None), to_step)
-    counts = [rollback.number for rollback in earlier]
-    for step in steps:  # Checkpoints may have been copied without the records.
+    run_folder = _run_folder(url, store, manifest)
+    reached = (
+        corrected.from_step if corrected else max(read_summary(run_folder.url if run_folder else url).step, to_step)
+    )
+    if not (corrected or run_folder) and skip_steps is None:
+        console.warn(
+            "The run's folder is not here, so steps after its newest checkpoint are not skipped. See --skip-steps."
+        )
+    manifests = []
+    for step in steps:
         with contextlib.suppress(DamagedError):
-            counts.append(Manifest.read(store.folder(step)).rollbacks)
-    number = max(counts) + 1
-    rollback = Rollback(number, to_step, reached - to_step if skip_steps is None else skip_steps, reached)
+            manifests.append(Manifest.read(store.folder(step)))
+    # Checkpoints may have been copied without the records.
+    number = 1 + max([each.number for each in earlier] + [each.rollbacks for each in manifests])
+    rollback = Rollback(
+        number=number,
+        to_step=to_step,
+        skip_steps=reached - to_step if skip_steps is None else skip_steps,
+        from_step=reached,
+        history=tuple(until(_stored_history(run_folder, manifests, number - 1), reached)),
+    )
     if corrected:
         store.root.delete(corrected.file)
     rollback.write(store.root)
     return rollback
 
 
-def _last_step(url: str, store: CheckpointStore, manifest: Manifest, matters: bool) -> int:
-    """Returns how far the run has come. Only its own folder knows of the steps since the newest checkpoint."""
+def _run_folder(url: str, store: CheckpointStore, manifest: Manifest) -> Folder | None:
+    """Finds the run's own folder. Only that knows of the steps since the newest checkpoint."""
     for folder in map(open_folder, (url, manifest.config["run.dir"])):
         if CONFIG in folder.files() and find_store(folder).root.url == store.root.url:
-            return read_summary(folder.url).step
-    if matters:
-        console.warn(
-            "The run's folder is not here, so steps after its newest checkpoint are not skipped. See --skip-steps."
-        )
-    return read_summary(url).step
+            return folder
+    return None
+
+
+def _stored_history(run_folder: Folder | None, manifests: list[Manifest], rollbacks: int) -> list[Segment]:
+    """Returns the history of the data's order, as stored after this many rollbacks. The manifests are newest first."""
+    newest = manifests[0].history if manifests[0].rollbacks == rollbacks else []
+    with contextlib.suppress(ValueError, TypeError, LookupError):
+        order = json.loads((run_folder and run_folder.read(DATA_ORDER)) or b"")
+        planned = [Segment.from_json(segment) for segment in order["segments"]]
+        # The run may since have gone on elsewhere, from the same checkpoints.
+        is_current = not newest or planned[-1].last_step >= manifests[0].step
+        if order["rollbacks"] == rollbacks and is_current:
+            return planned
+    return newest

@@ -7,23 +7,26 @@ import itertools
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
+from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.config import sources
 from trainer.config.load import absolute, load_config
 from trainer.config.schema import Config
-from trainer.config.stages import sources_of, stages_of
-from trainer.data.run_data import RunData
+from trainer.config.stages import MASK, sources_of, stages_from, stages_of
+from trainer.data.held_out import cut_for
+from trainer.data.opened import OpenSources
+from trainer.data.packing import Packing
 from trainer.data.samples import Samples, open_samples
 from trainer.data.segments import Segment, Stream
 from trainer.data.source import Source
 from trainer.data.staging import stage_all
 from trainer.errors import InputError, Status
 from trainer.loop.course import Course
+from trainer.loop.settle import settle
 from trainer.runs.folder import read_saved_config
 from trainer.tokens.tokenizer import Tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
@@ -60,10 +63,9 @@ class _Run:
         self.config = load_config("default", settings)
         done = self.saved.rollbacks if self.saved else 0
         self.pending: list[Rollback] = [each for each in read_rollbacks(store.root) if each.number > done]
-        if not self.saved and self.config.checkpoint.resume not in (
-            "auto",
-            "never",
-        ):  # A branch that has not saved yet.
+        # A branch that has not saved yet.
+        self.is_branch = not self.saved and self.config.checkpoint.resume not in ("auto", "never")
+        if self.is_branch:
             self.checkpoint = open_folder(self.config.checkpoint.resume)
             self.saved = Manifest.read(self.checkpoint)
         self.named_tokenizer = options.tokenizer
@@ -71,7 +73,7 @@ class _Run:
     def samples(self, step: int, discarded: int, limit: int | None) -> Iterator[dict[str, Any]]:
         segment = self._segment(step, discarded)
         order, first = segment.order, segment.position_after(step - 1)
-        opened = functools.cache(lambda index: self._open(segment.streams[index], segment.seq_len))
+        opened = functools.cache(lambda index: self._open(segment.streams[index], segment.seq_len, step))
         for number, position in enumerate(range(first, first + segment.batch_size)[:limit], 1):
             stream, index = order[position]
             samples, tokenizer = opened(stream)
@@ -83,12 +85,8 @@ class _Run:
 
     def _segment(self, step: int, discarded: int) -> Segment:
         saved, config = self.saved, self.config
-        if saved and saved.segments and step <= saved.step:  # Then only that step's sources have to be at hand.
-            history = [Segment.from_json(segment) for segment in saved.segments]
-        else:
-            from_step = saved.step if saved else 0
-            data = RunData(config, _ANY_VOCABULARY, stage_all(config, from_step=from_step), from_step=from_step)
-            history = Course.of(config, data, saved, self.pending).segments
+        is_stored = saved and saved.segments and step <= saved.step  # Then only its own sources have to be at hand.
+        history = saved.history if saved and is_stored else self._planned()
         found = [
             segment for segment in history if segment.after_step < step <= segment.last_step and not segment.skipped
         ]
@@ -102,7 +100,16 @@ class _Run:
             raise InputError(f"Rollbacks have discarded step {step} {len(found) - 1} times. Leave out a --discarded.")
         return found[-1 - discarded]
 
-    def _open(self, stream: Stream, seq_len: int) -> tuple[Samples, Tokenizer | None]:
+    def _planned(self) -> list[Segment]:
+        origin = Origin(self.saved, self.is_branch, self.pending)
+        opened = OpenSources(stage_all(self.config, from_step=origin.step))
+        # The run's stored config has the mask wherever the run uses it.
+        settled = settle(
+            self.config, origin, opened, vocab_size=_ANY_VOCABULARY, shape=None, can_mask=False, from_step=origin.step
+        )
+        return Course.of(settled.config, settled.data, settled.origin).segments
+
+    def _open(self, stream: Stream, seq_len: int, step: int) -> tuple[Samples, Tokenizer | None]:
         """Finds a source by its tokens, since it may have moved."""
         for path in dict.fromkeys([stream.path, *sources_of(self.config)]):
             with contextlib.suppress(InputError):
@@ -111,11 +118,16 @@ class _Run:
                     break
         else:
             raise InputError(f"{stream.path} is gone, or holds other tokens. Say where it is now: data.path=PATH.")
-        data = replace(self.config.data, seq_len=seq_len)
-        samples = open_samples(source, data, _ANY_VOCABULARY, data.val_fraction * source.has_examples)[0]
+        config = stages_from(self.config, step)[0].config
+        cut = stream.cut
+        if cut is None:  # An earlier release ran this step. Text has its samples at the same places under any cut.
+            cut = cut_for(source, config.data.val_fraction, seq_len) if source.has_examples else source.length
+        packing = Packing(cuts_long=config.data.long_examples == "cut", alone=MASK in config.undecided)
+        samples = open_samples(source, range(cut), seq_len, _ANY_VOCABULARY, packing)
         if source.has_examples and len(samples) != stream.samples:
             raise InputError(
-                f"That step had {path} packed in another way. Give its data.val_fraction and data.long_examples."
+                f"That step had {path} packed in another way. "
+                "Give its data.val_fraction, data.long_examples and data.document_mask."
             )
         return samples, self._tokenizer_of(source)
 

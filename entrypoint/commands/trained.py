@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING
 
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.checkpoint.store import Checkpoint
+from trainer.checkpoint.upgrade import has_chosen_its_mask
 from trainer.config import sources
 from trainer.config.interpolation import escape
 from trainer.config.load import absolute, load_config
 from trainer.config.schema import Config, ModelConfig
-from trainer.config.stages import stages_from
+from trainer.config.stages import MASK, stages_from
 from trainer.errors import InputError
 from trainer.model import published
 from trainer.model.hf_config import resolve_shape
@@ -46,6 +47,8 @@ class Trained:
         used = Config().select("used_by_eval")
         stage = stages_from(checkpoint.manifest.run_config, checkpoint.manifest.step)[0]
         saved = {key: value for key, value in stage.config.flat().items() if key in used}
+        if not has_chosen_its_mask(checkpoint.manifest) and not saved[MASK]:
+            del saved[MASK]
         for paths, names in (("data.path", "data.names"), ("data.val_path", "data.val_names")):
             if any(setting.key == paths for setting in later):  # The run's names are for other sources.
                 del saved[names]

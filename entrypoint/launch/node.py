@@ -4,6 +4,7 @@ import contextlib
 import os
 import resource
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from entrypoint import checks, secret
 from entrypoint.host import devices
@@ -12,15 +13,22 @@ from entrypoint.launch.peers import Peers, TrainingHasBegunError, failing_togeth
 from entrypoint.launch.restarts import RestartPolicy
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.tuning import TuneOptions, tune
+from entrypoint.planning.foresight import foreseen
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job, shape_of, steps_done
-from entrypoint.stacks import precompile
+from entrypoint.stacks import precompile, stack_of
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Job
 from trainer.util import console
+
+
+@dataclass(frozen=True)
+class _Jobs:
+    as_given: Job  # The ranks get this one, and decide its `auto` keys by the checkpoint and the data.
+    foreseen: Job  # With the decisions that they will make, for all that compiles or looks at the compile cache.
 
 
 def run(
@@ -32,14 +40,15 @@ def run(
 ) -> Status:
     """Returns DONE or STOPPED, or raises the cause of a failure. Ray's driver passes what it knows in a `policy`."""
     with failing_together(config, platform, stop):
-        job = stop.run(lambda: _job(config, platform, 0) if tuning else _checked_job(config, platform))
-    if job is None:
+        jobs = stop.run(lambda: _jobs_for_tuning(config, platform) if tuning else _checked_jobs(config, platform))
+    if jobs is None:
         Peers(platform.nodes or config.parallel.nodes or 1, platform, stop).leave(Outcome(Status.STOPPED))
         console.say("Stopped before the first step. Run the same command to continue.")
         return Status.STOPPED
     _raise_open_file_limit()
+    job = jobs.as_given
     if tuning:
-        return tune(job, platform, stop, tuning)
+        return tune(jobs.foreseen, platform, stop, tuning)
     if platform.local_rank is not None:
         own_torchrun.become_rank(job, platform, stop)
 
@@ -47,7 +56,7 @@ def run(
         def launch(trial: Job, relay: Callable[[bytes], None] | None) -> Status:
             return supervisor.supervise(trial, platform, stop, relay)
 
-        return precompile.run(job, platform, launch, stopping=stop.__bool__)
+        return precompile.run(jobs.foreseen, platform, launch, stopping=stop.__bool__)
 
     if job.precompiling:
         return precompile_job()
@@ -57,7 +66,7 @@ def run(
         with contextlib.suppress(TrainingHasBegunError):
             if (status := precompile_job()) != Status.DONE:
                 return status
-    objection = objection or _objection(stop, lambda: precompile.report_fit(job))
+    objection = objection or _objection(stop, lambda: precompile.report_fit(jobs.foreseen))
     return supervisor.supervise(job, platform, stop, None, policy, objection)
 
 
@@ -77,13 +86,21 @@ def _job(config: Config, platform: Platform, after_step: int) -> Job:
     return make_job(config, shape_of(config), platform, devices.detect(config.parallel, os.environ), after_step)
 
 
-def _checked_job(config: Config, platform: Platform) -> Job:
+def _jobs_for_tuning(config: Config, platform: Platform) -> _Jobs:
+    job = _job(config, platform, 0)
+    return _Jobs(job, foreseen(job))
+
+
+def _checked_jobs(config: Config, platform: Platform) -> _Jobs:
     job = _job(config, platform, steps_done(config))
     checks.preflight(job, platform)
     # Not among doctor's checks, since doctor's own container need not have the job's grace period.
     if not job.precompiling and (warning := StopTime.of(job).warning(job.config.checkpoint.grace_s)):
         console.warn(warning)
-    return job
+    precompiles = job.precompiling or job.config.precompile.before_training
+    if precompiles or stack_of(job.layout).compiles(job):
+        return _Jobs(job, foreseen(job, must_know=precompiles))
+    return _Jobs(job, job)
 
 
 def _raise_open_file_limit() -> None:

@@ -3,56 +3,81 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
+from entrypoint.planning.foresight import holds_examples_here
 from entrypoint.planning.layouts import fits
 from entrypoint.planning.memory import memory_needed
-from trainer.checkpoint.locate import newest_manifest
-from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.locate import newest_origin
+from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.stage_checks import refuse_dropped_stages
 from trainer.config.schema import Config
-from trainer.config.stages import stages_from, values_of
+from trainer.config.stages import AFTER_STEP, stages_from, values_of, with_stage
+from trainer.config.validate import length_warnings
+from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
 from trainer.data.staging import needs_staging
 from trainer.errors import InputError
 from trainer.job import Job
-from trainer.loop.course import Course, config_for_epochs, rates_after
+from trainer.loop.course import Course
+from trainer.loop.schedule_changes import rates_after
+from trainer.loop.settle import Decided, Settled, settle, settle_without_data
 from trainer.util import console
 
+_HELD_OUT = ("data.val_path", "data.val_names")
 
-def local_manifest(config: Config) -> Manifest | None:
-    """Returns the checkpoint that a branch or a run with stages would go on from, if that needs no network."""
-    resume, is_remote = config.checkpoint.resume, config.checkpoint.dir.startswith("s3://")
-    if resume == "never" or resume.startswith("s3://") or (resume == "auto" and not config.stages):
-        saved = None
-    else:
-        saved = newest_manifest(
-            config.updated({"checkpoint.dir": f"{config.run.dir}/checkpoints"} if is_remote else {})
-        )
-    if not saved and resume not in ("auto", "never"):
+
+def local_origin(config: Config) -> Origin:
+    """Returns what the next start would go on from, as far as that needs no network."""
+    resume = config.checkpoint.resume
+    origin = Origin()
+    if resume != "never" and not resume.startswith("s3://"):
+        is_remote = config.checkpoint.dir.startswith("s3://")
+        local = {"checkpoint.dir": f"{config.run.dir}/checkpoints"} if is_remote else {}
+        origin = newest_origin(config.updated(local))
+    if not origin.saved and resume not in ("auto", "never"):
         console.warn(f"{resume} is no checkpoint on this machine, so the plan begins at step 0.")
-    return saved
+    return origin
 
 
 @dataclass(frozen=True)
 class StagePlan:
-    job: Job
-    saved: Manifest | None
+    job: Job  # With its `auto` keys decided.
+    origin: Origin  # Where the plan begins.
+    data: RunData | None  # If it is at hand.
+    choices: str | None  # What was decided, in words.
 
-    def with_length(self) -> Job:
-        """Returns the job with the `train.max_steps` that its `train.epochs` give, if the data is at hand."""
-        config = self.job.config
-        if not config.train.epochs:
-            return self.job
-        if data := self._data():
-            return replace(self.job, config=config_for_epochs(config, data, self.saved))
-        console.warn(
-            f"train.epochs needs the data for the run's length, so the plan takes {config.train.max_steps} steps."
-        )
-        return self.job
+    @classmethod
+    def of(cls, job: Job, origin: Origin) -> "StagePlan":
+        """Decides what a start from `origin` would. The plan itself begins after the job's `steps_done`."""
+        given = job.config
+        settled = _settled(job, origin)
+        if settled:
+            decided: Decided = replace(settled, config=_with_held_out_of(given, settled.config))
+            origin = settled.origin
+        else:
+            decided = settle_without_data(given, origin, holds_examples_here, job.layout.kind.has_document_mask)
+
+        config = decided.config
+        if config.train.epochs and not settled:
+            console.warn(
+                f"train.epochs needs the data for the run's length, so the plan takes {config.train.max_steps} steps."
+            )
+        elif not given.knows_its_length:
+            for warning in length_warnings(config):
+                console.warn(warning)
+        if origin.saved and origin.is_branch:
+            refuse_dropped_stages(config, origin.saved)
+
+        choices = decided.describe_choices(given)
+        if choices and not settled and not origin.saved:
+            choices += "\nThe data is not at hand. If it is small or holds examples, a start may choose otherwise."
+        first = origin if job.steps_done else Origin()
+        return cls(replace(job, config=config), first, settled.data if settled else None, choices)
 
     def stages(self) -> tuple[list[dict[str, Any]], dict[str, float] | None]:
         """Returns each stage that is yet to run, and the passes over each source by the run's end, if it is at hand."""
         config, done = self.job.config, self.job.steps_done
-        rates, data, found = rates_after(config, self.saved), self._data(), []
-        course = data and Course.of(config, data, self.saved)
+        rates, data, found = rates_after(config, self.origin.saved), self.data, []
+        course = data and Course.of(config, data, self.origin)
         for stage in stages_from(config, done + 1):
             if not (steps := range(max(done, stage.after_step) + 1, stage.last_step + 1)):
                 continue
@@ -74,17 +99,35 @@ class StagePlan:
             )
         return found, {name: used[1] for name, used in course.usage(data).items()} if course and data else None
 
-    def _data(self) -> RunData | None:
-        stages = [{key: value for key, value in entry.items() if "val_" not in key} for entry in self.job.config.stages]
-        config = self.job.config.updated({"data.val_path": [], "data.val_names": [], "stages": stages})
-        from_step = self.job.steps_done + 1
-        if not config.data.path or any(map(needs_staging, values_of(config, "data.path", from_step=from_step))):
-            return None
-        try:
-            return RunData(config, self.job.shape.vocab_size, from_step=from_step)
-        except InputError as error:
-            console.warn(str(error))
-            return None
+
+def _settled(job: Job, origin: Origin) -> Settled | None:
+    """Opens the training data, if it is on this machine. The held-out sources do not matter to a plan."""
+    stages = [{key: value for key, value in entry.items() if key not in _HELD_OUT} for entry in job.config.stages]
+    config = job.config.updated({"data.val_path": [], "data.val_names": [], "stages": stages})
+    from_step = job.steps_done + 1
+    if not config.data.path or any(map(needs_staging, values_of(config, "data.path", from_step=from_step))):
+        return None
+    try:
+        return settle(
+            config,
+            origin,
+            OpenSources(),
+            vocab_size=job.shape.vocab_size,
+            shape=None,
+            can_mask=job.layout.kind.has_document_mask,
+            from_step=from_step,
+        )
+    except InputError as error:
+        console.warn(str(error))
+        return None
+
+
+def _with_held_out_of(given: Config, config: Config) -> Config:
+    values = given.flat()
+    config = config.updated({key: values[key] for key in _HELD_OUT})
+    for entry in given.stages:
+        config = with_stage(config, entry[AFTER_STEP], entry)
+    return config
 
 
 def describe_stages(stages: list[dict[str, Any]]) -> list[str]:

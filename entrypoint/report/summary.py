@@ -137,7 +137,7 @@ class Summary:
             "skipped_steps": self.skipped,
             "stages": self.marks["stage"],
             "spikes": [asdict(spike) for spike in self.spikes],
-            "rollbacks": [asdict(rollback) for rollback in self.rollbacks],
+            "rollbacks": [rollback.summary() for rollback in self.rollbacks],
         }
 
     def facts(self) -> dict[str, str]:

@@ -61,7 +61,7 @@ def write_small_config(folder):
             "seq_len": 16,
         },
         "train": {"max_steps": 12, "global_batch_size": 8, "micro_batch_size": 2},
-        "optim": {"lr": 0.01, "warmup_steps": 3, "clip_norm": 0.7},
+        "optim": {"lr": 0.01, "warmup_steps": 3, "weight_decay": 0.1, "clip_norm": 0.7},
         "parallel": {"device": "cpu"},
         "run": {"max_restarts": 0},
         "eval": {"every_steps": 5},

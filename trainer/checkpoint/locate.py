@@ -4,6 +4,7 @@ import contextlib
 from typing import Any
 
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
+from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_verified
 from trainer.config.load import RUN_DIR
 from trainer.config.schema import Config
@@ -68,16 +69,20 @@ def saved_model(name: str | None) -> dict[str, Any] | None:
     )
 
 
-def newest_manifest(config: Config) -> Manifest | None:
-    """Returns the manifest that a start would go on from, with no check of the files."""
-    store, resume = CheckpointStore(open_folder(config.checkpoint.dir)), config.checkpoint.resume
-    for folder in [
-        *map(store.folder, store.current_steps()),
-        *([] if resume in ("auto", "never") else [open_folder(resume)]),
-    ]:
+def newest_origin(config: Config) -> Origin:
+    """Returns what a start would go on from, with no check of the files and without the pending rollbacks."""
+    store = CheckpointStore(open_folder(config.checkpoint.dir))
+    for step in store.current_steps():
         with contextlib.suppress(DamagedError):
-            return Manifest.read(folder)
-    return None
+            return Origin(Manifest.read(store.folder(step)))
+    if config.checkpoint.resume not in ("auto", "never"):
+        with contextlib.suppress(DamagedError):
+            return Origin(Manifest.read(open_folder(config.checkpoint.resume)), is_branch=True)
+    return Origin()
+
+
+def newest_manifest(config: Config) -> Manifest | None:
+    return newest_origin(config).saved
 
 
 def _newest(store: CheckpointStore) -> Checkpoint | None:

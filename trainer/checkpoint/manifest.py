@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any, TypedDict
 
 from trainer.config.schema import KEYS, Config
+from trainer.data.segments import Segment
 from trainer.errors import InputError
 from trainer.model.hf_config import shape_from_hf
 from trainer.model.shape import ModelShape
@@ -15,7 +16,7 @@ from trainer.util.ranges import ALONE, Reading
 from trainer.util.storage import Folder
 
 MANIFEST = "manifest.json"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE_DIGESTS = "files"  # In a manifest's `data`. Release 0.1.0 wrote none.
 
 
@@ -47,10 +48,20 @@ class Manifest:
     rollbacks: int = 0  # How many the run has made.
     first_model: dict[str, Any] | None = None  # The model's config before a stage changed it.
     base: dict[str, str] | None = None  # With LoRA: the frozen weights' checksum, and the folder that held them.
+    # Release 0.2.0 wrote none of the rest.
+    trained_files: dict[str, int] = field(default_factory=dict)  # See `trainer.data.held_out`.
 
     @property
     def run_config(self) -> Config:
         return Config.from_flat({key: value for key, value in self.config.items() if key in KEYS})
+
+    @property
+    def history(self) -> list[Segment]:
+        return [Segment.from_json(segment) for segment in self.segments]
+
+    @property
+    def trains_only_on_examples(self) -> bool:
+        return len(self.data.get("examples", ())) == len(self.data["data.path"])
 
     @property
     def longest_seq_len(self) -> int:

@@ -5,10 +5,12 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from trainer.checkpoint.manifest import FILE_DIGESTS, DamagedError, Manifest
+from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
+from trainer.checkpoint.stage_checks import refuse_dropped_stages, require_same_stages
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_checkpoint, open_held
-from trainer.config.schema import KEYS, Config
-from trainer.config.stages import AFTER_STEP, stages_from
+from trainer.config.schema import Config
+from trainer.config.stages import stages_from
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
 from trainer.job import Job
@@ -20,11 +22,6 @@ from trainer.util.storage import Folder, open_folder
 
 # Parts of a model's config that do not change what its weights compute.
 _LABELS = ("max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")
-# A stage that has begun may change in these. Data is recognised by its tokens, and the others leave the weights alone.
-_FREE_IN_STAGES = {
-    *("data.path", "data.names", "data.val_path", "data.val_names", "train.micro_batch_size", "train.recompute"),
-    *(key for key in KEYS if key.startswith(("checkpoint.", "eval."))),
-}
 ChangedFile = Callable[[Any], str | None]  # `Corpus.changed_file`.
 
 
@@ -39,6 +36,17 @@ class Start:
     @property
     def folder(self) -> Folder | None:
         return self.checkpoint.folder if self.checkpoint else None
+
+    @property
+    def origin(self) -> Origin:
+        saved = self.checkpoint.manifest if self.checkpoint else None
+        return Origin(saved, self.branched, self.pending_rollbacks)
+
+    @property
+    def rollback_count(self) -> int:
+        """The checkpoint counts them too, since it may have been copied without their records."""
+        counted = self.checkpoint.manifest.rollbacks if self.checkpoint and not self.branched else 0
+        return max([counted, *(rollback.number for rollback in self.rollbacks)])
 
     @property
     def pending_rollbacks(self) -> list[Rollback]:
@@ -87,9 +95,10 @@ def check_start(
             raise InputError(f"A branch cannot turn LoRA on or off, as from {folder}. {how} as model.init_from.")
         if (manifest.shape.weights, manifest.shape.trained) != (job.shape.weights, job.shape.trained):
             raise InputError(f"The weights in {folder} do not fit this model: {'; '.join(model_changes)}.")
+        refuse_dropped_stages(job.config, manifest)
         console.say(f"Branching from {folder}, after step {manifest.step}.")
     else:
-        _require_same_stages(job.config, manifest)
+        require_same_stages(job.config, manifest)
         differences = model_changes + _mask_change(job, manifest) + data_changes(identity, manifest)
         if not differences and (file := cpu_group.on_first(lambda: changed_file(manifest.data.get(FILE_DIGESTS)))):
             differences = [f"{file} holds other tokens"]
@@ -181,20 +190,3 @@ def data_changes(identity: dict[str, Any], manifest: Manifest) -> list[str]:
         for key, value in identity.items()
         if key != FILE_DIGESTS and before.get(key, value) != value
     ]
-
-
-def _require_same_stages(config: Config, manifest: Manifest) -> None:
-    """Refuses a change to what the stages that have begun train on, and to their rates."""
-
-    def begun(of: Config) -> dict[int, dict[str, Any]]:
-        entries = (entry for entry in of.stages if entry[AFTER_STEP] < manifest.step)
-        return {entry[AFTER_STEP]: {k: v for k, v in entry.items() if k not in _FREE_IN_STAGES} for entry in entries}
-
-    before, now = begun(manifest.run_config), begun(config)
-    for after_step in sorted(before.keys() | now.keys()):
-        if before.get(after_step) != now.get(after_step):
-            raise InputError(
-                f"The run is at step {manifest.step}, but its stage after step {after_step} was "
-                f"{before.get(after_step, 'not there')}, and is now {now.get(after_step, 'gone')}. A stage that has "
-                f"begun cannot change. Add one with after_step {manifest.step} or later, or branch into a new run.dir."
-            )

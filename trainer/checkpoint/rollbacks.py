@@ -7,7 +7,9 @@ yet to carry out, and which checkpoints they have retired. Needs no torch.
 import json
 import re
 from dataclasses import asdict, dataclass
+from typing import Any
 
+from trainer.data.segments import Segment
 from trainer.errors import InputError
 from trainer.util.storage import Folder
 
@@ -23,6 +25,24 @@ class Rollback:
     from_step: int  # How far the run had come.
     automatic: bool = False
     ceiling: tuple[str, float] | None = None  # `SpikeWatch.ceiling`, which the checkpoint may be too early to have.
+    history: tuple[Segment, ...] = ()  # What the steps up to `from_step` read, as far as that was stored.
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Rollback":
+        ceiling = content.get("ceiling")
+        return cls(
+            number=int(content["number"]),
+            to_step=int(content["to_step"]),
+            skip_steps=int(content["skip_steps"]),
+            from_step=int(content["from_step"]),
+            automatic=bool(content.get("automatic")),
+            ceiling=(str(ceiling[0]), float(ceiling[1])) if ceiling else None,
+            history=tuple(Segment.from_json(segment) for segment in content.get("history", ())),
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """Returns the fields that the run's events show."""
+        return {name: value for name, value in vars(self).items() if name != "history"}
 
     @property
     def file(self) -> str:
@@ -45,13 +65,7 @@ def read_rollbacks(root: Folder) -> list[Rollback]:
     rollbacks = []
     for name in filter(_RECORD.fullmatch, root.files()):
         try:
-            content = json.loads(root.read(name) or b"")
-            numbers = (int(content[key]) for key in ("number", "to_step", "skip_steps", "from_step"))
-            more = (
-                bool(content.get("automatic")),
-                (found := content.get("ceiling")) and (str(found[0]), float(found[1])),
-            )
-            rollbacks.append(Rollback(*numbers, *more))  # type: ignore[call-arg, arg-type]
-        except (ValueError, TypeError, LookupError) as error:
+            rollbacks.append(Rollback.from_json(json.loads(root.read(name) or b"")))
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
             raise InputError(f"{root}/{name} is not the record of a rollback. Restore it, or move it away.") from error
     return sorted(rollbacks, key=lambda rollback: rollback.number)

@@ -1,23 +1,48 @@
-"""Fills in what the checkpoints of release 0.1.0 lack, so that the loop sees one format. Needs no torch."""
+"""Fills in what the checkpoints of earlier releases lack, so that the loop sees one format. Needs no torch."""
+
+from dataclasses import replace
 
 from trainer.checkpoint.manifest import Manifest
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
-from trainer.data.run_data import RunData
-from trainer.data.samples import Samples, split_held_out
-from trainer.data.segments import Segment, Stream
+from trainer.data.held_out import cut_for, trained_files
+from trainer.data.opened import OpenSources
+from trainer.data.segments import Segment, Stream, shuffle_key
 from trainer.data.source import Source
 from trainer.errors import InputError
 from trainer.util import console
 
-_ANY_VOCABULARY = 2**63
+_VERSION_OF_0_2_0 = 2
 
 
-def segments_of(saved: Manifest, data: RunData) -> list[Segment]:
-    """Returns a checkpoint's history of the data's order."""
-    if saved.position and not saved.segments:
-        return [_segment_from_position(saved, data)]
-    return [Segment.from_json(segment) for segment in saved.segments]
+def upgraded(saved: Manifest, opened: OpenSources) -> Manifest:
+    """Returns a manifest with the data's history, its held-out cuts and its trained files.
+
+    An earlier release's come from the config that the checkpoint stores, for the sources that can still be found.
+    """
+    if saved.format_version > _VERSION_OF_0_2_0:
+        return saved
+    config = saved.run_config
+    paths = dict(zip(saved.data["data.path"], config.data.path, strict=False))
+    paths |= {stream.fingerprint: stream.path for segment in saved.history for stream in segment.streams}
+    found = [_find_source(fingerprint, path, opened) for fingerprint, path in paths.items()]
+    sources = {source.fingerprint: source for source in found if source}
+    cuts = {
+        fingerprint: cut_for(source, config.data.val_fraction, config.data.seq_len)
+        for fingerprint, source in sources.items()
+    }
+
+    history = saved.history
+    if saved.position and not history:
+        history = [_segment_from_position(saved, sources, cuts)]
+    segments = [_with_cuts(segment, cuts).to_json() for segment in history]
+    trained = trained_files([(sources[fingerprint], cut) for fingerprint, cut in cuts.items()], earlier={})
+    return replace(saved, segments=segments, trained_files=trained)
+
+
+def has_chosen_its_mask(saved: Manifest) -> bool:
+    """Whether a `data.document_mask` of false was asked for. In earlier releases it was the default."""
+    return saved.format_version > _VERSION_OF_0_2_0
 
 
 def warn_of_ignored_masks(saved: Manifest, corpus: Corpus) -> None:
@@ -26,7 +51,24 @@ def warn_of_ignored_masks(saved: Manifest, corpus: Corpus) -> None:
         console.warn("Release 0.1.0 ignored this data's masks. From here on they hold, and its examples begin anew.")
 
 
-def _segment_from_position(saved: Manifest, data: RunData) -> Segment:
+def _find_source(fingerprint: str, path: str, opened: OpenSources) -> Source | None:
+    """Looks among the sources that are in use, and then where the source once lay."""
+    for source in opened.by_path.values():
+        if source.fingerprint == fingerprint:
+            return source
+    try:
+        source = Source(opened.local_path(path), path)
+    except (InputError, OSError):
+        return None
+    return source if source.fingerprint == fingerprint else None
+
+
+def _with_cuts(segment: Segment, cuts: dict[str, int]) -> Segment:
+    streams = tuple(replace(stream, cut=cuts.get(stream.fingerprint)) for stream in segment.streams)
+    return replace(segment, streams=streams)
+
+
+def _segment_from_position(saved: Manifest, sources: dict[str, Source], cuts: dict[str, int]) -> Segment:
     """Release 0.1.0 stored only the position, which is the end of one segment."""
     config = saved.run_config
     batch_size = config.train.global_batch_size
@@ -44,36 +86,26 @@ def _segment_from_position(saved: Manifest, data: RunData) -> Segment:
         seq_len=config.data.seq_len,
         seed=config.run.seed,
         weights=config.data.weights,
-        streams=_streams(saved, data),
+        streams=_streams(saved, sources, cuts),
     )
 
 
-def _streams(saved: Manifest, data: RunData) -> tuple[Stream, ...]:
+def _streams(saved: Manifest, sources: dict[str, Source], cuts: dict[str, int]) -> tuple[Stream, ...]:
     config = saved.run_config
-    sources = list(zip(saved.data["data.path"], config.data.path, strict=True))
-    sizes = [_count_samples(fingerprint, path, config, data) for fingerprint, path in sources]
-    if any(sizes) and not all(sizes) and not config.data.weights:
+    fingerprints = saved.data["data.path"]
+    is_found = [fingerprint in sources for fingerprint in fingerprints]
+    if any(is_found) and not all(is_found) and not config.data.weights:
         console.warn("A source of the earlier mix is gone, so its share is not known. The others skip some samples.")
 
     streams = []
-    for index, (fingerprint, path) in enumerate(sources):
+    for place, (fingerprint, path) in enumerate(zip(fingerprints, config.data.path, strict=True)):
         # A source of unknown size counts as one sample. The others then seem to have given more than they did, never
         # less, so no sample is read twice.
-        samples = sizes[index] or 1
-        streams.append(Stream(fingerprint, path, samples, shuffle=f"{config.run.seed}/{index}"))
+        samples = _count_samples(sources[fingerprint], cuts[fingerprint], config) if is_found[place] else 1
+        streams.append(Stream(fingerprint, path, samples, shuffle_key(config.run.seed, place)))
     return tuple(streams)
 
 
-def _count_samples(fingerprint: str, path: str, config: Config, data: RunData) -> int | None:
-    """Returns how many training samples a source had under the checkpoint's config, or None if its tokens are gone."""
-    still_in_use = [each.source for each in data.training if each.source.fingerprint == fingerprint]
-    try:
-        source = still_in_use[0] if still_in_use else Source(path, path)
-        if source.fingerprint != fingerprint:
-            return None
-        samples = Samples.of(source, config.data.seq_len, _ANY_VOCABULARY)
-        if config.data.val_fraction:
-            samples = split_held_out(samples, config.data.val_fraction, samples.seq_len)[0]
-        return len(samples)
-    except (InputError, OSError):
-        return None
+def _count_samples(source: Source, cut: int, config: Config) -> int:
+    """Release 0.1.0 cut every source into samples, also one that holds examples."""
+    return min(cut, source.length - 1) // config.data.seq_len

@@ -13,7 +13,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.catalog import BUILT_IN
 from trainer.config.interpolation import check_references, check_resolvers, escape
-from trainer.config.schema import KEYS, PATHS, Config, PathUse
+from trainer.config.schema import AUTO, KEYS, KEYS_BY_JOB, PATHS, Config, PathUse
 from trainer.config.sources import OVERRIDES, Setting
 from trainer.config.stages import read_stages
 from trainer.config.values import is_null, read_value
@@ -50,6 +50,8 @@ def load_config(name: str, settings: Iterable[Setting], runs_dir: str = "runs") 
             raise _unresolved(key, sources.get(key, "the config"), error) from error
         if KEYS[key].default == "" and is_null(value):  # A derived default.
             return ""
+        if key in KEYS_BY_JOB and str(value).strip().lower() == AUTO:
+            return AUTO
         label = f"{key} (from {sources[key]})" if key in sources else key
         typed = read_value(label, value, KEYS[key].type, KEYS[key].metadata.get("bounds"))
         return read_stages(label, typed) if key == "stages" else typed
@@ -85,7 +87,7 @@ def _derived_defaults(config: Config) -> dict[str, Any]:
         "precompile.cache": str(run_dir.parent / "compile-cache"),
         "data.cache": str(run_dir.parent / "data-cache"),
         "log.tensorboard_dir": str(run_dir / "tensorboard"),
-        "optim.min_lr": config.optim.lr / 10,
+        "optim.min_lr": None if "optim.lr" in config.undecided else config.optim.lr / 10,
     }
 
 

@@ -6,6 +6,7 @@ from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
 Property = Literal["shapes_graphs", "same_on_nodes", "data_identity", "used_by_eval", "in_stages", "path"]
+AUTO = "auto"
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
 
@@ -33,6 +34,7 @@ def key(
     used_by_eval: bool = False,
     in_stages: bool = False,
     path: PathUse | None = None,
+    by_job: bool = False,
     **bounds: float,
 ) -> Any:
     """Declares a config key, with all that other code needs to know of it.
@@ -43,6 +45,7 @@ def key(
     used_by_eval: `eval` and `generate` take it from the checkpoint.
     in_stages: A stage may change it, so read it from the job of the step: `Job.at`.
     path: It names a file or a folder.
+    by_job: Its default is `auto`, and the job decides the value. Until then, `default` stands in for it.
     bounds: `at_least`, `above`, `at_most` and `below`. Those of a list hold for each item.
     """
     properties = {
@@ -52,6 +55,7 @@ def key(
         "used_by_eval": used_by_eval,
         "in_stages": in_stages,
         "path": path,
+        "by_job": by_job,
     }
     return field(default=default, metadata={"doc": doc, "bounds": bounds, **properties})
 
@@ -146,7 +150,8 @@ class DataConfig:
     )
     document_mask: bool = key(
         False,
-        "A token attends only within its document. The labels stay.",
+        "A token attends only within its document. auto: on where a stage trains on examples.",
+        by_job=True,
         shapes_graphs=True,
         used_by_eval=True,
         in_stages=True,
@@ -162,7 +167,9 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    max_steps: int = key(1000, "Length of the run, and of its schedule.", at_least=0)
+    max_steps: int = key(
+        1000, "Length of the run, and of its schedule. auto: as suits the job.", at_least=0, by_job=True
+    )
     stop_after_steps: int | None = key(
         None, "Save and exit after this many steps of this command, restarts included.", at_least=1
     )
@@ -197,11 +204,15 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
-    lr: float = key(3e-4, "Peak learning rate of AdamW.", at_least=0, in_stages=True)
+    lr: float = key(
+        3e-4, "Peak learning rate of AdamW. auto: as suits the job.", at_least=0, in_stages=True, by_job=True
+    )
     min_lr: float | None = key(
         None, "Learning rate of the last step. Default: a tenth of `lr`.", at_least=0, in_stages=True
     )
-    warmup_steps: int = key(0, "Steps of linear warm-up.", at_least=0, in_stages=True)
+    warmup_steps: int = key(
+        0, "Steps of linear warm-up. auto: as suits the job.", at_least=0, in_stages=True, by_job=True
+    )
     schedule: Literal["cosine", "linear", "constant", "wsd"] = key(
         "cosine", "What follows the warm-up.", in_stages=True
     )
@@ -210,7 +221,9 @@ class OptimConfig:
     )
     betas: tuple[float, float] = key((0.9, 0.95), "AdamW's two decay rates.", at_least=0, below=1)
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
-    weight_decay: float = key(0.1, "Applies to all weights but the norms'.", at_least=0)
+    weight_decay: float = key(
+        0.1, "Applies to all weights but the norms'. auto: as suits the job.", at_least=0, by_job=True
+    )
     clip_norm: float | None = key(1.0, "Largest global gradient norm. 0 or null: no clipping.", at_least=0)
 
 
@@ -394,15 +407,20 @@ class Config:
         (), "Changes during the run: a list of `after_step` and the keys that hold from then on.", same_on_nodes=False
     )
     lora: LoraConfig = field(default_factory=LoraConfig)
+    # The keys that are still `auto`. Their fields hold stand-ins. This is no key itself.
+    undecided: frozenset[str] = field(default_factory=lambda: KEYS_BY_JOB)
 
     @classmethod
     def from_flat(cls, values: dict[str, Any]) -> "Config":
         """Builds a config from typed values under dotted keys. Keys that are absent take their defaults."""
+        undecided = frozenset(name for name in KEYS_BY_JOB if values.get(name, AUTO) == AUTO)
         parts: dict[str, Any] = {name: {} for name in SECTIONS}
         for name, value in values.items():
-            section, _, leaf = name.rpartition(".")
-            (parts[section] if section else parts)[leaf] = tuple(value) if isinstance(value, list) else value
-        return cls(**{name: SECTIONS[name](**part) if name in SECTIONS else part for name, part in parts.items()})
+            if name not in undecided:
+                section, _, leaf = name.rpartition(".")
+                (parts[section] if section else parts)[leaf] = tuple(value) if isinstance(value, list) else value
+        built = {name: SECTIONS[name](**part) if name in SECTIONS else part for name, part in parts.items()}
+        return cls(**built, undecided=undecided)
 
     def flat(self) -> dict[str, Any]:
         """Returns the values under dotted keys, in the types that JSON gives back."""
@@ -410,7 +428,12 @@ class Config:
         for name, value in values.items():
             if isinstance(value, tuple | list | dict):  # Copied, so that a caller cannot change this config.
                 values[name] = copy.deepcopy(list(value) if isinstance(value, tuple) else value)
-        return values
+        return values | dict.fromkeys(self.undecided, AUTO)
+
+    @property
+    def knows_its_length(self) -> bool:
+        """Whether `train.max_steps` holds whatever the size of the data."""
+        return not self.train.epochs and "train.max_steps" not in self.undecided
 
     def select(self, having: Property) -> dict[str, Any]:
         """Returns the values of the keys that declare a property. `key` explains the properties."""
@@ -421,8 +444,9 @@ class Config:
 
 
 SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Config) if is_dataclass(part.type)}
-KEYS: dict[str, Field] = {part.name: part for part in fields(Config) if part.name not in SECTIONS} | {
+KEYS: dict[str, Field] = {part.name: part for part in fields(Config) if part.metadata} | {
     f"{section}.{leaf.name}": leaf for section, kind in SECTIONS.items() for leaf in fields(kind)
 }
+KEYS_BY_JOB: frozenset[str] = frozenset(name for name, part in KEYS.items() if part.metadata.get("by_job"))
 _values_of = operator.attrgetter(*KEYS)
 PATHS: dict[str, PathUse] = {name: use for name, part in KEYS.items() if (use := part.metadata.get("path"))}

@@ -5,12 +5,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.config.schema import KEYS, PATHS, Config
+from trainer.config.schema import AUTO, KEYS, PATHS, Config
 from trainer.config.sources import OVERRIDES, from_mapping
 from trainer.config.values import read_value
 from trainer.errors import InputError
 
 AFTER_STEP = "after_step"
+MASK = "data.document_mask"
+SCHEDULE_KEYS = tuple(key for key in Config().select("in_stages") if key.startswith("optim."))
 # They change no weight's shape.
 _ROPE_KEYS = [
     f"{OVERRIDES}.{name}" for name in ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
@@ -34,7 +36,7 @@ class TrainingStage:
 
     @property
     def begins_a_schedule(self) -> bool:
-        return any(key.startswith("optim.") for key in self.changes)
+        return any(key in SCHEDULE_KEYS for key in self.changes)
 
     @property
     def overrides(self) -> dict[str, Any]:
@@ -43,8 +45,11 @@ class TrainingStage:
 
 
 def stages_of(config: Config) -> list[TrainingStage]:
-    """Returns the stages that the run reaches, in order."""
-    now, max_steps = config.updated({"stages": []}), config.train.max_steps
+    """Returns the stages that the run reaches, in order. While its length is undecided, it may reach them all."""
+    now = config.updated({"stages": []})
+    max_steps = config.train.max_steps
+    if config.stages and "train.max_steps" in config.undecided:
+        max_steps = max(max_steps, config.stages[-1][AFTER_STEP] + 1)
     entries = [{AFTER_STEP: 0}, *(entry for entry in config.stages if entry[AFTER_STEP] < max_steps)]
     ends, stages = [*(entry[AFTER_STEP] for entry in entries[1:]), max_steps], []
     names: dict[str, str] = {}  # By key and path. A name stays with its source, also through a pause.
@@ -59,6 +64,18 @@ def stages_from(config: Config, step: int) -> list[TrainingStage]:
     """Returns the stage that has this step, and all later ones."""
     stages = stages_of(config)
     return stages[sum(stage.last_step < step for stage in stages[:-1]) :]
+
+
+def with_stage(config: Config, after_step: int, changes: dict[str, Any]) -> Config:
+    """Returns the config with these changes after a step. What the config's own stage sets there stays."""
+    entries = {entry[AFTER_STEP]: entry for entry in config.stages}
+    entries[after_step] = {AFTER_STEP: after_step} | changes | entries.get(after_step, {})
+    return config.updated({"stages": [entries[step] for step in sorted(entries)]})
+
+
+def keys_beyond_the_schedule(config: Config) -> list[str]:
+    """Returns the keys that stages change, other than those of the learning rate's schedule."""
+    return [key for entry in config.stages for key in entry if key not in (AFTER_STEP, *SCHEDULE_KEYS)]
 
 
 def values_of(config: Config, *keys: str, from_step: int = 0) -> list[str]:
@@ -112,6 +129,8 @@ def _read_change(key: str, value: Any, source: str) -> tuple[str, Any]:
     if not (key in KEYS and KEYS[key].metadata.get("in_stages")):
         allowed = ", ".join([*Config().select("in_stages"), *_ROPE_KEYS[:2]])
         raise InputError(f"{key} is set in {source}, but cannot change during a run. A stage may set {allowed}.")
+    if key == MASK and str(value).strip().lower() == AUTO:
+        return key, AUTO
     typed = read_value(f"{key} (in {source})", value, KEYS[key].type, KEYS[key].metadata["bounds"])
     return key, list(typed) if isinstance(typed, tuple) else typed
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator
 
 from trainer.config.schema import LORA_TARGETS, Config, LoraConfig, OptimConfig
-from trainer.config.stages import AFTER_STEP, TrainingStage, naming_the_stage, stages_of
+from trainer.config.stages import AFTER_STEP, TrainingStage, keys_beyond_the_schedule, naming_the_stage, stages_of
 from trainer.errors import InputError, hint
 from trainer.util import console
 
@@ -15,19 +15,38 @@ _ONE_FOR_EACH = {"data.weights": "data.path", "data.names": "data.path", "data.v
 def check_config(config: Config) -> None:
     if not (config.model.config or config.model.init_from):
         raise InputError("model.config is not set. Give a built-in name such as llama3.1-8b, or a config.json.")
-    for key in (key for entry in config.stages for key in entry if config.train.epochs):
-        if key != AFTER_STEP and not key.startswith("optim."):
-            raise InputError(
-                f"With train.epochs, a stage can change only the schedule, and not {key}. Set train.max_steps."
-            )
+    other_keys = keys_beyond_the_schedule(config)
+    if config.train.epochs and other_keys:
+        raise InputError(
+            f"With train.epochs, a stage can change only the schedule, and not {other_keys[0]}. Set train.max_steps."
+        )
     _check_lora(config)
     stages = stages_of(config)
     for stage in stages:
         with naming_the_stage(stage.after_step):
             _check_stage(stage)
-    warm_ups = () if config.train.epochs else idle_warm_ups(config)  # The length is not known until the data is.
-    for warning in (*_idle_settings(config, stages), *_idle_in_stages(config, stages), *warm_ups):
+    for warning in (*_idle_settings(config, stages), *_idle_in_stages(stages)):
         console.warn(warning)
+    if config.knows_its_length:  # Otherwise the start warns, once it has opened the data.
+        for warning in length_warnings(config):
+            console.warn(warning)
+
+
+def check_min_lr(config: Config) -> None:
+    optim = config.optim
+    if "optim.lr" not in config.undecided and optim.min_lr is not None and optim.min_lr > optim.lr:
+        raise InputError(f"optim.min_lr is {optim.min_lr}, above optim.lr ({optim.lr}). Use at most {optim.lr}.")
+
+
+def length_warnings(config: Config) -> Iterator[str]:
+    """Finds the settings for which the run is too short. Its length must be decided."""
+    max_steps = config.train.max_steps
+    if any(step > max_steps for step in config.train.profile_steps):
+        yield f"train.profile_steps names a step beyond the run's last, {max_steps}."
+    late = [str(entry[AFTER_STEP]) for entry in config.stages if entry[AFTER_STEP] >= max_steps]
+    if late:
+        yield f"The run ends at step {max_steps}, so no stage after step {' or '.join(late)} begins."
+    yield from _idle_warm_ups(config)
 
 
 def check_lists(config: Config) -> None:
@@ -54,14 +73,13 @@ def _check_lora(config: Config) -> None:
 
 
 def _check_stage(stage: TrainingStage) -> None:
-    data, optim = stage.config.data, stage.config.optim
+    data = stage.config.data
     check_lists(stage.config)
     if stage.changes.get("data.path") == []:
         raise InputError("data.path is empty, so there would be nothing to train on.")
     if data.val_path and data.val_fraction:
         raise InputError(f"data.val_path and data.val_fraction ({data.val_fraction}) are both set. Choose one.")
-    if optim.min_lr is not None and optim.min_lr > optim.lr:
-        raise InputError(f"optim.min_lr is {optim.min_lr}, above optim.lr ({optim.lr}). Use at most {optim.lr}.")
+    check_min_lr(stage.config)
 
 
 def _idle_settings(config: Config, stages: list[TrainingStage]) -> Iterator[str]:
@@ -72,8 +90,6 @@ def _idle_settings(config: Config, stages: list[TrainingStage]) -> Iterator[str]
         yield "model.scaled_init has no effect, because model.init_from gives the weights."
     if not config.lora.rank and config.lora != LoraConfig():
         yield "lora.alpha and lora.targets have no effect, because lora.rank is 0."
-    if not config.train.epochs and any(step > config.train.max_steps for step in config.train.profile_steps):
-        yield f"train.profile_steps names a step beyond the run's last, {config.train.max_steps}."
     if len(config.data.weights) == 1:
         yield "data.weights has no effect on a single source."
     if config.optim.decay_fraction != OptimConfig().decay_fraction and all(c.optim.schedule != "wsd" for c in configs):
@@ -84,9 +100,7 @@ def _idle_settings(config: Config, stages: list[TrainingStage]) -> Iterator[str]
         yield "optim.min_lr has no effect, because optim.schedule is constant."
 
 
-def _idle_in_stages(config: Config, stages: list[TrainingStage]) -> Iterator[str]:
-    if not config.train.epochs and (late := [str(entry[AFTER_STEP]) for entry in config.stages[len(stages) - 1 :]]):
-        yield f"The run ends at step {config.train.max_steps}, so no stage after step {' or '.join(late)} begins."
+def _idle_in_stages(stages: list[TrainingStage]) -> Iterator[str]:
     for before, stage in itertools.pairwise(stages):
         old, schedule, where = (
             before.config.flat(),
@@ -109,7 +123,7 @@ def _idle_in_stages(config: Config, stages: list[TrainingStage]) -> Iterator[str
             yield f"There is nothing to change in {where}."
 
 
-def idle_warm_ups(config: Config) -> Iterator[str]:
+def _idle_warm_ups(config: Config) -> Iterator[str]:
     """Finds each warm-up that the next schedule, or the run's end, cuts short."""
     stages = stages_of(config)
     schedules = [stages[0], *(stage for stage in stages[1:] if stage.begins_a_schedule)]

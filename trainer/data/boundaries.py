@@ -26,7 +26,8 @@ class Boundaries:
     end_id: int | None = None
 
     @classmethod
-    def of(cls, source: Source, shape: ModelShape) -> "Boundaries":
+    def of(cls, source: Source, shape: ModelShape, beside_examples: bool = False) -> "Boundaries":
+        """Refuses a source that shows no boundary, unless the mask is there for the examples beside it."""
         if len(source.manifests) == len(source.parts):  # `prepare` has listed exactly the documents.
             return cls(source)
         ids = source.read(0, min(source.length, _TOKENS_EXAMINED))
@@ -38,7 +39,7 @@ class Boundaries:
             return cls(source, True, begin_id)  # So an end token that no begin token follows ends only a turn.
         by_tokens = cls(source, False, begin_id, end_id)
         is_packed = np.delete(by_tokens.find(0, ids), rows).any()
-        if not is_packed and len(rows) < 2:
+        if not is_packed and len(rows) < 2 and not beside_examples:
             raise InputError(
                 f"data.document_mask is set, but the first {len(ids):,} tokens of {source.name} are stored as one "
                 f"document, with neither the model's bos_token_id ({shape.bos_token_id}) nor its eos_token_id "

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +10,12 @@ from typing import Any
 import numpy as np
 
 from trainer.config.schema import Config
+from trainer.config.stages import MASK
 from trainer.data.boundaries import Boundaries
+from trainer.data.opened import OpenSources
 from trainer.data.order import SampleOrder
-from trainer.data.samples import PackedSamples, Samples, open_samples
+from trainer.data.packing import Packing
+from trainer.data.samples import PackedSamples, Samples
 from trainer.data.source import Source
 from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.errors import InputError
@@ -27,47 +30,47 @@ class Corpus:
         self,
         config: Config,
         vocab_size: int,
-        staged: Mapping[str, str] | None = None,
+        opened: OpenSources | None = None,
         shape: ModelShape | None = None,
-        opened: dict[str, Source] | None = None,
-        first_seq_len: int | None = None,
+        auto_is_masked: bool = True,
     ) -> None:
-        """Opens and checks the config's sources. `staged` gives the local copies of those that need one.
+        """Opens and checks the config's sources. A run's stages share those that are `opened`.
 
-        Documents are found only if the model's `shape` is given, which names their begin and end tokens. A run's
-        stages share the sources that are `opened`, and hold out the tokens that its `first_seq_len` does.
+        Documents are found only if the model's `shape` is given, which names their begin and end tokens. Where
+        `data.document_mask` is auto, examples are packed under a mask if `auto_is_masked`, and otherwise stand alone.
         """
-        data, sources = config.data, {} if opened is None else opened
         self.config = config
+        data = config.data
+        sources = opened or OpenSources()
+        is_auto = MASK in config.undecided
+        masks_examples = auto_is_masked if is_auto else data.document_mask
+        packing = Packing(cuts_long=data.long_examples == "cut", alone=is_auto and not masks_examples)
+        has_examples = any(sources.open(path).has_examples for path in data.path)
 
-        local = {path: path for path in (*data.path, *data.val_path)} | dict(staged or {})
-        for path in data.val_path:
-            if arrow.has_splits(Path(local[path])):
+        def open_part(source: Source, tokens: range, name: str | None) -> Samples:
+            samples = sources.samples(source, tokens, data.seq_len, vocab_size, packing)
+            if isinstance(samples, PackedSamples):
+                return replace(samples, given_name=name, document_mask=masks_examples)
+            boundaries = Boundaries.of(source, shape, has_examples) if shape and data.document_mask else None
+            return replace(samples, given_name=name, boundaries=boundaries)
+
+        self.training: list[Samples] = []
+        held_out: list[Samples] = []
+        for path, name in itertools.zip_longest(data.path, data.names):
+            source = sources.open(path)
+            cut = sources.cut(source, data)
+            self.training.append(open_part(source, range(cut), name))
+            if data.val_fraction and cut < source.length:
+                held_out.append(open_part(source, range(cut, source.length), name))
+        for path, name in itertools.zip_longest(data.val_path, data.val_names):
+            if arrow.has_splits(Path(sources.local_path(path))):
                 raise InputError(f"data.val_path is {path}, which has several splits. Name one, such as {path}/test.")
+            source = sources.open(path)
+            held_out.append(open_part(source, range(source.length), name))
 
-        def open_parts(path: str, name: str | None, val_fraction: float) -> list[Samples]:
-            source = sources[path] = sources.get(path) or Source(local[path], path)
-            parts = open_samples(source, data, vocab_size, val_fraction, first_seq_len)
-            seeks_documents = data.document_mask and not source.has_examples
-            boundaries = Boundaries.of(source, shape) if shape and seeks_documents else None
-            return [replace(part, boundaries=boundaries, given_name=name) for part in parts]
-
-        mixed, apart = (
-            [open_parts(path, names[index] if names else None, fraction) for index, path in enumerate(paths)]
-            for paths, names, fraction in (
-                (data.path, data.names, data.val_fraction),
-                (data.val_path, data.val_names, 0),
-            )
-        )
-        self.training = [parts[0] for parts in mixed]
-        held_out = [parts[-1] for parts in (mixed if data.val_fraction else apart)]
-        for trained, kept in itertools.product(self.training, (parts[0] for parts in apart)):
-            # The very same source is taken to be meant, as in a trial.
-            if (shared := trained.source.files & kept.source.files) and trained.source.files != kept.source.files:
-                raise InputError(f"{min(shared)} is held out, but data.path={trained.source.name} includes it too.")
         self.held_out = limit_samples(held_out, config.eval.max_samples)
         self.order = SampleOrder([len(samples) for samples in self.training], data.weights, config.run.seed)
-        if opened is None:  # Otherwise that is done for all stages at once.
+        if opened is None:  # Otherwise the caller does that, for all stages at once.
             check_one_tokenizer(self.training + self.held_out)
 
     def read(self, positions: range, order: SampleOrder | None = None) -> np.ndarray:
@@ -110,8 +113,9 @@ class Corpus:
                     f"Some {kind} of {samples.name} are too long for data.seq_len={samples.seq_len}: "
                     f"{samples.packs.cut:,} are cut, and {samples.packs.left_out:,} are left out."
                 )
-        if any(kinds.values()) and not self.config.data.document_mask:
-            yield "The examples in a sample see each other. data.document_mask=true keeps them apart."
+        mask_is_refused = MASK not in self.config.undecided and not self.config.data.document_mask
+        if mask_is_refused and any(kinds.values()):
+            yield "The examples in a sample see each other, because data.document_mask is false."
 
     def document_starts(self, positions: range, rows: np.ndarray, order: SampleOrder) -> np.ndarray:
         """Returns where in its sample each token's document begins, for the `rows` that `read` has given."""

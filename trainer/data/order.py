@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 _MASK = 2**64 - 1
+Reshuffle = tuple[int, str]  # From this draw on, what is left of each epoch is shuffled again with this key.
 
 
 def shuffled(index: int, size: int, key: str) -> int:
@@ -80,18 +81,24 @@ class SampleOrder:
         seed: int,
         shuffles: Sequence[str] = (),
         drawn: Sequence[int] = (),
+        reshuffles: Sequence[Sequence[Reshuffle]] = (),
     ) -> None:
         """Orders sources of these sizes. With no weights, every sample of every source comes once in each epoch.
 
-        Sources that an earlier mix has used bring their `shuffles`, and the number of samples `drawn` from them.
+        Sources that an earlier mix has used bring their `shuffles` and `reshuffles`, and the number of samples `drawn`.
         """
         self.sizes, self.seed = sizes, seed
         self.shuffles = shuffles or [f"{seed}/{source}" for source in range(len(sizes))]
         self.drawn = drawn or [0] * len(sizes)
+        self.reshuffles = reshuffles or [()] * len(sizes)
         self.mix = Mix(weights or sizes)
 
     def __getitem__(self, position: int) -> tuple[int, int]:
         """Returns the source at a position, and the sample of it."""
         source, draw = self.mix.locate(position)
-        epoch, index = divmod(self.drawn[source] + draw, self.sizes[source])
-        return source, shuffled(index, self.sizes[source], f"{self.shuffles[source]}/{epoch}")
+        size = self.sizes[source]
+        epoch, index = divmod(self.drawn[source] + draw, size)
+        for first_draw, key in reversed(self.reshuffles[source]):
+            already_read = max(0, first_draw - epoch * size)
+            index = already_read + shuffled(index - already_read, size - already_read, f"{key}/{epoch}")
+        return source, shuffled(index, size, f"{self.shuffles[source]}/{epoch}")

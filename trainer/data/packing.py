@@ -15,6 +15,12 @@ from trainer.data.source import Source
 _TOKENS_READ = 2**22
 
 
+@dataclass(frozen=True)
+class Packing:
+    cuts_long: bool = True  # Whether an example that is too long is cut, if that leaves it a label, or left out.
+    alone: bool = False  # Whether a pack holds one example. That keeps examples apart where there is no mask.
+
+
 @dataclass(frozen=True, eq=False)
 class Packs:
     """The examples' places in their source, one pack after the other."""
@@ -26,13 +32,13 @@ class Packs:
     left_out: int  # How many others were too long.
 
     @classmethod
-    def of(cls, source: Source, starts: np.ndarray, lengths: np.ndarray, room: int, cuts: bool) -> "Packs":
-        """Fills packs of `room` tokens. A longer example is cut if `cuts` says so, and if that leaves it a label."""
+    def of(cls, source: Source, starts: np.ndarray, lengths: np.ndarray, room: int, packing: Packing) -> "Packs":
+        """Fills packs of `room` tokens."""
         kept, long = lengths > 0, np.flatnonzero(lengths > room)
-        kept[long] = _have_labels(source, starts[long], room) if cuts else False
+        kept[long] = _have_labels(source, starts[long], room) if packing.cuts_long else False
         cut = int(kept[long].sum())
         starts, lengths = starts[kept], np.minimum(lengths[kept], room).astype(np.int32)
-        members, sizes = pack(lengths, room)
+        members, sizes = _each_alone(len(lengths)) if packing.alone else pack(lengths, room)
         return cls(starts[members], lengths[members], np.append(0, sizes.cumsum()), cut, len(long) - cut)
 
     def __len__(self) -> int:
@@ -80,6 +86,11 @@ def pack(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
     # The packs are in the order of their lengths, but the first few have to stand for all in an evaluation.
     keys = _scattered(len(sizes))
     return members[np.argsort(keys.repeat(sizes), kind="stable")], sizes[np.argsort(keys)]
+
+
+def _each_alone(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns what `pack` does, for packs of one example."""
+    return np.argsort(_scattered(count)), np.ones(count, np.int64)
 
 
 def _scattered(count: int) -> np.ndarray:

@@ -1,13 +1,13 @@
 """The data of all stages that a run has yet to go through."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from trainer.config.schema import Config
 from trainer.config.stages import naming_the_stage, stages_from
 from trainer.data.corpus import Corpus
+from trainer.data.opened import OpenSources
 from trainer.data.samples import Samples
-from trainer.data.segments import Segment, Stream, extended
-from trainer.data.source import Source
+from trainer.data.segments import Segment, Stream, extended, shuffle_key
 from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.model.shape import ModelShape
 
@@ -17,22 +17,26 @@ class RunData:
         self,
         config: Config,
         vocab_size: int,
-        staged: Mapping[str, str] | None = None,
+        opened: OpenSources | None = None,
         shape: ModelShape | None = None,
         from_step: int = 0,
     ) -> None:
         """Opens each source once. Stages that end before `from_step` are over, and their data may be gone."""
-        self.stages, self.corpora = stages_from(config, from_step), list[Corpus]()
-        opened: dict[str, Source] = {}
+        self.sources = opened or OpenSources()
+        self.stages = stages_from(config, from_step)
+        self.corpora: list[Corpus] = []
         for stage in self.stages:
             with naming_the_stage(stage.after_step):
-                self.corpora.append(Corpus(stage.config, vocab_size, staged, shape, opened, config.data.seq_len))
+                for path in stage.config.data.path:  # A new source is cut at the run's first length, in any stage.
+                    self.sources.cut(self.sources.open(path), config.data)
+                self.corpora.append(Corpus(stage.config, vocab_size, self.sources, shape, auto_is_masked=False))
         check_one_tokenizer([*self.training, *self.held_out])
 
-    def take_length(self, config: Config, from_step: int) -> None:
-        """Takes the config that `train.epochs` has given a length. Its stages all have the same data."""
-        self.stages = stages_from(config, from_step)
-        self.corpora = self.corpora[:1] * len(self.stages)
+    def follow(self, config: Config, from_step: int) -> None:
+        """Takes the stages of a config that differs from the first one only in its length and its schedule."""
+        stages = stages_from(config, from_step)
+        self.corpora = [self.at(stage.after_step + 1) for stage in stages]
+        self.stages = stages
 
     def at(self, step: int) -> Corpus:
         return self.corpora[sum(stage.last_step < step for stage in self.stages[:-1])]
@@ -62,7 +66,13 @@ class RunData:
 def _fresh_segment(corpus: Corpus, after_step: int, last_step: int) -> Segment:
     data, seed = corpus.config.data, corpus.config.run.seed
     streams = tuple(
-        Stream(samples.source.fingerprint, samples.source.name, len(samples), f"{seed}/{index}")
+        Stream(
+            fingerprint=samples.source.fingerprint,
+            path=samples.source.name,
+            samples=len(samples),
+            shuffle=shuffle_key(seed, index),
+            cut=samples.tokens.stop,
+        )
         for index, samples in enumerate(corpus.training)
     )
     batch_size = corpus.config.train.global_batch_size

@@ -7,9 +7,8 @@ from fractions import Fraction
 
 import numpy as np
 
-from trainer.config.schema import DataConfig
 from trainer.data.boundaries import Boundaries
-from trainer.data.packing import Packs
+from trainer.data.packing import Packing, Packs
 from trainer.data.source import Source
 from trainer.errors import InputError
 
@@ -22,6 +21,7 @@ class Samples:
     indices: range
     seq_len: int
     vocab_size: int
+    tokens: range  # The part of the source that they come from.
     boundaries: Boundaries | None = None  # With a document mask.
     given_name: str | None = None
 
@@ -30,7 +30,7 @@ class Samples:
         if source.length <= seq_len:
             raise InputError(f"{source.name} has {source.length} tokens, too few for data.seq_len={seq_len}.")
         source.check_vocabulary(vocab_size)
-        return cls(source, range((source.length - 1) // seq_len), seq_len, vocab_size)
+        return cls(source, range((source.length - 1) // seq_len), seq_len, vocab_size, range(source.length))
 
     @property
     def name(self) -> str:
@@ -111,38 +111,35 @@ class PackedSamples(Samples):
         return np.pad(values.astype(dtype), (0, self.seq_len + 1 - len(values)))
 
 
-def open_samples(
-    source: Source, data: DataConfig, vocab_size: int, val_fraction: float = 0.0, first_seq_len: int | None = None
-) -> list[Samples]:
-    """Returns a source's samples, and after them those of the `val_fraction` that is held out, if any."""
-    if not source.has_examples:
-        samples = Samples.of(source, data.seq_len, vocab_size)
-        return [*split_held_out(samples, val_fraction, first_seq_len or data.seq_len)] if val_fraction else [samples]
+def open_samples(source: Source, tokens: range, seq_len: int, vocab_size: int, packing: Packing) -> Samples:
+    """Returns the samples in a part of a source: all of it, or what lies before or after its held-out cut."""
+    use = "hold out" if tokens.start else "train on"
+    if len(tokens) == source.length:
+        use = "read"
+    if source.has_examples:
+        return _packed_samples(source, tokens, seq_len, vocab_size, packing, use)
+
+    whole = Samples.of(source, seq_len, vocab_size)
+    samples = whole.part(math.ceil(Fraction(tokens.start, seq_len)), tokens.stop // seq_len)
+    if not samples:
+        raise InputError(f"data.val_fraction leaves {source.name} no sample of {seq_len} tokens to {use}.")
+    return replace(samples, tokens=tokens)
+
+
+def _packed_samples(
+    source: Source, tokens: range, seq_len: int, vocab_size: int, packing: Packing, use: str
+) -> Samples:
     source.check_vocabulary(vocab_size)
     starts, lengths = source.examples()
-    kept = len(starts) - math.ceil(len(starts) * Fraction(str(val_fraction)))
-    parts = {"train on": slice(kept), "hold out": slice(kept, None)} if val_fraction else {"read": slice(None)}
-    found: list[Samples] = []
-    for use, part in parts.items():
-        if not len(starts[part]):
-            cause = f"data.val_fraction={val_fraction}" if len(starts) else "Its masks count no token, which"
-            raise InputError(f"{source.name}: {cause} leaves no example to {use}.")
-        if not (packs := Packs.of(source, starts[part], lengths[part], data.seq_len + 1, data.long_examples == "cut")):
-            raise InputError(
-                f"The examples to {use} in {source.name} are all too long for data.seq_len={data.seq_len}. "
-                f"The shortest has {lengths[part].min():,} tokens."
-            )
-        sizes = range(len(packs)), data.seq_len, vocab_size
-        found.append(PackedSamples(source, *sizes, packs=packs, document_mask=data.document_mask))
-    return found
-
-
-def split_held_out(samples: Samples, val_fraction: float, first_seq_len: int) -> tuple[Samples, Samples]:
-    """Returns the samples to train on and those to hold out. At any length, the same token divides them."""
-    count = (samples.source.length - 1) // first_seq_len
-    cut = (count - math.ceil(count * Fraction(str(val_fraction)))) * first_seq_len
-    parts = samples.part(None, max(0, cut) // samples.seq_len), samples.part(-(-cut // samples.seq_len), None)
-    for part, use in zip(parts, ("train on", "hold out"), strict=True):
-        if not part:
-            raise InputError(f"data.val_fraction={val_fraction} leaves {samples.source.name} no sample to {use}.")
-    return parts
+    if not len(starts):
+        raise InputError(f"{source.name}: Its masks count no token, which leaves no example to {use}.")
+    part = slice(*np.searchsorted(starts, [tokens.start, tokens.stop]))
+    if not len(starts[part]):
+        raise InputError(f"{source.name}: data.val_fraction leaves no example to {use}.")
+    packs = Packs.of(source, starts[part], lengths[part], seq_len + 1, packing)
+    if not packs:
+        raise InputError(
+            f"The examples to {use} in {source.name} are all too long for data.seq_len={seq_len}. "
+            f"The shortest has {lengths[part].min():,} tokens."
+        )
+    return PackedSamples(source, range(len(packs)), seq_len, vocab_size, tokens, packs=packs)

@@ -6,10 +6,10 @@ order of time. So after a rollback, a later segment holds the same steps as an e
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
-from trainer.data.order import Mix, SampleOrder
+from trainer.data.order import Mix, Reshuffle, SampleOrder
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,30 @@ class Stream:
     samples: int
     shuffle: str  # With the epoch's number, the key of its permutation.
     drawn: int = 0  # Samples that were taken from it before position 0 of the segment's mix.
+    cut: int | None = None  # The token at which the source's held-out part begins. Format versions 1 and 2 have none.
+    reshuffles: tuple[Reshuffle, ...] = ()  # One for each change of `run.seed`.
+
+    @classmethod
+    def from_json(cls, content: dict[str, Any]) -> "Stream":
+        reshuffles = tuple((first_draw, key) for first_draw, key in content.get("reshuffles", ()))
+        return replace(cls(**content), reshuffles=reshuffles)
+
+    def going_on_as(self, fresh: "Stream") -> "Stream":
+        """Returns this stream under today's path. A new seed shuffles only the samples that it has yet to give."""
+        stream = replace(self, path=fresh.path, cut=fresh.cut)
+        last_key = self.reshuffles[-1][1] if self.reshuffles else self.shuffle
+        if _seed_in(last_key) == _seed_in(fresh.shuffle):
+            return stream
+        return replace(stream, reshuffles=(*self.reshuffles, (self.drawn, fresh.shuffle)))
+
+
+def shuffle_key(seed: int, place: int) -> str:
+    """Returns the key that shuffles a new stream, from its place in `data.path`."""
+    return f"{seed}/{place}"
+
+
+def _seed_in(key: str) -> str:
+    return key.partition("/")[0]
 
 
 class StreamKey(NamedTuple):
@@ -30,7 +54,6 @@ class StreamKey(NamedTuple):
     listing: int  # A source that is listed twice is two streams.
     samples: int
     seq_len: int
-    seed: int
 
 
 @dataclass(frozen=True)
@@ -47,13 +70,22 @@ class Segment:
 
     @classmethod
     def from_json(cls, content: dict[str, Any]) -> "Segment":
-        streams = tuple(Stream(**stream) for stream in content["streams"])
+        streams = tuple(Stream.from_json(stream) for stream in content["streams"])
         return replace(cls(**content), weights=tuple(content["weights"]), streams=streams)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
 
     @property
     def order(self) -> SampleOrder:
-        sizes, shuffles, drawn = zip(*((each.samples, each.shuffle, each.drawn) for each in self.streams), strict=True)
-        return SampleOrder(sizes, self.weights, self.seed, shuffles, drawn)
+        return SampleOrder(
+            sizes=[stream.samples for stream in self.streams],
+            weights=self.weights,
+            seed=self.seed,
+            shuffles=[stream.shuffle for stream in self.streams],
+            drawn=[stream.drawn for stream in self.streams],
+            reshuffles=[stream.reshuffles for stream in self.streams],
+        )
 
     def position_after(self, step: int) -> int:
         return self.position + (step - self.after_step) * self.batch_size
@@ -68,9 +100,7 @@ class Segment:
         keys = []
         for stream in self.streams:
             listed[stream.fingerprint] += 1
-            keys.append(
-                StreamKey(stream.fingerprint, listed[stream.fingerprint], stream.samples, self.seq_len, self.seed)
-            )
+            keys.append(StreamKey(stream.fingerprint, listed[stream.fingerprint], stream.samples, self.seq_len))
         return keys
 
 
@@ -86,10 +116,16 @@ def reached(history: Sequence[Segment]) -> dict[StreamKey, Stream]:
 def extended(history: Sequence[Segment], fresh: Segment) -> list[Segment]:
     """Appends a segment that was made as if the run began with it, and lets its sources go on where they were."""
     last = history[-1] if history else None
-    if not (last and (last.keys(), last.weights) == (fresh.keys(), fresh.weights)):
-        known, pairs = reached(history), zip(fresh.keys(), fresh.streams, strict=True)
-        return [*history, replace(fresh, streams=tuple(replace(known.get(k, new), path=new.path) for k, new in pairs))]
-    streams = tuple(replace(old, path=new.path) for old, new in zip(last.streams, fresh.streams, strict=True))
+    if not last or (last.keys(), last.weights, last.seed) != (fresh.keys(), fresh.weights, fresh.seed):
+        known = reached(history)
+        pairs = zip(fresh.keys(), fresh.streams, strict=True)
+        streams = tuple(known.get(key, new).going_on_as(new) for key, new in pairs)
+        return [*history, replace(fresh, streams=streams)]
+
+    # The mix is the same, so it goes on from its position.
+    streams = tuple(
+        replace(old, path=new.path, cut=new.cut) for old, new in zip(last.streams, fresh.streams, strict=True)
+    )
     if (last.last_step, last.batch_size) == (fresh.after_step, fresh.batch_size):
         return [*history[:-1], replace(last, last_step=fresh.last_step, streams=streams)]
     return [*history, replace(fresh, position=last.position_after(last.last_step), streams=streams)]

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,7 +24,16 @@ _PROBES, _PROBE_TOKENS = 64, 1024
 # A source's files share out these tokens and windows for their digests. A file within its share is read whole.
 _DIGEST_TOKENS, _DIGEST_WINDOWS = 2**26, 4096
 _READ_TOKENS = 2**20
+_FILE_PROBES = 4
 Part = TokenFile | arrow.RecordBatch | arrow.StoredBatch
+
+
+class KnownPart(NamedTuple):
+    """A file of a source, or the whole source. The same tokens have the same fingerprint in any source."""
+
+    fingerprint: str
+    name: str
+    span: range  # Its place in the source.
 
 
 class Source:
@@ -191,14 +201,28 @@ class Source:
     @functools.cached_property
     def _probe(self) -> np.ndarray:
         """Evenly spaced windows, the first and last among them: a bounded sample of any corpus."""
-        size = min(_PROBE_TOKENS, self.length)
-        starts = sorted({(self.length - size) * index // (_PROBES - 1) for index in range(_PROBES)})
+        return self._probe_of(range(self.length), _PROBES)
+
+    def _probe_of(self, span: range, windows: int) -> np.ndarray:
+        size = min(_PROBE_TOKENS, len(span))
+        starts = sorted({span.start + (len(span) - size) * index // (windows - 1) for index in range(windows)})
         return np.concatenate([self._read(start, start + size) for start in starts]).astype("<i8")
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A digest that is the same for the same tokens, wherever they lie and however they are split into files."""
-        return hashlib.sha256(str(self.length).encode() + self._probe.tobytes()).hexdigest()[:32]
+        return _fingerprint(self.length, self._probe)
+
+    @functools.cached_property
+    def known_parts(self) -> list[KnownPart]:
+        """Each file, and then the whole source, which is recognised even if it was split into other files."""
+
+        def known_file(path: Path, span: range) -> KnownPart:
+            return KnownPart(_fingerprint(len(span), self._probe_of(span, _FILE_PROBES)), str(path), span)
+
+        with ThreadPoolExecutor(16, "fingerprint") as pool:
+            files = list(pool.map(known_file, self._spans, self._spans.values()))
+        return [*files, KnownPart(self.fingerprint, self.name, range(self.length))]
 
     @property
     def largest_sampled_id(self) -> int:
@@ -217,6 +241,17 @@ class Source:
                 f"{self.name} holds the token id {smallest if smallest < 0 else largest}, but the model's vocabulary "
                 f"has ids 0 to {vocab_size - 1}. Use the model's own tokenizer, or model.overrides.vocab_size={needed}."
             )
+
+
+def holds_examples(path: str) -> bool:
+    """Does what `Source.has_examples` does for a local path, but opens no token file."""
+    if arrow.dataset_folder(Path(path)):
+        return Source(path, path).has_examples
+    return Path(_find_prefixes(Path(path))[0] + MASK_SUFFIX).exists()
+
+
+def _fingerprint(length: int, probe: np.ndarray) -> str:
+    return hashlib.sha256(str(length).encode() + probe.tobytes()).hexdigest()[:32]
 
 
 def _windows(span: range, files: int) -> list[range]:

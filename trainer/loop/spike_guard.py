@@ -7,10 +7,12 @@ from dataclasses import dataclass, replace
 from typing import NoReturn
 
 from trainer.checkpoint.manifest import DamagedError
+from trainer.checkpoint.parent import ParentCheckpoint
 from trainer.checkpoint.rollbacks import Rollback
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import open_checkpoint
 from trainer.config.stages import sources_of
+from trainer.data.segments import Segment, until
 from trainer.data.staging import is_gone
 from trainer.errors import InputError, OutageError, TrainerError
 from trainer.loop.metrics import StepResult
@@ -29,7 +31,9 @@ class SpikeGuard:
     rollbacks: list[Rollback]  # The run's, so far.
     first_step: int | None  # Where the run began, if this start began there too. That needs no checkpoint.
     note: Callable[..., None]  # `RunFolder.note`, on rank 0.
-    counted_rollbacks: int = 0  # By the checkpoint, which may have been copied without their records.
+    rollback_count: int  # `Start.rollback_count`.
+    segments: list[Segment]  # `Course.segments`.
+    parent: ParentCheckpoint
     has_rolled_back: bool = False
 
     def __post_init__(self) -> None:
@@ -42,6 +46,9 @@ class SpikeGuard:
             return False
         watch.observe(result.step, result.loss, sane)
         self._spare()
+        saved_step = self.saver.saved_step
+        if watch.began is None and saved_step is not None and saved_step < result.step:
+            self.parent.release()  # The branch now has a checkpoint of its own to go back to.
         if watch.in_spike and not was_spike:
             console.warn(f"{self._describe()} The last checkpoint from before that is kept until the run recovers.")
             self.note("spike", step=watch.began, level=watch.level, losses=watch.high)
@@ -49,10 +56,6 @@ class SpikeGuard:
             console.say(f"By step {result.step}, the loss has recovered from the spike of step {began}.")
             self.note("recovered", step=result.step, spike_step=began)
         return watch.began is None
-
-    @property
-    def rollback_count(self) -> int:
-        return max([self.counted_rollbacks, *(rollback.number for rollback in self.rollbacks)])
 
     @property
     def must_act(self) -> bool:
@@ -93,7 +96,15 @@ class SpikeGuard:
             )
         further, older = _TRIES[len(tried)]
         target = targets[min(older, len(targets) - 1)]
-        rollback = Rollback(self.rollback_count + 1, target, step - target + further, step, True, self.watch.ceiling)
+        rollback = Rollback(
+            number=self.rollback_count + 1,
+            to_step=target,
+            skip_steps=step - target + further,
+            from_step=step,
+            automatic=True,
+            ceiling=self.watch.ceiling,
+            history=tuple(until(self.segments, step)),
+        )
         try:
             rollback.write(self.saver.store.root)
         except OSError as error:
@@ -107,7 +118,9 @@ class SpikeGuard:
             with contextlib.suppress(DamagedError):
                 if step < (self.watch.began or 0) and step not in self.saver.damaged_steps:
                     steps.append(open_checkpoint(store.folder(step)).manifest.step)
-        return list(filter(self._can_go_on_from, steps or ([] if self.first_step is None else [self.first_step])))
+        if not steps and self.first_step is not None and not self.parent.is_gone():
+            steps = [self.first_step]
+        return list(filter(self._can_go_on_from, steps))
 
     def _can_go_on_from(self, step: int) -> bool:
         """A stage that was over at this start need not have its data any more, nor suit these nodes."""

@@ -5,27 +5,24 @@ import functools
 from collections.abc import Callable, Iterator
 
 from trainer.backends.base import FROZEN, TileSource, collective_timeout, local_rank
+from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.resume import Start
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
-from trainer.checkpoint.upgrade import warn_of_ignored_masks
 from trainer.config.stages import sources_of
-from trainer.config.validate import idle_warm_ups
-from trainer.data.run_data import RunData
+from trainer.data.opened import OpenSources
 from trainer.data.sharing import open_shared
 from trainer.data.staging import PYDOC, needs_staging, stage_all
-from trainer.data.tokenizer_checks import tokenizer_mismatch
 from trainer.distributed.control import RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.distributed.slow_work import wait_for_all
 from trainer.errors import InputError, OutageError, TrainerError
 from trainer.job import Job
-from trainer.loop.course import Course, schedule_warnings
 from trainer.loop.first_weights import FirstWeights
+from trainer.loop.settle import Settled, settle
 from trainer.model.weights import SeededWeights
 from trainer.optim.adamw import MOMENTS
 from trainer.runs.lease import Lease, sees_token
-from trainer.util import console
 from trainer.util.ranges import reading_among
 from trainer.util.storage import Folder, open_folder
 
@@ -60,8 +57,8 @@ def _require_shared(checkpoints: Folder, token: str, node: int) -> None:
         )
 
 
-def open_data(job: Job, cpu_group: CpuGroup, link: RankLink, from_step: int) -> RunData:
-    """Fetches the sources that are not on a disk yet, and checks that all ranks have the same tokens."""
+def open_data(job: Job, origin: Origin, cpu_group: CpuGroup, link: RankLink, from_step: int) -> Settled:
+    """Fetches the sources that are not on a disk yet, settles the config by them, and compares all nodes' tokens."""
     paths, staged = sources_of(job.config, from_step), dict[str, str]()
 
     def stage(on_progress: Callable[[], None]) -> dict[str, str]:
@@ -70,54 +67,26 @@ def open_data(job: Job, cpu_group: CpuGroup, link: RankLink, from_step: int) -> 
     if PYDOC in cpu_group.broadcast(paths):  # It is made in run.dir, which the nodes may share.
         alone = job.config.updated({"data.path": [PYDOC], "data.val_path": [], "stages": []})
         cpu_group.on_first(lambda: stage_all(alone))
-    if is_staged := cpu_group.sum([any(map(needs_staging, paths))])[0]:
+    if cpu_group.sum([any(map(needs_staging, paths))])[0]:
         staged = wait_for_all(cpu_group, stage, link.beat, collective_timeout(job))
+
+    def open_and_settle() -> Settled:
+        return settle(
+            job.config,
+            origin,
+            OpenSources(staged),
+            vocab_size=job.shape.vocab_size,
+            shape=job.shape,
+            can_mask=job.layout.kind.has_document_mask,
+            from_step=from_step,
+        )
+
     try:
-        data = open_shared(job, staged, cpu_group, from_step)
+        return open_shared(job, staged, cpu_group, from_step, open_and_settle)
     except InputError as error:
         if job.history.first_step is None:
             raise
         raise OutageError(str(error)) from error  # An earlier attempt has read this data, so its mount may be out.
-    # On one node, the entrypoint has already looked at data that needed no fetching.
-    if (
-        (is_staged or job.layout.nodes > 1)
-        and job.config.model.init_from
-        and (mismatch := tokenizer_mismatch(data.training + data.held_out, job.shape.bos_token_id))
-    ):
-        console.warn(mismatch)
-    return data
-
-
-def describe_course(course: Course, data: RunData, start: Start) -> None:
-    so_far, config = course.usage(data, start.progress.step), course.config
-    _describe_examples(data, start)
-    if config.train.epochs:
-        console.say(f"train.epochs={config.train.epochs:g} ends the run at step {config.train.max_steps:,}.")
-        for warning in idle_warm_ups(config):
-            console.warn(warning)
-    for name, (tokens, passes) in course.usage(data).items():
-        if start.branched:
-            where = f"goes on after {so_far[name][0]:,} tokens" if so_far[name][0] else "is read from its start"
-            console.say(f"{name} {where}.")
-        console.say(f"The run takes {tokens:,} tokens from {name}: {passes:.2f} passes.")
-        if passes > 1 and not config.train.epochs:
-            console.warn(f"The data in {name} repeats.")
-    found = (samples.boundaries for corpus in data.corpora for samples in corpus.training)
-    for rule in dict.fromkeys(boundaries.describe() for boundaries in found if boundaries):
-        console.say(rule)
-    for rollback in start.pending_rollbacks[-1:]:
-        console.say(f"After a rollback, the run goes on past the data of {rollback.skip_steps} steps.")
-    for warning in schedule_warnings(course.config, start.checkpoint.manifest if start.checkpoint else None):
-        console.warn(warning)
-
-
-def _describe_examples(data: RunData, start: Start) -> None:
-    for line in dict.fromkeys(line for corpus in data.corpora for line in corpus.describe_examples()):
-        console.say(line)
-    for warning in dict.fromkeys(warning for corpus in data.corpora for warning in corpus.example_warnings()):
-        console.warn(warning)
-    if start.checkpoint and not start.branched:
-        warn_of_ignored_masks(start.checkpoint.manifest, data.corpora[0])
 
 
 def state_sources(job: Job, start: Start, first: FirstWeights | None, cpu_group: CpuGroup) -> dict[str, TileSource]:

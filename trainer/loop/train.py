@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from trainer.backends.base import Backend, collective_timeout
+from trainer.checkpoint.parent import ParentCheckpoint
 from trainer.checkpoint.resume import check_start, locate_start
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore
@@ -20,7 +21,8 @@ from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
 from trainer.loop import startup
-from trainer.loop.course import Course, config_for_epochs
+from trainer.loop.announcement import announce
+from trainer.loop.course import Course
 from trainer.loop.evaluation import check_ids, evaluate
 from trainer.loop.first_weights import FirstWeights, find_first_weights, find_frozen_weights
 from trainer.loop.metrics import Metrics
@@ -44,13 +46,17 @@ def train(backend: Backend, link: RankLink) -> Status:
     """A rollback goes the way of a new start, but keeps the processes, their groups and their compiled graphs."""
     job, cpu_group = backend.job, backend.cpu_group
     cpu_group.on_first(RunFolder(job.config.run.dir).refuse_foreign_files)
+    parent = ParentCheckpoint(job.config.checkpoint.dir)
     with startup.owning_the_run(job, cpu_group, link) as lease:
-        while (status := (attempt := _FromACheckpoint(job, backend, link, lease)).train()) is None:
+        while True:
+            attempt = _FromACheckpoint(job, backend, link, lease, parent)
+            status = attempt.train()
+            if status is not None:
+                return status
             config = job.config.updated(
                 {"checkpoint.resume": "auto"} if job.config.checkpoint.resume == "never" else {}
             )
             job = replace(job, config=config, history=replace(job.history, first_step=attempt.first_step))
-        return status
 
 
 @dataclass
@@ -59,6 +65,7 @@ class _FromACheckpoint:
     backend: Backend
     link: RankLink
     lease: Lease
+    parent: ParentCheckpoint
 
     def train(self) -> Status | None:
         """Returns None after a rollback."""
@@ -70,23 +77,23 @@ class _FromACheckpoint:
         # The checkpoint is compared with its own stage's data, unless it ends that stage and the data has been removed.
         left_behind = set(sources_of(config, step)) - set(sources_of(config, step + 1))
         is_over = not start.branched and cpu_group.on_first(lambda: any(map(is_gone, left_behind)))
-        self.data = data = startup.open_data(job, cpu_group, self.link, step + (start.branched or is_over))
-        if config.train.epochs:
-            config = cpu_group.on_first(lambda: config_for_epochs(job.config, data, self.saved))
-            self.job = job = replace(job, config=config)
-            data.take_length(config, step + start.branched)
+        settled = startup.open_data(job, start.origin, cpu_group, self.link, step + (start.branched or is_over))
+        given = config
+        config = settled.config
+        self.job = job = replace(job, config=config)
+        self.data = data = settled.data
         if is_over:
             check_start(job, start, {key: config.flat()[key] for key in _SAME_IN_ALL_STAGES}, cpu_group)
         else:
             check_start(job, start, data.at(step).identity(), cpu_group, data.at(step).changed_file)
         if start.checkpoint and step >= config.train.max_steps:
             return self._already_finished()
-        self.course = cpu_group.on_first(lambda: Course.of(config, data, self.saved, start.pending_rollbacks))
+        self.course = cpu_group.on_first(lambda: Course.of(config, data, settled.origin))
 
         self.job = job = replace(job, steps_done=step)
         job.stage_jobs()  # The entrypoint has checked them, unless this checkpoint is older than it took it to be.
         console.say(job.describe())
-        startup.describe_course(self.course, data, start)
+        announce(self.course, settled, given)
         cpu_group.on_each(lambda: check_ids(data.held_out, cpu_group.rank, cpu_group.size))
         self._load_model()
         if cpu_group.sum([self.link.stop_requested])[0]:
@@ -121,10 +128,13 @@ class _FromACheckpoint:
             rollback.mark_begun(store.root)
         store.remove_retired()
         store.remove_cut_off(after=-1 if start.branched or not start.checkpoint else start.progress.step)
+        if start.branched and start.folder:
+            self.parent.hold(start.folder)
         run.begin(self.job.config, start.folder)
+        run.write_data_order(start.rollback_count, [segment.to_json() for segment in self.course.segments])
         noted = [event["number"] for event in run.events() if event["event"] == "rollback"]
         for rollback in (each for each in start.rollbacks if each.number not in noted):
-            run.note("rollback", step=start.progress.step, **vars(rollback))
+            run.note("rollback", step=start.progress.step, **rollback.summary())
         run.note("started", step=start.progress.step, layout=self.job.describe(), run_id=run.run_id())
 
     def _train_steps(self) -> bool:
@@ -139,7 +149,7 @@ class _FromACheckpoint:
         link.report(first_step=self.first_step, saved_step=progress.step, owns_run=True)
         saver, guard = self._saver_and_guard()
         is_first = self.start.branched or not (progress.step or backend.cpu_group.on_first(run.has_metrics))
-        self.start.checkpoint = None  # That lets go of the checkpoint that a branch has held.
+        self.start.checkpoint = None  # That ends the hold for loading it. From here on, `parent` has one.
         module = Pretraining(backend, progress.step, link.beat, self.course.rates)
         evaluating = functools.partial(evaluate, module, text_sizes=self.text_sizes)
         outlets = publishing(self.job.config, run, progress, last_step, opening=self.lease.guard)
@@ -169,6 +179,8 @@ class _FromACheckpoint:
                 raise
             if not guard.has_rolled_back:
                 boundary.finish()
+                if saver.saved_step is not None:  # The next start goes on from that.
+                    self.parent.release()
         return not guard.has_rolled_back
 
     def _saver_and_guard(self) -> tuple[Saver, SpikeGuard]:
@@ -194,8 +206,18 @@ class _FromACheckpoint:
             watch.began, watch.high = None, []
         for rollback in start.pending_rollbacks:
             watch.ceiling = rollback.ceiling or watch.ceiling
-        first_step, count = (None, self.saved.rollbacks) if resumes and self.saved else (start.progress.step, 0)
-        return saver, SpikeGuard(watch, saver, start.rollbacks, first_step, note, count)
+        first_step = None if resumes else start.progress.step
+        guard = SpikeGuard(
+            watch=watch,
+            saver=saver,
+            rollbacks=start.rollbacks,
+            first_step=first_step,
+            note=note,
+            rollback_count=start.rollback_count,
+            segments=self.course.segments,
+            parent=self.parent,
+        )
+        return saver, guard
 
     def _stage_batches(self, after_step: int, last_step: int) -> list[TrainingBatches]:
         parts = []

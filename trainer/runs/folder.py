@@ -19,6 +19,7 @@ from trainer.util.storage import Folder, LocalFolder
 
 CONFIG, METRICS, EVENTS = "config.yaml", "metrics.jsonl", "events.jsonl"
 RESOLVED_CONFIG = "config.resolved.yaml"  # Takes CONFIG's place where the user has a file of that name.
+DATA_ORDER = "data-order.json"  # What each step of the last start reads. A rollback by hand needs it.
 # How the trainer's own files begin.
 _FIRST_RECORD = {
     METRICS: re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "lr": [^,]+, "tokens": '),
@@ -61,6 +62,10 @@ class RunFolder:
                 earlier = stack.enter_context(source.open(name)) if source and name in source.files() else None
                 self._journals[name] = Journal(self._files, name, earlier)
             self._journals[name].update_copy()
+
+    def write_data_order(self, rollbacks: int, segments: list[dict[str, Any]]) -> None:
+        """`rollbacks` is how many of them the segments take into account."""
+        self._files.write(DATA_ORDER, json.dumps({"rollbacks": rollbacks, "segments": segments}).encode() + b"\n")
 
     def log(self, record: Record) -> None:
         self._append(METRICS, record)

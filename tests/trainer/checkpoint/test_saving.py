@@ -31,7 +31,7 @@ def test_the_manifest_lists_every_file_with_size_and_checksum(unbroken):
         for path in folder.iterdir()
         if path.name != "manifest.json"
     }
-    assert [manifest[key] for key in ("format_version", "step", "position", "tokens")] == [2, 8, 64, 1024]
+    assert [manifest[key] for key in ("format_version", "step", "position", "tokens")] == [3, 8, 64, 1024]
     assert manifest["config"]["optim.lr"] == 0.01 and len(metrics(folder)) == 8
 
 

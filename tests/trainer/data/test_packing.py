@@ -5,9 +5,9 @@ from hypothesis import strategies
 
 from tests.support.examples import some_examples, write_examples
 from tests.support.small import write_tokens
-from trainer.config.schema import DataConfig
+from trainer.config.schema import Config
+from trainer.data.corpus import Corpus
 from trainer.data.packing import pack
-from trainer.data.samples import open_samples
 from trainer.data.source import Source
 from trainer.errors import InputError
 
@@ -34,12 +34,13 @@ def test_lengths_like_dollys_waste_little_and_the_first_packs_stand_for_all():
 @pytest.mark.parametrize(("choice", "kept"), [("cut", 2), ("skip", 1)])
 def test_a_long_example_is_cut_or_left_out_and_counted(choice, kept):
     path = write_examples("examples", [([1] * 3, [2] * 9), ([3] * 9, [4] * 2), ([5] * 4, [6] * 5)])
-    [samples] = open_samples(Source(path, "x"), DataConfig(seq_len=8, long_examples=choice), 67)
+    config = Config().updated({"data.path": [path], "data.seq_len": 8, "data.long_examples": choice})
+    [samples] = Corpus(config, 67).training
     found = sorted((samples[at].tolist(), samples.counted(at).sum()) for at in range(len(samples)))
     assert found == [([1] * 3 + [2] * 6, 6), ([5] * 4 + [6] * 5, 5)][-kept:]
     assert (samples.packs.cut, samples.packs.left_out) == (kept - 1, 3 - kept)
     with pytest.raises(InputError, match="all too long for data.seq_len=2. The shortest has 9 tokens"):
-        open_samples(Source(path, "x"), DataConfig(seq_len=2), 67)
+        Corpus(config.updated({"data.seq_len": 2}), 67)
 
 
 def test_a_mask_that_is_short_changes_or_covers_only_some_files_is_refused(tmp_path):

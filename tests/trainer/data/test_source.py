@@ -122,11 +122,11 @@ def test_token_files_in_s3_are_fetched_once_and_train_alike(s3, train, small_con
     assert_same_curve("run", unbroken, tolerance=0)
 
 
-def test_a_training_folder_that_includes_the_held_out_one_is_refused():
-    write_tokens("d/a", range(9)), write_tokens("d/val/b", range(9))
-    assert source("d").length == 18
-    with pytest.raises(InputError, match="b.bin is held out"):
-        corpus("data.path=d", "data.val_path=d/val")
+def test_a_training_folder_that_includes_the_held_out_one_is_refused(train):
+    write_tokens("d/a", range(40)), write_tokens("d/val/b", range(20, 60))
+    assert source("d").length == 80
+    with pytest.raises(InputError, match=r"includes text that the run trains on, in .*b\.bin"):
+        train("data.path=d", "data.val_path=d/val")
 
 
 def test_a_folder_includes_linked_folders_but_not_hidden_ones_or_a_disks_lost_and_found():

@@ -66,11 +66,11 @@ def test_epochs_set_the_length_through_a_resume_with_another_batch(train, small_
     assert read == collections.Counter(str((list(map(int, p)), list(map(int, a)))) for p, a in examples * 2)
 
 
-def test_epochs_count_anew_in_a_branch_on_other_data_whose_stage_gives_the_schedule(train, unbroken, capsys):
+def test_epochs_count_anew_in_a_branch_on_other_data_whose_stage_gives_the_schedule(train, unbroken):
     data = write_tokens("other", learnable_tokens(16 * 20 + 1, seed=5))
     branch = [f"checkpoint.resume={unbroken}/checkpoints/step-00000012", f"data.path={data}", "train.epochs=1.2"]
-    train(*branch, "optim.lr=0.02", "run.dir=low")
-    assert saved_steps("low/checkpoints") == [15] and "The rate is at most" in capsys.readouterr().err
+    train(*branch, "optim.lr=0.02", "optim.schedule=constant", "run.dir=plain")
+    assert [record["lr"] for record in metrics("plain")[12:]] == [0.02] * 3
     own = stages({"after_step": 12, "optim.lr": 0.03, "optim.schedule": "linear", "optim.min_lr": 0})
     for _ in range(2):
         train(*branch, own, "train.stop_after_steps=2")
@@ -90,7 +90,8 @@ def test_a_rollback_keeps_the_end_that_epochs_have_set_and_a_later_max_steps_rep
 
 
 def test_held_out_examples_that_see_each_other_or_are_cut_draw_warnings(train, tmp_path, capsys):
-    train(f"data.val_path={write_examples('long', some_examples(30, 0, longest=12))}", "train.max_steps=1")
+    held_out = write_examples("long", some_examples(30, 0, longest=12))
+    train(f"data.val_path={held_out}", "train.max_steps=1", "data.document_mask=false")
     told = capsys.readouterr().err
     assert main(["eval", "run"]) == 0
     for errors in (told, capsys.readouterr().err):

@@ -92,18 +92,11 @@ def test_an_anneal_begins_at_the_rate_that_the_parent_had_reached(train, unbroke
         ("optim.warmup_steps=2", "optim.warmup_steps gives no warm-up"),
     ],
 )
-def test_a_branch_is_told_what_its_schedule_will_not_do(train, unbroken, capsys, change, warning):
-    train(f"checkpoint.resume={unbroken}/checkpoints/step-00000004", "train.stop_after_steps=1", *change.split())
+def test_a_resume_is_told_what_its_schedule_will_not_do(train, capsys, change, warning):
+    train("train.stop_after_steps=4")
+    train("train.stop_after_steps=1", *change.split())
     errors = capsys.readouterr().err
     assert warning in errors and "stages=[{after_step: 4" in errors
-
-
-def test_a_branch_is_told_of_the_stages_that_it_drops_and_of_a_rate_of_zero(train, capsys):
-    train(stages({"after_step": 2, "train.global_batch_size": 4}), "train.max_steps=4", "optim.min_lr=0")
-    branch = ["run.dir=branch", "checkpoint.resume=run/checkpoints/step-00000004", "train.max_steps=5"]
-    train(*branch, stages({"after_step": 4, "optim.schedule": "linear"}))
-    errors = capsys.readouterr().err
-    assert "So train.global_batch_size go back" in errors and "after step 4 begins at a rate of 0" in errors
 
 
 def test_a_source_keeps_its_name_through_a_pause_and_may_get_a_new_one(small_config, capsys):
@@ -157,7 +150,7 @@ def test_a_run_of_format_1_takes_on_a_stage(train, read):
     versions = [
         json.loads(Path(f"run/checkpoints/step-{n:08d}/manifest.json").read_text())["format_version"] for n in (6, 12)
     ]
-    assert versions == [2, 2]
+    assert versions == [3, 3]
 
 
 @pytest.mark.parametrize("other_is_there", [True, False])

@@ -44,6 +44,6 @@ def test_greedy_text_equals_that_of_transformers_and_sampling_follows_its_seed(s
     )
 
 
-def test_eval_warns_of_data_that_the_run_trained_on(unbroken, capsys):
-    assert main(["eval", str(unbroken), "data.val_path=", "data.val_fraction=0.1"]) == 0
-    assert "trained on the rest" in capsys.readouterr().err
+def test_eval_refuses_data_that_the_run_trained_on(unbroken, capsys):
+    assert main(["eval", str(unbroken), "data.val_path=", "data.val_fraction=0.1"]) == 2
+    assert "has trained on all parts of" in capsys.readouterr().err

@@ -1,0 +1,60 @@
+"""Foresees what the ranks will decide about the keys that are `auto`, without opening the data."""
+
+import contextlib
+from dataclasses import replace
+
+from trainer.checkpoint.locate import newest_origin
+from trainer.checkpoint.origin import Origin
+from trainer.config.schema import Config
+from trainer.config.stages import MASK
+from trainer.data import source
+from trainer.data.staging import find_in_s3, find_mds, needs_staging, stage_all
+from trainer.errors import InputError
+from trainer.job import Job
+from trainer.loop.settle import settle_without_data
+from trainer.tokens.megatron import MASK_SUFFIX
+
+
+def foreseen(job: Job, must_know: bool = False) -> Job:
+    """Returns the job with the graphs that the run will use. Data that is out of reach is taken for text.
+
+    Where trained weights make examples likely, `must_know` fetches such data or else refuses.
+    """
+    config = job.config
+    origin = Origin()
+    with contextlib.suppress(OSError, InputError):  # The ranks wait for an outage, and report the rest.
+        origin = newest_origin(config)
+    insists = must_know and bool(config.model.init_from) and MASK in config.undecided
+
+    def holds_examples(path: str) -> bool:
+        try:
+            return _holds_examples(path, config, may_fetch=insists)
+        except (OSError, InputError) as error:
+            if insists:
+                raise InputError(
+                    f"Examples need other graphs than text, and {path} cannot be read to tell which it holds: {error} "
+                    f"To precompile without the data, set {MASK}=true for examples, or {MASK}=false for text."
+                ) from error
+            return False
+
+    settled = settle_without_data(config, origin, holds_examples, job.layout.kind.has_document_mask)
+    return replace(job, config=settled.config)
+
+
+def holds_examples_here(path: str) -> bool:
+    """Whether a source is on this machine, and holds examples."""
+    with contextlib.suppress(OSError, InputError):
+        return not needs_staging(path) and source.holds_examples(path)
+    return False
+
+
+def _holds_examples(path: str, config: Config, may_fetch: bool) -> bool:
+    if not needs_staging(path):
+        return source.holds_examples(path)
+    if not path.startswith("s3://") or find_mds(path):  # The built-in data and MDS are always text.
+        return False
+    _, files = find_in_s3(path)
+    if may_fetch and any(name.endswith(".arrow") for name in files):  # Only its rows can tell.
+        alone = config.updated({"data.path": [path], "data.val_path": [], "stages": []})
+        return source.holds_examples(stage_all(alone)[path])
+    return any(name.endswith(MASK_SUFFIX) for name in files)

@@ -1,0 +1,74 @@
+"""What a start tells the user before its first step: what was chosen, and what the run will read. Needs no torch."""
+
+from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.upgrade import warn_of_ignored_masks
+from trainer.config.schema import Config
+from trainer.config.validate import length_warnings
+from trainer.data.run_data import RunData
+from trainer.loop.course import Course
+from trainer.loop.schedule_changes import schedule_warnings
+from trainer.loop.settle import Settled
+from trainer.util import console
+
+_FEW_STEPS = 10
+
+
+def announce(course: Course, settled: Settled, given: Config) -> None:
+    """`given` is the config before its `auto` keys were decided."""
+    config = course.config
+    data = settled.data
+    origin = settled.origin
+    _describe_examples(data, origin)
+    _describe_choices(settled, given)
+    if origin.is_branch:
+        _describe_branch(course, data, origin)
+    for name, (tokens, passes) in course.usage(data).items():
+        console.say(f"The run takes {tokens:,} tokens from {name}: {passes:.2f} passes.")
+        if passes > 1 and not config.train.epochs:
+            console.warn(f"The data in {name} repeats.")
+    found = (samples.boundaries for corpus in data.corpora for samples in corpus.training)
+    for rule in dict.fromkeys(boundaries.describe() for boundaries in found if boundaries):
+        console.say(rule)
+    for rollback in origin.pending_rollbacks[-1:]:
+        console.say(f"After a rollback, the run goes on past the data of {rollback.skip_steps} steps.")
+    for warning in schedule_warnings(config, origin):
+        console.warn(warning)
+
+
+def _describe_examples(data: RunData, origin: Origin) -> None:
+    for line in dict.fromkeys(line for corpus in data.corpora for line in corpus.describe_examples()):
+        console.say(line)
+    for warning in dict.fromkeys(warning for corpus in data.corpora for warning in corpus.example_warnings()):
+        console.warn(warning)
+    if origin.saved and origin.is_resume:
+        warn_of_ignored_masks(origin.saved, data.corpora[0])
+
+
+def _describe_choices(settled: Settled, given: Config) -> None:
+    train = settled.config.train
+    choices = settled.describe_choices(given)
+    if choices:
+        console.say(choices)
+    if train.epochs:
+        console.say(f"train.epochs={train.epochs:g} ends the run at step {train.max_steps:,}.")
+    if given.knows_its_length:
+        return
+    if not settled.origin.saved and train.max_steps < _FEW_STEPS:
+        console.say("The data fills few steps. A smaller train.global_batch_size or data.seq_len gives more of them.")
+    for warning in length_warnings(settled.config):
+        console.warn(warning)
+
+
+def _describe_branch(course: Course, data: RunData, origin: Origin) -> None:
+    """Says where each source goes on. At a length that the run has not read it at, it begins anew."""
+    first = course.segment_of(origin.step + 1)
+    corpus = data.at(origin.step + 1)
+    for samples, drawn in zip(corpus.training, first.drawn_by(origin.step), strict=True):
+        where = f"goes on after {drawn * first.seq_len:,} tokens" if drawn else "is read from its start"
+        console.say(f"{samples.name} {where}.")
+
+    assert origin.saved
+    fraction_has_changed = origin.saved.run_config.data.val_fraction != corpus.config.data.val_fraction
+    kept = [samples.name for samples in corpus.training if samples.source.fingerprint in origin.cuts]
+    if fraction_has_changed and kept:
+        console.say(f"The new data.val_fraction does not move the part that is held out of {', '.join(kept)}.")

@@ -1,0 +1,59 @@
+"""Decides `data.document_mask=auto` for each stage. Needs no torch.
+
+A stage that trains on examples gets the mask. Any other stage stays at `auto`, which from here on means: there is no
+mask, so a sample holds only one example. That is also what a device that cannot mask gets.
+"""
+
+from collections.abc import Callable
+
+from trainer.checkpoint.origin import Origin
+from trainer.config.schema import AUTO, Config
+from trainer.config.stages import AFTER_STEP, MASK, TrainingStage, sources_of, stages_from, stages_of
+
+HoldsExamples = Callable[[str], bool]  # Takes an item of `data.path`.
+
+
+def with_masks(config: Config, origin: Origin, holds_examples: HoldsExamples, can_mask: bool, from_step: int) -> Config:
+    """Writes each decision into the stage in which it changes. The data of stages before `from_step` may be gone."""
+    still_in_use = sources_of(config, from_step)
+    decided = config
+    in_force: bool | str = AUTO
+    for stage in stages_of(config):
+        is_set_here = MASK in stage.changes
+        if MASK not in stage.config.undecided:
+            in_force = stage.config.data.document_mask
+            continue
+        if stage.after_step and not is_set_here and "data.path" not in stage.changes:
+            continue
+
+        paths = [path for path in stage.config.data.path if path in still_in_use]
+        has_examples = any(map(holds_examples, paths))
+        mask = _mask_for(stage, origin, has_examples, can_mask)
+        if not stage.after_step:
+            decided = decided.updated({MASK: mask})
+        elif is_set_here or mask != in_force:
+            decided = _with_mask_after(decided, stage.after_step, mask)
+        in_force = mask
+    return decided
+
+
+def _mask_for(stage: TrainingStage, origin: Origin, has_examples: bool, can_mask: bool) -> bool | str:
+    fresh = True if has_examples and can_mask else AUTO
+    if not origin.saved:
+        return fresh
+
+    step = min(max(stage.after_step + 1, origin.step), stage.last_step)
+    stored = stages_from(origin.saved.run_config, step)[0].config
+    has_begun = origin.is_resume and stage.after_step < origin.step
+    if not has_begun and stored.data.path != stage.config.data.path:
+        return fresh
+    if stored.data.document_mask:
+        return True if can_mask else AUTO
+    if origin.is_resume and has_examples:  # The run has packed them without a mask, or has had them alone.
+        return stored.flat()[MASK]
+    return fresh
+
+
+def _with_mask_after(config: Config, after_step: int, mask: bool | str) -> Config:
+    stages = [entry | {MASK: mask} if entry[AFTER_STEP] == after_step else entry for entry in config.stages]
+    return config.updated({"stages": stages})

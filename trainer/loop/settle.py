@@ -1,0 +1,106 @@
+"""Settles what a config leaves to the job: from the checkpoint if there is one, and else from the weights and the data.
+
+The ranks do this at each start. The commands that only look ahead, such as `plan`, do the same. Needs no torch.
+"""
+
+import json
+from dataclasses import dataclass, replace
+
+from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.upgrade import upgraded
+from trainer.config.schema import AUTO, Config
+from trainer.config.stages import naming_the_stage, sources_of, stages_from, stages_of
+from trainer.config.validate import check_min_lr
+from trainer.data.opened import OpenSources
+from trainer.data.run_data import RunData
+from trainer.loop import defaults
+from trainer.loop.auto_mask import HoldsExamples, with_masks
+from trainer.loop.course import config_for_epochs
+from trainer.loop.leaks import keep_held_out_apart
+from trainer.loop.schedule_changes import refuse_a_rate_of_zero, with_schedule_from
+from trainer.model.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class Decided:
+    config: Config
+    kind: defaults.JobKind
+    is_stored: bool  # Whether the values come from the checkpoint.
+
+    def describe_choices(self, given: Config) -> str | None:
+        """Says which values the keys have got that were `auto` in the config as it was given."""
+        values = self.config.flat()
+        keys = [key for key in values if key in given.undecided and values[key] != AUTO]
+        if self.config.train.epochs:  # The start says at which step they end.
+            keys = [key for key in keys if key != "train.max_steps"]
+        if self.config.train.epochs and not given.train.epochs:
+            keys.append("train.epochs")
+        if not keys:
+            return None
+        settings = " ".join(f"{key}={json.dumps(values[key])}" for key in keys)
+        return f"Kept from the checkpoint: {settings}" if self.is_stored else f"Chosen for {self.kind.name}: {settings}"
+
+
+@dataclass(frozen=True)
+class Settled(Decided):
+    origin: Origin  # With its manifest in the newest format.
+    data: RunData
+
+
+def settle(
+    config: Config,
+    origin: Origin,
+    opened: OpenSources,
+    *,
+    vocab_size: int,
+    shape: ModelShape | None,
+    can_mask: bool,
+    from_step: int,
+) -> Settled:
+    """Opens the data of the stages from `from_step` on, and decides all keys."""
+    for path in sources_of(config, from_step):
+        opened.open(path)
+    if origin.saved:
+        origin = replace(origin, saved=upgraded(origin.saved, opened))
+    opened.cuts.update(origin.cuts)
+
+    def holds_examples(path: str) -> bool:
+        return opened.open(path).has_examples
+
+    config = with_masks(config, origin, holds_examples, can_mask, from_step)
+    data = RunData(config, vocab_size, opened, shape, from_step)
+    decided = _with_schedule(config, origin, holds_examples, data)
+    data.follow(decided.config, from_step)
+    keep_held_out_apart(data, origin)
+    return Settled(decided.config, decided.kind, decided.is_stored, origin, data)
+
+
+def settle_without_data(config: Config, origin: Origin, holds_examples: HoldsExamples, can_mask: bool) -> Decided:
+    """Decides all that shapes the graphs and the memory, as `settle` will. A length in epochs remains a stand-in."""
+    config = with_masks(config, origin, holds_examples, can_mask, origin.step + 1)
+    return _with_schedule(config, origin, holds_examples, data=None)
+
+
+def _with_schedule(config: Config, origin: Origin, holds_examples: HoldsExamples, data: RunData | None) -> Decided:
+    next_step = origin.step + 1
+    paths = stages_from(config, next_step)[0].config.data.path
+    only_examples = bool(paths) and all(map(holds_examples, paths))
+    kind = defaults.kind_of(config, origin, only_examples)
+    is_stored = defaults.goes_on_with_its_job(origin, only_examples)
+    if is_stored:
+        config = defaults.with_stored_values(config, origin, only_examples)
+
+    config = defaults.with_default_rate(config, kind)
+    samples = sum(map(len, data.at(next_step).training)) if data else None
+    config = defaults.with_default_length(config, origin, kind, only_examples, samples)
+    if config.train.epochs and data:
+        config = config_for_epochs(config, data, origin.saved)
+    config = defaults.with_default_warm_up(config, origin, kind)
+    for stage in stages_of(config):
+        with naming_the_stage(stage.after_step):
+            check_min_lr(stage.config)
+
+    if data or config.knows_its_length:
+        config = with_schedule_from(config, origin)
+        refuse_a_rate_of_zero(config, origin)
+    return Decided(config, kind, is_stored)
