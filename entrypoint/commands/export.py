@@ -3,7 +3,7 @@
 import argparse
 
 from entrypoint.commands.trained import base_of
-from trainer.checkpoint.locate import find_checkpoint, find_earlier
+from trainer.checkpoint.locate import find_averaged, find_checkpoint
 from trainer.config.load import absolute
 from trainer.errors import InputError, Status
 from trainer.tokens.tokenizer import read_tokenizer
@@ -12,8 +12,7 @@ from trainer.util import console
 
 def run(options: argparse.Namespace) -> int:
     tokenizer_files = read_tokenizer(options.tokenizer).files() if options.tokenizer else None
-    checkpoint = find_checkpoint(absolute(options.run))
-    earlier = find_earlier(checkpoint, options.average_last - 1)
+    checkpoint, *earlier = find_averaged(find_checkpoint(absolute(options.run)), options.average_last)
     if options.adapter and not checkpoint.manifest.base:
         raise InputError(f"--adapter is for a run with LoRA, and {checkpoint.folder} has no adapters.")
     if options.adapter and earlier:

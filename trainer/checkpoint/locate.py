@@ -1,6 +1,8 @@
 """Finds the checkpoint that a command such as `export` means by a path. Needs no torch."""
 
 import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
@@ -10,6 +12,7 @@ from trainer.config.load import RUN_DIR
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.runs.folder import read_saved_config
+from trainer.runs.spikes import SpikeWatch
 from trainer.util import console
 from trainer.util.storage import Folder, open_folder
 
@@ -30,21 +33,51 @@ def find_checkpoint(path: str) -> Checkpoint:
     return checkpoint
 
 
-def find_earlier(checkpoint: Checkpoint, count: int) -> list[Checkpoint]:
-    """Opens that many undamaged checkpoints from before one of a run, newest first."""
-    store, found = CheckpointStore(open_folder(checkpoint.folder.url.rpartition("/")[0])), list[Checkpoint]()
-    for step in store.current_steps() if count else []:
-        if step < checkpoint.manifest.step and len(found) < count and not store.was_cut_off(step):
+def find_averaged(newest: Checkpoint, count: int) -> list[Checkpoint]:
+    """Opens the checkpoints of a run to average, newest first: `count` of them, up to `newest`.
+
+    One from a spike of the loss would spoil the mean, so an earlier one takes its place if there is one.
+    """
+    if count == 1:
+        return [newest]
+    found: list[Checkpoint] = []
+    from_spikes: list[int] = []
+    for checkpoint in itertools.chain([newest], _earlier(newest)):
+        # A rise that was too young to be called a spike at the save may have become one.
+        if SpikeWatch(**checkpoint.manifest.watch).began is None:
+            found.append(checkpoint)
+        else:
+            from_spikes.append(checkpoint.manifest.step)
+        if len(found) == count:
+            break
+    up_to = f"up to step {newest.manifest.step}"
+    if len(found) + len(from_spikes) < count:
+        raise InputError(
+            f"{count} checkpoints are to be averaged, but {_store_of(newest).root} has only "
+            f"{len(found) + len(from_spikes)} {up_to}. checkpoint.keep and checkpoint.keep_every_steps say which a run "
+            "keeps."
+        )
+    if not found:
+        raise InputError(f"All checkpoints {up_to} were saved during a spike of the loss. Name one from after it.")
+    if from_spikes:
+        steps = ", ".join(map(str, reversed(from_spikes)))
+        console.say(f"The average leaves out the steps that were saved during a spike of the loss: {steps}.")
+    return found
+
+
+def _earlier(checkpoint: Checkpoint) -> Iterator[Checkpoint]:
+    """Opens the undamaged checkpoints from before one of a run, newest first."""
+    store = _store_of(checkpoint)
+    for step in store.current_steps():
+        if step < checkpoint.manifest.step and not store.was_cut_off(step):
             try:
-                found.append(open_verified(store.folder(step)))
+                yield open_verified(store.folder(step))
             except DamagedError as error:
                 console.warn(f"Skipping {store.folder(step)}: {error}.")
-    if len(found) < count:
-        raise InputError(
-            f"{count + 1} checkpoints are to be averaged, but {store.root} has only {len(found) + 1} up to step "
-            f"{checkpoint.manifest.step}. checkpoint.keep and checkpoint.keep_every_steps say which a run keeps."
-        )
-    return found
+
+
+def _store_of(checkpoint: Checkpoint) -> CheckpointStore:
+    return CheckpointStore(open_folder(checkpoint.folder.url.rpartition("/")[0]))
 
 
 def holds_checkpoints(name: str) -> bool:

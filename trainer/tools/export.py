@@ -86,7 +86,10 @@ def _check_together(newest: Checkpoint, earlier: Sequence[Checkpoint]) -> None:
         if other.weight_shapes() != shape.weight_shapes():
             raise InputError(f"{checkpoint.folder} is of another model than {newest.folder}.")
         if (other.rope_theta, other.rope_scaling) != (shape.rope_theta, shape.rope_scaling):
-            console.warn(f"Step {manifest.step} has other RoPE settings than the export gets, so the mean may be poor.")
+            raise InputError(
+                f"Step {manifest.step} has other RoPE settings than step {newest.manifest.step}, so their mean suits "
+                "neither. Lower --average-last, so that it takes only checkpoints from after the change."
+            )
         if SpikeWatch(**manifest.watch).in_spike:
             console.warn(f"Step {manifest.step} was saved during a spike of the loss. trainer status lists the others.")
 

@@ -7,8 +7,10 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrypoint.cli import main
+from tests.support import faults
 from tests.support.in_process import train_here
-from tests.support.small import stored_tensors
+from tests.support.small import learnable_tokens, stored_tensors, write_tokens
+from tests.support.stages import stages
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.tools.export import export
 
@@ -66,3 +68,23 @@ def test_an_average_is_the_mean_of_the_separate_exports(unbroken, capsys):
         torch.testing.assert_close(exported(name, *arguments), mean, rtol=0, atol=2e-7)
     assert main(["export", str(unbroken), "--average-last=4", "--out=more"]) == 2
     assert "has only 3 up to step 12" in capsys.readouterr().err
+
+
+def test_an_average_leaves_out_the_checkpoints_from_a_spike(train, monkeypatch, capsys):
+    faults.high_loss(range(39, 52), monkeypatch.setattr)  # At step 40 the rise is too young to be called a spike.
+    tokens = write_tokens("tokens", learnable_tokens(16 * 4000 + 1, seed=3))
+    batch = ["train.global_batch_size=4", "train.micro_batch_size=4", "optim.schedule=constant", "eval.every_steps=0"]
+    train(f"data.path={tokens}", *batch, "train.max_steps=50", "checkpoint.every_steps=10", "checkpoint.keep=9")
+    for count, steps in [(2, (20, 30)), (5, (10, 20, 30))]:
+        capsys.readouterr()
+        assert main(["export", "run", f"--average-last={count}", f"--out={count}"]) == 0
+        assert "during a spike of the loss: 40, 50." in capsys.readouterr().out
+        parts = [stored_tensors(f"run/checkpoints/step-{step:08d}") for step in steps]
+        for name, weight in load_file(f"{count}/model.safetensors").items():
+            torch.testing.assert_close(weight, torch.stack([part[name] for part in parts]).mean(0))
+
+
+def test_an_average_across_a_change_of_rope_is_refused(train, capsys):
+    train(stages({"after_step": 8, "model.overrides": {"rope_theta": 900.0}}))
+    assert main(["export", "run", "--average-last=2", "--out=out"]) == 2
+    assert "Step 8 has other RoPE settings than step 12" in capsys.readouterr().err
