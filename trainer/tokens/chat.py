@@ -6,6 +6,7 @@ template between two characters that Unicode keeps out of all text.
 
 import contextlib
 import functools
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -42,12 +43,22 @@ class Rendered(NamedTuple):
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self.template, self._definition = ChatTemplate(tokenizer), tokenizer.definition
+        self.template = ChatTemplate(tokenizer)
+        self._tokenizer = tokenizer
         self._engine = self._new_engine()
         self._added = self._engine.get_added_tokens_decoder()
         self._specials = _any_of(token.content for token in self._added.values() if token.special)
         self._special = re.compile(self._specials)
         self._turn_end = re.compile(rf"\s*({_any_of(t.content for t in self._added.values() if t.content.strip())})")
+
+    @staticmethod
+    def of(tokenizer: Tokenizer) -> "ChatEncoder":
+        """Returns one that has been built lately, if there is one. Building one for a large vocabulary is slow."""
+        template = tokenizer.settings.get("chat_template")
+        text = template if isinstance(template, str) else json.dumps(template)
+        return _cached_encoder(
+            tokenizer, text, tokenizer.settings.get("bos_token"), tokenizer.settings.get("eos_token")
+        )
 
     def render(self, conversation: Conversation, prompts_answer: bool = False) -> Rendered:
         """Raises an InputError, with no place, for a conversation that cannot be used."""
@@ -132,11 +143,15 @@ class ChatEncoder:
         return engine, real_ids
 
     def _new_engine(self) -> tokenizers.Tokenizer:
-        engine = tokenizers.Tokenizer.from_str(self._definition)
-        engine.no_padding()
-        engine.no_truncation()
+        engine = self._tokenizer.prompt_engine()
         engine.post_processor = None  # It would cut the spaces off the tokens' places.
         return engine
+
+
+@functools.lru_cache(maxsize=2)
+def _cached_encoder(tokenizer: Tokenizer, *settings: str | None) -> ChatEncoder:
+    """The `settings` only tell entries apart, since tokenizers that differ in their settings are equal."""
+    return ChatEncoder(tokenizer)
 
 
 def _any_of(tokens: Iterable[str]) -> str:

@@ -62,6 +62,8 @@ class ChatTemplate:
             self._templates = {name: sandbox.from_string(text) for name, text in sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The chat template has a mistake in line {error.lineno}: {error.message}") from error
+        except (SyntaxError, RecursionError) as error:  # Jinja leaves some mistakes to Python's compiler.
+            raise InputError(f"The chat template cannot be compiled: {error}") from error
 
     def render(self, messages: list[dict[str, Any]], tools: Any = None, prompts_answer: bool = False) -> str:
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]

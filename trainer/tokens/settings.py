@@ -116,16 +116,15 @@ def kept_settings(settings: Settings, engine: Tokenizer) -> Settings:
     return {key: value for key, value in kept.items() if value}
 
 
-def class_settings(settings: Settings, adds_begin: bool) -> Settings:
-    """Returns the tokenizer's own class in transformers, and that class's switches.
-
-    transformers 5 rebuilds a tokenizer by its class, so only the same class gives a chat prompt the same ids.
-    """
-    if "auto_map" in settings or not str(settings.get("tokenizer_class")).startswith(("Llama", "GPT2", "Qwen2")):
-        return {}
-    kept = {key: settings[key] for key in ("tokenizer_class", "legacy", "add_prefix_space") if key in settings}
-    unset = {key: None for key in _ROLES if settings.get(key, "") is None}  # The class has defaults for them.
-    return kept | unset | {"add_bos_token": adds_begin, "add_eos_token": False}
+def only_added_tokens_named(settings: Settings, engine: Tokenizer) -> Settings:
+    """Takes the roles away from ordinary words, such as a `pad_token` of "!". transformers would split text at them."""
+    added = {token.content for token in engine.get_added_tokens_decoder().values()}
+    words = [token for token in special_tokens(settings) if token not in added]
+    kept = {key: value for key, value in settings.items() if not (key.endswith("_token") and value in words)}
+    named = settings.get("extra_special_tokens", {})
+    kept["extra_special_tokens"] = {key: token for key, token in named.items() if token in added}
+    kept["additional_special_tokens"] = [t for t in settings.get("additional_special_tokens", []) if t in added]
+    return kept
 
 
 def listed_tokens(definition: str, settings: Settings) -> dict[int, Any]:

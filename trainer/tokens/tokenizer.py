@@ -22,10 +22,10 @@ from trainer.tokens.settings import (
     Settings,
     added_tokens,
     apply_settings,
-    class_settings,
     kept_settings,
     listed_tokens,
     read_settings,
+    special_tokens,
 )
 from trainer.util import console, hub
 from trainer.util.storage import Folder, LocalFolder
@@ -37,6 +37,12 @@ _VOCABULARIES = [TOKENIZER_FILES[0], MODEL_FILE, "vocab.json"]  # The first that
 PUBLISHED_FILES = [*TOKENIZER_FILES, *_VOCABULARIES[1:], "merges.txt", *SETTINGS_FILES, "config.json", GENERATION_FILE]
 _MARKUP = re.compile(r"<.+>|\[.+\]")
 DOUBT = "not_for_these_weights"  # In a checkpoint's tokenizer_config.json: why an export leaves this tokenizer out.
+ENDS_TURNS = "eos_token_ends_turns"  # There too: eos_token is that of an answer, and may not be that of a document.
+
+
+def is_markup(token: str) -> bool:
+    """Whether a token looks like <pad> or [SEP], and so is no word of a text."""
+    return bool(_MARKUP.fullmatch(token))
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,7 @@ class Tokenizer:
     @property
     def needed_vocab_size(self) -> int:
         """The ids that a model must have. Published tokenizers often have a token such as <pad> beyond them."""
-        needed = (index for token, index in self.words.items() if not _MARKUP.fullmatch(token))
+        needed = (index for token, index in self.words.items() if not is_markup(token))
         return max(*needed, self.begin_id or 0, self.end_id or 0) + 1
 
     @property
@@ -85,6 +91,29 @@ class Tokenizer:
     def sha256(self) -> str:
         return hashlib.sha256(self.definition.encode()).hexdigest()
 
+    @property
+    def named_tokens(self) -> dict[str, str | None]:
+        """The `bos_token` and the `eos_token`. Those of a chat model may not be the ones around a document."""
+        kept = kept_settings(self.settings, self.engine)
+        is_chat = "chat_template" in kept or self.settings.get(ENDS_TURNS)
+        named = {}
+        for key, of_documents in (("bos_token", self.begin_token), ("eos_token", self.end_token)):
+            choices = [kept.get(key), of_documents] if is_chat else [of_documents, kept.get(key)]
+            named[key] = next(filter(None, choices), None)
+        return named
+
+    def prompt_engine(self) -> tokenizers.Tokenizer:
+        """Returns a new engine that reads a special token's text as that token, as transformers does in a prompt."""
+        engine = tokenizers.Tokenizer.from_str(self.definition)
+        engine.no_padding()
+        engine.no_truncation()
+        # A vocabulary may hold a named token as an ordinary one, as GPT-2's vocab.json does.
+        added = {token.content for token in engine.get_added_tokens_decoder().values()}
+        named = [*self.named_tokens.values(), *filter(is_markup, special_tokens(self.settings))]
+        known = [token for token in named if token and engine.token_to_id(token) is not None]
+        engine.add_special_tokens([token for token in known if token not in added])
+        return engine
+
     def encodes_like(self, other: "Tokenizer") -> bool:
         """Whether both give any text the same ids. They may differ in what they put around it."""
         if self.definition == other.definition:
@@ -93,7 +122,7 @@ class Tokenizer:
         shared = min(self.vocab_size, other.vocab_size)
 
         def counts(token: dict) -> bool:
-            return not (token["special"] or (token["id"] >= shared and _MARKUP.fullmatch(token["content"])))
+            return not (token["special"] or (token["id"] >= shared and is_markup(token["content"])))
 
         for parts in (ours, theirs):
             ignored = {token["content"] for token in parts["added_tokens"] if not counts(token)}
@@ -122,20 +151,26 @@ class Tokenizer:
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
 
     def files(self) -> dict[str, bytes]:
-        """Returns the files that transformers needs to load it, and the tokenizer.model that it came with."""
-        own = {key: token for key, token in (("bos_token", self.begin_token), ("eos_token", self.end_token)) if token}
+        """Returns the files that transformers needs to load it, and the tokenizer.model that it came with.
+
+        They name the general class. transformers 5 rebuilds a tokenizer of any other class by that class's own rules,
+        which then split some text otherwise than the tokenizer.json does.
+        """
         kept = kept_settings(self.settings, self.engine)
         settings = {
             "tokenizer_class": "PreTrainedTokenizerFast",
             "bos_token": None,
-            **(own | kept if "chat_template" in kept else kept | own),  # A template may use the two.
+            **kept,
+            **{key: token for key, token in self.named_tokens.items() if token},
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
-            **({DOUBT: self.settings[DOUBT]} if DOUBT in self.settings else {}),
+            **{key: self.settings[key] for key in (DOUBT, ENDS_TURNS) if self.settings.get(key)},
         }
         settings |= document_tokens.record(self.begin_token, self.end_token, settings)
-        if "chat_template" in kept and self.begin_token in (None, settings["bos_token"]):
-            settings = settings | class_settings(self.settings, adds_begin=bool(self.begin_token))
+        if getattr(self.engine.pre_tokenizer, "add_prefix_space", False):
+            settings["add_prefix_space"] = True  # Without it, transformers 4 turns the tokenizer.json's switch off.
+        if self.end_token and self.begin_token in (None, settings["bos_token"]):
+            settings["add_bos_token"] = bool(self.begin_token)  # Without it, llama.cpp goes by the tokenizer's family.
         # A template needs its tokens' flags. Programs that read a tokenizer.model find the added tokens here.
         if self.model_file or "chat_template" in kept:
             settings["added_tokens_decoder"] = listed_tokens(self.definition, self.settings)
