@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> int:
         with contextlib.suppress(OSError), (options.out / SKIPPED).open(encoding="utf-8") as listed:
             console.note("".join(f"  {line}" for line in itertools.islice(listed, 5)).rstrip())
     if manifest.empty_documents:
-        console.warn(f"{manifest.empty_documents:,} documents were empty and gave no tokens.")
+        console.note(f"{manifest.empty_documents:,} documents were empty and gave no tokens.")
     console.say(
         f"{options.out} holds {manifest.tokens:,} tokens from {manifest.documents:,} "
         f"{'examples' if chat else 'documents'}, for a vocabulary of {manifest.vocab_size:,}."
@@ -87,7 +87,8 @@ def _describe_answers(manifest: TokenManifest, tokenizer: Tokenizer, came_as_ids
     console.say(f"{counts}.")
     if not came_as_ids():
         console.warn(
-            "The template ends an answer with no token of this tokenizer, so the model will not learn to stop."
+            "These token files are of an earlier release, and their answers end with no token. A model will not learn "
+            "to stop from them, so prepare them again into another --out."
         )
 
 

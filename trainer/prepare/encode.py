@@ -20,6 +20,7 @@ from trainer.prepare.writer import Bookmark, TokenWriter
 from trainer.tokens import megatron
 from trainer.tokens.token_manifest import OUTPUT_FILES, TokenManifest
 from trainer.tokens.tokenizer import MODEL_FILE, Tokenizer
+from trainer.tokens.turn_ends import with_ended_answers
 from trainer.util.prefetch import prefetch
 from trainer.util.storage import LocalFolder
 
@@ -74,12 +75,13 @@ def prepare(
 
     With `chat`, each record is a conversation, and goes through the tokenizer's chat template.
     """
-    # `skip_broken` is left out, so that adding it continues the work that a broken record has stopped.
-    options = [tokenizer.sha256, tokenizer.end_token, text_key, format_name]
-    options += [tokenizer.settings.get("chat_template")] * chat
-    request = hashlib.sha256(repr([[(item.name, item.size, item.version) for item in inputs], options]).encode())
+    as_given = _request(inputs, tokenizer, text_key, format_name, chat)
+    if chat:
+        tokenizer = with_ended_answers(tokenizer)
+    request = _request(inputs, tokenizer, text_key, format_name, chat)
     finished, files = TokenManifest.read(out), tokenizer.files()
-    if finished and (finished.request, finished.begin_id) == (request.hexdigest(), tokenizer.begin_id):
+    # Release 0.2.0 took every template as it was given.
+    if finished and finished.request in (request, as_given) and finished.begin_id == tokenizer.begin_id:
         return finished
     present = [name for name in OUTPUT_FILES if (out / name).exists()]
     if MODEL_FILE in present and LocalFolder(str(out)).read(MODEL_FILE) == tokenizer.model_file:
@@ -88,7 +90,7 @@ def prepare(
         raise InputError(f"{out} already holds other token files ({', '.join(present)}). Choose another --out.")
 
     dtype = megatron.token_type(tokenizer.vocab_size)
-    with TokenWriter(out, dtype, f"{request.hexdigest()}, from {tokenizer.begin_id}") as writer:
+    with TokenWriter(out, dtype, f"{request}, from {tokenizer.begin_id}") as writer:
         bookmark, bookmarked_at = writer.bookmark, time.monotonic()
         on_progress(bookmark)
         read = functools.partial(
@@ -115,10 +117,21 @@ def prepare(
         writer.publish()
         for name, content in files.items():
             LocalFolder(str(out)).write(name, content)
-        manifest = _describe(bookmark, tokenizer, request.hexdigest())
+        manifest = _describe(bookmark, tokenizer, request)
         manifest.write(out)
         writer.clean_up()
     return manifest
+
+
+def _request(inputs: Sequence[Input], tokenizer: Tokenizer, text_key: str, format_name: str | None, chat: bool) -> str:
+    """Returns a digest of the inputs and the options.
+
+    `skip_broken` is left out, so that adding it continues the work that a broken record has stopped.
+    """
+    options = [tokenizer.sha256, tokenizer.end_token, text_key, format_name]
+    options += [tokenizer.settings.get("chat_template")] * chat
+    files = [(item.name, item.size, item.version) for item in inputs]
+    return hashlib.sha256(repr([files, options]).encode()).hexdigest()
 
 
 def encode_chunk(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:

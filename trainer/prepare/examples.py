@@ -1,8 +1,6 @@
 """Conversations to ids, with the mask of those that count in the loss."""
 
 import collections
-import functools
-import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -12,7 +10,7 @@ from trainer.errors import InputError
 from trainer.prepare.conversations import TOKENIZED, Tokenized, form_of, read_conversation
 from trainer.prepare.documents import Fields, format_of, read_passages
 from trainer.prepare.inputs import Input
-from trainer.tokens.chat import ChatEncoder, Rendered
+from trainer.tokens.chat import ChatEncoder, Conversation, Rendered
 from trainer.tokens.tokenizer import Tokenizer
 
 
@@ -41,7 +39,7 @@ def is_tokenized(record: dict) -> bool:
 def check_template(tokenizer: Tokenizer, first: dict) -> None:
     """Refuses a template that is missing or broken, unless the `first` record shows that none is needed."""
     if not is_tokenized(first):
-        _encoder(tokenizer)
+        ChatEncoder.of(tokenizer)
 
 
 def encode_examples(tokenizer: Tokenizer, records: Sequence[Fields]) -> Examples:
@@ -51,7 +49,7 @@ def encode_examples(tokenizer: Tokenizer, records: Sequence[Fields]) -> Examples
         try:
             example = read_conversation(value)
             if not isinstance(example, Tokenized):
-                found.append(_encoder(tokenizer).render(example))
+                found.append(_render(tokenizer, example))
             elif 0 <= example.ids.min() <= example.ids.max() < tokenizer.vocab_size:
                 found.append(example)
             else:
@@ -59,17 +57,16 @@ def encode_examples(tokenizer: Tokenizer, records: Sequence[Fields]) -> Examples
         except (InputError, RecursionError) as error:
             unusable.append(f"{place}: {error if isinstance(error, InputError) else 'it is nested too deeply.'}")
     rendered = [each for each in found if isinstance(each, Rendered)]
-    ids = iter(_encoder(tokenizer).encode(rendered) if rendered else [])
+    ids = iter(ChatEncoder.of(tokenizer).encode(rendered) if rendered else [])
     encoded = [next(ids) if isinstance(each, Rendered) else (each.ids, each.counted) for each in found]
     return Examples(encoded, collections.Counter(str(each.turn_end_id) for each in rendered), unusable)
 
 
-def _encoder(tokenizer: Tokenizer) -> ChatEncoder:
-    template = tokenizer.settings.get("chat_template")
-    return _cached_encoder(tokenizer, template if isinstance(template, str) else json.dumps(template))
-
-
-@functools.lru_cache(maxsize=2)
-def _cached_encoder(tokenizer: Tokenizer, template: str) -> ChatEncoder:
-    """The `template` only tells entries apart, since tokenizers that differ in their settings are equal."""
-    return ChatEncoder(tokenizer)
+def _render(tokenizer: Tokenizer, conversation: Conversation) -> Rendered:
+    rendered = ChatEncoder.of(tokenizer).render(conversation)
+    if rendered.turn_end_id is None:
+        raise InputError(
+            "the chat template ends its last answer with no token, so the model would not learn to stop. "
+            "Write {{ eos_token }} after each answer in the template."
+        )
+    return rendered

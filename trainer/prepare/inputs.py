@@ -115,10 +115,10 @@ def _without_bookkeeping(inputs: dict[str, Input]) -> list[Input]:
 
 
 def _visible(names: Sequence[str], place: str) -> list[str]:
-    """Drops the hidden names, and warns of them."""
+    """Drops the hidden names, and says so."""
     hidden = set(filter(is_hidden, names))
     if hidden:
-        console.warn(f"Leaving out {len(hidden)} hidden files or folders in {place}, such as {min(hidden)}.")
+        console.note(f"Leaving out {len(hidden)} hidden files or folders in {place}, such as {min(hidden)}.")
     return sorted(set(names) - hidden)
 
 
