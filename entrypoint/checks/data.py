@@ -5,16 +5,22 @@ from pathlib import Path
 
 from entrypoint.checks.finding import Finding
 from entrypoint.platforms.base import Platform
+from trainer.checkpoint.accepted_sources import accepted_sources
+from trainer.checkpoint.locate import find_store, holds_checkpoints, newest_manifest
+from trainer.checkpoint.manifest import MANIFEST
 from trainer.checkpoint.store import CheckpointStore
+from trainer.config.load import same_path
 from trainer.config.stages import sources_of
 from trainer.data.run_data import RunData
 from trainer.data.staging import find_in_s3, find_mds, needs_staging
-from trainer.data.tokenizer_checks import require_made_with, tokenizer_mismatch
+from trainer.data.suitability import check_suitability
+from trainer.data.tokenizer_checks import models_tokenizer, require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.model.weight_files import match_tensors
-from trainer.tokens.tokenizer import read_tokenizer
-from trainer.util.storage import open_folder
+from trainer.tokens.tokenizer import PUBLISHED_FILES, read_tokenizer
+from trainer.util import hub
+from trainer.util.storage import Folder, open_folder
 
 
 def is_present(job: Job) -> bool:
@@ -40,8 +46,26 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
         for source in (samples.source for samples in opened.training):
             yield Finding("ok", f"{source.name} has {source.length:,} tokens, within the model's vocabulary.")
         mismatch = tokenizer_mismatch(opened.training + opened.held_out, job.shape.bos_token_id)
-        if job.config.model.init_from and mismatch:
+        if mismatch and _lacks_tokenizer(job):
             yield Finding("warn", mismatch)
+
+
+def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
+    """Makes the ranks' checks of the data's tokenizers, chat templates and padding, where the data is on a disk."""
+    config, vocab_size = job.config, job.shape.vocab_size
+    if not is_present(job) or any(map(needs_staging, _sources(job))):
+        return
+    opened = RunData(config, vocab_size, shape=job.shape, from_step=job.steps_done + 1)
+    saved = newest_manifest(config)
+    is_same_run = bool(CheckpointStore(open_folder(config.checkpoint.dir)).current_steps())
+    accepted = accepted_sources(saved, is_same_run)
+    of_model = models_tokenizer(_weights_folder(job), vocab_size)
+    named = None
+    if name := config.data.tokenizer:
+        is_stored = saved and same_path(name, saved.config.get("data.tokenizer"))
+        named = of_model if is_stored else read_tokenizer(name)
+    for warning in check_suitability(opened, of_model, vocab_size, named, accepted):
+        yield Finding("warn", warning)
 
 
 def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
@@ -76,3 +100,32 @@ def check_first_weights(job: Job, _: Platform) -> Iterator[Finding]:
 
 def _sources(job: Job) -> list[str]:
     return sources_of(job.config, job.steps_done + 1)
+
+
+def _lacks_tokenizer(job: Job) -> bool:
+    """Whether the run starts from a model's folder that has no tokenizer to compare the data's with."""
+    name = job.config.model.init_from
+    if not name or not Path(name, "config.json").exists():
+        return False
+    return not models_tokenizer(open_folder(name), job.shape.vocab_size)
+
+
+def _weights_folder(job: Job) -> Folder | None:
+    """Finds the checkpoint or the model that a start would load. It fetches no weights, and checks none."""
+    config, name = job.config, job.config.model.init_from
+    own = _newest_in(open_folder(config.checkpoint.dir))
+    if own:
+        return own
+    if config.checkpoint.resume not in ("auto", "never"):
+        return open_folder(config.checkpoint.resume)
+    if not name:
+        return None
+    if holds_checkpoints(name):
+        return _newest_in(open_folder(name)) or open_folder(name)
+    return open_folder(hub.locate("model.init_from", name, PUBLISHED_FILES, hub.cache_in(config.data.cache)))
+
+
+def _newest_in(folder: Folder) -> Folder | None:
+    store = find_store(folder)
+    checkpoints = map(store.folder, store.current_steps())
+    return next((each for each in checkpoints if MANIFEST in each.files()), None)

@@ -47,3 +47,8 @@ def single_rank(job, backend=NativeBackend):
 def train_here(config, *settings, link=None):
     with single_rank(job_for(config, *settings)) as backend:
         return train(backend, link or QuietLink())
+
+
+def without_data_checks():
+    """Lets a run begin on data that a new run refuses, as release 0.2.0 did."""
+    return mock.patch("trainer.loop.model_files.check_suitability", return_value=[])

@@ -4,34 +4,48 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.resume import Start
 from trainer.config.load import same_path
+from trainer.config.stages import sources_of
+from trainer.data.chat_format import answers_end_id, template_of
 from trainer.data.run_data import RunData
 from trainer.data.source import Source
-from trainer.data.tokenizer_checks import require_made_with
+from trainer.data.staging import needs_staging
+from trainer.data.suitability import check_suitability
+from trainer.data.tokenizer_checks import belongs_to_weights, misfit, require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.model.shape import ModelShape
 from trainer.tokens.generation import GENERATION_FILE, end_ids, read_generation_config, translate_ids
-from trainer.tokens.settings import Settings, read_settings
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
+from trainer.tokens.turn_ends import naming_turn_end
 from trainer.util import console
 from trainer.util.storage import Folder, open_folder
 
 
 def model_files(job: Job, data: RunData, start: Start, origin: Folder | None) -> dict[str, bytes]:
-    """Returns those files. `origin` holds the weights that this start loads: a checkpoint, or a model's folder."""
+    """Returns those files, and refuses a job whose export would not be the model that it trains.
+
+    `origin` holds the weights that this start loads: a checkpoint, or a model's folder.
+    """
     named, sources = job.config.data.tokenizer, _sources(data)
     of_data, of_model = _of_data(job, data, start), _found_in(origin) if origin else None
+    if not origin:
+        _warn_of_unusual_heads(job.shape)
+    _check_data(job, data, start, of_model, named=(of_data or of_model) if named else None)
+
     generation = read_generation_config(origin) if origin else {}
     is_proven = named or any(source.manifests for source in sources)
-    if of_data and of_model and not is_proven and _misfit(of_data, sources, job.shape.vocab_size):
+    if of_data and of_model and not is_proven and misfit(of_data, sources, job.shape.vocab_size):
         of_data = None  # It only lies beside the data.
     if not (tokenizer := of_data or of_model):
         return _with_generation({}, generation)
 
-    reason, template = _misfit(tokenizer, sources, job.shape.vocab_size), _template_of(sources)
+    reason = misfit(tokenizer, sources, job.shape.vocab_size)
+    template = template_of(sources)
     if of_data and of_model:
-        if both := _combined(of_data, of_model, bool(named)):
+        if both := _combined(of_data, of_model, bool(named), has_examples=bool(template)):
             tokenizer, generation = both, translate_ids(generation, of_model.engine, both.engine)
         else:
             reason, generation = f"the weights came with another tokenizer than {of_data.name}", {}
@@ -40,12 +54,14 @@ def model_files(job: Job, data: RunData, start: Start, origin: Folder | None) ->
     if not of_model and tokenizer.end_id not in ends and not all(end in added for end in ends):
         generation = {}  # Its ids are another tokenizer's.
 
-    if turn_ends := [
-        made.turn_end_id for source in sources for made in source.manifests if made.turn_end_id is not None
-    ]:
+    tokenizer = replace(tokenizer, settings=tokenizer.settings | template)
+    found_ends = (answers_end_id(source, tokenizer) for source in sources)
+    turn_ends = [index for index in found_ends if index is not None]
+    if turn_ends:
         generation |= {"eos_token_id": list(dict.fromkeys(end_ids(generation) + turn_ends))}
+        tokenizer = naming_turn_end(tokenizer, turn_ends[-1])
 
-    settings = tokenizer.settings | template
+    settings = dict(tokenizer.settings)
     earlier = settings.pop(DOUBT, None)
     if not named and (reason := reason or earlier):
         console.warn(f"Exports will leave the tokenizer out, because {reason}. data.tokenizer names one to keep.")
@@ -53,22 +69,32 @@ def model_files(job: Job, data: RunData, start: Start, origin: Folder | None) ->
     return _with_generation(replace(tokenizer, settings=settings).files(), generation)
 
 
+def _warn_of_unusual_heads(shape: ModelShape) -> None:
+    if shape.hidden_size % shape.num_attention_heads:
+        console.warn(
+            f"The model's hidden_size ({shape.hidden_size}) is not a multiple of its num_attention_heads "
+            f"({shape.num_attention_heads}), so only transformers 4 will load its export. Version 5 refuses that."
+        )
+
+
+def _check_data(job: Job, data: RunData, start: Start, of_model: Tokenizer | None, named: Tokenizer | None) -> None:
+    """Checks the training and the held-out data of all stages to come."""
+    saved = start.checkpoint.manifest if start.checkpoint else None
+    accepted = accepted_sources(saved, is_same_run=not start.branched)
+    vocab_size = job.shape.vocab_size
+    if of_model and not belongs_to_weights(of_model, vocab_size):
+        of_model = None
+    warnings = check_suitability(data, of_model, vocab_size, named, accepted)
+    # On one node, the entrypoint has already said this of data that needed no fetching.
+    is_unseen = job.layout.nodes > 1 or any(map(needs_staging, sources_of(job.config)))
+    if job.config.model.init_from and not (of_model or saved) and is_unseen:
+        warnings += filter(None, [tokenizer_mismatch(data.training + data.held_out, job.shape.bos_token_id)])
+    for warning in warnings:
+        console.warn(warning)
+
+
 def _sources(data: RunData) -> list[Source]:
     return [samples.source for samples in data.training]
-
-
-def _template_of(sources: Sequence[Source]) -> Settings:
-    """Returns the chat template that the examples were made with, and its tokens. The model learns that one."""
-    found = {}
-    for source in sources:
-        for made, folder in zip(source.manifests, source.manifest_folders, strict=True):
-            if made.has_examples and "chat_template" in (settings := read_settings(folder)):
-                keys = ("chat_template", "bos_token", "eos_token")
-                found[str(settings["chat_template"])] = source, {key: settings.get(key) for key in keys}
-    if len(found) > 1:
-        names = " and ".join(source.name for source, _ in found.values())
-        console.warn(f"{names} were prepared with different chat templates. Exports get the last.")
-    return [*found.values()][-1][1] if found else {}
 
 
 def _with_generation(files: dict[str, bytes], generation: dict) -> dict[str, bytes]:
@@ -78,7 +104,9 @@ def _with_generation(files: dict[str, bytes], generation: dict) -> dict[str, byt
 def _of_data(job: Job, data: RunData, start: Start) -> Tokenizer | None:
     if not (named := job.config.data.tokenizer):
         sources = _sources(data)
-        folders = [folder for source in sources for folder in source.manifest_folders[:1]]
+        # The tokenizer of the last examples leads, since it has the tokens of the template that the export gets.
+        with_examples = [source for source in reversed(sources) if source.has_examples]
+        folders = [folder for source in with_examples + sources for folder in source.manifest_folders[:1]]
         folders += [source.folder for source in sources]
         return next(filter(None, (_found_in(open_folder(folder)) for folder in folders)), None)
     if start.checkpoint and same_path(named, start.checkpoint.manifest.config.get("data.tokenizer")):
@@ -96,15 +124,7 @@ def _found_in(folder: Folder) -> Tokenizer | None:
         return None
 
 
-def _misfit(tokenizer: Tokenizer, sources: Sequence[Source], vocab_size: int) -> str | None:
-    """Says why a tokenizer cannot belong to this model and these token files."""
-    if tokenizer.needed_vocab_size > vocab_size:
-        return f"it needs {tokenizer.needed_vocab_size:,} ids, and the model has {vocab_size:,}"
-    beyond = (source for source in sources if source.largest_sampled_id >= tokenizer.vocab_size)
-    return next((f"{source.name} holds ids that it lacks" for source in beyond), None)
-
-
-def _combined(of_data: Tokenizer, of_model: Tokenizer, data_is_named: bool) -> Tokenizer | None:
+def _combined(of_data: Tokenizer, of_model: Tokenizer, data_is_named: bool, has_examples: bool) -> Tokenizer | None:
     """Joins two tokenizers of one family, or returns None for two that give the same words other ids.
 
     The data may have been made with the base model's tokenizer, or with one that has more words. The chat template and
@@ -114,12 +134,12 @@ def _combined(of_data: Tokenizer, of_model: Tokenizer, data_is_named: bool) -> T
     data_leads = bool(of_data.settings.get("chat_template")) and (
         data_is_named or "chat_template" not in of_model.settings
     )
-    if theirs <= ours:
+    if has_examples and of_model.words.items() <= ours and not _marks_turns_like(of_model, of_data):
+        larger = of_data
+    elif theirs <= ours:
         larger = of_data if len(ours) > len(theirs) or not of_data.encodes_like(of_model) else of_model
     elif of_model.words.items() <= ours and (data_leads or not of_data.words.items() <= theirs):
         larger = of_data
-        if moved := [token for token, index in theirs if of_data.engine.token_to_id(token) not in (None, index)]:
-            console.warn(f"{of_data.name} gives {min(moved)} another id, and the weights' rows do not move with it.")
     elif of_data.words.items() <= theirs:
         larger = of_model
     else:
@@ -128,6 +148,14 @@ def _combined(of_data: Tokenizer, of_model: Tokenizer, data_is_named: bool) -> T
     model_file = larger.model_file or (of_data.model_file if ours == theirs else None)
     both = replace(larger, settings=settings, model_file=model_file)
     return both.with_document_ids(of_data.begin_id, of_data.end_id) if of_data.end_token else both
+
+
+def _marks_turns_like(of_model: Tokenizer, of_data: Tokenizer) -> bool:
+    """Whether the model's tokenizer gives the data's conversations their ids, with the spaces around their markers."""
+    models_added = of_model.engine.get_added_tokens_decoder()
+    datas_added = of_data.engine.get_added_tokens_decoder()
+    has_each = all(index in models_added and models_added[index] == token for index, token in datas_added.items())
+    return has_each and of_data.encodes_like(of_model)
 
 
 def _as_in_the_data(tokenizer: Tokenizer, sources: Sequence[Source]) -> Tokenizer:

@@ -1,6 +1,5 @@
 """The folders that `datasets.save_to_disk` writes, with rows of `input_ids`, read in place as one stream of tokens."""
 
-import collections
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -12,12 +11,9 @@ import numpy as np
 from trainer.errors import InputError
 from trainer.tokens import arrow_masks
 from trainer.tokens.data_file import DataFile, StoredNumbers, between
-from trainer.util import console
 from trainer.util.filekind import refuse_lfs_pointer
 
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
-_RUN = 4  # This many equal ids at the edge of a row look like padding.
-_ROWS_SAMPLED = 4096
 _BATCHES_SAMPLED, _TOKENS_SAMPLED, _MASKED_SHARE = 16, 2**18, 0.1
 _ONE_ROW = 2**62
 
@@ -126,7 +122,6 @@ def open_batches(folder: Path) -> list[RecordBatch | StoredBatch]:
     import pyarrow
 
     batches: list[RecordBatch | StoredBatch] = []
-    columns: list[Any] = []
     for name in listed_files((folder / "state.json").read_bytes(), folder / "state.json"):
         path, first_row = folder / name, 1
         try:
@@ -144,14 +139,11 @@ def open_batches(folder: Path) -> list[RecordBatch | StoredBatch]:
                     )
                 place = f"{path}, in rows {first_row:,} to {first_row + len(rows) - 1:,},"
                 batches.append(_open_batch(rows, place, file, content))
-                columns.append(getattr(rows["input_ids"], "storage", rows["input_ids"]))
                 first_row += len(rows)
         except (OSError, pyarrow.ArrowException) as error:
             raise InputError(f"Cannot read {path}: {error}") from error
     if not batches:
         raise InputError(f"{folder} is a saved data set with no rows.")
-    if not holds_examples(batches):
-        _warn_of_padding(columns, folder)
     return batches
 
 
@@ -217,19 +209,3 @@ def _flat(column: Any) -> np.ndarray | None:
     if values is column or not types.is_primitive(values.type):
         return None
     return values.to_numpy(zero_copy_only=False)
-
-
-def _warn_of_padding(columns: list[Any], folder: Path) -> None:
-    """Looks at the edges of evenly spaced rows, for padding whose mask has been dropped."""
-    picked = columns[:: -(-len(columns) // 64)]
-    step = -(-sum(map(len, picked)) // _ROWS_SAMPLED) or 1
-    rows = [column[row].values for column in picked for row in range(0, len(column), step)]
-    edges = (edge.to_pylist() for row in rows if row for edge in (row[:_RUN], row[-_RUN:]))
-    repeated = collections.Counter(
-        edge[0] for edge in edges if isinstance(edge[0], int) and edge.count(edge[0]) == _RUN
-    )
-    for token, count in repeated.most_common(1):
-        if count >= len(rows) / 100:
-            console.warn(
-                f"Rows of {folder} begin or end with a run of id {token}. If that is padding, it is trained on."
-            )

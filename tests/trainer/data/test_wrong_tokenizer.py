@@ -30,12 +30,12 @@ def bytes_in_s3(s3):
     return f"data.path={s3.url}/tokens"
 
 
-def test_eval_warns_although_the_models_tokenizer_has_no_begin_token(train, capsys):
+def test_eval_refuses_although_the_models_tokenizer_has_no_begin_token(train, capsys):
     train(*SHAPE, "data.path=by-words")
     assert main(["eval", "run", "data.val_path=by-words"]) == 0
     assert "own tokenizer" not in capsys.readouterr().err
-    assert main(["eval", "run", "data.val_path=by-bytes"]) == 0
-    assert "id 256, but the model's begin with 0" in capsys.readouterr().err
+    assert main(["eval", "run", "data.val_path=by-bytes"]) == 2
+    assert "is not the model's tokenizer" in capsys.readouterr().err
 
 
 def test_fetched_data_must_agree_with_the_named_tokenizer(train, bytes_in_s3):
@@ -47,6 +47,9 @@ def test_fetched_data_is_compared_with_the_first_weights(train, bytes_in_s3, cap
     train(*SHAPE, "data.path=by-words", "run.dir=first")
     assert main(["export", "first", "--out=weights"]) == 0
     assert json.loads(Path("weights/config.json").read_text())["bos_token_id"] == 0
+    with pytest.raises(InputError, match="gives 'a' the id 97, where the model has 1"):
+        train(*SHAPE, bytes_in_s3, "model.init_from=weights")
+    Path("weights/tokenizer.json").unlink()
     train(*SHAPE, bytes_in_s3, "model.init_from=weights")
     assert "id 256, but the model's begin with 0" in capsys.readouterr().err
 

@@ -64,14 +64,6 @@ def test_columns_that_mask_nothing_are_harmless(capsys):
     assert ids.tolist() == IDS.ravel().tolist() and not capsys.readouterr().err
 
 
-@pytest.mark.parametrize("edge", [slice(None, 5), slice(-5, None)])
-def test_padding_with_no_mask_draws_a_warning(edge, capsys):
-    padded = IDS.copy()
-    padded[7, edge] = 0
-    read_all(input_ids=padded.tolist())
-    assert "a run of id 0" in capsys.readouterr().err
-
-
 def test_a_nested_mask_counts_and_a_category_for_each_row_does_not():
     ids = read_all(attention_mask=[[[1] * 15 + [0]]] * 9, labels=pyarrow.array(["a"] * 9).dictionary_encode())
     assert ids.tolist() == IDS[:, :15].ravel().tolist()

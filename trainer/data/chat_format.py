@@ -1,0 +1,74 @@
+"""How a run's examples are laid out: their chat template, and the token that ends their answers."""
+
+import collections
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainer.data.samples import Samples
+from trainer.data.source import Source
+from trainer.errors import InputError
+from trainer.tokens.settings import Settings, read_settings
+from trainer.tokens.tokenizer import ENDS_TURNS, Tokenizer, is_markup, read_tokenizer
+from trainer.tokens.turn_ends import trial_conversation
+
+_TOKENS_SAMPLED = 2**18
+
+
+@dataclass(frozen=True)
+class _Template:
+    source: Source
+    folder: Path
+    settings: Settings
+
+
+def template_of(sources: Sequence[Source]) -> Settings:
+    """Returns the tokenizer's settings under which the last examples were made. The model ends up with that format."""
+    templates = _templates(sources)
+    if not templates:
+        return {}
+    # The examples were encoded by the tokenizer.json alone, whatever flags a config gave its special tokens.
+    return templates[-1].settings | {"added_tokens_decoder": {}, ENDS_TURNS: False}
+
+
+def check_one_template(mixed: Iterable[Samples], accepted: Collection[str]) -> list[str]:
+    """Refuses a mix of examples in two chat formats, since an export has one. `accepted` ones only draw a warning."""
+    distinct = {str(each.settings): each for each in _templates([samples.source for samples in mixed])}
+    if len(distinct) < 2:
+        return []
+    by_format = {trial_conversation(read_tokenizer(str(each.folder.absolute()))): each for each in distinct.values()}
+    if len(by_format) < 2:
+        return []
+    sources = [each.source for each in by_format.values()]
+    names = " and ".join(source.name for source in sources)
+    problem = f"{names} were prepared with different chat templates, and an export can have only the last."
+    if all(source.name in accepted or source.fingerprint in accepted for source in sources):
+        return [problem]
+    raise InputError(f"{problem} Prepare them with the same --chat-template.")
+
+
+def answers_end_id(source: Source, tokenizer: Tokenizer) -> int | None:
+    """Returns the token that ends most of a source's answers. Examples that came as ids have no record of it."""
+    recorded = [made.turn_end_id for made in source.manifests if made.turn_end_id is not None]
+    if recorded or not source.has_examples:
+        return recorded[-1] if recorded else None
+    added = tokenizer.engine.get_added_tokens_decoder()
+    markers = {index for index, token in added.items() if token.special or is_markup(token.content)}
+    starts, lengths = source.examples()
+    ends = collections.Counter[int | None]()
+    for start, length in zip(starts[starts < starts[0] + _TOKENS_SAMPLED].tolist(), lengths.tolist(), strict=False):
+        answer = source.read(start, start + length)[source.counted(start, start + length)]
+        last_two = answer[-2:].tolist()  # A line break may follow the token.
+        ends[next((index for index in last_two if index in markers), None)] += 1
+    return ends.most_common(1)[0][0]
+
+
+def _templates(sources: Sequence[Source]) -> list[_Template]:
+    found = []
+    for source in sources:
+        for made, folder in zip(source.manifests, source.manifest_folders, strict=True):
+            settings = read_settings(folder) if made.has_examples else {}
+            if "chat_template" in settings:
+                used = {key: settings.get(key) for key in ("chat_template", "bos_token", "eos_token")}
+                found.append(_Template(source, folder, used))
+    return found
