@@ -4,19 +4,35 @@ import contextlib
 from dataclasses import replace
 from typing import Any
 
-from tokenizers import Tokenizer as Engine
 from tokenizers import processors
 
 from trainer.checkpoint.store import Checkpoint
+from trainer.data.tokenizer_checks import belongs_to_weights
 from trainer.errors import InputError
+from trainer.tokens.comparison import find_difference
 from trainer.tokens.document_tokens import added_around, decided
 from trainer.tokens.generation import ID_KEYS, end_ids, read_generation_config, translate_ids
-from trainer.tokens.tokenizer import DOUBT, Tokenizer, stored_tokenizer
+from trainer.tokens.settings import only_added_tokens_named
+from trainer.tokens.tokenizer import DOUBT, ENDS_TURNS, Tokenizer, stored_tokenizer
+from trainer.tokens.turn_ends import naming_turn_end, turn_end_id
 from trainer.util import console
 
 
 def exported_tokenizer(checkpoint: Checkpoint, asked_for: Tokenizer | None) -> Tokenizer | None:
     """Returns the tokenizer that was asked for, or else the run's own if it can belong to the weights."""
+    tokenizer = _chosen_tokenizer(checkpoint, asked_for)
+    if not tokenizer or tokenizer.settings.get(ENDS_TURNS):
+        return tokenizer
+    # Release 0.2.0 kept a turn's token only in the generation config, and so do some published models.
+    stops = end_ids(read_generation_config(checkpoint.folder))
+    unnamed_stops = set(stops) - set(_named_turn_end(tokenizer, stops))
+    turn_end = turn_end_id(tokenizer) if unnamed_stops else None
+    if turn_end is not None and turn_end in unnamed_stops:
+        return naming_turn_end(tokenizer, turn_end)
+    return tokenizer
+
+
+def _chosen_tokenizer(checkpoint: Checkpoint, asked_for: Tokenizer | None) -> Tokenizer | None:
     try:
         own = stored_tokenizer(checkpoint.folder)
     except InputError as error:  # Release 0.1.0 stored whatever lay beside the data.
@@ -30,6 +46,8 @@ def exported_tokenizer(checkpoint: Checkpoint, asked_for: Tokenizer | None) -> T
     if asked_for:
         if too_large:
             console.warn(f"The tokenizer that was asked for does not fit: {too_large}.")
+        if own and belongs_to_weights(own, vocab_size):
+            _warn_of_difference(asked_for, own)
         if not (own and own.end_token and own.encodes_like(asked_for)):
             return asked_for
         if "chat_template" in own.settings and "chat_template" not in asked_for.settings:
@@ -41,16 +59,23 @@ def exported_tokenizer(checkpoint: Checkpoint, asked_for: Tokenizer | None) -> T
     return tokenizer.as_published()
 
 
+def _warn_of_difference(asked_for: Tokenizer, own: Tokenizer) -> None:
+    """It is no refusal, because a run on another tool's token files may have stored the wrong tokenizer."""
+    difference = find_difference(asked_for, own, ids=[], are_examples=False)
+    if difference:
+        console.warn(f"The tokenizer that was asked for is not the one that the run has stored: {difference}.")
+
+
 def for_prompts(tokenizer: Tokenizer, seq_len: int) -> Tokenizer:
     """Returns the tokenizer so that it begins a prompt as the documents began, and neither ends, cuts nor pads it."""
-    engine, begin = Engine.from_str(tokenizer.definition), tokenizer.begin_token
-    engine.no_padding()
-    engine.no_truncation()
+    engine = tokenizer.prompt_engine()
+    begin = tokenizer.begin_token
     if tokenizer.end_token and added_around(engine) != ([begin] if begin else [], []):
         first = [{"id": "begin", "ids": [tokenizer.begin_id], "tokens": [begin]}] if begin else []
         prefix = "begin " * len(first)
         engine.post_processor = processors.TemplateProcessing(f"{prefix}$A", f"{prefix}$A {prefix}$B:1", first)
-    settings = {key: value for key, value in tokenizer.settings.items() if key != DOUBT}
+    settings = only_added_tokens_named(tokenizer.settings, engine)
+    settings.pop(DOUBT, None)
     if isinstance(limit := settings.get("model_max_length"), int | float):
         settings["model_max_length"] = max(limit, seq_len)
     return replace(tokenizer, definition=engine.to_str(), settings=settings)
@@ -80,8 +105,16 @@ def token_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[dict
         if tokenizer.begin_id is not None:
             for ids in filter(None, (config, generation)):
                 ids["bos_token_id"] = tokenizer.begin_id
+    if tokenizer:
+        new_ends += _named_turn_end(tokenizer, end_ids(generation))
     for ids in filter(None, (config, generation)):
         ends = [end for end in dict.fromkeys(end_ids(ids) + new_ends) if end < vocab_size]
         ids["eos_token_id"] = ends[0] if len(ends) == 1 else ends or None
         ids |= {key: None for key in ID_KEYS if isinstance(ids.get(key), int) and not 0 <= ids[key] < vocab_size}
     return config, generation
+
+
+def _named_turn_end(tokenizer: Tokenizer, stops: list[int]) -> list[int]:
+    """Returns the id of the tokenizer's `eos_token`, if the model stops there. config.json must list it too."""
+    token = tokenizer.named_tokens["eos_token"]
+    return [index for index in stops if token and tokenizer.engine.id_to_token(index) == token]

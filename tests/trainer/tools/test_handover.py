@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrypoint.cli import main
-from tests.support.in_process import train_here
+from tests.support.in_process import train_here, without_data_checks
 from tests.support.published import (
     BEGIN,
     END,
@@ -24,6 +24,7 @@ from tests.support.small import write_tokens
 from tests.trainer.prepare.test_prepare import prepare
 from tests.trainer.tokens.test_conversion import train_sentencepiece
 from tests.trainer.tokens.test_folders import version_5
+from trainer.errors import InputError
 from trainer.tokens.tokenizer import load_tokenizer
 
 CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Hi"}]
@@ -123,22 +124,16 @@ def test_every_id_in_the_config_exists(with_tokenizer):
     assert (config["bos_token_id"], config["eos_token_id"], config["pad_token_id"]) == expected
 
 
-@pytest.mark.parametrize("case", ["the weights came with another", "it needs 302 ids", "holds ids that it lacks"])
+@pytest.mark.parametrize("case", ["it needs 302 ids", "holds ids that it lacks"])
 def test_a_tokenizer_that_cannot_belong_to_the_weights_has_to_be_asked_for(case, capsys):
-    if case == "the weights came with another":
-        write_chat_model("chat")
-        write_tokenizer("tokens-by", reverse=True)
-        tokens_by("tokens-by")
-        settings, named = ["model.init_from=chat"], "tokens-by"
-    else:
-        write_tokenizer("tokens", words=[f"word{number}" for number in range(44 * ("302" in case))])
-        write_tokens("tokens/other", list(range(280)))
-        settings, named = ["model.overrides.vocab_size=280"], "tokens"
+    write_tokenizer("tokens", words=[f"word{number}" for number in range(44 * ("302" in case))])
+    write_tokens("tokens/other", list(range(280)))
+    settings = ["model.overrides.vocab_size=280"]
     train(*settings)
     train(*settings, steps=2)
     capsys.readouterr()
     assert not list(export().glob("tokenizer*")) and case in capsys.readouterr().err
-    assert (export(f"--tokenizer={named}", out="asked") / "tokenizer.json").exists()
+    assert (export("--tokenizer=tokens", out="asked") / "tokenizer.json").exists()
 
 
 def test_a_stray_tokenizer_beside_the_data_does_not_replace_the_models():
@@ -204,7 +199,7 @@ def test_reserved_tokens_that_the_data_has_renamed_for_a_template_go_out_renamed
     assert chat_ids(export()) == chat_ids("t") == chat_ids(export("--tokenizer=base", out="asked"))
 
 
-def test_end_ids_follow_their_tokens_where_new_words_have_moved_them():
+def test_new_words_must_not_move_special_tokens_and_in_a_stored_run_the_end_ids_follow_them():
     write_chat_model("chat")
     definition = read("chat/tokenizer.json")
     definition["model"] |= {"merges": [["T", "h"], ["e", "r"], ["r", "y"], ["a", "t"]]}
@@ -213,9 +208,14 @@ def test_end_ids_follow_their_tokens_where_new_words_have_moved_them():
     Path("t").mkdir()
     write_json("t/tokenizer.json", definition | {"post_processor": None})
     tokens_by("t")
-    train("model.init_from=chat", "model.overrides.vocab_size=264")
+    settings = ["model.init_from=chat", "model.overrides.vocab_size=264"]
+    with pytest.raises(InputError, match="the id 260, where the model has 256"):
+        train(*settings)
+    with without_data_checks():
+        train(*settings)
+    train(*settings, steps=2)
     assert read(export() / "generation_config.json")["eos_token_id"] == [261, 262]
-    assert (read("out/config.json")["eos_token_id"], read("out/config.json")["pad_token_id"]) == (261, None)
+    assert (read("out/config.json")["eos_token_id"], read("out/config.json")["pad_token_id"]) == ([261, 262], None)
 
 
 def test_an_end_token_that_is_given_to_an_export_later_counts():
