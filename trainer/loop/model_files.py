@@ -19,7 +19,7 @@ from trainer.job import Job
 from trainer.model.shape import ModelShape
 from trainer.tokens.generation import GENERATION_FILE, end_ids, read_generation_config, translate_ids
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
-from trainer.tokens.turn_ends import naming_turn_end
+from trainer.tokens.turn_ends import naming_turn_end, turn_end_id
 from trainer.util import console
 from trainer.util.storage import Folder, open_folder
 
@@ -58,8 +58,12 @@ def model_files(job: Job, data: RunData, start: Start, origin: Folder | None) ->
     found_ends = (answers_end_id(source, tokenizer) for source in sources)
     turn_ends = [index for index in found_ends if index is not None]
     if turn_ends:
-        generation |= {"eos_token_id": list(dict.fromkeys(end_ids(generation) + turn_ends))}
-        tokenizer = naming_turn_end(tokenizer, turn_ends[-1])
+        stops = list(dict.fromkeys(end_ids(generation) + turn_ends))
+        generation |= {"eos_token_id": stops}
+        # Rows that came as ids may be masked documents, whose end token must not displace a chat model's.
+        of_template = turn_end_id(tokenizer)
+        turn_end = next((stop for stop in stops if stop == of_template), turn_ends[-1])
+        tokenizer = naming_turn_end(tokenizer, turn_end)
 
     settings = dict(tokenizer.settings)
     earlier = settings.pop(DOUBT, None)

@@ -9,7 +9,16 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from entrypoint.cli import main
 from tests.support.arrow import save_columns
-from tests.support.published import BEGIN, END, TEMPLATE, TURN, write_json, write_model, write_tokenizer
+from tests.support.published import (
+    BEGIN,
+    END,
+    TEMPLATE,
+    TURN,
+    write_chat_model,
+    write_json,
+    write_model,
+    write_tokenizer,
+)
 from tests.trainer.prepare.test_prepare import prepare
 from tests.trainer.tokens.test_conversion import train_sentencepiece
 from trainer.data.source import Source
@@ -110,6 +119,13 @@ def test_also_for_examples_that_came_as_ids(fine_tune):
     write_base()
     save_columns("tokens", input_ids=[[256, 5, 6, 7, 258, 9]] * 6, labels=[[-100, -100, 6, 7, 258, 9]] * 6)
     fine_tune()
+    assert_stops_at(TURN)
+
+
+def test_masked_documents_leave_a_chat_model_its_turns_token(fine_tune):
+    write_chat_model("model")
+    save_columns("tokens", input_ids=[[256, 5, 6, 257, 259]] * 6, attention_mask=[[1, 1, 1, 1, 0]] * 6)
+    assert fine_tune().chat_template == TEMPLATE
     assert_stops_at(TURN)
 
 
