@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.support.command import trainer
@@ -79,11 +80,14 @@ def test_the_chat_model_trains_a_step_on_plain_text_and_still_answers_and_stops(
         tokenizer, model = AutoTokenizer.from_pretrained(folder), AutoModelForCausalLM.from_pretrained(folder).float()
         prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, return_tensors="pt")
         ids = model.generate(**prompt, max_new_tokens=30, do_sample=False)[0]
-        digits = tokenizer.apply_chat_template([{"role": "user", "content": "x =  5\n\n1. go"}], return_dict=False)
-        return tokenizer.convert_ids_to_tokens(ids), (tokenizer.special_tokens_map, digits)
+        return tokenizer.convert_ids_to_tokens(ids), tokenizer.special_tokens_map
 
     tokens, named = chat("model")
     assert (tokens, named) == chat(original) and tokens[-1] == "<|im_end|>" and "ĠParis" in tokens
+    # transformers 5 loses the original's rule for digits, so its tokenizer.json is the reference.
+    digits = "x =  5\n\n1. go"
+    as_trained = Tokenizer.from_file(f"{original}/tokenizer.json").encode(digits).ids
+    assert AutoTokenizer.from_pretrained("model")(digits).input_ids == as_trained
 
 
 def test_conversations_get_the_ids_of_the_chat_models_own_template():
