@@ -14,7 +14,8 @@ def preflight(job: Job, platform: Platform, warn: Callable[[str], None] = consol
     """Runs the quick checks and raises the first failure, so that a mistake is refused before any rank starts."""
     # On several nodes the ranks check the data, with one scan for all. A precompile before that could take hours.
     leave_data = job.layout.nodes > 1 and data.is_present(job) and not job.config.precompile.before_training
-    before_precompile = [data.check_first_weights] if job.config.precompile.before_training else []
+    thorough = [data.check_first_weights, data.check_data_suits_model]
+    before_precompile = thorough if job.config.precompile.before_training else []
     for check in (*QUICK.values(), *before_precompile):
         if check is data.check_token_files and (leave_data or platform.local_rank):
             continue
@@ -49,6 +50,7 @@ QUICK: dict[str, Check] = {
 }
 THOROUGH: dict[str, Check] = {
     "tokenizer": data.check_tokenizer,
+    "data and model": data.check_data_suits_model,
     "weights": data.check_first_weights,
     "sharing": storage.check_sharing,
     "S3": storage.check_s3,

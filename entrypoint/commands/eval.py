@@ -6,6 +6,7 @@ import json
 import math
 
 from entrypoint.commands.trained import Trained
+from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.upgrade import upgraded
@@ -14,13 +15,14 @@ from trainer.config.stages import sources_of
 from trainer.config.validate import check_lists
 from trainer.data.corpus import Corpus, loss_fields
 from trainer.data.opened import OpenSources
+from trainer.data.padding_check import check_padding
 from trainer.data.samples import Samples
 from trainer.data.staging import stage_all
-from trainer.data.tokenizer_checks import check_one_tokenizer, id_before_documents, tokenizer_mismatch
+from trainer.data.tokenizer_checks import check_against_model, check_one_tokenizer, models_tokenizer
 from trainer.errors import InputError, Status
 from trainer.loop.leaks import refuse_leaks
 from trainer.tokens.text_sizes import count_bytes, text_sizes
-from trainer.tokens.tokenizer import DOUBT, Tokenizer, stored_tokenizer
+from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
 
 
@@ -37,7 +39,7 @@ def run(options: argparse.Namespace) -> int:
     tokenizer = None
     with contextlib.suppress(InputError):  # The loss does not need a tokenizer that can be read.
         tokenizer = stored_tokenizer(trained.folder)
-    _warn_of_misleading_data(trained, corpus, tokenizer)
+    _check_held_out(trained, corpus)
     held_out = corpus.held_out
     model = trained.load(config.data.seq_len)
     from trainer.tools.inference import summed_loss
@@ -83,8 +85,13 @@ def _text_sizes(sources: list[Samples], tokenizer: Tokenizer | None) -> list[int
     ]
 
 
-def _warn_of_misleading_data(trained: Trained, corpus: Corpus, tokenizer: Tokenizer | None) -> None:
-    for warning in corpus.example_warnings():
+def _check_held_out(trained: Trained, corpus: Corpus) -> None:
+    """Refuses data whose loss would say nothing of the model: that of another tokenizer, and padding."""
+    saved = trained.origin.manifest if isinstance(trained.origin, Checkpoint) else None
+    accepted = accepted_sources(saved, is_same_run=True)
+    vocab_size = trained.shape.vocab_size
+    of_model = models_tokenizer(trained.folder, vocab_size)
+    named = read_tokenizer(trained.config.data.tokenizer) if trained.config.data.tokenizer else None
+    warnings = check_against_model(corpus.held_out, of_model, vocab_size, named, accepted)
+    for warning in (*warnings, *check_padding(corpus.held_out, accepted), *corpus.example_warnings()):
         console.warn(warning)
-    if tokenizer and (mismatch := tokenizer_mismatch(corpus.held_out, id_before_documents(tokenizer))):
-        console.warn(mismatch)
