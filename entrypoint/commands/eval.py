@@ -7,7 +7,7 @@ import math
 
 from entrypoint.commands.trained import Trained
 from trainer.checkpoint.accepted_sources import accepted_sources
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.upgrade import upgraded
 from trainer.config.schema import Config
@@ -67,7 +67,7 @@ def _held_out_data(trained: Trained, config: Config) -> Corpus:
     for path in sources_of(config):
         opened.open(path)
     saved = upgraded(trained.origin.manifest, opened)
-    opened.cuts.update(Origin(saved).cuts)
+    opened.cuts.update(StartPoint(saved).cuts)
     # A run with no mask has had one example in each sample, and eval.max_samples has counted those.
     packs_examples = config.eval.max_samples is None
     corpus = Corpus(config, trained.shape.vocab_size, opened, trained.shape, auto_is_masked=packs_examples)

@@ -15,7 +15,7 @@ from entrypoint.launch import supervisor
 from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
 from entrypoint.planning.memory import mask_cost, memory_by_stage, memory_needed
-from entrypoint.planning.stages import StagePlan, describe_stages, local_origin
+from entrypoint.planning.stages import StagePlan, describe_stages, local_start_point
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.platforms.base import Platform
@@ -41,16 +41,16 @@ def run(options: argparse.Namespace) -> int:
             f"{config.model.init_from or config.model.config} is not on this machine, and plan uses no network. "
             "Also give model.config, as a built-in name or a config.json of the same shape."
         )
-    origin = local_origin(config)
+    point = local_start_point(config)
     # A plain run is planned as a whole. A branch, or a run with stages, is planned from where it stands.
-    steps_done = origin.step if config.stages or config.checkpoint.resume != "auto" else 0
+    steps_done = point.step if config.stages or config.checkpoint.resume != "auto" else 0
     job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done)
-    stage_plan = StagePlan.of(job, origin)
+    stage_plan = StagePlan.of(job, point)
     job = stage_plan.job
     plan = _plan(stage_plan, platform, options.mfu, options.price)
     plan["launcher"] = launcher(config, platform, os.environ)
     console.say(json.dumps(plan, indent=2) if options.json else "\n".join(_describe(job, plan)))
-    for warning in filter(None, [*schedule_warnings(job.config, stage_plan.origin), plan["stop"]["warning"]]):
+    for warning in filter(None, [*schedule_warnings(job.config, stage_plan.point), plan["stop"]["warning"]]):
         console.warn(warning)
     if options.check:
         fullest = layouts.fullest_stage(job)
@@ -72,7 +72,7 @@ def _plan(stage_plan: StagePlan, platform: Platform, mfu: float, price: float | 
     What differs between stages is that of the one which needs the most memory, but for the totals and the layout.
     """
     whole = stage_plan.job
-    saved = stage_plan.origin.saved
+    saved = stage_plan.point.saved
     job, largest = layouts.fullest_stage(whole), graph_size.largest_stage(whole)
     config, layout, (stages, passes) = job.config, job.layout, stage_plan.stages()
     tokens_left, flops = sum(s["tokens"] for s in stages), sum(s["tokens"] * s["flops_per_token"] for s in stages)

@@ -11,8 +11,8 @@ from typing import Any
 
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
-from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config import sources
 from trainer.config.load import absolute, load_config
 from trainer.config.schema import Config
@@ -101,13 +101,13 @@ class _Run:
         return found[-1 - discarded]
 
     def _planned(self) -> list[Segment]:
-        origin = Origin(self.saved, self.is_branch, self.pending)
-        opened = OpenSources(stage_all(self.config, from_step=origin.step))
+        point = StartPoint(self.saved, self.is_branch, self.pending)
+        opened = OpenSources(stage_all(self.config, from_step=point.step))
         # The run's stored config has the mask wherever the run uses it.
         settled = settle(
-            self.config, origin, opened, vocab_size=_ANY_VOCABULARY, shape=None, can_mask=False, from_step=origin.step
+            self.config, point, opened, vocab_size=_ANY_VOCABULARY, shape=None, can_mask=False, from_step=point.step
         )
-        return Course.of(settled.config, settled.data, settled.origin).segments
+        return Course.of(settled.config, settled.data, settled.point).segments
 
     def _open(self, stream: Stream, seq_len: int, step: int) -> tuple[Samples, Tokenizer | None]:
         """Finds a source by its tokens, since it may have moved."""

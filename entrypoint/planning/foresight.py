@@ -3,8 +3,8 @@
 import contextlib
 from dataclasses import replace
 
-from trainer.checkpoint.locate import newest_origin
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.locate import newest_start_point
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.config.stages import MASK
 from trainer.data import source
@@ -21,9 +21,9 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
     Where trained weights make examples likely, `must_know` fetches such data or else refuses.
     """
     config = job.config
-    origin = Origin()
+    point = StartPoint()
     with contextlib.suppress(OSError, InputError):  # The ranks wait for an outage, and report the rest.
-        origin = newest_origin(config)
+        point = newest_start_point(config)
     insists = must_know and bool(config.model.init_from) and MASK in config.undecided
 
     def holds_examples(path: str) -> bool:
@@ -37,7 +37,7 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
                 ) from error
             return False
 
-    settled = settle_without_data(config, origin, holds_examples, job.layout.kind.has_document_mask)
+    settled = settle_without_data(config, point, holds_examples, job.layout.kind.has_document_mask)
     return replace(job, config=settled.config)
 
 

@@ -6,9 +6,9 @@ from typing import Any
 from entrypoint.planning.foresight import holds_examples_here
 from entrypoint.planning.layouts import fits
 from entrypoint.planning.memory import memory_needed
-from trainer.checkpoint.locate import newest_origin
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.locate import newest_start_point
 from trainer.checkpoint.stage_checks import refuse_dropped_stages
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.config.stages import AFTER_STEP, stages_from, values_of, with_stage
 from trainer.config.validate import length_warnings
@@ -25,36 +25,36 @@ from trainer.util import console
 _HELD_OUT = ("data.val_path", "data.val_names")
 
 
-def local_origin(config: Config) -> Origin:
+def local_start_point(config: Config) -> StartPoint:
     """Returns what the next start would go on from, as far as that needs no network."""
     resume = config.checkpoint.resume
-    origin = Origin()
+    point = StartPoint()
     if resume != "never" and not resume.startswith("s3://"):
         is_remote = config.checkpoint.dir.startswith("s3://")
         local = {"checkpoint.dir": f"{config.run.dir}/checkpoints"} if is_remote else {}
-        origin = newest_origin(config.updated(local))
-    if not origin.saved and resume not in ("auto", "never"):
+        point = newest_start_point(config.updated(local))
+    if not point.saved and resume not in ("auto", "never"):
         console.warn(f"{resume} is no checkpoint on this machine, so the plan begins at step 0.")
-    return origin
+    return point
 
 
 @dataclass(frozen=True)
 class StagePlan:
     job: Job  # With its `auto` keys decided.
-    origin: Origin  # Where the plan begins.
+    point: StartPoint  # Where the plan begins.
     data: RunData | None  # If it is at hand.
     choices: str | None  # What was decided, in words.
 
     @classmethod
-    def of(cls, job: Job, origin: Origin) -> "StagePlan":
-        """Decides what a start from `origin` would. The plan itself begins after the job's `steps_done`."""
+    def of(cls, job: Job, point: StartPoint) -> "StagePlan":
+        """Decides what a start from `point` would. The plan itself begins after the job's `steps_done`."""
         given = job.config
-        settled = _settled(job, origin)
+        settled = _settled(job, point)
         if settled:
             decided: Decided = replace(settled, config=_with_held_out_of(given, settled.config))
-            origin = settled.origin
+            point = settled.point
         else:
-            decided = settle_without_data(given, origin, holds_examples_here, job.layout.kind.has_document_mask)
+            decided = settle_without_data(given, point, holds_examples_here, job.layout.kind.has_document_mask)
 
         config = decided.config
         if config.train.epochs and not settled:
@@ -64,20 +64,20 @@ class StagePlan:
         elif not given.knows_its_length:
             for warning in length_warnings(config):
                 console.warn(warning)
-        if origin.saved and origin.is_branch:
-            refuse_dropped_stages(config, origin.saved)
+        if point.saved and point.is_branch:
+            refuse_dropped_stages(config, point.saved)
 
         choices = decided.describe_choices(given)
-        if choices and not settled and not origin.saved:
+        if choices and not settled and not point.saved:
             choices += "\nThe data is not at hand. If it is small or holds examples, a start may choose otherwise."
-        first = origin if job.steps_done else Origin()
+        first = point if job.steps_done else StartPoint()
         return cls(replace(job, config=config), first, settled.data if settled else None, choices)
 
     def stages(self) -> tuple[list[dict[str, Any]], dict[str, float] | None]:
         """Returns each stage that is yet to run, and the passes over each source by the run's end, if it is at hand."""
         config, done = self.job.config, self.job.steps_done
-        rates, data, found = rates_after(config, self.origin.saved), self.data, []
-        course = data and Course.of(config, data, self.origin)
+        rates, data, found = rates_after(config, self.point.saved), self.data, []
+        course = data and Course.of(config, data, self.point)
         for stage in stages_from(config, done + 1):
             if not (steps := range(max(done, stage.after_step) + 1, stage.last_step + 1)):
                 continue
@@ -100,7 +100,7 @@ class StagePlan:
         return found, {name: used[1] for name, used in course.usage(data).items()} if course and data else None
 
 
-def _settled(job: Job, origin: Origin) -> Settled | None:
+def _settled(job: Job, point: StartPoint) -> Settled | None:
     """Opens the training data, if it is on this machine. The held-out sources do not matter to a plan."""
     stages = [{key: value for key, value in entry.items() if key not in _HELD_OUT} for entry in job.config.stages]
     config = job.config.updated({"data.val_path": [], "data.val_names": [], "stages": stages})
@@ -110,7 +110,7 @@ def _settled(job: Job, origin: Origin) -> Settled | None:
     try:
         return settle(
             config,
-            origin,
+            point,
             OpenSources(),
             vocab_size=job.shape.vocab_size,
             shape=None,

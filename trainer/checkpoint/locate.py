@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_verified
 from trainer.config.load import RUN_DIR
 from trainer.config.schema import Config
@@ -102,20 +102,20 @@ def saved_model(name: str | None) -> dict[str, Any] | None:
     )
 
 
-def newest_origin(config: Config) -> Origin:
+def newest_start_point(config: Config) -> StartPoint:
     """Returns what a start would go on from, with no check of the files and without the pending rollbacks."""
     store = CheckpointStore(open_folder(config.checkpoint.dir))
     for step in store.current_steps():
         with contextlib.suppress(DamagedError):
-            return Origin(Manifest.read(store.folder(step)))
+            return StartPoint(Manifest.read(store.folder(step)))
     if config.checkpoint.resume not in ("auto", "never"):
         with contextlib.suppress(DamagedError):
-            return Origin(Manifest.read(open_folder(config.checkpoint.resume)), is_branch=True)
-    return Origin()
+            return StartPoint(Manifest.read(open_folder(config.checkpoint.resume)), is_branch=True)
+    return StartPoint()
 
 
 def newest_manifest(config: Config) -> Manifest | None:
-    return newest_origin(config).saved
+    return newest_start_point(config).saved
 
 
 def _newest(store: CheckpointStore) -> Checkpoint | None:

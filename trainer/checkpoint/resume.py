@@ -5,9 +5,9 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from trainer.checkpoint.manifest import FILE_DIGESTS, DamagedError, Manifest
-from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.stage_checks import refuse_dropped_stages, require_same_stages
+from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_checkpoint, open_held
 from trainer.config.schema import Config
 from trainer.config.stages import stages_from
@@ -38,9 +38,9 @@ class Start:
         return self.checkpoint.folder if self.checkpoint else None
 
     @property
-    def origin(self) -> Origin:
+    def point(self) -> StartPoint:
         saved = self.checkpoint.manifest if self.checkpoint else None
-        return Origin(saved, self.branched, self.pending_rollbacks)
+        return StartPoint(saved, self.branched, self.pending_rollbacks)
 
     @property
     def rollback_count(self) -> int:
@@ -118,12 +118,12 @@ def check_start(
 
 def _branch(folder: Folder, cpu_group: CpuGroup) -> Start:
     try:
-        origin = verify_together(folder, cpu_group, open_held)  # Its run may be running, and pruning.
+        point = verify_together(folder, cpu_group, open_held)  # Its run may be running, and pruning.
     except DamagedError as error:
         raise InputError(
             f"checkpoint.resume is {folder}, but {error}. Give auto, never, or a whole step-NNNNNNNN folder."
         ) from error
-    return Start(origin, origin.manifest.progress, branched=True)
+    return Start(point, point.manifest.progress, branched=True)
 
 
 def verify_together(

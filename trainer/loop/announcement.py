@@ -1,6 +1,6 @@
 """What a start tells the user before its first step: what was chosen, and what the run will read. Needs no torch."""
 
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.upgrade import warn_of_ignored_masks
 from trainer.config.schema import Config
 from trainer.config.validate import length_warnings
@@ -17,11 +17,11 @@ def announce(course: Course, settled: Settled, given: Config) -> None:
     """`given` is the config before its `auto` keys were decided."""
     config = course.config
     data = settled.data
-    origin = settled.origin
-    _describe_examples(data, origin)
+    point = settled.point
+    _describe_examples(data, point)
     _describe_choices(settled, given)
-    if origin.is_branch:
-        _describe_branch(course, data, origin)
+    if point.is_branch:
+        _describe_branch(course, data, point)
     for name, (tokens, passes) in course.usage(data).items():
         console.say(f"The run takes {tokens:,} tokens from {name}: {passes:.2f} passes.")
         if passes > 1 and not config.train.epochs:
@@ -29,19 +29,19 @@ def announce(course: Course, settled: Settled, given: Config) -> None:
     found = (samples.boundaries for corpus in data.corpora for samples in corpus.training)
     for rule in dict.fromkeys(boundaries.describe() for boundaries in found if boundaries):
         console.say(rule)
-    for rollback in origin.pending_rollbacks[-1:]:
+    for rollback in point.pending_rollbacks[-1:]:
         console.say(f"After a rollback, the run goes on past the data of {rollback.skip_steps} steps.")
-    for warning in schedule_warnings(config, origin):
+    for warning in schedule_warnings(config, point):
         console.warn(warning)
 
 
-def _describe_examples(data: RunData, origin: Origin) -> None:
+def _describe_examples(data: RunData, point: StartPoint) -> None:
     for line in dict.fromkeys(line for corpus in data.corpora for line in corpus.describe_examples()):
         console.say(line)
     for warning in dict.fromkeys(warning for corpus in data.corpora for warning in corpus.example_warnings()):
         console.warn(warning)
-    if origin.saved and origin.is_resume:
-        warn_of_ignored_masks(origin.saved, data.corpora[0])
+    if point.saved and point.is_resume:
+        warn_of_ignored_masks(point.saved, data.corpora[0])
 
 
 def _describe_choices(settled: Settled, given: Config) -> None:
@@ -53,22 +53,22 @@ def _describe_choices(settled: Settled, given: Config) -> None:
         console.say(f"train.epochs={train.epochs:g} ends the run at step {train.max_steps:,}.")
     if given.knows_its_length:
         return
-    if not settled.origin.saved and train.max_steps < _FEW_STEPS:
+    if not settled.point.saved and train.max_steps < _FEW_STEPS:
         console.say("The data fills few steps. A smaller train.global_batch_size or data.seq_len gives more of them.")
     for warning in length_warnings(settled.config):
         console.warn(warning)
 
 
-def _describe_branch(course: Course, data: RunData, origin: Origin) -> None:
+def _describe_branch(course: Course, data: RunData, point: StartPoint) -> None:
     """Says where each source goes on. At a length that the run has not read it at, it begins anew."""
-    first = course.segment_of(origin.step + 1)
-    corpus = data.at(origin.step + 1)
-    for samples, drawn in zip(corpus.training, first.drawn_by(origin.step), strict=True):
+    first = course.segment_of(point.step + 1)
+    corpus = data.at(point.step + 1)
+    for samples, drawn in zip(corpus.training, first.drawn_by(point.step), strict=True):
         where = f"goes on after {drawn * first.seq_len:,} tokens" if drawn else "is read from its start"
         console.say(f"{samples.name} {where}.")
 
-    assert origin.saved
-    fraction_has_changed = origin.saved.run_config.data.val_fraction != corpus.config.data.val_fraction
-    kept = [samples.name for samples in corpus.training if samples.source.fingerprint in origin.cuts]
+    assert point.saved
+    fraction_has_changed = point.saved.run_config.data.val_fraction != corpus.config.data.val_fraction
+    kept = [samples.name for samples in corpus.training if samples.source.fingerprint in point.cuts]
     if fraction_has_changed and kept:
         console.say(f"The new data.val_fraction does not move the part that is held out of {', '.join(kept)}.")

@@ -6,14 +6,16 @@ mask, so a sample holds only one example. That is also what a device that cannot
 
 from collections.abc import Callable
 
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import AUTO, Config
 from trainer.config.stages import AFTER_STEP, MASK, TrainingStage, sources_of, stages_from, stages_of
 
 HoldsExamples = Callable[[str], bool]  # Takes an item of `data.path`.
 
 
-def with_masks(config: Config, origin: Origin, holds_examples: HoldsExamples, can_mask: bool, from_step: int) -> Config:
+def with_masks(
+    config: Config, point: StartPoint, holds_examples: HoldsExamples, can_mask: bool, from_step: int
+) -> Config:
     """Writes each decision into the stage in which it changes. The data of stages before `from_step` may be gone."""
     still_in_use = sources_of(config, from_step)
     decided = config
@@ -28,7 +30,7 @@ def with_masks(config: Config, origin: Origin, holds_examples: HoldsExamples, ca
 
         paths = [path for path in stage.config.data.path if path in still_in_use]
         has_examples = any(map(holds_examples, paths))
-        mask = _mask_for(stage, origin, has_examples, can_mask)
+        mask = _mask_for(stage, point, has_examples, can_mask)
         if not stage.after_step:
             decided = decided.updated({MASK: mask})
         elif is_set_here or mask != in_force:
@@ -37,19 +39,19 @@ def with_masks(config: Config, origin: Origin, holds_examples: HoldsExamples, ca
     return decided
 
 
-def _mask_for(stage: TrainingStage, origin: Origin, has_examples: bool, can_mask: bool) -> bool | str:
+def _mask_for(stage: TrainingStage, point: StartPoint, has_examples: bool, can_mask: bool) -> bool | str:
     fresh = True if has_examples and can_mask else AUTO
-    if not origin.saved:
+    if not point.saved:
         return fresh
 
-    step = min(max(stage.after_step + 1, origin.step), stage.last_step)
-    stored = stages_from(origin.saved.run_config, step)[0].config
-    has_begun = origin.is_resume and stage.after_step < origin.step
+    step = min(max(stage.after_step + 1, point.step), stage.last_step)
+    stored = stages_from(point.saved.run_config, step)[0].config
+    has_begun = point.is_resume and stage.after_step < point.step
     if not has_begun and stored.data.path != stage.config.data.path:
         return fresh
     if stored.data.document_mask:
         return True if can_mask else AUTO
-    if origin.is_resume and has_examples:  # The run has packed them without a mask, or has had them alone.
+    if point.is_resume and has_examples:  # The run has packed them without a mask, or has had them alone.
         return stored.flat()[MASK]
     return fresh
 

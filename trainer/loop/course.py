@@ -7,8 +7,8 @@ from fractions import Fraction
 from typing import Any
 
 from trainer.checkpoint.manifest import FILE_DIGESTS, Manifest
-from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.rollbacks import Rollback
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.data.held_out import TrainedFiles, trained_files
 from trainer.data.run_data import RunData
@@ -25,15 +25,15 @@ class Course:
     trained_before: TrainedFiles  # By the checkpoint.
 
     @classmethod
-    def of(cls, config: Config, data: RunData, origin: Origin) -> "Course":
+    def of(cls, config: Config, data: RunData, point: StartPoint) -> "Course":
         """Plans on from a checkpoint, past the data that the pending rollbacks skip."""
-        saved = origin.saved
+        saved = point.saved
         history = saved.history if saved else []
-        step = origin.step
-        for rollback in origin.pending_rollbacks:
+        step = point.step
+        for rollback in point.pending_rollbacks:
             history = _past_the_discarded(history, step, rollback, data)
             step = rollback.to_step
-        segments = data.planned(history, origin.step, config.train.max_steps)
+        segments = data.planned(history, point.step, config.train.max_steps)
         return cls(config, segments, rates_after(config, saved), saved.trained_files if saved else {})
 
     def segment_of(self, step: int) -> Segment:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.config.stages import keys_beyond_the_schedule
 from trainer.errors import InputError
@@ -30,26 +30,26 @@ FINE_TUNING = JobKind("full fine-tuning", lr=2e-5, warmup_steps=10, weight_decay
 LORA = JobKind("LoRA", lr=2e-4, warmup_steps=10, weight_decay=0.0, steps_on_text=2000)
 
 
-def kind_of(config: Config, origin: Origin, only_examples: bool) -> JobKind:
+def kind_of(config: Config, point: StartPoint, only_examples: bool) -> JobKind:
     """`only_examples` says whether all sources of the next step hold examples."""
     if config.lora.rank:
         return LORA
-    if not (config.model.init_from or origin.is_branch):
+    if not (config.model.init_from or point.is_branch):
         return FROM_SCRATCH
     return FINE_TUNING if only_examples else CONTINUING
 
 
-def goes_on_with_its_job(origin: Origin, only_examples: bool) -> bool:
+def goes_on_with_its_job(point: StartPoint, only_examples: bool) -> bool:
     """Whether a start keeps the checkpoint's values. A branch from text to examples, or back, is another job."""
-    if not origin.saved:
+    if not point.saved:
         return False
-    return origin.is_resume or origin.saved.trains_only_on_examples == only_examples
+    return point.is_resume or point.saved.trains_only_on_examples == only_examples
 
 
-def with_stored_values(config: Config, origin: Origin, only_examples: bool) -> Config:
+def with_stored_values(config: Config, point: StartPoint, only_examples: bool) -> Config:
     """Gives the undecided keys the values that they have in the checkpoint."""
-    assert origin.saved
-    stored = origin.saved.run_config
+    assert point.saved
+    stored = point.saved.run_config
     values: dict[str, Any] = {
         "optim.lr": stored.optim.lr,
         "optim.warmup_steps": stored.optim.warmup_steps,
@@ -59,7 +59,7 @@ def with_stored_values(config: Config, origin: Origin, only_examples: bool) -> C
     if config.optim.min_lr is None:
         values["optim.min_lr"] = stored.optim.min_lr
 
-    counts_epochs_anew = origin.is_branch and only_examples
+    counts_epochs_anew = point.is_branch and only_examples
     if _length_is_open(config) and not counts_epochs_anew:
         values["train.max_steps"] = stored.train.max_steps
         if not keys_beyond_the_schedule(config):
@@ -77,7 +77,7 @@ def with_default_rate(config: Config, kind: JobKind) -> Config:
 
 
 def with_default_length(
-    config: Config, origin: Origin, kind: JobKind, only_examples: bool, samples: int | None
+    config: Config, point: StartPoint, kind: JobKind, only_examples: bool, samples: int | None
 ) -> Config:
     """Sets `train.epochs` or `train.max_steps`, if neither is set. `samples` is an epoch's size, where it is known."""
     if not _length_is_open(config):
@@ -94,13 +94,13 @@ def with_default_length(
     if kind is not FROM_SCRATCH and samples and not other_keys:  # Trained weights soon learn repeated text by heart.
         one_pass = max(1, samples // config.train.global_batch_size)
         steps = min(steps, one_pass)
-    return config.updated({"train.max_steps": origin.step + steps})
+    return config.updated({"train.max_steps": point.step + steps})
 
 
-def with_default_warm_up(config: Config, origin: Origin, kind: JobKind) -> Config:
+def with_default_warm_up(config: Config, point: StartPoint, kind: JobKind) -> Config:
     if "optim.warmup_steps" not in config.undecided:
         return config
-    steps = max(0, config.train.max_steps - origin.step)
+    steps = max(0, config.train.max_steps - point.step)
     return config.updated({"optim.warmup_steps": min(kind.warmup_steps, int(_LONGEST_WARM_UP * steps))})
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.stages import naming_the_stage
 from trainer.data.corpus import Corpus
 from trainer.data.held_out import leaking_file, trained_files
@@ -14,16 +14,16 @@ from trainer.util import console
 _REMEDY = "Hold out other text with data.val_path."
 
 
-def keep_held_out_apart(data: RunData, origin: Origin) -> None:
+def keep_held_out_apart(data: RunData, point: StartPoint) -> None:
     """Refuses held-out data that any stage trains on, or that the checkpoint has been trained on.
 
     A run that is under way cannot begin again, so it goes on without those held-out sets.
     """
-    earlier = origin.saved.trained_files if origin.saved else {}
+    earlier = point.saved.trained_files if point.saved else {}
     trained = trained_files([(samples.source, samples.tokens.stop) for samples in data.training], earlier)
     problems: list[str] = []
     for stage, corpus in zip(data.stages, data.corpora, strict=True):
-        if origin.is_resume:
+        if point.is_resume:
             problems += _drop_leaks(corpus, trained)
             continue
         with naming_the_stage(stage.after_step):

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.checkpoint.manifest import Manifest
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.config.stages import AFTER_STEP, SCHEDULE_KEYS, stages_from, stages_of, with_stage
 from trainer.errors import InputError
@@ -27,9 +27,9 @@ def rates_after(config: Config, saved: Manifest | None) -> Rates:
     return Rates(config, {step: then.at(step) for step in steps})
 
 
-def with_schedule_from(config: Config, origin: Origin) -> Config:
+def with_schedule_from(config: Config, point: StartPoint) -> Config:
     """Keeps the schedules that the checkpoint's run had begun, and begins a new one at the checkpoint if need be."""
-    saved = origin.saved
+    saved = point.saved
     if not saved or not saved.step:
         return config
     for entry in saved.run_config.stages:
@@ -44,9 +44,9 @@ def with_schedule_from(config: Config, origin: Origin) -> Config:
     changes = {key: now[key] for key in SCHEDULE_KEYS if now[key] != before[key]}
     # A stage's schedule overrides the config's own keys, so there a change would otherwise have no effect.
     follows_a_stage = rates_after(config, saved).schedule_of(saved.step) > 0
-    if changes and (origin.is_branch or follows_a_stage):
+    if changes and (point.is_branch or follows_a_stage):
         return with_stage(config, saved.step, changes)
-    if origin.is_branch and _jumps(config, saved):
+    if point.is_branch and _jumps(config, saved):
         return with_stage(config, saved.step, _schedule_for_a_new_length(config, saved))
     return config
 
@@ -67,12 +67,12 @@ def _schedule_for_a_new_length(config: Config, saved: Manifest) -> dict[str, Any
     return changes
 
 
-def refuse_a_rate_of_zero(config: Config, origin: Origin) -> None:
+def refuse_a_rate_of_zero(config: Config, point: StartPoint) -> None:
     """Refuses a stage that would take over a rate of 0, and so train nothing."""
-    rates = rates_after(config, origin.saved)
+    rates = rates_after(config, point.saved)
     for stage in stages_of(config)[1:]:
         takes_over = stage.begins_a_schedule and "optim.lr" not in stage.changes
-        is_ahead = stage.after_step >= origin.step
+        is_ahead = stage.after_step >= point.step
         if takes_over and is_ahead and stage.config.optim.lr and not rates.peak_in(stage.steps):
             raise InputError(
                 f"The schedule after step {stage.after_step} would begin at a rate of 0, and stay there. Give it a "
@@ -80,9 +80,9 @@ def refuse_a_rate_of_zero(config: Config, origin: Origin) -> None:
             )
 
 
-def schedule_warnings(config: Config, origin: Origin) -> Iterator[str]:
+def schedule_warnings(config: Config, point: StartPoint) -> Iterator[str]:
     """Yields what a resume's changes to the schedule will not do, although they may seem to."""
-    saved = origin.saved
+    saved = point.saved
     if not saved or not 0 < saved.step < config.train.max_steps:
         return
     rates = rates_after(config, saved)

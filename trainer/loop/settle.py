@@ -6,7 +6,7 @@ The ranks do this at each start. The commands that only look ahead, such as `pla
 import json
 from dataclasses import dataclass, replace
 
-from trainer.checkpoint.origin import Origin
+from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.upgrade import upgraded
 from trainer.config.schema import AUTO, Config
 from trainer.config.stages import naming_the_stage, sources_of, stages_from, stages_of
@@ -43,13 +43,13 @@ class Decided:
 
 @dataclass(frozen=True)
 class Settled(Decided):
-    origin: Origin  # With its manifest in the newest format.
+    point: StartPoint  # With its manifest in the newest format.
     data: RunData
 
 
 def settle(
     config: Config,
-    origin: Origin,
+    point: StartPoint,
     opened: OpenSources,
     *,
     vocab_size: int,
@@ -60,47 +60,47 @@ def settle(
     """Opens the data of the stages from `from_step` on, and decides all keys."""
     for path in sources_of(config, from_step):
         opened.open(path)
-    if origin.saved:
-        origin = replace(origin, saved=upgraded(origin.saved, opened))
-    opened.cuts.update(origin.cuts)
+    if point.saved:
+        point = replace(point, saved=upgraded(point.saved, opened))
+    opened.cuts.update(point.cuts)
 
     def holds_examples(path: str) -> bool:
         return opened.open(path).has_examples
 
-    config = with_masks(config, origin, holds_examples, can_mask, from_step)
+    config = with_masks(config, point, holds_examples, can_mask, from_step)
     data = RunData(config, vocab_size, opened, shape, from_step)
-    decided = _with_schedule(config, origin, holds_examples, data)
+    decided = _with_schedule(config, point, holds_examples, data)
     data.follow(decided.config, from_step)
-    keep_held_out_apart(data, origin)
-    return Settled(decided.config, decided.kind, decided.is_stored, origin, data)
+    keep_held_out_apart(data, point)
+    return Settled(decided.config, decided.kind, decided.is_stored, point, data)
 
 
-def settle_without_data(config: Config, origin: Origin, holds_examples: HoldsExamples, can_mask: bool) -> Decided:
+def settle_without_data(config: Config, point: StartPoint, holds_examples: HoldsExamples, can_mask: bool) -> Decided:
     """Decides all that shapes the graphs and the memory, as `settle` will. A length in epochs remains a stand-in."""
-    config = with_masks(config, origin, holds_examples, can_mask, origin.step + 1)
-    return _with_schedule(config, origin, holds_examples, data=None)
+    config = with_masks(config, point, holds_examples, can_mask, point.step + 1)
+    return _with_schedule(config, point, holds_examples, data=None)
 
 
-def _with_schedule(config: Config, origin: Origin, holds_examples: HoldsExamples, data: RunData | None) -> Decided:
-    next_step = origin.step + 1
+def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamples, data: RunData | None) -> Decided:
+    next_step = point.step + 1
     paths = stages_from(config, next_step)[0].config.data.path
     only_examples = bool(paths) and all(map(holds_examples, paths))
-    kind = defaults.kind_of(config, origin, only_examples)
-    is_stored = defaults.goes_on_with_its_job(origin, only_examples)
+    kind = defaults.kind_of(config, point, only_examples)
+    is_stored = defaults.goes_on_with_its_job(point, only_examples)
     if is_stored:
-        config = defaults.with_stored_values(config, origin, only_examples)
+        config = defaults.with_stored_values(config, point, only_examples)
 
     config = defaults.with_default_rate(config, kind)
     samples = sum(map(len, data.at(next_step).training)) if data else None
-    config = defaults.with_default_length(config, origin, kind, only_examples, samples)
+    config = defaults.with_default_length(config, point, kind, only_examples, samples)
     if config.train.epochs and data:
-        config = config_for_epochs(config, data, origin.saved)
-    config = defaults.with_default_warm_up(config, origin, kind)
+        config = config_for_epochs(config, data, point.saved)
+    config = defaults.with_default_warm_up(config, point, kind)
     for stage in stages_of(config):
         with naming_the_stage(stage.after_step):
             check_min_lr(stage.config)
 
     if data or config.knows_its_length:
-        config = with_schedule_from(config, origin)
-        refuse_a_rate_of_zero(config, origin)
+        config = with_schedule_from(config, point)
+        refuse_a_rate_of_zero(config, point)
     return Decided(config, kind, is_stored)

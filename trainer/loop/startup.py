@@ -5,8 +5,8 @@ import functools
 from collections.abc import Callable, Iterator
 
 from trainer.backends.base import FROZEN, TileSource, collective_timeout, local_rank
-from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.resume import Start
+from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
 from trainer.config.stages import sources_of
@@ -57,7 +57,7 @@ def _require_shared(checkpoints: Folder, token: str, node: int) -> None:
         )
 
 
-def open_data(job: Job, origin: Origin, cpu_group: CpuGroup, link: RankLink, from_step: int) -> Settled:
+def open_data(job: Job, point: StartPoint, cpu_group: CpuGroup, link: RankLink, from_step: int) -> Settled:
     """Fetches the sources that are not on a disk yet, settles the config by them, and compares all nodes' tokens."""
     paths, staged = sources_of(job.config, from_step), dict[str, str]()
 
@@ -73,7 +73,7 @@ def open_data(job: Job, origin: Origin, cpu_group: CpuGroup, link: RankLink, fro
     def open_and_settle() -> Settled:
         return settle(
             job.config,
-            origin,
+            point,
             OpenSources(staged),
             vocab_size=job.shape.vocab_size,
             shape=job.shape,

@@ -77,7 +77,7 @@ class _FromACheckpoint:
         # The checkpoint is compared with its own stage's data, unless it ends that stage and the data has been removed.
         left_behind = set(sources_of(config, step)) - set(sources_of(config, step + 1))
         is_over = not start.branched and cpu_group.on_first(lambda: any(map(is_gone, left_behind)))
-        settled = startup.open_data(job, start.origin, cpu_group, self.link, step + (start.branched or is_over))
+        settled = startup.open_data(job, start.point, cpu_group, self.link, step + (start.branched or is_over))
         given = config
         config = settled.config
         self.job = job = replace(job, config=config)
@@ -88,7 +88,7 @@ class _FromACheckpoint:
             check_start(job, start, data.at(step).identity(), cpu_group, data.at(step).changed_file)
         if start.checkpoint and step >= config.train.max_steps:
             return self._already_finished()
-        self.course = cpu_group.on_first(lambda: Course.of(config, data, settled.origin))
+        self.course = cpu_group.on_first(lambda: Course.of(config, data, settled.point))
 
         self.job = job = replace(job, steps_done=step)
         job.stage_jobs()  # The entrypoint has checked them, unless this checkpoint is older than it took it to be.

@@ -8,7 +8,7 @@ from trainer.checkpoint.rollbacks import Rollback
 
 
 @dataclass(frozen=True)
-class Origin:
+class StartPoint:
     saved: Manifest | None = None  # A new run has none.
     is_branch: bool = False  # Whether the checkpoint is another run's.
     pending_rollbacks: Sequence[Rollback] = ()  # Those that were decided after it was saved.
