@@ -37,31 +37,38 @@ def serving_data_set(files):
         yield variables
 
 
-@contextlib.contextmanager
 def serving_model(folder, requests):
     """Serves a folder as the model owner/model. `requests` gets each path that is asked for."""
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
-    entries = [
-        {
-            "type": "file",
-            "path": name,
-            "rfilename": name,
-            "size": len(content),
-            "oid": hashlib.sha1(content).hexdigest(),
-        }
-        for name, content in files.items()
-    ]
+    return serving_models({"owner/model": folder}, requests)
+
+
+@contextlib.contextmanager
+def serving_models(folders, requests):
+    """Serves each folder under its hub id."""
+    contents = {name: {path.name: path.read_bytes() for path in folder.iterdir()} for name, folder in folders.items()}
+
+    def listing(files):
+        return [
+            {"type": "file", "path": name, "rfilename": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in files.items()
+        ]
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
-            requests.append(path := unquote(urlsplit(self.path).path))
+            path = unquote(urlsplit(self.path).path)
+            requests.append(path)
+            name = "/".join(path.removeprefix("/api/models").split("/")[1:3])
+            files = contents.get(name, {})
             if "/resolve/" in path:
-                body = files[path.rpartition("/")[2]]
+                body = files.get(path.rpartition("/")[2])
+            elif "/tree/" in path:
+                body = json.dumps(listing(files)).encode()
             else:
-                body = json.dumps(
-                    entries if "/tree/" in path else {"id": "owner/model", "sha": COMMIT, "siblings": entries}
-                ).encode()
-            _answer(self, 200, {"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "X-Repo-Commit": COMMIT}, body)
+                body = json.dumps({"id": name, "sha": COMMIT, "siblings": listing(files)}).encode()
+            if body is None:
+                _answer(self, 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT}, b"")
+            else:
+                _answer(self, 200, {"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "X-Repo-Commit": COMMIT}, body)
 
         do_HEAD = do_GET
 

@@ -1,5 +1,6 @@
 """Reads a Hugging Face config in any of its spellings, and refuses what this Llama does not implement."""
 
+from collections.abc import Callable
 from dataclasses import MISSING, fields, replace
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from trainer.config.catalog import BUILT_IN, built_in_like
 from trainer.config.schema import ModelConfig
 from trainer.config.values import read_mapping, read_value
 from trainer.errors import InputError, hint
+from trainer.model import peft_config, peft_files, published
 from trainer.model.shape import HF_FIELDS, ModelShape, RopeScaling
 from trainer.util import console, hub
+from trainer.util.paths import expand_home
 from trainer.util.textfile import read_json_object
 
 # Settings that would change the mathematics, with the one value of each that is implemented.
@@ -24,6 +27,7 @@ _FIXED: dict[str, Any] = {
     "quantization_config": None,
 }
 _OVERRIDABLE = [*HF_FIELDS, "rope_parameters", *_FIXED]
+_SIZES = [each.name for each in fields(ModelShape) if each.default is MISSING]
 # Far above any Llama. A larger number is a slip, on which even the checks would run out of memory.
 _MAX_LAYERS, _MAX_SIZE, _MAX_PARAMETERS = 1024, 2**24, 2 * 10**12
 
@@ -35,7 +39,7 @@ def resolve_shape(model: ModelConfig, hub_cache: Path | None = None, saved: dict
     """
     key, name = ("model.init_from", model.init_from) if model.init_from else ("model.config", str(model.config))
     built_in = BUILT_IN.get(name) if key == "model.config" else None
-    content = saved or built_in or _read_config_json(key, name, hub_cache)
+    content = saved or built_in or read_config(key, name, hub_cache)
     for override, value in model.overrides.items():
         if override not in _OVERRIDABLE:
             raise InputError(
@@ -58,20 +62,53 @@ def overridden_shape(content: dict[str, Any], overrides: dict[str, Any], source:
     return shape_from_hf(content | overrides, source)
 
 
-def resolve_shape_offline(model: ModelConfig) -> ModelShape | None:
+def resolve_shape_offline(model: ModelConfig, hub_cache: Path | None = None) -> ModelShape | None:
     """Reads the shape with no network, for a job that runs elsewhere. Returns None if its files are not here."""
-    if hub.is_hub_id(name := model.init_from or str(model.config)) and (known := built_in_like(name)):
+    key, name = ("model.init_from", model.init_from) if model.init_from else ("model.config", str(model.config))
+    if name in BUILT_IN and not model.init_from:
+        return resolve_shape(model)
+    content = _config_at_hand(key, name, hub_cache)
+    if content:
+        return resolve_shape(model, saved=content)
+
+    known = built_in_like(name) if hub.is_hub_id(name) else None
+    if known:
         if model.init_from and model.config not in (None, known, name):
             console.warn(f"model.config ({model.config}) is ignored, because {name} brings its own.")
         return resolve_shape(replace(model, config=known, init_from=None))
-    if model.init_from and not Path(model.init_from).exists():
-        if not model.config:
-            return None
+    if model.init_from and model.config:
         console.warn(f"model.init_from ({model.init_from}) is not on this machine, so {model.config} gives its shape.")
-        model = replace(model, init_from=None)
-    if not model.init_from and "/" in str(model.config) and not Path(str(model.config)).exists():
+        return resolve_shape_offline(replace(model, init_from=None), hub_cache)
+    if model.init_from or "/" in name:
         return None
-    return resolve_shape(model)
+    return resolve_shape(model)  # It explains that there is no such built-in model.
+
+
+def read_config(key: str, name: str, hub_cache: Path | None = None, base: str | None = None) -> dict[str, Any]:
+    """Returns a model's config.json. For an adapter it is that of its base, or of `base`, as the adapter changes it."""
+    try:
+        path = hub.locate_any(key, name, published.CONFIG_FILES, hub_cache)
+    except InputError as error:
+        if key == "model.config" and "/" not in name:
+            raise InputError(f"{error} Nor is it built in.{hint(name, BUILT_IN)}") from error
+        raise
+    if hub.is_hub_id(name) and peft_files.holds_adapter(path):  # Its tensors may change the vocabulary.
+        path = hub.locate_any(key, name, [peft_files.WEIGHTS_FILE, peft_config.CONFIG_FILE], hub_cache)
+
+    def read_base(base_name: str) -> dict[str, Any]:
+        folder = hub.locate_any(published.base_key(name), base_name, published.CONFIG_FILES, hub_cache)
+        published.require_plain_model(name, base_name, folder)
+        return read_json_object(folder / "config.json")
+
+    content = _config_in(key, name, path, read_base, base)
+    assert content is not None
+    return content
+
+
+def adapter_on(folder: Path, base_config: dict[str, Any], base_name: str) -> peft_files.PeftAdapter:
+    """Reads an adapter for the model with this config.json. Settings that `model.overrides` may mend are left out."""
+    sizes = {name: base_config.get(name) for name in ("model_type", "tie_word_embeddings", *_SIZES)}
+    return peft_files.read_adapter(folder, shape_from_hf(sizes, base_name))
 
 
 def shape_from_hf(content: dict[str, Any], source: str) -> ModelShape:
@@ -104,16 +141,49 @@ def shape_from_hf(content: dict[str, Any], source: str) -> ModelShape:
     return shape
 
 
-def _read_config_json(key: str, name: str, hub_cache: Path | None) -> dict[str, Any]:
-    try:
-        path = hub.locate(key, name, ["config.json"], hub_cache)
-    except InputError as error:
-        if key == "model.config" and "/" not in name:
-            raise InputError(f"{error} Nor is it built in.{hint(name, BUILT_IN)}") from error
-        raise
-    if key == "model.init_from" and not path.is_dir():
-        raise InputError(f"{key} is the file {name}. Give the folder that holds config.json and the weights.")
-    return read_json_object(path / "config.json" if path.is_dir() else path)
+def _config_at_hand(key: str, name: str, hub_cache: Path | None) -> dict[str, Any] | None:
+    """Like `read_config`, but from this machine's folders and caches alone."""
+
+    def find(each: str, files: list[str]) -> Path | None:
+        if hub.is_hub_id(each):
+            return hub.find_cached(each, files, hub_cache)
+        return expand_home(each) if expand_home(each).exists() else None
+
+    def read_base(base_name: str) -> dict[str, Any] | None:
+        folder = find(base_name, published.CONFIG_FILES)
+        if not folder:
+            return BUILT_IN.get(built_in_like(base_name) or "")
+        published.require_plain_model(name, base_name, folder)
+        return read_json_object(folder / "config.json")
+
+    path = find(name, ["config.json", peft_files.WEIGHTS_FILE])
+    return _config_in(key, name, path, read_base) if path else None
+
+
+def _config_in(
+    key: str, name: str, path: Path, read_base: Callable[[str], dict[str, Any] | None], base: str | None = None
+) -> dict[str, Any] | None:
+    """Reads the config at the `path` of `name`. Returns None for an adapter whose base `read_base` cannot find."""
+    if not path.is_dir():
+        if key == "model.init_from":
+            raise InputError(f"{key} is the file {name}. Give the folder that holds config.json and the weights.")
+        return read_json_object(path)
+    only_wants_config = key == "model.config" and (path / "config.json").exists()
+    if only_wants_config or not peft_files.holds_adapter(path):
+        return read_json_object(path / "config.json")
+
+    content: dict[str, Any] | None
+    if peft_files.brings_its_base(name, path) and not base:
+        base = name
+        content = read_json_object(path / "config.json")
+    else:
+        base = base or peft_config.base_name(path)
+        content = read_base(base)
+    if content is None:
+        return None
+    adapter = adapter_on(path, content, base)
+    untied = {"tie_word_embeddings": False} if adapter.unties else {}
+    return content | {"vocab_size": adapter.vocab_size} | untied
 
 
 def _one_rope_spelling(content: dict[str, Any]) -> dict[str, Any]:

@@ -1,31 +1,57 @@
-"""Fetches from the hub what transformers would read of a model, and none of the other copies that it may hold."""
+"""Fetches from the hub what transformers would read of a model or an adapter, and none of the other copies."""
 
 import fnmatch
 from pathlib import Path
 
+from trainer.errors import InputError
+from trainer.model import peft_config, peft_files
 from trainer.model.weight_files import entry_file, files_behind
 from trainer.tokens.tokenizer import PUBLISHED_FILES
 from trainer.util import hub
+from trainer.util.paths import expand_home
 from trainer.util.textfile import read_json_object
+
+CONFIG_FILES = ["config.json", peft_config.CONFIG_FILE]  # A repository has at least one of them.
 
 
 def list_files(key: str, name: str, cache: Path | None) -> tuple[str, list[str]]:
     """Returns a repository's commit, and its files that hold the weights, the configs and the tokenizer."""
-    commit, names = hub.list_files(key, name, ["*"], cache)
+    commit, names = hub.list_files(key, name, CONFIG_FILES, cache)
 
     def fetch(file: str) -> Path:
-        return hub.download(key, name, commit, ["config.json", file], cache) / file
+        return hub.download(key, name, commit, [file], cache) / file
 
+    def matching(*patterns: str) -> list[str]:
+        return [file for file in names if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
+
+    if peft_config.CONFIG_FILE in names:
+        return commit, matching(*PUBLISHED_FILES, peft_config.CONFIG_FILE, peft_files.WEIGHTS_FILE)
     entry = entry_file(names, read_json_object(fetch("config.json")))
-    patterns = [*PUBLISHED_FILES, *([] if entry else ["model*.safetensors"])]
-    beside = [file for file in names if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
-    return commit, list(dict.fromkeys([*beside, *([entry, *files_behind(entry, fetch)] if entry else [])]))
+    weights = [entry, *files_behind(entry, fetch)] if entry else matching("model*.safetensors")
+    return commit, list(dict.fromkeys([*matching(*PUBLISHED_FILES), *weights]))
 
 
 def locate(key: str, name: str) -> Path:
     """Returns a model's folder, which it fetches into the hub library's own cache if it is given a hub id."""
-    return (
-        hub.download(key, name, *list_files(key, name, None), None)
-        if hub.is_hub_id(name)
-        else hub.locate(key, name, [])
-    )
+    if not hub.is_hub_id(name):
+        return hub.locate(key, name, [])
+    commit, files = list_files(key, name, None)
+    return hub.download(key, name, commit, files, None)
+
+
+def lasting_name(name: str) -> str:
+    """Returns a hub id as it is, and a folder's path in full."""
+    return name if hub.is_hub_id(name) else str(expand_home(name).absolute())
+
+
+def base_key(adapter_name: str) -> str:
+    """Returns what messages call an adapter's base."""
+    return f"base_model_name_or_path in {adapter_name}/{peft_config.CONFIG_FILE}"
+
+
+def require_plain_model(adapter_name: str, base_name: str, base_folder: Path) -> None:
+    """PEFT would overwrite the base's own adapter, and not add to it."""
+    if peft_files.holds_adapter(base_folder):
+        raise InputError(f"The base of {adapter_name} is {base_name}, which holds an adapter too. Merge that first.")
+    if not (base_folder / "config.json").is_file():
+        raise InputError(f"The base of {adapter_name} is {base_name}, which is no folder with a config.json.")

@@ -1,9 +1,10 @@
 """Which files of a Hugging Face folder hold its weights, and which tensor is which. It needs no torch."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from safetensors import SafetensorError, safe_open
 
@@ -13,6 +14,9 @@ from trainer.model.spec import EMBEDDING, HEAD
 from trainer.util import console
 from trainer.util.filekind import refuse_lfs_pointer
 from trainer.util.textfile import read_json_object
+
+if TYPE_CHECKING:
+    import torch
 
 _ONE_FILE = "model.safetensors"
 _ROTARY_TABLE = re.compile(r".*rotary_emb\.(inv_freq|original_inv_freq|cos_cached|sin_cached)")
@@ -49,22 +53,46 @@ def _inside(name: object, named_by: object) -> str:
     return name
 
 
+def holds_model(folder: Path) -> bool:
+    """Whether a folder has a config.json, and weights other than an adapter's."""
+    if not (folder / "config.json").is_file():
+        return False
+    names = [path.name for path in folder.iterdir()]
+    has_pickles = any(name.startswith("pytorch_model.bin") for name in names)
+    return bool(entry_file(names, _config(folder)) or has_pickles or _loose_files(names))
+
+
+def tensors_in(path: Path) -> list[StoredTensor]:
+    """Reads the header of a safetensors file."""
+    try:
+        with path.open("rb") as stream:
+            refuse_lfs_pointer(stream.read(200), path)
+        with safe_open(path, "np") as file:
+            parts = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+            return [StoredTensor(path, name, tuple(part.get_shape()), part.get_dtype()) for name, part in parts.items()]
+    except (SafetensorError, OSError) as error:
+        raise InputError(f"Cannot read {path}: {error}. Was its download cut short?") from error
+
+
+def read_slices(tensor: StoredTensor, slices: tuple[slice, ...]) -> "torch.Tensor":
+    with safe_open(tensor.file, "pt") as weights:
+        return weights.get_slice(tensor.name)[slices]
+
+
+def refuse_quantized(tensors: Iterable[StoredTensor]) -> None:
+    for tensor in tensors:
+        if not re.fullmatch(r"B?F\d\d", tensor.dtype):
+            raise InputError(f"{tensor.name} in {tensor.file} is of type {tensor.dtype}. Give unquantized weights.")
+
+
 def find_tensors(folder: Path) -> dict[str, list[StoredTensor]]:
     """Lists the stored tensors by the name of the weight that transformers would take each for."""
     found: dict[str, list[StoredTensor]] = {}
     for path in _weight_files(folder):
-        try:
-            with path.open("rb") as stream:
-                refuse_lfs_pointer(stream.read(200), path)
-            with safe_open(path, "np") as file:
-                for name in file.keys():  # noqa: SIM118
-                    part = file.get_slice(name)
-                    # A LlamaModel, which has no head, saves its names without the prefix.
-                    weight = f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
-                    tensor = StoredTensor(path, name, tuple(part.get_shape()), part.get_dtype())
-                    found.setdefault(weight, []).append(tensor)
-        except (SafetensorError, OSError) as error:
-            raise InputError(f"Cannot read {path}: {error}. Was its download cut short?") from error
+        for tensor in tensors_in(path):
+            # A LlamaModel, which has no head, saves its names without the prefix.
+            lacks_prefix = tensor.name.startswith(("embed_tokens.", "layers.", "norm."))
+            found.setdefault(f"model.{tensor.name}" if lacks_prefix else tensor.name, []).append(tensor)
     return {name: copies for name, copies in found.items() if not _ROTARY_TABLE.fullmatch(name)}
 
 
@@ -80,10 +108,7 @@ def match_tensors(shape: ModelShape, folder: Path, may_grow: bool = False) -> di
         found = {EMBEDDING: tied, HEAD: tied} | found  # model.overrides unties them.
     unused = sorted(found.keys() - shape.weights.keys())
     require_shapes(shape, {name: [copy.shape for copy in copies] for name, copies in found.items()}, folder, may_grow)
-    if packed := [copy for name in shape.weights for copy in found[name] if not re.fullmatch(r"B?F\d\d", copy.dtype)]:
-        raise InputError(
-            f"{packed[0].name} in {packed[0].file} is of type {packed[0].dtype}. Give unquantized weights."
-        )
+    refuse_quantized(copy for name in shape.weights for copy in found[name])
     refuse_unused(unused, shape, config.get("num_hidden_layers"), folder)
     return {name: found[name] for name in shape.weights}
 
@@ -117,17 +142,19 @@ def refuse_unused(unused: list[str], shape: ModelShape, own_layers: object, plac
 
 def _weight_files(folder: Path) -> list[Path]:
     names = sorted(path.name for path in folder.iterdir())
-    if "adapter_config.json" in names:
-        console.warn(f"The adapter in {folder} (adapter_config.json) is not applied. To train on it, merge it first.")
     if entry := entry_file(names, _config(folder)):
         names = files_behind(str(entry), folder.joinpath)
     elif any(name.startswith("pytorch_model.bin") for name in names):
         names = []
     else:  # transformers would find nothing, so these can be mistaken for nothing.
-        names = [name for name in names if name.endswith(".safetensors") and not name.startswith((".", "adapter_"))]
+        names = _loose_files(names)
     if not names:
         raise InputError(f"{folder} {_NOT_READ}")
     return [folder / name for name in names]
+
+
+def _loose_files(names: list[str]) -> list[str]:
+    return [name for name in names if name.endswith(".safetensors") and not name.startswith((".", "adapter_"))]
 
 
 def _config(folder: Path) -> dict:

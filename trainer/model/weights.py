@@ -5,19 +5,14 @@ import math
 import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
-from safetensors import safe_open
 
 from trainer.errors import InputError
 from trainer.model.partition import Tile
 from trainer.model.shape import ModelShape
 from trainer.model.spec import EMBEDDING, HEAD
-from trainer.model.weight_files import StoredTensor, match_tensors
-
-if TYPE_CHECKING:
-    import torch
+from trainer.model.weight_files import StoredTensor, match_tensors, read_slices
 
 _ROWS_COMPARED = 2**12
 _CELL = 128
@@ -80,18 +75,13 @@ class PretrainedWeights:
 
     def fill(self, tiles: Iterable[Tile]) -> None:
         for tile in tiles:
-            tile.values.copy_(_read(self.tensors[tile.name], tile.slices))
-
-
-def _read(tensor: StoredTensor, slices: tuple[slice, ...]) -> "torch.Tensor":
-    with safe_open(tensor.file, "pt") as weights:
-        return weights.get_slice(tensor.name)[slices]
+            tile.values.copy_(read_slices(self.tensors[tile.name], tile.slices))
 
 
 def _require_equal(first: StoredTensor, other: StoredTensor, on_progress: Callable[[], None]) -> None:
     for start in range(0, first.shape[0], _ROWS_COMPARED):
         rows = (slice(start, min(start + _ROWS_COMPARED, first.shape[0])),)
-        if not _read(first, rows).double().equal(_read(other, rows).double()):
+        if not read_slices(first, rows).double().equal(read_slices(other, rows).double()):
             tied = other.name == HEAD != first.name
             advice = "To use both, set model.overrides.tie_word_embeddings=false." if tied else "Remove one."
             raise InputError(

@@ -1,7 +1,7 @@
 """Finds a model's or tokenizer's files, given a folder or a Hugging Face hub id."""
 
 import contextlib
-import fnmatch
+import itertools
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -30,20 +30,57 @@ def locate(key: str, name: str, patterns: list[str], cache: Path | None = None) 
             raise InputError(f"{key} is {name!r}, which does not exist and is no hub id of the form owner/name.")
         return path
 
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import snapshot_download
 
     with explained(key, name):
         folder = None if _in_own_cache(name) else cache
-        if patterns == ["config.json"]:  # One file needs no call of the hub's API, which has the tightest limit.
-            return Path(hf_hub_download(name, patterns[0], cache_dir=folder)).parent
         return Path(snapshot_download(name, allow_patterns=patterns, cache_dir=folder))
 
 
-def list_files(key: str, name: str, patterns: list[str], cache: Path | None) -> tuple[str, list[str]]:
-    """Returns a repository's commit, and its files that match. If the hub does not answer, those that are cached."""
+def locate_any(key: str, name: str, files: list[str], cache: Path | None) -> Path:
+    """Like `locate`, but fetches only the first of these files that the repository has.
+
+    One file needs no call of the hub's API, which has the tightest limit.
+    """
+    if not is_hub_id(name):
+        return locate(key, name, [])
+
+    from huggingface_hub import errors, hf_hub_download
+
+    with explained(key, name):
+        folder = None if _in_own_cache(name) else cache
+        for file in files[:-1]:
+            try:
+                return Path(hf_hub_download(name, file, cache_dir=folder)).parent
+            except errors.LocalEntryNotFoundError:  # The hub has not answered, so only a cache can have the others.
+                snapshot = find_cached(name, files, cache)
+                if not snapshot:
+                    raise
+                return snapshot
+            except errors.EntryNotFoundError:
+                continue
+        return Path(hf_hub_download(name, files[-1], cache_dir=folder)).parent
+
+
+def find_cached(name: str, files: list[str], cache: Path | None) -> Path | None:
+    """Returns a repository's folder, if the library's own cache or `cache` has one of these files. Uses no network."""
+    from huggingface_hub import try_to_load_from_cache
+
+    for folder, file in itertools.product((None, cache), files):
+        found = try_to_load_from_cache(name, file, cache_dir=folder)
+        if isinstance(found, str):
+            return Path(found).parent
+    return None
+
+
+def list_files(key: str, name: str, config_files: list[str], cache: Path | None) -> tuple[str, list[str]]:
+    """Returns the commit and the files of a repository that has one of `config_files`.
+
+    If the hub does not answer, they are the files that are cached.
+    """
     from huggingface_hub import HfApi
 
-    snapshot = locate(key, name, ["config.json"], cache)
+    snapshot = locate_any(key, name, config_files, cache)
     try:
         with explained(key, name):
             info = HfApi().model_info(name, revision=snapshot.name, timeout=60)
@@ -52,7 +89,7 @@ def list_files(key: str, name: str, patterns: list[str], cache: Path | None) -> 
         files = [path.name for path in snapshot.iterdir()]
         if not any(file.endswith(".safetensors") for file in files):
             raise
-    return snapshot.name, [file for file in files if any(fnmatch.fnmatch(file, pattern) for pattern in patterns)]
+    return snapshot.name, files
 
 
 def download(key: str, name: str, commit: str, files: list[str], cache: Path | None) -> Path:
@@ -62,7 +99,7 @@ def download(key: str, name: str, commit: str, files: list[str], cache: Path | N
     with explained(key, name), ThreadPoolExecutor(8, "download") as pool:
         folder = None if _in_own_cache(name) else cache
         paths = list(pool.map(lambda file: hf_hub_download(name, file, revision=commit, cache_dir=folder), files))
-    return Path(paths[files.index("config.json")]).parent
+    return Path(paths[0]).parents[files[0].count("/")]
 
 
 def cache_in(data_cache: str) -> Path:
@@ -70,10 +107,12 @@ def cache_in(data_cache: str) -> Path:
 
 
 def _in_own_cache(name: str) -> bool:
-    from huggingface_hub import constants, try_to_load_from_cache
+    from huggingface_hub import constants
 
-    files = ["model.safetensors", "model.safetensors.index.json"] + ["config.json"] * constants.HF_HUB_OFFLINE
-    return any(isinstance(try_to_load_from_cache(name, file), str) for file in files)
+    files = ["model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"]
+    if constants.HF_HUB_OFFLINE:
+        files.append("config.json")
+    return find_cached(name, files, None) is not None
 
 
 @contextlib.contextmanager
