@@ -1,4 +1,4 @@
-"""What `eval` and `generate` are given: a run, a checkpoint, or a Hugging Face folder or hub id."""
+"""What `eval` and `generate` are given: a run, a checkpoint, or the folder or hub id of a model or an adapter."""
 
 import argparse
 import os
@@ -15,8 +15,8 @@ from trainer.config.load import absolute, load_config
 from trainer.config.schema import Config, ModelConfig
 from trainer.config.stages import MASK, stages_from
 from trainer.errors import InputError
-from trainer.model import published
-from trainer.model.hf_config import resolve_shape
+from trainer.model import peft_config, peft_files, published
+from trainer.model.hf_config import read_config, resolve_shape
 from trainer.model.shape import ModelShape
 from trainer.util import hub
 from trainer.util.paths import expand_home
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class Trained:
     origin: Checkpoint | Path
+    folder: Folder  # Has the tokenizer and the generation config.
     shape: ModelShape
     config: Config  # The run's own, under the command line's changes.
     base: str | None = None  # Where the weights beneath its adapters now are.
@@ -37,12 +38,9 @@ class Trained:
     def find(cls, options: argparse.Namespace) -> "Trained":
         later = sources.from_file(sources.find_config(options.config)) if options.config else []
         later += sources.from_environment(os.environ) + sources.from_arguments(options.settings)
-        if hub.is_hub_id(options.run) or (expand_home(options.run) / "config.json").exists():
-            if base_of(options):
-                raise InputError(f"--base is for a run with LoRA, and {options.run} holds all of its weights.")
-            folder = published.locate("The model", options.run)
-            config = load_config("default", later)
-            return cls(folder, resolve_shape(ModelConfig(None, str(folder), config.model.overrides)), config)
+        local = expand_home(options.run)
+        if hub.is_hub_id(options.run) or any((local / name).exists() for name in published.CONFIG_FILES):
+            return cls._published(options.run, base_of(options), load_config("default", later))
         checkpoint = find_checkpoint(absolute(options.run))
         used = Config().select("used_by_eval")
         stage = stages_from(checkpoint.manifest.run_config, checkpoint.manifest.step)[0]
@@ -56,11 +54,23 @@ class Trained:
             saved["run.dir"] = options.run  # It may have been moved.
         settings = sources.from_mapping({key: escape(value) for key, value in saved.items()}, "the checkpoint")
         config = load_config("default", settings + later)
-        return cls(checkpoint, checkpoint.manifest.shape, config, base_of(options))
+        return cls(checkpoint, checkpoint.folder, checkpoint.manifest.shape, config, base_of(options))
 
-    @property
-    def folder(self) -> Folder:
-        return open_folder(self.origin) if isinstance(self.origin, Path) else self.origin.folder
+    @classmethod
+    def _published(cls, name: str, base: str | None, config: Config) -> "Trained":
+        path = published.locate("The model", name)
+        files = open_folder(path)
+        if not peft_files.holds_adapter(path):
+            if base:
+                raise InputError(f"--base is for LoRA's adapters, and {name} holds all of its weights.")
+        elif base or not peft_files.brings_its_base(name, path):
+            base_key = "--base" if base else published.base_key(name)
+            base_folder = published.locate(base_key, base or peft_config.base_name(path))
+            files = peft_files.files_of(path, open_folder(base_folder))
+            base = str(base_folder.absolute())
+        content = read_config("model.init_from", str(path), base=base)
+        shape = resolve_shape(ModelConfig(None, str(path), config.model.overrides), saved=content)
+        return cls(path, files, shape, config, base)
 
     def load(self, seq_len: int) -> "Llama":
         from trainer.tools.inference import load_model  # Imports torch, so bad arguments are refused first.

@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.adapters import write_adapter
 from tests.support.axes import FIVE_LAYERS, pass_through
 from tests.support.examples import (
     example_data,
@@ -29,6 +30,15 @@ def test_lora_follows_peft(start, train, monkeypatch, tmp_path):
     layouts = ["tp=1", "tp=2 train.recompute=full", "pp=2 virtual_stages=2", "pp=2 tp=2", "cp=2 replicas=2"]
     pass_through(start, [f"{layout} train.stop_after_steps=4" for layout in layouts], *settings)
     assert_follows_peft(peer, batches)
+    assert_same_curve("run", "alone")
+
+
+@pytest.mark.parametrize("saved", [None, ["lm_head", "norm"]])
+def test_an_adapter_is_continued_or_merged_alike_on_any_layout(start, train, tmp_path, saved):
+    settings = [*lora_run(train, tmp_path, "train.max_steps=4"), "model.init_from=adapter", "lora.rank=4"]
+    write_adapter("adapter", modules_to_save=saved)
+    train(*settings, "run.dir=alone")
+    pass_through(start, ["tp=2", "pp=2"], *settings)
     assert_same_curve("run", "alone")
 
 

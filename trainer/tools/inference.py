@@ -9,14 +9,16 @@ import torch
 from trainer.backends.native.attention import DocumentList
 from trainer.backends.native.ops import NativeOps
 from trainer.checkpoint.lora_base import whole_weights
+from trainer.checkpoint.origin import Reader, open_origin
 from trainer.checkpoint.store import Checkpoint
 from trainer.data.batches import held_out_batches
 from trainer.data.samples import Samples
+from trainer.errors import InputError
 from trainer.job.device_kinds import device_kind
+from trainer.model.growth import Weights
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
 from trainer.model.shape import ModelShape
-from trainer.model.weights import PretrainedWeights
 
 
 @dataclass(frozen=True)
@@ -30,16 +32,23 @@ class Sampling:
 def load_model(
     shape: ModelShape, origin: Checkpoint | Path, seq_len: int, cpu_only: bool, precision: str, base: str | None = None
 ) -> Llama:
-    """Any adapters are merged into their `base`, which is by default where the run had it."""
+    """Any adapters are merged into their `base`, which is by default where the run had it, or what PEFT names."""
     accelerator = None if cpu_only else _usable_accelerator()
     device = accelerator or torch.device("cpu")
     dtype = torch.bfloat16 if precision == "bf16" or (accelerator and precision == "auto") else torch.float32
-    weights = PretrainedWeights(shape, origin) if isinstance(origin, Path) else whole_weights([origin], base)[0]
+    weights = _published_weights(shape, origin, base) if isinstance(origin, Path) else whole_weights([origin], base)[0]
     partition = Partition(replace(shape, lora=None))
     model = Llama(NativeOps(partition)).to(dtype).to_empty(device=device)
     weights.fill(tile for name, values in model.named_parameters() for tile in partition.tiles(name, values.detach()))
     model.set_positions(seq_len, device)
     return model
+
+
+def _published_weights(shape: ModelShape, folder: Path, base: str | None) -> Weights:
+    opened = open_origin(str(folder.absolute()), shape, Reader("The model"), base)
+    if opened.vocab_size != shape.vocab_size:
+        raise InputError(f"{folder} has weights for {opened.vocab_size:,} ids, but vocab_size is {shape.vocab_size:,}.")
+    return opened.weights
 
 
 def _usable_accelerator() -> torch.device | None:

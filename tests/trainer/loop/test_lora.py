@@ -111,7 +111,6 @@ def test_an_average_is_the_mean_of_the_merged_models(train, tmp_path, capsys):
         ("run.dir=new model.init_from=", "no weights to adapt"),
         ("run.dir=new lora.targets=[qproj]", "Did you mean q_proj"),
         ("run.dir=new model.overrides.vocab_size=99", "would not train the new rows"),
-        ("run.dir=new model.init_from=run", "holds only LoRA's adapters"),
         ("run.dir=new checkpoint.resume=seeded/checkpoints/step-00000000", "cannot turn LoRA on or off"),
     ],
 )
