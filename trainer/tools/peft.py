@@ -1,41 +1,47 @@
 """A LoRA checkpoint as the two files that PEFT and vLLM load."""
 
-import re
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import save_file
 
+from trainer.checkpoint.locate import holds_checkpoints
+from trainer.checkpoint.lora_record import BaseRecord
 from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.origin import Reader, open_frozen
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.tensors import StoredTensors
+from trainer.config.schema import ModelConfig
+from trainer.errors import InputError
+from trainer.model import peft_config, peft_files
+from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
-from trainer.util import console
+from trainer.model.shape import HF_FIELDS
+from trainer.util import console, hub
 
-CONFIG_FILE = "adapter_config.json"
+CONFIG_FILE = peft_config.CONFIG_FILE
+_LABELS = ("max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")
+_COMPUTING_FIELDS = [name for name in HF_FIELDS if name not in _LABELS]
+_EXPORT_MERGED = "Export without --adapter"
 
 
 def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
     tensors = {name: torch.empty(each.shape, dtype=dtype) for name, each in checkpoint.manifest.shape.trained.items()}
     StoredTensors(checkpoint.folder).fill(Tile(name, (0, 0), values) for name, values in tensors.items())
-    named = {f"base_model.model.{name}": values for name, values in tensors.items()}
-    save_file(named, folder / "adapter_model.safetensors", metadata={"format": "pt"})
+    named = {f"{peft_files.PREFIX}{name}": values for name, values in tensors.items()}
+    save_file(named, folder / peft_files.WEIGHTS_FILE, metadata={"format": "pt"})
 
 
 def adapter_config(manifest: Manifest, base: str | None) -> dict[str, Any]:
-    lora, model = manifest.shape.lora, manifest.run_config.model
+    """Returns adapter_config.json. Refuses adapters with which PEFT would give another model than the run's."""
+    lora = manifest.shape.lora
     assert lora
-    if model.overrides or manifest.first_model:
-        console.warn("The run changed the model's config, and an adapter cannot carry that. Change the base's alike.")
-    if not base and manifest.base and re.search(r"/step-\d+$", manifest.base["folder"]):
-        console.warn(
-            "The base is a checkpoint, which PEFT cannot load. Export that too, and name its folder with --base."
-        )
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base or model.init_from,
+        "base_model_name_or_path": _base_for_peft(manifest, base),
         "r": lora.rank,
         "lora_alpha": int(lora.alpha) if float(lora.alpha).is_integer() else lora.alpha,
         "target_modules": list(lora.targets),
@@ -43,3 +49,54 @@ def adapter_config(manifest: Manifest, base: str | None) -> dict[str, Any]:
         "bias": "none",
         "inference_mode": True,
     }
+
+
+def _base_for_peft(manifest: Manifest, given: str | None) -> str:
+    """The base need not be on this machine, since the adapters may be served on another. If it is, it is checked."""
+    record = BaseRecord.of(manifest)
+    if record.merged_adapters:
+        raise InputError(
+            f"--adapter cannot give this run's model, because the adapter in {record.name} is merged into its frozen "
+            f"weights. {_EXPORT_MERGED}."
+        )
+    name = given or record.name
+    folder = given or record.folder
+    if holds_checkpoints(folder) or Path(folder).match("step-" + "[0-9]" * 8):
+        raise InputError(
+            f"--adapter needs a base that PEFT can load, and {folder} is a checkpoint. "
+            "Export that checkpoint too, and name its export with --base."
+        )
+    if peft_files.holds_adapter(Path(folder)):
+        raise InputError(
+            f"--adapter needs a base that holds no adapter, and {folder} holds one, which PEFT would load too. "
+            f"{_EXPORT_MERGED}, or name the model alone with --base."
+        )
+
+    is_here = Path(folder, "config.json").exists()
+    if is_here and given:
+        open_frozen(manifest, Reader("--base"), given)
+    if is_here or _may_have_changed_config(manifest):
+        _require_same_config(manifest, folder if is_here else name)
+    if not (is_here or given or hub.is_hub_id(name)):
+        console.warn(f"The adapter names {name} as its base, which is not on this machine. --base names another place.")
+    return name
+
+
+def _may_have_changed_config(manifest: Manifest) -> bool:
+    overridden = manifest.run_config.model.overrides.keys() - set(_LABELS)
+    first_model = manifest.first_model or manifest.model
+    return bool(overridden) or any(first_model.get(name) != manifest.model.get(name) for name in _COMPUTING_FIELDS)
+
+
+def _require_same_config(manifest: Manifest, base: str) -> None:
+    advice = f"{_EXPORT_MERGED}, or give --base a copy of the base whose config.json is like the run's."
+    if not (hub.is_hub_id(base) or Path(base).exists()):
+        raise InputError(f"--adapter cannot carry the run's changes to the config of {base}. {advice}")
+    trained = asdict(manifest.shape)
+    of_base = asdict(resolve_shape(ModelConfig(init_from=base)))
+    for name in _COMPUTING_FIELDS:
+        if trained[name] != of_base[name]:
+            raise InputError(
+                f"--adapter cannot carry a config, and {name} is {trained[name]} in the run, but {of_base[name]} in "
+                f"{base}. {advice}"
+            )
