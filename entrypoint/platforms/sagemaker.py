@@ -1,12 +1,14 @@
 """SageMaker's contract with a training container, read from /opt/ml with no toolkit."""
 
 import contextlib
+import errno
 import json
 import os
 import shutil
 import socket
 import tarfile
 import tempfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -120,8 +122,11 @@ def _unpacked(channel: Path) -> Path:
         with tarfile.open(archive) as packed:
             for member in packed:
                 _copy_out(packed, member, folder)
-    except (tarfile.TarError, EOFError) as error:
-        raise InputError(f"Cannot unpack {archive}: {error}.") from error
+    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        advice = " Give the job a larger volume, or give the channel the model's files unpacked." if is_full else ""
+        raise InputError(f"Cannot unpack {archive} into {folder.parent}: {error}.{advice}") from error
     return folder
 
 

@@ -1,11 +1,15 @@
 """SageMaker and a local Ray cluster, with no container. tests/container has several hosts of each."""
 
+import shutil
 import signal
+import tarfile
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
 
+from entrypoint.cli import main
+from tests.support.adapters import assert_same_logits
 from tests.support.command import STOPPING, Started, held_at, reached, release
 from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
@@ -28,6 +32,24 @@ def test_sagemaker_saves_on_a_stop_and_publishes_only_a_finished_model(small_con
     Started([], env=variables).expect(0)
     assert_same_curve("ml/output/data/job", unbroken)
     assert not any(AutoModelForCausalLM.from_pretrained("ml/model", output_loading_info=True)[1].values())
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_finished_lora_run_hands_over_its_model_in_a_new_container(small_config, unbroken, tmp_path):
+    assert main(["export", str(unbroken), "--out=base"]) == 0
+    with tarfile.open("model.tar.gz", "w:gz") as archive:
+        archive.add("base", ".")
+    channels = small_job(small_config) | {"model": ["model.tar.gz"]}
+    variables = write_tree("ml", {"lora.rank": "2", "train.max_steps": "2"}, channels=channels)
+    variables["TMPDIR"] = str(tmp_path)
+    Started(["train"], env=variables).expect(0)
+    Path("ml/model").rename("first")
+    Path("ml/model").mkdir()
+    (unpacked,) = Path().glob("model-*")
+    shutil.rmtree(unpacked)
+
+    assert "already finished" in Started(["train"], env=variables).expect(0)
+    assert_same_logits(*map(AutoModelForCausalLM.from_pretrained, ("ml/model", "first")))
 
 
 def test_ray_mode_starts_a_cluster_and_goes_on_from_the_save_before_a_rank_is_killed(start, unbroken):

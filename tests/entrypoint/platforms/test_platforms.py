@@ -1,4 +1,6 @@
+import errno
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -111,6 +113,21 @@ def test_an_archives_links_become_copies_or_are_skipped(capsys):
     found = {str(path.relative_to(folder)): path.read_text() for path in folder.rglob("*") if not path.is_dir()}
     assert found == dict.fromkeys(["blobs/one", "config.json", "hard"], "{}")
     assert capsys.readouterr().err.count("a link to no file") == 2
+
+
+def test_an_archive_that_fills_the_disk_is_named_and_leaves_nothing(tmp_path, monkeypatch):
+    def fill_disk(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    Path("config.json").write_text("{}")
+    with tarfile.open("model.tar.gz", "w:gz") as archive:
+        archive.add("config.json")
+    tree = write_tree("ml", channels={"model": ["model.tar.gz"]})
+    monkeypatch.setattr(shutil, "copyfileobj", fill_disk)
+    with pytest.raises(InputError, match="Cannot unpack .*model.tar.gz into .*No space left"):
+        platforms.detect(tree)
+    assert not list(Path().glob("model-*"))
 
 
 def test_an_archive_that_reaches_outside_its_folder_is_refused(tmp_path, monkeypatch):
