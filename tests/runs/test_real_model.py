@@ -17,6 +17,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.command import trainer
 from tests.support.offline import ONLINE
 from tests.support.small import metrics, write_tokens
+from trainer.config.schema import ModelConfig
+from trainer.loop.turn_tokens import unlearnt_ids
+from trainer.model.hf_config import resolve_shape
+from trainer.model.weights import PretrainedWeights
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 48
@@ -100,3 +104,12 @@ def test_conversations_get_the_ids_of_the_chat_models_own_template():
     assert ids.tolist() == tokenizer.apply_chat_template(chat, return_dict=False)
     # The line break that ends the second header is part of the answer's first token.
     assert tokenizer.decode(ids[np.fromfile("tokens/tokens.mask", bool)]) == f"Four.<|im_end|>\n{turns[3]}<|im_end|>"
+
+
+@pytest.mark.parametrize(("model", "unlearnt"), [(MODEL, ["<|im_start|>", "<|im_end|>"]), (f"{MODEL}-Instruct", [])])
+def test_only_the_chat_model_has_learnt_the_turn_tokens(model, unlearnt):
+    folder = download(model)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    shape = resolve_shape(ModelConfig(init_from=str(folder)))
+    ids = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_start|>", "<|im_end|>", "."])
+    assert tokenizer.convert_ids_to_tokens(unlearnt_ids(PretrainedWeights(shape, folder), shape, ids)) == unlearnt
