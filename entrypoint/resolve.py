@@ -18,13 +18,14 @@ from trainer.config import sources
 from trainer.config.catalog import BUILT_IN
 from trainer.config.load import changed_settings, load_config, same_path
 from trainer.config.recipe_rates import is_recipe, suiting_the_job
-from trainer.config.schema import Config, ModelConfig
+from trainer.config.schema import Config
 from trainer.config.stages import naming_the_stage, stages_from
 from trainer.config.validate import check_config
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.job.layout import derive_layout
 from trainer.model.hf_config import resolve_shape, resolve_shape_offline, shape_from_hf
+from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
 from trainer.util import console, hub
 from trainer.util.paths import expand_home
@@ -119,15 +120,16 @@ def shape_of(config: Config) -> ModelShape:
     model = config.model
     key, name = ("model.init_from", model.init_from) if model.init_from else ("model.config", str(model.config))
     path = expand_home(name)
-    at_hand = name in BUILT_IN or path.is_file() or (path / "config.json").exists()
+    at_hand = name in BUILT_IN or path.is_file() or ((path / "config.json").exists() and not holds_adapter(path))
     saved = None if at_hand else newest_manifest(config)
     if saved and same_path(name, saved.config.get(key)) and saved.config.get("model.overrides") == model.overrides:
         return shape_from_hf(saved.first_model, "the checkpoint") if saved.first_model else saved.shape
     return resolve_shape(model, hub.cache_in(config.data.cache), saved_model(model.init_from))
 
 
-def shape_offline(model: ModelConfig, options: argparse.Namespace) -> ModelShape | None:
+def shape_offline(config: Config, options: argparse.Namespace) -> ModelShape | None:
     """Reads the shape with no network, for a job that runs elsewhere. Returns None if its files are not here."""
+    model = config.model
     later = {
         setting.key for setting in (*sources.from_environment(os.environ), *sources.from_arguments(options.settings))
     }
@@ -135,7 +137,9 @@ def shape_offline(model: ModelConfig, options: argparse.Namespace) -> ModelShape
     if "model.init_from" in later and "model.config" not in later and model.init_from:
         model = replace(model, config=None)  # The file's model.config was not written for these weights.
     saved = None if str(model.init_from).startswith("s3://") else saved_model(model.init_from)
-    return resolve_shape(model, saved=saved) if saved else resolve_shape_offline(model)
+    if saved:
+        return resolve_shape(model, saved=saved)
+    return resolve_shape_offline(model, hub.cache_in(config.data.cache))
 
 
 def steps_done(config: Config) -> int:

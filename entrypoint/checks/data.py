@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from entrypoint.checks.finding import Finding
+from entrypoint.checks.origin import check_origin
 from entrypoint.platforms.base import Platform
 from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.locate import find_store, holds_checkpoints, newest_manifest
@@ -17,7 +18,6 @@ from trainer.data.suitability import check_suitability
 from trainer.data.tokenizer_checks import models_tokenizer, require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
-from trainer.model.weight_files import match_tensors
 from trainer.tokens.tokenizer import PUBLISHED_FILES, read_tokenizer
 from trainer.util import hub
 from trainer.util.storage import Folder, open_folder
@@ -88,14 +88,13 @@ def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
 def check_first_weights(job: Job, _: Platform) -> Iterator[Finding]:
     """Reads the headers of a model's folder, unless the run is past needing it."""
     config, name = job.config, job.config.model.init_from
-    if not name or job.precompiling or not Path(name, "config.json").exists():
+    if not name or job.precompiling:
         return
     if (
         config.checkpoint.resume in ("auto", "never")
         and not CheckpointStore(open_folder(config.checkpoint.dir)).steps()
     ):
-        match_tensors(job.shape, Path(name), may_grow=True)
-        yield Finding("ok", f"{name} has each of the model's weights, and no other.")
+        yield from check_origin(name, job.shape)
 
 
 def _sources(job: Job) -> list[str]:

@@ -36,9 +36,10 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--mfu is {options.mfu}, but must be a share of the peak, such as 0.25.")
     platform = platforms.detect(os.environ)
     config = resolve_config(options.config, options.settings, platform, options.sample_flags)
-    if not (shape := shape_offline(config.model, options)):
+    if not (shape := shape_offline(config, options)):
         raise InputError(
-            f"{config.model.init_from or config.model.config} is not on this machine, and plan uses no network. "
+            f"{config.model.init_from or config.model.config} is not on this machine, or is an adapter whose base "
+            "is not, and plan uses no network. "
             "Also give model.config, as a built-in name or a config.json of the same shape."
         )
     point = local_start_point(config)

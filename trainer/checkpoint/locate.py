@@ -84,7 +84,8 @@ def holds_checkpoints(name: str) -> bool:
     """Tells a run, its checkpoint.dir or one checkpoint from a Hugging Face folder or hub id."""
     folder = open_folder(name)
     files = folder.files()
-    is_ours = "config.json" not in files and (MANIFEST in files or "config.yaml" in files or find_store(folder).steps())
+    is_published = files.keys() & {"config.json", "adapter_config.json"}
+    is_ours = not is_published and (MANIFEST in files or "config.yaml" in files or find_store(folder).steps())
     return bool(is_ours) or name.startswith("s3://")
 
 

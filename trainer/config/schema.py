@@ -90,7 +90,7 @@ class ModelConfig:
     config: str | None = key(None, "A built-in name, a `config.json`, its folder, or a hub id.", path=_READ_OR_NAME)
     init_from: str | None = key(
         None,
-        "A Hugging Face folder, a hub id, a run or a checkpoint, for the weights and their config.",
+        "A model's or an adapter's folder or hub id, a run or a checkpoint, for the weights and their config.",
         path=_READ_OR_NAME,
     )
     overrides: dict[str, Any] = field(

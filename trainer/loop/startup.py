@@ -96,6 +96,8 @@ def state_sources(job: Job, start: Start, first: FirstWeights | None, cpu_group:
     }
     if first:
         sources[FROZEN if job.shape.lora else WEIGHT] = first.weights
+    if first and first.factors:
+        sources[WEIGHT] = first.factors
     if folder := start.folder:
         weights = StoredTensors(folder, cpu_group.on_first(lambda: read_index(folder)), reading_among(cpu_group.size))
         sources |= {WEIGHT: weights} | {kind: weights.of_kind(kind) for kind in MOMENTS}

@@ -30,6 +30,7 @@ from trainer.loop.model_files import model_files
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.loop.stage_switch import StageSwitch
 from trainer.loop.step import Pretraining, StepBoundary
+from trainer.loop.turn_tokens import refuse_unlearnt_tokens
 from trainer.runs.folder import RunFolder
 from trainer.runs.lease import Lease
 from trainer.runs.spikes import SpikeWatch
@@ -116,6 +117,7 @@ class _FromACheckpoint:
         origin = start.folder or (first.folder if first else None)
         self.files: dict[str, bytes] = {}
         cpu_group.on_first(lambda: self.files.update(model_files(job, self.data, start, origin)))
+        cpu_group.on_first(lambda: refuse_unlearnt_tokens(job.shape, first, start, self.data.training, self.files))
         self.text_sizes = cpu_group.on_first(lambda: text_sizes_in(self.files) if self.data.held_out else None)
         self.link.begin("building the model", slow=True)
         backend.prepare_for(job.at(start.progress.step + 1))

@@ -45,6 +45,7 @@ def export(
     if out.exists() and any(path.name != ".partial" for path in out.iterdir()):
         raise InputError(f"{out} already exists and is not empty. Choose another --out, or empty it.")
     tokenizer = exported_tokenizer(checkpoint, from_files(tokenizer_files, "--tokenizer") if tokenizer_files else None)
+    adapter_config = peft.adapter_config(checkpoint.manifest, base) if adapter else None
     stored = [] if adapter else whole_weights([checkpoint, *averaged_with], base)
     draft = out / ".partial"
     shutil.rmtree(draft, ignore_errors=True)
@@ -71,7 +72,7 @@ def export(
     config["torch_dtype"] = str(dtype).removeprefix("torch.")
     config["max_position_embeddings"] = max(config["max_position_embeddings"], seq_len)
     last = draft / (peft.CONFIG_FILE if adapter else "config.json")
-    last.write_text(json.dumps(peft.adapter_config(checkpoint.manifest, base) if adapter else config, indent=2) + "\n")
+    last.write_text(json.dumps(adapter_config or config, indent=2) + "\n")
 
     for path in sorted(draft.iterdir(), key=lambda path: path == last):
         path.chmod(last.stat().st_mode)  # safetensors makes its files private.
