@@ -14,7 +14,7 @@ def preflight(job: Job, platform: Platform, warn: Callable[[str], None] = consol
     """Runs the quick checks and raises the first failure, so that a mistake is refused before any rank starts."""
     # On several nodes the ranks check the data, with one scan for all. A precompile before that could take hours.
     leave_data = job.layout.nodes > 1 and data.is_present(job) and not job.config.precompile.before_training
-    thorough = [data.check_first_weights, data.check_data_suits_model]
+    thorough = [data.check_first_weights, data.check_data_suits_model, data.check_defaults_and_held_out_data]
     before_precompile = thorough if job.config.precompile.before_training else []
     for check in (*QUICK.values(), *before_precompile):
         if check is data.check_token_files and (leave_data or platform.local_rank):
@@ -51,6 +51,7 @@ QUICK: dict[str, Check] = {
 THOROUGH: dict[str, Check] = {
     "tokenizer": data.check_tokenizer,
     "data and model": data.check_data_suits_model,
+    "defaults": data.check_defaults_and_held_out_data,
     "weights": data.check_first_weights,
     "sharing": storage.check_sharing,
     "S3": storage.check_s3,

@@ -7,17 +7,19 @@ from entrypoint.checks.finding import Finding
 from entrypoint.checks.origin import check_origin
 from entrypoint.platforms.base import Platform
 from trainer.checkpoint.accepted_sources import accepted_sources
-from trainer.checkpoint.locate import find_store, holds_checkpoints, newest_manifest
+from trainer.checkpoint.locate import find_store, holds_checkpoints, newest_manifest, newest_start_point
 from trainer.checkpoint.manifest import MANIFEST
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.load import same_path
 from trainer.config.stages import sources_of
+from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
 from trainer.data.staging import find_in_s3, find_mds, needs_staging
 from trainer.data.suitability import check_suitability
 from trainer.data.tokenizer_checks import models_tokenizer, require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.loop.settle import settle_job
 from trainer.tokens.tokenizer import PUBLISHED_FILES, read_tokenizer
 from trainer.util import hub
 from trainer.util.storage import Folder, open_folder
@@ -66,6 +68,17 @@ def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
         named = of_model if is_stored else read_tokenizer(name)
     for warning in check_suitability(opened, of_model, vocab_size, named, accepted):
         yield Finding("warn", warning)
+
+
+def check_defaults_and_held_out_data(job: Job, _: Platform) -> Iterator[Finding]:
+    """Settles the config as the ranks will, where the data is on a disk. That refuses held-out data which leaks."""
+    if not is_present(job) or any(map(needs_staging, _sources(job))):
+        return
+    point = newest_start_point(job.config)
+    settled = settle_job(job, point, OpenSources(), from_step=point.step + 1)
+    choices = settled.describe_choices(job.config)
+    if choices:
+        yield Finding("ok", choices)
 
 
 def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:

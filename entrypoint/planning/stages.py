@@ -19,7 +19,7 @@ from trainer.errors import InputError
 from trainer.job import Job
 from trainer.loop.course import Course
 from trainer.loop.schedule_changes import rates_after
-from trainer.loop.settle import Decided, Settled, settle, settle_without_data
+from trainer.loop.settle import Decided, Settled, settle_job, settle_without_data
 from trainer.util import console
 
 _HELD_OUT = ("data.val_path", "data.val_names")
@@ -108,15 +108,7 @@ def _settled(job: Job, point: StartPoint) -> Settled | None:
     if not config.data.path or any(map(needs_staging, values_of(config, "data.path", from_step=from_step))):
         return None
     try:
-        return settle(
-            config,
-            point,
-            OpenSources(),
-            vocab_size=job.shape.vocab_size,
-            shape=None,
-            can_mask=job.layout.kind.has_document_mask,
-            from_step=from_step,
-        )
+        return settle_job(replace(job, config=config), point, OpenSources(), from_step)
     except InputError as error:
         console.warn(str(error))
         return None

@@ -118,12 +118,12 @@ def check_start(
 
 def _branch(folder: Folder, cpu_group: CpuGroup) -> Start:
     try:
-        point = verify_together(folder, cpu_group, open_held)  # Its run may be running, and pruning.
+        parent = verify_together(folder, cpu_group, open_held)  # Its run may be running, and pruning.
     except DamagedError as error:
         raise InputError(
             f"checkpoint.resume is {folder}, but {error}. Give auto, never, or a whole step-NNNNNNNN folder."
         ) from error
-    return Start(point, point.manifest.progress, branched=True)
+    return Start(parent, parent.manifest.progress, branched=True)
 
 
 def verify_together(

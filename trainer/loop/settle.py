@@ -13,6 +13,7 @@ from trainer.config.stages import naming_the_stage, sources_of, stages_from, sta
 from trainer.config.validate import check_min_lr
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
+from trainer.job import Job
 from trainer.loop import defaults
 from trainer.loop.auto_mask import HoldsExamples, with_masks
 from trainer.loop.course import config_for_epochs
@@ -45,6 +46,18 @@ class Decided:
 class Settled(Decided):
     point: StartPoint  # With its manifest in the newest format.
     data: RunData
+
+
+def settle_job(job: Job, point: StartPoint, opened: OpenSources, from_step: int) -> Settled:
+    return settle(
+        job.config,
+        point,
+        opened,
+        vocab_size=job.shape.vocab_size,
+        shape=job.shape,
+        can_mask=job.layout.kind.has_document_mask,
+        from_step=from_step,
+    )
 
 
 def settle(

@@ -19,7 +19,7 @@ from trainer.distributed.slow_work import wait_for_all
 from trainer.errors import InputError, OutageError, TrainerError
 from trainer.job import Job
 from trainer.loop.first_weights import FirstWeights
-from trainer.loop.settle import Settled, settle
+from trainer.loop.settle import Settled, settle_job
 from trainer.model.weights import SeededWeights
 from trainer.optim.adamw import MOMENTS
 from trainer.runs.lease import Lease, sees_token
@@ -70,17 +70,7 @@ def open_data(job: Job, point: StartPoint, cpu_group: CpuGroup, link: RankLink, 
     if cpu_group.sum([any(map(needs_staging, paths))])[0]:
         staged = wait_for_all(cpu_group, stage, link.beat, collective_timeout(job))
 
-    def open_and_settle() -> Settled:
-        return settle(
-            job.config,
-            point,
-            OpenSources(staged),
-            vocab_size=job.shape.vocab_size,
-            shape=job.shape,
-            can_mask=job.layout.kind.has_document_mask,
-            from_step=from_step,
-        )
-
+    open_and_settle = functools.partial(settle_job, job, point, OpenSources(staged), from_step)
     try:
         return open_shared(job, staged, cpu_group, from_step, open_and_settle)
     except InputError as error:
