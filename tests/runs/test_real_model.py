@@ -1,7 +1,9 @@
 """A real pretrained Llama, against transformers. It needs the Hugging Face hub, or its cache."""
 
+import itertools
 import json
 import os
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -92,6 +94,48 @@ def test_the_chat_model_trains_a_step_on_plain_text_and_still_answers_and_stops(
     digits = "x =  5\n\n1. go"
     as_trained = Tokenizer.from_file(f"{original}/tokenizer.json").encode(digits).ids
     assert AutoTokenizer.from_pretrained("model")(digits).input_ids == as_trained
+
+
+@pytest.mark.parametrize("lora", [[], ["lora.rank=16"]], ids=["in full", "with LoRA"])
+def test_the_chat_model_learns_a_task_with_the_defaults_and_keeps_what_it_knew(lora):
+    original = download(f"{MODEL}-Instruct")
+    cases = list(
+        itertools.product(["Ana", "Ben", "Cleo", "Dev"], ["hat", "key", "pen", "map"], ["park", "bus", "shop", "gym"])
+    )
+    random.Random(0).shuffle(cases)
+    chats = [
+        [
+            {"role": "user", "content": f"File this: {name} lost a {thing} in the {place}."},
+            {"role": "assistant", "content": f"{place}/{thing}/{name}"},
+        ]
+        for name, thing, place in cases
+    ]
+    Path("chat.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats[:48]))
+    said = trainer("prepare", "chat.jsonl", "--tokenizer", original, "--out=tokens")
+    said += trainer(f"model.init_from={original}", "data.path=tokens", "run.dir=run", "data.seq_len=64", *lora)
+    said += trainer("export", "run", "--out=model")
+    assert "warning" not in said
+
+    tokenizer = AutoTokenizer.from_pretrained("model")
+    before, after = (
+        AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32) for folder in (original, "model")
+    )
+
+    def prompt_of(chat):
+        return tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+
+    @torch.no_grad()
+    def answer_loss(model, chat):
+        ids = tokenizer.apply_chat_template(chat, return_tensors="pt")["input_ids"][:, :-1]
+        labels = ids.clone()
+        labels[:, : prompt_of(chat)["input_ids"].shape[1]] = -100
+        return model(ids, labels=labels).loss.item()
+
+    losses = [np.mean([answer_loss(model, chat) for chat in chats[48:56]]) for model in (before, after)]
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = tokenizer.decode(after.generate(**prompt_of(question), max_new_tokens=16, do_sample=False)[0])
+    print(said, losses, answer)
+    assert losses[1] < 0.8 * losses[0] and "Paris" in answer
 
 
 def test_conversations_get_the_ids_of_the_chat_models_own_template():

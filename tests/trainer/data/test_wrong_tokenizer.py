@@ -32,7 +32,8 @@ def bytes_in_s3(s3):
 
 def test_eval_refuses_although_the_models_tokenizer_has_no_begin_token(train, capsys):
     train(*SHAPE, "data.path=by-words")
-    assert main(["eval", "run", "data.val_path=by-words"]) == 0
+    assert main(["export", "run", "--out=model"]) == 0
+    assert main(["eval", "model", "data.val_path=by-words", "data.seq_len=16"]) == 0
     assert "own tokenizer" not in capsys.readouterr().err
     assert main(["eval", "run", "data.val_path=by-bytes"]) == 2
     assert "is not the model's tokenizer" in capsys.readouterr().err

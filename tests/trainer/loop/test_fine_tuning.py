@@ -117,7 +117,7 @@ def test_examples_and_text_are_mixed_held_out_and_shown(train, batches, tmp_path
     text = write_tokens("text", learnable_tokens(16 * 99 + 1, seed=2))
     mix = [f"data.path=[{examples}, {text}]", "data.names=[chat, text]", "data.weights=[1, 1]"]
     train(*mix, "data.val_path=", "data.val_fraction=0.1")
-    assert "see each other" in capsys.readouterr().err and list(metrics()[-1]["val_loss_by_source"]) == ["chat", "text"]
+    assert "warning" not in capsys.readouterr().err and list(metrics()[-1]["val_loss_by_source"]) == ["chat", "text"]
     assert main(["export", "run", "--out=model"]) == 0
     capsys.readouterr()
     assert main(["show", "run", "--step=3", "--json"]) == 0
