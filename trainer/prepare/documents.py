@@ -10,13 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
-from xopen import xopen
-
 from trainer.errors import InputError, TrainerError
 from trainer.prepare.conversations import CONVERSATION_FIELDS
 from trainer.prepare.inputs import Input
 from trainer.tokens import mds
-from trainer.util.filekind import compression_of, refuse_binary, refuse_json, refuse_lfs_pointer
+from trainer.util.compression import open_unpacked, read_to_end
+from trainer.util.filekind import compression_of, refuse_binary, refuse_json, refuse_lfs_pointer, refuse_stub
 from trainer.util.textfile import bad_character, open_text
 
 MAX_DOCUMENT_CHARACTERS = 2**24
@@ -57,18 +56,21 @@ def read_passages(
     name, chosen = source.name, format_name or format_of(source.name)
     try:
         with source.open() as stored:
+            first_bytes = stored.read(8192)
+            if _COMPRESSED.search(name.lower()):
+                refuse_stub(first_bytes, name)
             # An MDS shard begins with a count, which can look like any format's mark.
-            kind = None if chosen == "mds" and name.endswith(".mds") else compression_of(stored.read(8192))
+            kind = None if chosen == "mds" and name.endswith(".mds") else compression_of(first_bytes)
             stored.seek(0)
-            unpacked: Any = xopen(stored, "rb", threads=0, format=kind) if kind else stored
+            unpacked: Any = open_unpacked(stored, kind) if kind else stored
             refuse_lfs_pointer(head := (stream := io.BufferedReader(unpacked, 2**16)).peek(), name)
             if chosen not in _BINARY:
                 refuse_binary(head, name)
             if chosen == "text" and not format_name:
                 refuse_json(head, name, has_suffix=bool(re.search(r"\.[a-z]+$", _COMPRESSED.sub("", name.lower()))))
             yield from READERS[chosen](stream, name, text_key, *[True] * skip_broken)
-            if kind in ("bz2", "xz") and chosen not in _BINARY and stored.read(2**20).strip(b"\0"):
-                raise OSError("a damaged part, or padding, has ended it early")  # Python takes that for the file's end.
+            if kind and chosen in _BINARY:
+                read_to_end(stream)  # A table's reader stops before the checksum of the compression.
     except TrainerError:
         raise
     except Exception as error:  # Each format's library has errors of its own.
@@ -211,7 +213,7 @@ def _table(stream: Any, name: str, text_key: str | None, is_parquet: bool = Fals
         return columns if text_key is None else [_find_field(columns, text_key, name)]
 
     if is_parquet:
-        file = parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False)
+        file = parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False, page_checksum_verification=True)
         columns = wanted(file.schema_arrow.names)
         batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
     else:
@@ -232,7 +234,7 @@ def _without_nulls(value: Any) -> Any:
 
 
 def _mds(stream: IO[bytes], name: str, text_key: str | None) -> Records:
-    for number, row in enumerate(mds.rows(stream.read(), name), 1):
+    for number, row in enumerate(mds.rows(mds.read_shard(stream, name), name), 1):
         place = f"{name}, row {number}"
         unread = {} if text_key else dict.fromkeys(row)  # A column that is not needed may be of any kind.
         columns = [_find_field(row, text_key, name)] if text_key else row.keys() & CONVERSATION_FIELDS

@@ -1,22 +1,23 @@
 """MosaicML's MDS folders, as llm-foundry writes them: an index.json, and shards of rows. No pickle is ever loaded."""
 
-import bz2
 import hashlib
+import io
 import itertools
 import json
 import struct
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from trainer.errors import InputError
+from trainer.util.compression import open_unpacked, read_at_most
 from trainer.util.filekind import refuse_lfs_pointer
 
 INDEX = "index.json"
-_CODECS = {"zstd": "zstd", "gz": "gzip", "br": "brotli", "snappy": "snappy"}  # Under pyarrow's names.
+_CODECS = {"zstd": "zstd", "gz": "gzip", "br": "brotli", "snappy": "snappy", "bz2": "bz2"}  # pyarrow's names.
 _HASHES = ("sha1", "sha256", "md5")
 _ARRAY_KINDS = "uif"  # By the last bits of an array's type code. The others are its number of bits.
 
@@ -45,19 +46,41 @@ class Shard:
 
         refuse_lfs_pointer(content[:200], place := f"{folder}/{name}")
         if name != self.name:
-            if (kind := str(self.compression).partition(":")[0]) not in (*_CODECS, "bz2"):
+            if (kind := str(self.compression).partition(":")[0]) not in _CODECS:
                 raise InputError(f"{place} is compressed with {kind}, which cannot be read.")
             try:
-                codec = _CODECS.get(kind)
-                content = pyarrow.decompress(content, self.size, codec, True) if codec else bz2.decompress(content)
-            except (OSError, ValueError, MemoryError, pyarrow.ArrowException) as error:
+                content = _decompress(content, _CODECS[kind], limit=self.size + 1)
+            except (OSError, EOFError, ValueError, MemoryError, pyarrow.ArrowException) as error:
                 raise InputError(f"{place} is truncated or damaged: {error}") from error
+            if len(content) > self.size:
+                raise InputError(f"{place} holds more than the {self.size:,} bytes that {INDEX} says.")
         if len(content) != self.size:
             raise InputError(f"{place} holds {len(content):,} bytes, but {INDEX} says {self.size:,}.")
         for algorithm in [name for name in _HASHES if name in self.hashes][:1]:
             if hashlib.new(algorithm, content).hexdigest() != self.hashes[algorithm]:
                 raise InputError(f"{place} is damaged: it does not have the {algorithm} that {INDEX} gives.")
         return content
+
+
+def _decompress(packed: bytes, codec: str, limit: int) -> bytes:
+    """Returns no more than `limit` bytes of the content, since a few kilobytes can unpack to gigabytes."""
+    import pyarrow
+
+    if codec == "snappy":  # It has no stream. pyarrow would fill a larger size with whatever lay in memory.
+        return pyarrow.decompress(packed, min(_snappy_size(packed), limit), codec, asbytes=True)
+    if codec == "bz2":
+        return read_at_most(open_unpacked(io.BytesIO(packed), codec), limit)
+    return read_at_most(pyarrow.CompressedInputStream(pyarrow.BufferReader(packed), codec), limit)
+
+
+def _snappy_size(packed: bytes) -> int:
+    """Snappy begins with the size of its content, in 7 bits of each byte. The eighth says that another follows."""
+    size = 0
+    for index, byte in enumerate(packed[:5]):
+        size |= (byte & 0x7F) << (7 * index)
+        if byte < 0x80:
+            break
+    return size
 
 
 def is_index(head: bytes) -> bool:
@@ -97,6 +120,18 @@ def refuse_splits(folder: str, names: Iterable[str]) -> None:
         if not below:
             raise InputError(f"{folder} holds MDS shards, but no whole {INDEX}. Was its writer stopped early?")
         raise InputError(f"{folder} holds MDS folders: {', '.join(below[:8])}. Name each one that you want.")
+
+
+def read_shard(stream: IO[bytes], place: str) -> bytes:
+    """Reads a shard as far as its own table of offsets goes. No index may be there to limit a compressed one."""
+    head = stream.read(4)
+    count = int.from_bytes(head, "little")
+    head += read_at_most(stream, 4 * (count + 1))
+    size = int.from_bytes(head[-4:], "little")
+    shard = head + read_at_most(stream, size - len(head))
+    if stream.read(1):
+        raise InputError(f"{place} is damaged, or is no MDS shard: it goes on after its last row.")
+    return shard
 
 
 def rows(shard: bytes, place: str) -> Iterator[dict[str, tuple[str, bytes]]]:

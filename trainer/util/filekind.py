@@ -11,6 +11,7 @@ _NOT_TEXT = re.compile("[\x01-\x08\x0e-\x19\u0a00\u2000]|\0[^\0]\0[^\0]\0")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _JSON_LINES = re.compile(r'\{ ?"(.*\}\s*\n\{ ?"|.{8000})')
 _TABLES = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_COMPRESSION_MARKS = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
 
 
 def compression_of(head: bytes) -> Any:
@@ -19,6 +20,12 @@ def compression_of(head: bytes) -> Any:
 
     kind = "zst" if head[1:4] == b"*M\x18" else filetype.guess_extension(head)  # zstd may begin with a frame to skip.
     return kind if kind in ("gz", "bz2", "xz", "zst") else None
+
+
+def refuse_stub(head: bytes, name: str) -> None:
+    """Refuses a file that is named as compressed but ends within its codec's mark, as after a failed download."""
+    if any(mark.startswith(head) for mark in _COMPRESSION_MARKS):
+        raise InputError(f"{name} is cut short: it has only {len(head)} bytes. Fetch it again, or leave it out.")
 
 
 def refuse_lfs_pointer(head: bytes, name: object) -> None:

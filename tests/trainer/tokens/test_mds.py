@@ -1,9 +1,12 @@
 """MDS folders. mosaicml-streaming 0.13 wrote tests/fixtures/mds, and its reader gave what expected.json holds."""
 
+import bz2
 import json
 import shutil
+import tracemalloc
 from pathlib import Path
 
+import pyarrow
 import pytest
 
 from entrypoint.cli import main
@@ -13,6 +16,7 @@ from trainer.config.schema import Config
 from trainer.data.source import Source
 from trainer.data.staging import stage_all
 from trainer.errors import InputError
+from trainer.tokens.mds import Shard
 from trainer.util.storage import open_folder
 
 FIXTURES = ROOT / "tests/fixtures/mds"
@@ -78,3 +82,40 @@ def test_prepare_reads_text_and_conversations_and_leaves_pickles_alone(name, rec
     for source, out in (("splits", "ours"), ("same.jsonl", "expected")):
         assert main(["prepare", str(source), "--tokenizer=bytes", f"--out={out}", *flags]) == 0
     assert tokens_of("ours") == tokens_of("expected")
+
+
+CODECS = {"bz2": "bz2", "gz": "gzip", "zstd": "zstd", "br": "brotli", "snappy": "snappy"}
+
+
+def pack(content, kind):
+    return bz2.compress(content) if kind == "bz2" else pyarrow.compress(content, CODECS[kind], asbytes=True)
+
+
+def unpack(packed, kind, listed_size):
+    return Shard("shard.mds", listed_size, {}, kind, "packed", {}).unpack("packed", packed, "data")
+
+
+@pytest.mark.parametrize("kind", CODECS)
+def test_a_shard_is_unpacked_no_further_than_its_index_says(kind):
+    packed = pack(bytes(2**23), kind)
+    tracemalloc.start()
+    try:
+        with pytest.raises(InputError, match="data/packed"):
+            unpack(packed, kind, listed_size=1000)
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < 2**22
+
+
+@pytest.mark.parametrize("kind", CODECS)
+def test_a_shard_that_is_cut_or_has_another_size_than_its_index_says_is_refused(kind):
+    content = bytes(range(250)) * 4
+    packed = pack(content, kind)
+    assert unpack(packed, kind, listed_size=1000) == content
+    for listed_size in (999, 1001, 2**60):
+        with pytest.raises(InputError, match="data/packed"):
+            unpack(packed, kind, listed_size)
+    for length in range(len(packed)):
+        with pytest.raises(InputError, match="data/packed"):
+            unpack(packed[:length], kind, listed_size=1000)
