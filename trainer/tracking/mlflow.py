@@ -1,6 +1,7 @@
 """Copies the logged steps to an MLflow server."""
 
 import collections
+import contextlib
 import itertools
 import logging
 import re
@@ -12,9 +13,12 @@ from typing import Any
 from trainer.config.schema import Config
 from trainer.runs.folder import scalars
 from trainer.runs.records import RecordFile
+from trainer.tracking.curves import Curve
 from trainer.util import console
 
 _RUN_TAG = "trainer.run_id"
+_CURVE_TAG = "trainer.curve"  # A run without it holds the first curve.
+_DESCRIPTION_TAG = "mlflow.note.content"
 _STEPS_IN_A_REQUEST = 50
 _LAST_TRY_S = 30
 
@@ -25,8 +29,9 @@ class MLflow:
     The server's run is found by a tag, because its own id cannot be chosen, and the server may be down at the start.
     """
 
-    def __init__(self, config: Config, run_id: str, history: RecordFile | None) -> None:
-        self.config, self.run_id = config, run_id
+    def __init__(self, config: Config, curve: Curve, history: RecordFile | None) -> None:
+        self.config = config
+        self.curve = curve
         self._history = history
         self._unsent: collections.deque[dict[str, Any]] = collections.deque()
         self._final_status: str | None = None
@@ -79,22 +84,37 @@ class MLflow:
         name = self.config.log.mlflow_experiment
         experiment = client.get_experiment_by_name(name)
         experiment_id = experiment.experiment_id if experiment else client.create_experiment(name)
-        found = client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{self.run_id}'")
+        of_this_run = client.search_runs([experiment_id], f"tags.`{_RUN_TAG}` = '{self.curve.run_id}'")  # Newest first.
+        replaced = [each for each in of_this_run if self._curve_of(each) in self.curve.replaces]
+        current = next((each for each in of_this_run if self._curve_of(each) == self.curve.id), None)
+        if current is None:
+            tags = _users_tags(replaced[0]) if replaced else {}
+            tags |= {_RUN_TAG: self.curve.run_id, _CURVE_TAG: self.curve.id}
+            current = client.create_run(experiment_id, tags=tags, run_name=Path(self.config.run.dir).name)
+        for each in replaced:
+            self._retire(client, each.info.run_id)
         from mlflow.entities import Param, RunTag
 
         settings = {key: str(value)[:6000] for key, value in self.config.flat().items()}
-        if not found:
-            found = [
-                client.create_run(experiment_id, tags={_RUN_TAG: self.run_id}, run_name=Path(self.config.run.dir).name)
-            ]
-        run = found[0].info.run_id
+        run = current.info.run_id
         # A parameter can be set only once, so what a later start changes goes into tags.
-        first = found[0].data.params
+        first = current.data.params
         new = [Param(key, value) for key, value in settings.items() if key not in first]
         changed = [RunTag(f"now.{key}", value) for key, value in settings.items() if first.get(key, value) != value]
         client.log_batch(run, params=new, tags=changed)
         client.update_run(run, status="RUNNING")
-        return run, found[0].data.metrics.get("tokens", -1)
+        return run, current.data.metrics.get("tokens", -1)
+
+    def _curve_of(self, run: Any) -> str:
+        return run.data.tags.get(_CURVE_TAG, self.curve.run_id)
+
+    def _retire(self, client: Any, run: str) -> None:
+        """Moves a run that holds discarded steps to MLflow's deleted runs, from where it can be restored."""
+        from mlflow.exceptions import MlflowException
+
+        with contextlib.suppress(MlflowException):  # A user who may not delete still sees the name.
+            client.update_run(run, status="KILLED", name=f"{Path(self.config.run.dir).name} (discarded)")
+            client.delete_run(run)
 
     def _send_history(self, client: Any, run: str, sent_tokens: float) -> None:
         """Sends what the server lacks of earlier starts, straight from their file."""
@@ -110,6 +130,12 @@ class MLflow:
             _log(client, run, [record for record in records if record["tokens"] > sent_tokens])
             for _ in records:
                 self._unsent.popleft()
+
+
+def _users_tags(run: Any) -> dict[str, str]:
+    """Returns the tags and the description that people have given a run."""
+    tags = run.data.tags.items()
+    return {key: value for key, value in tags if key == _DESCRIPTION_TAG or not key.startswith(("mlflow.", "now."))}
 
 
 def _log(client: Any, run: str, records: list[dict[str, Any]]) -> None:

@@ -8,11 +8,11 @@ from trainer.config.schema import Config
 from trainer.config.stages import stages_from
 from trainer.runs.folder import RunFolder
 from trainer.runs.progress import Progress
+from trainer.runs.records import RecordFile
+from trainer.tracking.curves import WHOLE_CURVE_UP_TO, begin_curve
 from trainer.tracking.display import Record, step_display
 from trainer.tracking.wandb import WeightsAndBiases
 from trainer.util.storage import Folder, LocalFolder
-
-_WHOLE_CURVE_UP_TO = 10_000  # Logged steps. Each start writes the curve anew, and TensorBoard shows 1,000 points of it.
 
 
 @contextlib.contextmanager
@@ -28,16 +28,10 @@ def publishing(
         if config.log.tensorboard_dir:
             from trainer.tracking.tensorboard import TensorBoard
 
-            curve = history.overview(_WHOLE_CURVE_UP_TO) if history else []
+            overview = history.overview(WHOLE_CURVE_UP_TO) if history else []
             files = cast(LocalFolder, opening(config.log.tensorboard_dir))
-            outlets.append(stack.enter_context(TensorBoard(files=files, run_id=run_id, history=curve)).log)
-        servers: list[Any] = []
-        if config.log.mlflow_uri:
-            from trainer.tracking.mlflow import MLflow
-
-            servers.append(MLflow(config, run_id, history))
-        if config.log.wandb_project:
-            servers.append(WeightsAndBiases(config, run_id, history.overview(_WHOLE_CURVE_UP_TO) if history else []))
+            outlets.append(stack.enter_context(TensorBoard(files=files, run_id=run_id, history=overview)).log)
+        servers = _open_servers(config, run, progress.step, history)
         outlets += [server.log for server in servers]
 
         @stack.push
@@ -55,3 +49,17 @@ def publishing(
                 outlet(record)
 
         yield publish
+
+
+def _open_servers(config: Config, run: RunFolder, step: int, history: RecordFile | None) -> list[Any]:
+    if not (config.log.mlflow_uri or config.log.wandb_project):
+        return []
+    curve = begin_curve(config, run, step)
+    servers: list[Any] = []
+    if config.log.mlflow_uri:
+        from trainer.tracking.mlflow import MLflow
+
+        servers.append(MLflow(config, curve, history))
+    if config.log.wandb_project:
+        servers.append(WeightsAndBiases(config, curve, history))
+    return servers

@@ -1,5 +1,7 @@
 """Copies the logged steps to Weights & Biases."""
 
+import contextlib
+import itertools
 import os
 import queue
 import threading
@@ -9,21 +11,23 @@ from typing import Any
 
 from trainer.config.schema import Config
 from trainer.runs.folder import scalars
-from trainer.runs.records import Record
+from trainer.runs.records import Record, RecordFile
+from trainer.tracking.curves import WHOLE_CURVE_UP_TO, Curve
 from trainer.util import console
 
 _LAST_TRY_S = 30
 _RETRY_S = 60
+_DISCARDED_TAG = "discarded"
 
 
 class WeightsAndBiases:
-    """Talks to the client from a thread of its own, because that waits for its server. All starts share one run id."""
+    """Talks to the client from a thread of its own, because that waits for its server. The curve's id is the run id."""
 
-    def __init__(self, config: Config, run_id: str, history: Iterable[Record]) -> None:
-        self.config, self.run_id = config, run_id
+    def __init__(self, config: Config, curve: Curve, history: RecordFile | None) -> None:
+        self.config = config
+        self.curve = curve
+        self._history = history
         self._unsent = queue.SimpleQueue[Record | None]()
-        for record in history:
-            self._unsent.put(record)
         self._exit_code, self._down, self._closed = 0, False, threading.Event()
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
@@ -43,32 +47,29 @@ class WeightsAndBiases:
             while not (run := self._connect()):
                 if self._closed.wait(_RETRY_S):
                     return
-            next_step = run.step  # The server keeps the first values of a step that is run twice.
-            while record := self._unsent.get():
+            next_step = run.step  # The server takes no earlier step.
+            if next_step == 0 and not run.offline:
+                self._mark_replaced()
+            for record in itertools.chain(self._earlier_records(run, next_step), iter(self._unsent.get, None)):
                 if record["step"] >= next_step:
                     run.log(scalars(record), step=record["step"], commit=True)
             run.finish(self._exit_code)
         except Exception as error:  # Whatever is wrong with tracking, training goes on.
             console.warn(f"Weights & Biases has failed, and will get the metrics at the next start: {str(error)[:200]}")
 
+    def _earlier_records(self, run: Any, next_step: int) -> Iterable[Record]:
+        if not self._history:
+            return []
+        if run.offline:  # No server says what it has, so each start writes the curve anew.
+            return self._history.overview(WHOLE_CURVE_UP_TO)
+        return self._history.starting_with(lambda record: record["step"] >= next_step)
+
     def _connect(self) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
         import wandb  # Takes seconds.
 
-        entity, _, project = str(self.config.log.wandb_project).rpartition("/")
-        # It would otherwise take over stdout, and upload the command line and a list of the installed packages.
-        settings = wandb.Settings(console="off", silent=True, x_disable_meta=True, x_save_requirements=False)
         try:
-            run = wandb.init(
-                entity=entity or None,
-                project=project,
-                dir=os.environ.get("WANDB_DIR", self.config.run.dir),
-                id=self.run_id,
-                name=Path(self.config.run.dir).name,
-                resume="allow",
-                reinit="create_new",
-                settings=settings,
-            )
+            run = self._open(self.curve.id, name=Path(self.config.run.dir).name, resume="allow")
         except wandb.Error as error:
             if not self._down:
                 console.warn(f"Weights & Biases cannot be reached, and will get the metrics later: {str(error)[:200]}")
@@ -77,3 +78,30 @@ class WeightsAndBiases:
         self._down = False
         run.config.update(self.config.flat(), allow_val_change=True)
         return run
+
+    def _mark_replaced(self) -> None:
+        """Renames and tags the runs that hold discarded steps, so that nobody takes them for this run."""
+        import wandb
+
+        for curve_id in self.curve.replaces:
+            with contextlib.suppress(wandb.Error):  # The server has never had that one.
+                replaced = self._open(curve_id, name=f"{Path(self.config.run.dir).name} (discarded)", resume="must")
+                replaced.tags = sorted({*(replaced.tags or ()), _DISCARDED_TAG})
+                replaced.finish()
+
+    def _open(self, curve_id: str, name: str, resume: Any) -> Any:
+        import wandb
+
+        entity, _, project = str(self.config.log.wandb_project).rpartition("/")
+        # It would otherwise take over stdout, and upload the command line and a list of the installed packages.
+        settings = wandb.Settings(console="off", silent=True, x_disable_meta=True, x_save_requirements=False)
+        return wandb.init(
+            entity=entity or None,
+            project=project,
+            dir=os.environ.get("WANDB_DIR", self.config.run.dir),
+            id=curve_id,
+            name=name,
+            resume=resume,
+            reinit="create_new",
+            settings=settings,
+        )
