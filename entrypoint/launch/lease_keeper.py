@@ -1,14 +1,24 @@
-"""Holds a run's lease between two attempts, so that no second job takes it while a node is being replaced."""
+"""Keeps a run between two attempts, so that no second job takes it while a node is being replaced."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms.base import Platform
 from trainer.config.schema import Config
 from trainer.errors import OutageError
-from trainer.job import History
+from trainer.job import History, Job
 from trainer.runs.lease import Lease
+from trainer.runs.standby import Standby
 from trainer.util.storage import open_folder
+
+
+def standing_by(job: Job, platform: Platform, job_id: Callable[[], str]) -> contextlib.AbstractContextManager:
+    """Has this node keep the run if node 0 is lost. Ray ends all its workers with any one, so there the driver does."""
+    if not platform.node_rank or job.precompiling or job.is_timed or platform.name == "Ray":
+        return contextlib.nullcontext()
+    return Standby(open_folder(job.config.checkpoint.dir), job_id)
 
 
 @dataclass

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from entrypoint.launch.attempt import run_attempt
 from entrypoint.launch.environment import rank_environment
-from entrypoint.launch.lease_keeper import LeaseKeeper
+from entrypoint.launch.lease_keeper import LeaseKeeper, standing_by
 from entrypoint.launch.peers import Peers
 from entrypoint.launch.restarts import RestartPolicy, replacement_wait_s, resuming
 from entrypoint.launch.stopping import StopRequest
@@ -56,7 +56,10 @@ def supervise(
     peers, run = Peers(job.layout.nodes, platform, stop, objection), job.config.run
     policy, patience_s = policy or RestartPolicy(run.max_restarts), job.config.parallel.join_timeout_s
     locks: set[str] = set()
-    with LeaseKeeper(job.config, stop, active=not platform.node_rank) as keeper:
+    with (
+        standing_by(job, platform, job_id=lambda: policy.history.job_id),
+        LeaseKeeper(job.config, stop, active=not platform.node_rank) as keeper,
+    ):
         while (network := peers.meet(replace(job, history=policy.history), patience_s)) is not None:
             policy.learn(peers.history)
             stop.sleep(policy.pause_s)  # After the meeting, because a node that gives up does not wait long to say so.

@@ -27,6 +27,7 @@ from tests.support.command import (
     wait_until,
 )
 from tests.support.small import assert_same_curve, metrics, saved_steps
+from trainer.errors import TrainerError
 from trainer.runs import lease
 from trainer.util.storage import open_folder
 
@@ -145,6 +146,21 @@ def test_a_restart_does_not_take_the_run_back_from_a_job_that_has_come_and_gone(
     job.process.send_signal(signal.SIGCONT)
     assert "has taken over this run" in job.expect(1)
     assert {path: path.read_bytes() for path in Path("run").rglob("*") if path.is_file()} == before
+
+
+def test_no_second_job_takes_the_run_while_node_0_is_being_replaced(start, train, unbroken):
+    environments = node_environments(2)
+    first, second = (start("run.max_restarts=1", env=node, faults=held_at(6)) for node in environments)
+    first.wait_for(lambda: reached(6)() and 4 in saved_steps() and Path("run/checkpoints", lease.STANDBY).exists())
+    first.kill()
+    release()
+    second.wait_for("Restarting from the last checkpoint")
+    with pytest.raises(TrainerError, match=f"in use by another job .process {second.process.pid} "):
+        train()
+    start("run.max_restarts=1", env=environments[0]).expect(0)
+    second.expect(0)
+    assert_same_curve("run", unbroken)
+    assert not list(Path("run/checkpoints").glob(".*"))
 
 
 @pytest.mark.parametrize("closing", ["2>&1 | true", ">&- 2>&-", ">/dev/full"])

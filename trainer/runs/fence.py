@@ -4,7 +4,8 @@ A check before each write would not do, because a job can be frozen between the 
 
 On a disk, an owner makes each change by a rename into or out of a private folder, and its successor removes that
 folder. On S3, an owner begins an upload, checks that it still owns the run, and only then finishes the upload; its
-successor aborts all uploads. A deletion names the ETag that the owner has listed before the same check.
+successor aborts all uploads. A deletion names the ETag that the owner has listed before the same check. Where the
+successor could write the same content again, and so the same ETag, the owner first overwrites the file with its token.
 """
 
 import contextlib
@@ -25,6 +26,10 @@ from trainer.util.storage import Folder, LocalFolder, S3Folder
 OWNER = ".owner.json"
 _PRIVATE = ".owner-"
 _OUR_KEYS = {"step-": re.compile(r"step-\d{8,}/[^/]+"), "rollback-": re.compile(r"rollback-\d+\.\w+")}
+
+# The files of a checkpoint that two jobs can write alike: its mark, and those such as config.yaml and the tokenizer's.
+# Shards and their hidden index hold an id of the start that wrote them, and the manifest has their checksums.
+_ALIKE_IN_TWO_JOBS = re.compile(r"(^|/)step-\d{8,}/(unfinished|(?!manifest\.|__)[\w-]+\.\w+)$")
 
 
 class FencedError(OSError):
@@ -270,7 +275,7 @@ class S3Fence(Fence):
 
 
 class FencedS3Folder(S3Folder):
-    """It writes only files that do not exist yet."""
+    """It writes only files that do not exist yet, and deletes only what no successor can have written."""
 
     def __init__(self, url: str, fence: S3Fence) -> None:
         super().__init__(url)
@@ -286,7 +291,22 @@ class FencedS3Folder(S3Folder):
         self.delete_all([name])
 
     def delete_all(self, names: Collection[str]) -> None:
-        wanted = set(names)
-        if listed := [item for name, item in self.objects().items() if name in wanted] if wanted else []:
+        listed = self._listed(set(names))
+        alike = [item for item in listed if _ALIKE_IN_TWO_JOBS.search(item["Key"])]
+        if alike:
+            with ThreadPoolExecutor(len(alike), "overwrite") as pool:
+                list(pool.map(self._overwrite_with_token, alike))
+            listed = self._listed(set(names))
+        if listed:
             self.fence.confirm()
-            self.bucket.delete([{"Key": item["Key"], "ETag": item["ETag"]} for item in listed])
+            self.bucket.delete(listed)
+
+    def _listed(self, names: set[str]) -> list[dict[str, str]]:
+        objects = self.objects() if names else {}
+        return [{"Key": item["Key"], "ETag": item["ETag"]} for name, item in objects.items() if name in names]
+
+    def _overwrite_with_token(self, item: dict[str, str]) -> None:
+        upload = s3.Upload(self.bucket, item["Key"], self.fence.confirm, replacing=item["ETag"])
+        # Another thread may have deleted the file. If a successor has aborted the upload, the next check says so.
+        with contextlib.suppress(FileNotFoundError, s3.ConditionError), upload as stream:
+            stream.write(self.fence.token.encode())

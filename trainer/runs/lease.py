@@ -23,6 +23,7 @@ from trainer.runs.fence import OWNER, Fence, fence_for
 from trainer.util import console
 from trainer.util.storage import Folder, open_folder
 
+STANDBY = ".standby.json"  # Beside the checkpoints. `standby` explains it.
 RENEW_EVERY_S = 2.0
 EXPIRY_S = 12.0
 _SLOW_STORAGE_FACTOR, _LONGEST_EXPIRY_S = 5, 600.0  # A record may stand still for this many of the slowest requests.
@@ -64,6 +65,7 @@ class Lease:
             if not taken:
                 raise _in_use(folder, read_owner(folder))
             threading.Thread(target=self._keep_renewing, args=[claim], name="lease", daemon=True).start()
+        self._remove_foreign_standby()
         return self.token
 
     def guard(self, url: str) -> Folder:
@@ -101,20 +103,28 @@ class Lease:
             self._lost_to = owner
         self.check()
 
+    def _remove_foreign_standby(self) -> None:
+        folder = self.folders[-1]
+        with contextlib.suppress(OSError):
+            if job_of(folder.read(STANDBY)) not in (None, self._owner["job"]):
+                folder.delete(STANDBY)
+
     def _wait_until_free(self) -> list[bytes | None]:
-        """Returns each folder's record, once all of them have stood still for long enough."""
+        """Returns each folder's record, once all of them, and that of a standby, have stood still for long enough."""
+        places = [*self.folders, self.folders[-1]]
         last: list[bytes | None] = []
-        changes, slowest_s, still_since = [0] * len(self.folders), 0.0, 0.0
+        changes, slowest_s, still_since = [0] * len(places), 0.0, 0.0
         while True:
             asked_at = time.monotonic()
-            records = [folder.read(OWNER) for folder in self.folders]
+            leases = [folder.read(OWNER) for folder in self.folders]
+            records = [*leases, _standby_for(leases[-1], self.folders[-1])]
             slowest_s = max(slowest_s, time.monotonic() - asked_at)
             owners = {index: _parse(record) for index, record in enumerate(records) if record is not None}
             held = {index: owner for index, owner in owners.items() if self._may_live(owner)}
             if not held:
-                return records
+                return leases
             if not last:
-                console.say(f"Checking whether the last owner of {self.folders[min(held)]} is still alive.")
+                console.say(f"Checking whether the last owner of {places[min(held)]} is still alive.")
             if records != last:
                 still_since = time.monotonic()
             expiry_s = max(_expiry_s(slowest_s), *(owner.get("expiry_s", 0) for owner in held.values()))
@@ -123,9 +133,9 @@ class Lease:
                 changes[index] += bool(last) and records[index] != last[index]
                 # One renewal may be the last act of a job that has just been killed.
                 if changes[index] > 1 or (expired and _is_alive(owner)):
-                    raise _in_use(self.folders[index], owner)
+                    raise _in_use(places[index], owner)
             if expired:
-                return records
+                return leases
             last = records
             time.sleep(0.2)
 
@@ -230,6 +240,16 @@ class _Claim:
 
 def read_owner(folder: Folder) -> dict[str, Any] | None:
     return _parse(folder.read(OWNER) or b"") or None
+
+
+def job_of(record: bytes | None) -> str | None:
+    return _parse(record or b"").get("job")
+
+
+def _standby_for(owner: bytes | None, folder: Folder) -> bytes | None:
+    """Returns the standby's record, unless its job has lost the run to the one that `owner` names."""
+    standby = folder.read(STANDBY)
+    return standby if owner is None or job_of(owner) == job_of(standby) else None
 
 
 def is_held(folder: Folder) -> bool:

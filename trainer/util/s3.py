@@ -172,12 +172,15 @@ class Download(io.RawIOBase):
 class Upload(io.RawIOBase):
     """A stream that becomes an object when its `with` block ends. It sends a few parts at once, and holds no more.
 
-    With `confirm`, the upload is fenced: it calls that after it has begun, replaces no object, and cannot finish once
-    someone has aborted it.
+    With `confirm`, the upload is fenced: it calls that after it has begun, and cannot finish once someone has aborted
+    it. It then replaces no object, or only the one whose ETag is `replacing`.
     """
 
-    def __init__(self, bucket: Bucket, key: str, confirm: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self, bucket: Bucket, key: str, confirm: Callable[[], None] | None = None, replacing: str | None = None
+    ) -> None:
         self._call, self._confirm = functools.partial(bucket.call, Key=key), confirm
+        self._condition = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
         self._pending = bytearray()
         self._id: str | None = None
         self._mark = {"upload": uuid.uuid4().hex}
@@ -227,10 +230,10 @@ class Upload(io.RawIOBase):
             return
         self._send(self._pending)
         self._collect(leave=0)
-        only_new = {"IfNoneMatch": "*"} if self._confirm else {}
+        condition = self._condition if self._confirm else {}
         try:
             self._call(
-                "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": self._parts}, **only_new
+                "complete_multipart_upload", UploadId=self._id, MultipartUpload={"Parts": self._parts}, **condition
             )
         except (FileNotFoundError, ConditionError):
             # A retry meets these errors too, where the first try succeeded and only its answer was lost.

@@ -23,7 +23,9 @@ from entrypoint.resolve import in_ray_cluster
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
+from trainer.runs.standby import Standby
 from trainer.util import console
+from trainer.util.storage import open_folder
 
 _DRAIN_S = 10  # Time for a node that has asked for a save to leave the cluster, so that it is not chosen again.
 _SILENCE_S = 300  # For this long, the driver's own node of the cluster may fail to answer.
@@ -35,9 +37,14 @@ def run(config: Config, stop: StopRequest, *, tuning: TuneOptions | None) -> Sta
     patience_s = config.parallel.join_timeout_s
     if "KUBERNETES_SERVICE_HOST" not in os.environ:
         patience_s = 0 if local else min(patience_s, 30)
-    with cluster.connected(local, config.parallel.procs_per_node or config.parallel.tp):
+    policy = RestartPolicy(config.run.max_restarts)
+    with (
+        cluster.connected(local, config.parallel.procs_per_node or config.parallel.tp),
+        # A node that leaves makes the ranks save and give the lease back, and the job then waits for its replacement.
+        Standby(open_folder(config.checkpoint.dir), lambda: policy.history.job_id, outlasts_release=True),
+    ):
         stop.listen()  # Ray has installed handlers of its own.
-        policy, allotment = RestartPolicy(config.run.max_restarts), None
+        allotment = None
         while allotment := cluster.allot(config.parallel, patience_s, stop, has_fitted=allotment is not None):
             config, patience_s = _pinned(config, allotment), replacement_wait_s(config)
             try:

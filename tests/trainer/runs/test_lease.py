@@ -13,12 +13,14 @@ from entrypoint.launch.stopping import StopRequest
 from tests.support import faults
 from tests.support.command import wait_until
 from tests.support.small import saved_steps
+from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.writer import write_file
 from trainer.config.schema import Config
 from trainer.errors import TrainerError
 from trainer.job import History
 from trainer.runs import lease
 from trainer.runs.fence import LocalFence, fence_for
+from trainer.runs.standby import Standby
 from trainer.util import s3 as s3_requests
 from trainer.util.storage import open_folder
 
@@ -177,6 +179,86 @@ def test_a_deletion_on_s3_names_the_version_that_was_listed(s3, monkeypatch):
     step.delete("shard")
     assert asked == [{"Key": "step-00000001/shard", "ETag": etag}]
     owner.release()
+
+
+def test_a_job_that_is_frozen_as_it_clears_a_save_on_s3_deletes_none_of_its_successors_copies(s3, monkeypatch):
+    monkeypatch.setattr(lease, "_is_alive", lambda owner: False)
+    monkeypatch.setattr(lease, "RENEW_EVERY_S", 1000)
+    names = ["unfinished", "config.yaml", "metrics.jsonl", "tokenizer.json", "tokenizer.model"]
+
+    def begin_a_save():
+        owner = lease.Lease([open_folder(s3.url)])
+        owner.acquire()
+        store = CheckpointStore(owner.guard(s3.url))
+        store.begin(4)
+        for name in names[1:]:
+            write_file(store.folder(4), name, [b"the same in both jobs"])
+        return owner, store
+
+    old, store = begin_a_save()
+    delayed = []
+    with monkeypatch.context() as patches:  # Its deletions have passed their check, and reach S3 later.
+        patches.setattr(s3_requests.Bucket, "delete", lambda _, objects: delayed.extend(objects))
+        store.remove(4)
+    assert {item["Key"] for item in delayed} == {f"step-00000004/{name}" for name in names}
+
+    open_folder(f"{s3.url}/step-00000004").delete("unfinished")  # So the successor writes a mark of its own.
+    new, _ = begin_a_save()
+    etags = s3.etags()
+    assert all(item["ETag"] != etags[item["Key"]][0] for item in delayed)  # S3 then leaves the object alone.
+    old.release()
+    new.release()
+
+
+def leave_record(folder, job, **more):
+    folder.write(lease.OWNER, json.dumps({"token": "of a lost node", "job": job} | more).encode())
+
+
+@pytest.mark.parametrize("ended", [False, True], ids=["killed", "ended by a lost peer"])
+def test_a_standby_keeps_the_run_until_its_job_goes_on_or_gives_up(folder, ended):
+    leave_record(folder, "job", ended=ended)
+    with Standby(folder, lambda: "job"):
+        wait_until(lambda: folder.read(lease.STANDBY))
+        with pytest.raises(TrainerError, match="in use by another job"):
+            lease.Lease([folder]).acquire()
+        restart = lease.Lease([folder], "job")
+        restart.acquire(restarting=True)
+        restart.confirm()
+        restart.release()
+    wait_until(lambda: folder.files() == {})
+
+
+def test_only_a_standby_that_will_start_the_job_again_keeps_a_run_that_was_given_back(folder):
+    for outlasts_release in (True, False):
+        owner = lease.Lease([folder], "job")
+        owner.acquire()
+        with Standby(folder, lambda: "job", outlasts_release=outlasts_release):
+            wait_until(lambda: folder.read(lease.STANDBY))
+            owner.release()
+            if outlasts_release:
+                with pytest.raises(TrainerError, match="in use by another job"):
+                    lease.Lease([folder]).acquire()
+            else:
+                time.sleep(0.5)
+                last_record = folder.read(lease.STANDBY)
+                time.sleep(0.5)
+                assert folder.read(lease.STANDBY) == last_record
+        wait_until(lambda: folder.files() == {})
+
+
+def test_a_dead_standby_is_waited_out_and_one_whose_job_has_lost_the_run_counts_for_nothing(folder, monkeypatch):
+    monkeypatch.setattr(lease, "EXPIRY_S", 0.3)
+    leave_record(folder, "old")
+    folder.write(lease.STANDBY, json.dumps({"job": "old"}).encode())
+    successor = lease.Lease([folder], "new")
+    successor.acquire()
+    with Standby(folder, lambda: "old"):  # A node of the old job has thawed.
+        successor.release(for_restart=True)
+        time.sleep(0.3)
+        assert lease.STANDBY not in folder.files()
+        restart = lease.Lease([folder], "new")
+        restart.acquire(restarting=True)
+        restart.release()
 
 
 def test_a_restart_goes_on_after_its_own_attempts_and_a_refused_job_but_not_after_a_successor(folder, monkeypatch):
