@@ -9,9 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from entrypoint.checks.finding import Finding
-from entrypoint.platforms.base import Platform, in_container
+from entrypoint.platforms.base import IMAGE_VARIABLE, Platform, in_container, in_own_image
 from entrypoint.stacks import precompile, stack_of
 from trainer.checkpoint.store import CheckpointStore
+from trainer.config.stages import sources_of
+from trainer.data.staging import PYDOC
 from trainer.job import Job
 from trainer.runs.fence import OWNER, no_right_to_abort
 from trainer.runs.folder import RunFolder
@@ -36,36 +38,80 @@ def _nearest_existing(url: str) -> Path:
     return next(path for path in (Path(url), *Path(url).parents) if os.path.exists(path))  # noqa: PTH110
 
 
+def _mount_of(url: str) -> tuple[str, str]:
+    """Returns the mount point of the file system that holds a path, and the kind of that file system."""
+    kinds = {}
+    for line in MOUNTS.read_text().splitlines():
+        _, point, kind, *_ = line.split()
+        kinds[point.replace("\\040", " ")] = kind
+    path = _nearest_existing(url).resolve()
+    point = next((str(part) for part in (path, *path.parents) if str(part) in kinds), "/")
+    return point, kinds.get(point, "an unknown file system")
+
+
+def _ends_with_the_container(url: str, platform: Platform) -> bool:
+    if url.startswith("s3://") or any(map(Path(url).is_relative_to, platform.kept_dirs)):
+        return False
+    return in_container(os.environ) and MOUNTS.exists() and _mount_of(url)[0] == "/"
+
+
+def _check_mounts(job: Job, platform: Platform) -> Iterator[Finding]:
+    """Refuses a new run that would be lost with its container. Checkpoints hold the whole run, so run.dir may be."""
+    cache = _written_folders(job).get("precompile.cache")
+    if cache and _ends_with_the_container(cache, platform):
+        yield Finding("warn", f"precompile.cache ({cache}) is not on a mount, so the next container compiles again.")
+    url = job.config.checkpoint.dir
+    if job.precompiling or not _ends_with_the_container(url, platform):
+        return
+    text = f"checkpoint.dir ({url}) is not on a mount, so the run will be lost with this container."
+    fix = "Mount a volume, as with docker run --volume /mnt:/mnt, and put the run in it. Or use checkpoint.dir=s3://."
+    is_demo = set(sources_of(job.config)) == {PYDOC}
+    # The root of another image may last, as that of a rented machine does.
+    if in_own_image(os.environ) and not is_demo and not _has_checkpoints(job):
+        yield Finding("fail", f"{text} {fix} If this container is kept, set {IMAGE_VARIABLE} to nothing.")
+    else:
+        yield Finding("warn", f"{text} {fix}")
+
+
+def _has_checkpoints(job: Job) -> bool:
+    return bool(CheckpointStore(open_folder(job.config.checkpoint.dir)).steps())
+
+
 def check_folders(job: Job, platform: Platform) -> Iterator[Finding]:
     for key, url in _written_folders(job).items():
         if url.startswith("s3://"):
             with contextlib.suppress(OSError):  # Refuses a bucket that does not exist. The ranks wait for an outage.
                 replace((folder := S3Folder(url)).bucket, attempts=1).call("get_object", Key=folder.prefix + OWNER)
             continue
-        existing, kept = _nearest_existing(url), any(map(Path(url).is_relative_to, platform.kept_dirs))
+        existing = _nearest_existing(url)
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
             yield Finding(
                 "fail", f"{key} is {url}, but {existing} is not a folder that user {os.getuid()} can write to."
             )
-        elif in_container(os.environ) and not kept and existing.stat().st_dev == Path("/").stat().st_dev:
-            yield Finding("warn", f"{key} ({url}) is not on a mount, so it will be lost with this container.")
         else:
             yield Finding("ok", f"{key} ({url}) can be written.")
     if not job.precompiling:
         RunFolder(job.config.run.dir).refuse_foreign_files()
+    yield from _check_mounts(job, platform)
 
 
 def check_disk(job: Job, _: Platform) -> Iterator[Finding]:
     settings = job.config.checkpoint
     if job.precompiling or settings.dir.startswith("s3://"):
         return
-    free, one = shutil.disk_usage(_nearest_existing(settings.dir)).free, job.checkpoint_bytes
+    disk = shutil.disk_usage(_nearest_existing(settings.dir))
+    if not disk.total:  # Some FUSE file systems report no size.
+        return
+    free = disk.free
+    one = job.checkpoint_bytes
     # The oldest goes only after the newest is whole.
     still_to_come = max(1, (settings.keep or 1) + 1 - len(CheckpointStore(open_folder(settings.dir)).steps()))
     needed = still_to_come * one
     text = f"{settings.dir} has {free / 1e9:,.1f} GB free, and checkpoints will take {needed / 1e9:,.1f} GB more."
     if free >= needed:
         yield Finding("ok", text)
+    elif free < one and not _has_checkpoints(job):
+        yield Finding("fail", f"{text} Not even one fits, so the run would be lost. Use a larger disk or s3://.")
     else:
         yield Finding("warn", f"{text} Use a larger disk or s3://, or lower checkpoint.keep.")
 
@@ -75,9 +121,7 @@ def check_sharing(job: Job, _: Platform) -> Iterator[Finding]:
     url = job.config.checkpoint.dir
     if job.layout.nodes == 1 or url.startswith("s3://") or not MOUNTS.exists():
         return
-    mounts = dict(line.replace("\\040", "\0").split()[1:3] for line in MOUNTS.read_text().splitlines())
-    path = _nearest_existing(url).resolve()
-    kind = next(mounts[name] for part in (path, *path.parents) if (name := str(part).replace(" ", "\0")) in mounts)
+    kind = _mount_of(url)[1]
     text = f"checkpoint.dir is on {kind}."
     fix = "All nodes must share it: use FSx, EFS or s3://."
     yield Finding("ok", text) if kind.startswith(_NETWORK_FILE_SYSTEMS) else Finding("warn", f"{text} {fix}")

@@ -1,5 +1,6 @@
 """What a platform tells the entrypoint, and helpers for reading it from variables."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +9,8 @@ from trainer.config.sources import Setting
 from trainer.config.values import read_value
 
 DEFAULT_PORT = 29500
+IMAGE_VARIABLE = "LLAMA_TRAINER_IMAGE"  # The Dockerfile sets it.
+CONTAINER_MARKS = (Path("/.dockerenv"), Path("/run/.containerenv"))
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,17 @@ def number(environment: Mapping[str, str], name: str) -> int | None:
     return read_value(name, environment.get(name), int | None, {"at_least": 0})
 
 
+def in_own_image(environment: Mapping[str, str]) -> bool:
+    return bool(environment.get(IMAGE_VARIABLE))
+
+
 def in_container(environment: Mapping[str, str]) -> bool:
-    marks = Path("/.dockerenv"), Path("/run/.containerenv")
-    return "KUBERNETES_SERVICE_HOST" in environment or any(mark.exists() for mark in marks)
+    """Whether the job seems to have a container of its own, which is stopped and removed with it.
+
+    A shell on a machine that merely is a container, such as a development box, does not count.
+    """
+    is_main_process = os.getpid() == 1 and any(mark.exists() for mark in CONTAINER_MARKS)
+    return in_own_image(environment) or is_main_process or "KUBERNETES_SERVICE_HOST" in environment
 
 
 def usual_grace_s(environment: Mapping[str, str]) -> float | None:

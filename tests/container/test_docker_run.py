@@ -51,6 +51,10 @@ def test_a_run_folder_that_is_not_mounted_is_pointed_out(engine):
     assert "not on a mount" in engine.run([], "--config", "tiny", "train.max_steps=1").expect(0)
 
 
+def test_a_run_on_ones_own_data_that_would_be_lost_with_its_container_is_refused(engine, small_config):
+    assert "not on a mount" in engine.run(mounts(Path(small_config).parent), "--config", small_config).expect(2)
+
+
 def test_a_mounted_neuron_device_is_counted(engine):
     output = engine.run(["--device=/dev/null:/dev/neuron0"], "--config", "llama3.1-8b-trn1").expect(2)
     assert "only 2 NeuronCores are mounted" in output

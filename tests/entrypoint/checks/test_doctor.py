@@ -80,6 +80,7 @@ def locked_cache(_):
         (lambda _: Path("dev/infiniband/uverbs0").rmdir(), "", "warn +EFA .*--device /dev/infiniband"),
         (sizes(2**26, 2**40), "", "warn +shared memory .*--shm-size"),
         (sizes(2**40, 10**11), "", "warn +disk .*385.5 GB more"),
+        (sizes(2**40, 9 * 10**10), "", "fail +disk .*Not even one fits"),
         (lambda patch: patch(resource, "getrlimit", lambda _: (1024, 4096)), "", "warn +open files .*--ulimit"),
         (lambda patch: patch(storage, "in_container", lambda _: True), "run.dir=/run-here", "warn +folders .*mount"),
         (lambda _: None, "run.dir=driver/run", "fail +folders .*run.dir"),
