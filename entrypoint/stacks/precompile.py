@@ -57,6 +57,8 @@ def assess_cache(job: Job) -> Iterator[tuple[bool, str]]:
     elif receipts:
         closest = min(receipts, key=lambda receipt: len(receipt.differences(settings)))
         reason = "; ".join(closest.differences(settings))
+    elif job.layout.device != "neuron":  # Off Trainium compiling is quick, and a run fills the cache by itself.
+        return
     else:
         reason = "nothing was precompiled into it"
     yield False, f"The compile cache {cache} does not fit, so the first steps may compile: {reason}."

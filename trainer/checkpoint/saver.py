@@ -58,6 +58,7 @@ class Saver:
     _stop_delay_s: float = 0.0
     _healthy_step: int | None = None
     _in_outage: bool = False
+    _has_warned_of_grace: bool = False
 
     def __post_init__(self) -> None:
         weights = self.job.shape.trained.values()
@@ -220,7 +221,9 @@ class Saver:
                     self.store.remove(step)
 
     def _compare_with_grace(self, save_s: float) -> None:
-        if warning := grace_warning(self._stop_delay_s, save_s, self.job.config.checkpoint.grace_s):
+        warning = grace_warning(self._stop_delay_s, save_s, self.job.config.checkpoint.grace_s)
+        if warning and not self._has_warned_of_grace:
+            self._has_warned_of_grace = True
             console.warn(warning)
 
 

@@ -106,8 +106,8 @@ def test_a_run_that_cannot_save_fails_and_keeps_its_earlier_checkpoint(train, un
 
 
 def test_a_save_longer_than_the_grace_period_is_pointed_out(train, capsys):
-    train("train.max_steps=1", "checkpoint.grace_s=1e-6")
-    assert "longer than the 1e-06 s between a stop signal and the kill" in capsys.readouterr().err
+    train("train.max_steps=3", "checkpoint.every_steps=1", "checkpoint.grace_s=1e-6")
+    assert capsys.readouterr().err.count("longer than the 1e-06 s between a stop signal and the kill") == 1
 
 
 def test_planning_a_save_compares_no_pairs_of_tiles_and_still_notices_a_gap(train, monkeypatch):
