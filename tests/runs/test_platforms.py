@@ -1,5 +1,6 @@
 """SageMaker and a local Ray cluster, with no container. tests/container has several hosts of each."""
 
+import json
 import shutil
 import signal
 import tarfile
@@ -54,7 +55,11 @@ def test_a_finished_lora_run_hands_over_its_model_in_a_new_container(small_confi
 
 def test_ray_mode_starts_a_cluster_and_goes_on_from_the_save_before_a_rank_is_killed(start, unbroken):
     job = start("mode=ray", "parallel.procs_per_node=2", "run.max_restarts=1", faults=held_at(6, rank=1))
-    job.wait_for(lambda: reached(6)() and saved_steps()).ranks()[1].kill()
+    standby = Path("run/checkpoints/.standby.json")
+    job.wait_for(lambda: reached(6)() and saved_steps() and standby.exists())
+    assert json.loads(standby.read_text())["pid"] == job.process.pid  # The driver outlives every node.
+    job.ranks()[1].kill()
     release()
     assert "after step 4" in job.expect(0)
+    assert not standby.exists()
     assert_same_curve("run", unbroken)
