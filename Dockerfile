@@ -7,6 +7,7 @@ WORKDIR /empty
 
 FROM ${BASE_IMAGE}
 
+# LLAMA_TRAINER_IMAGE: tells the trainer that what it writes outside a mount ends with the container.
 # USER: libraries ask for the user's name, which an arbitrary user id does not have.
 # NVIDIA_DRIVER_CAPABILITIES: by default enroot mounts no libcuda. NVIDIA_VISIBLE_DEVICES must not be set here, or a
 # Kubernetes pod that asks for no GPU would see them all.
@@ -14,6 +15,7 @@ ENV PIP_BREAK_SYSTEM_PACKAGES=1 \
     PIP_DISABLE_PIP_VERSION_CHECK=1 \
     PIP_ROOT_USER_ACTION=ignore \
     PYTHONUNBUFFERED=1 \
+    LLAMA_TRAINER_IMAGE=1 \
     USER=trainer \
     NVIDIA_DRIVER_CAPABILITIES=compute,utility \
     TPU_SKIP_MDS_QUERY=1 \

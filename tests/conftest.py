@@ -7,7 +7,9 @@ from tests.support.offline import SWITCHES
 
 pytest_plugins = ["tests.support.tiers", "tests.support.trainium_skips"]
 
-for name in [name for name in os.environ if name.startswith(("TRAINER_", "AWS_", "RAY_ADDRESS"))]:
+for name in [
+    name for name in os.environ if name.startswith(("TRAINER_", "LLAMA_TRAINER_IMAGE", "AWS_", "RAY_ADDRESS"))
+]:
     del os.environ[name]
 os.environ.update(SWITCHES)
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and waiting threads would spin.
