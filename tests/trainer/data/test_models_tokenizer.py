@@ -142,7 +142,9 @@ def test_a_model_with_no_tokenizer_takes_any_data(train):
 
 
 def test_a_stored_run_on_such_data_goes_on_with_its_own_losses(train, small_config, capsys):
-    settings = [*RUN, "data.path=bad", "data.val_path=bad", "train.max_steps=4"]
+    Path("b.txt").write_text(TEXT.replace("ferry", "barge"))
+    prepare("b.txt", tokenizer="smaller", out="held-out")
+    settings = [*RUN, "data.path=bad", "data.val_path=held-out", "train.max_steps=4"]
     with without_data_checks():
         train(*settings, "run.dir=whole")
         train(*settings, "train.stop_after_steps=2")
