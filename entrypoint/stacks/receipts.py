@@ -44,7 +44,7 @@ def job_settings(job: Job) -> dict[str, Any]:
     }
     return (
         {f"model {name}": value for name, value in model.items()}
-        | job.config.select("shapes_graphs")
+        | job.config.graph_shapes()
         | resolved
         | _shapes_of_later_stages(job)
         | {"the trainer's code": _code_digest()}
@@ -53,7 +53,7 @@ def job_settings(job: Job) -> dict[str, Any]:
 
 
 def _shapes_of_later_stages(job: Job) -> dict[str, Any]:
-    first, *later = (stage.config.select("shapes_graphs") for stage in stages_of(job.config))
+    first, *later = (stage.config.graph_shapes() for stage in stages_of(job.config))
     changed = {" ".join(f"{key}={value}" for key, value in each.items() if first[key] != value) for each in later}
     return {"what later stages set": sorted(changed - {""})} if any(changed) else {}
 

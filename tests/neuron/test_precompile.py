@@ -7,6 +7,7 @@ import pytest
 
 from tests.neuron.simulation import NEURON, QUICK_CODEGEN, needs_nxd, simulated
 from tests.support.command import accept, node_environments
+from tests.support.examples import some_examples, write_examples
 from tests.support.small import assert_same_curve
 
 pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
@@ -28,6 +29,14 @@ def test_precompile_needs_no_data_writes_no_run_and_can_be_repeated(start):
     for _ in range(2):
         assert "Precompiled 1 graphs" in start(*NEURON, "mode=precompile", "data.path=", env=simulated()).expect(0)
     assert [path.name for path in Path().iterdir()] == ["compile-cache"]
+
+
+def test_a_precompile_on_examples_fits_their_run_and_not_one_on_text(start):
+    examples = f"data.path={write_examples('examples', some_examples(40, seed=0))}"
+    start(*NEURON, "mode=precompile", examples, env=simulated()).expect(0)
+    assert "fits this run" in start(*NEURON, examples, "train.max_steps=1", env=simulated()).expect(0)
+    on_text = start(*NEURON, "run.dir=text", "train.max_steps=0", env=simulated()).expect(0)
+    assert "data.document_mask was True, is False" in on_text
 
 
 def test_a_graph_that_fails_to_compile_fails_the_job(start):

@@ -229,7 +229,7 @@ class Backend(RankStrategy):
 
 
 def _passes_of(job: Job) -> tuple[Any, ...]:
-    return job.shape, job.config.select("shapes_graphs")
+    return job.shape, job.config.graph_shapes()
 
 
 def local_rank() -> int:

@@ -439,6 +439,10 @@ class Config:
         """Returns the values of the keys that declare a property. `key` explains the properties."""
         return {name: value for name, value in self.flat().items() if KEYS[name].metadata.get(having)}
 
+    def graph_shapes(self) -> dict[str, Any]:
+        """Returns the values that shape compiled graphs. A mask that is left at `auto` is off."""
+        return self.select("shapes_graphs") | {"data.document_mask": self.data.document_mask}
+
     def updated(self, values: dict[str, Any]) -> "Config":
         return self.from_flat(self.flat() | values)
 

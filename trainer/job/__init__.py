@@ -52,7 +52,7 @@ class Job:
 
     def distinct_shapes(self) -> list["Job"]:
         """Returns one of those for each set of graphs."""
-        return list({str(job.config.select("shapes_graphs")): job for job in self.stage_jobs()}.values())
+        return list({str(job.config.graph_shapes()): job for job in self.stage_jobs()}.values())
 
     def shape_at(self, step: int) -> ModelShape:
         shape = self.shape

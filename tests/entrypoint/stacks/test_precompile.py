@@ -1,14 +1,18 @@
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from entrypoint.host.devices import Devices
+from entrypoint.planning.foresight import foreseen
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import precompile
 from entrypoint.stacks.receipts import Receipt
 from tests.neuron.simulation import simulated
+from tests.support.examples import some_examples, write_examples
 from tests.support.in_process import job_for
-from trainer.errors import Status, TrainerError
+from tests.support.small import write_tokens
+from trainer.errors import InputError, Status, TrainerError
 from trainer.util.storage import open_folder
 
 pytestmark = pytest.mark.heavy
@@ -54,6 +58,34 @@ def test_the_receipt_says_whether_the_cache_fits_and_which_key_differs(cache, ca
     graph(cache, "1").delete("model.done")
     precompile.report_fit(job(cache))
     assert "1 of its precompiled graphs are gone" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("place", ["folder", "s3"])
+def test_the_graphs_are_those_of_the_data(place, request):
+    write_tokens("tokens/text", range(99))
+    write_examples("tokens/chat", some_examples(9, seed=0))
+    root = "tokens"
+    if place == "s3":
+        s3 = request.getfixturevalue("s3")
+        root = f"{s3.url}/tokens"
+        for path in Path("tokens").iterdir():
+            s3.put(str(path), path.read_bytes())
+
+    def graphs(*settings):
+        return precompile.graph_settings(foreseen(job("cache", *settings), must_know=True))
+
+    assert graphs(f"data.path={root}/chat") == graphs("data.document_mask=true")
+    assert graphs(f"data.path={root}/text") == graphs("data.document_mask=false") != graphs("data.document_mask=true")
+    later = f"stages=[{{after_step: 5, data.path: {Path.cwd() if place == 'folder' else s3.url}/tokens/chat}}]"
+    assert graphs(f"data.path={root}/text", later)["what later stages set"] == ["data.document_mask=True"]
+
+
+def test_trained_weights_need_the_data_or_a_word_on_the_mask():
+    pretraining = job("cache", "data.path=absent")
+    assert not foreseen(pretraining, must_know=True).config.data.document_mask
+    with_weights = replace(pretraining, config=pretraining.config.updated({"model.init_from": "weights"}))
+    with pytest.raises(InputError, match=r"set data\.document_mask=true for examples"):
+        foreseen(with_weights, must_know=True)
 
 
 def test_finding_no_graph_is_a_failure_even_beside_another_jobs_graphs(cache):
