@@ -71,19 +71,23 @@ def _past_the_discarded(history: list[Segment], step: int, rollback: Rollback, d
     """Returns the history with the data that a rollback passes over. The one that is given ends after `step`."""
     if rollback.history:
         history = list(rollback.history)
-        step = history[-1].last_step
+        step = min(history[-1].last_step, rollback.from_step)  # It may end with steps that were discarded before.
     last_skipped = rollback.to_step + rollback.skip_steps
     last_read = min(rollback.from_step, last_skipped)
     # Only a run of an earlier release has steps that left no record. Today's config has to stand in for theirs.
     planned = data.planned(history, step, max(step, last_read) + 1)
     history = until(planned, last_read)
+    if last_skipped == last_read:
+        return history
 
     # What is skipped beyond the steps that ran comes out of their stage, and not out of later ones.
-    last = segment_of(planned, max(last_read, rollback.to_step + 1))
-    if last and last_skipped > last_read:
+    if last_read > rollback.to_step:
+        last = history[-1]
+        position = last.position_after(last.last_step)
+    else:
+        last = planned[-1]
         position = last.position_after(last_read)
-        history.append(replace(last, after_step=last_read, last_step=last_skipped, position=position, skipped=True))
-    return history
+    return [*history, replace(last, after_step=last_read, last_step=last_skipped, position=position, skipped=True)]
 
 
 def config_for_epochs(config: Config, data: RunData, saved: Manifest | None) -> Config:

@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -128,10 +129,18 @@ class Life:
             shutil.rmtree(f"{self.run}/checkpoints/step-{checkpoints.pop():08d}")
         self.step = self.chance.choice(checkpoints)
         roll_back(self.run, self.step)
+        if self.chance.random() < 0.4:
+            self.fail_before_a_step()
+            self.step = self.chance.choice(saved_steps(f"{self.run}/checkpoints"))
+            roll_back(self.run, self.step)
         self.go_on()
 
+    def fail_before_a_step(self):
+        with mock.patch.object(Pretraining, "fit", side_effect=MemoryError), pytest.raises(MemoryError):
+            self.go_on()
 
-@pytest.mark.parametrize("seed", range(6))
+
+@pytest.mark.parametrize("seed", range(8))
 def test_no_history_repeats_a_sample_or_trains_on_held_out_text(train, monkeypatch, seed):
     """The sources are so large that no epoch ends. So a discarded sample that returned would be a repeat too."""
     witness = Witness(monkeypatch, {"web": 7001, "books": 7500, "code": 8111})
