@@ -16,7 +16,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config import sources
 from trainer.config.load import absolute, load_config
 from trainer.config.schema import Config
-from trainer.config.stages import MASK, sources_of, stages_from, stages_of
+from trainer.config.stages import sources_of, stages_of
 from trainer.data.held_out import cut_for
 from trainer.data.opened import OpenSources
 from trainer.data.packing import Packing
@@ -73,7 +73,7 @@ class _Run:
     def samples(self, step: int, discarded: int, limit: int | None) -> Iterator[dict[str, Any]]:
         segment = self._segment(step, discarded)
         order, first = segment.order, segment.position_after(step - 1)
-        opened = functools.cache(lambda index: self._open(segment.streams[index], segment.seq_len, step))
+        opened = functools.cache(lambda index: self._open(segment.streams[index], segment.seq_len))
         for number, position in enumerate(range(first, first + segment.batch_size)[:limit], 1):
             stream, index = order[position]
             samples, tokenizer = opened(stream)
@@ -109,27 +109,28 @@ class _Run:
         )
         return Course.of(settled.config, settled.data, settled.point).segments
 
-    def _open(self, stream: Stream, seq_len: int, step: int) -> tuple[Samples, Tokenizer | None]:
+    def _open(self, stream: Stream, seq_len: int) -> tuple[Samples, Tokenizer | None]:
         """Finds a source by its tokens, since it may have moved."""
         for path in dict.fromkeys([stream.path, *sources_of(self.config)]):
             with contextlib.suppress(InputError):
-                alone = self.config.updated({"data.path": [path], "data.val_path": [], "stages": []})
-                if (source := Source(stage_all(alone).get(path, path), path)).fingerprint == stream.fingerprint:
+                only_this = self.config.updated({"data.path": [path], "data.val_path": [], "stages": []})
+                source = Source(stage_all(only_this).get(path, path), path)
+                if source.fingerprint == stream.fingerprint:
                     break
         else:
             raise InputError(f"{stream.path} is gone, or holds other tokens. Say where it is now: data.path=PATH.")
-        config = stages_from(self.config, step)[0].config
+        data = self.config.data
         cut = stream.cut
         if cut is None:  # An earlier release ran this step. Text has its samples at the same places under any cut.
-            cut = cut_for(source, config.data.val_fraction, seq_len) if source.has_examples else source.length
-        packing = Packing(cuts_long=config.data.long_examples == "cut", alone=MASK in config.undecided)
-        samples = open_samples(source, range(cut), seq_len, _ANY_VOCABULARY, packing)
-        if source.has_examples and len(samples) != stream.samples:
-            raise InputError(
-                f"That step had {path} packed in another way. "
-                "Give its data.val_fraction, data.long_examples and data.document_mask."
-            )
-        return samples, self._tokenizer_of(source)
+            cut = cut_for(source, data.val_fraction, seq_len) if source.has_examples else source.length
+        for alone in (False, True):  # The history stores the count of samples, and not how they were packed.
+            packing = Packing(cuts_long=data.long_examples == "cut", alone=alone)
+            samples = open_samples(source, range(cut), seq_len, _ANY_VOCABULARY, packing)
+            if not source.has_examples or len(samples) == stream.samples:
+                return samples, self._tokenizer_of(source)
+        raise InputError(
+            f"That step had {path} packed in another way. Give its data.val_fraction and data.long_examples."
+        )
 
     def _tokenizer_of(self, source: Source) -> Tokenizer | None:
         if self.named_tokenizer:
