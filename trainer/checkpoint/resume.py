@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.manifest import FILE_DIGESTS, DamagedError, Manifest
@@ -9,6 +10,7 @@ from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.stage_checks import refuse_dropped_stages, require_same_stages
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_checkpoint, open_held
+from trainer.config.load import same_path
 from trainer.config.schema import Config
 from trainer.config.stages import stages_from
 from trainer.distributed.cpu_group import CpuGroup
@@ -104,16 +106,29 @@ def check_start(
             differences = [f"{file} holds other tokens"]
         if differences:
             raise InputError(
-                f"{folder} is of another model or other data: {'; '.join(differences)}. Start afresh in a new "
+                f"{folder} is of another model or other data: {'; '.join(differences)}. To continue this run, give it "
+                f"the settings that it had, which are in {folder}/config.yaml. Otherwise start afresh in a new "
                 f"run.dir, or branch on purpose: run.dir=NEW_FOLDER checkpoint.resume={folder} "
                 "(and a new checkpoint.dir, if that is set). A stage changes the mix or the length within this run."
             )
         console.say(f"Resuming from {folder}, after step {manifest.step}.")
+        _warn_of_unread_weights(job.config, manifest)
     for key, value in job.config.flat().items():
         if manifest.config.get(key, value) != value:
             console.say(f"  {key} changed: {manifest.config[key]} -> {value}")
     for change in model_changes:
         console.say(f"  The model's {change}.")
+
+
+def _warn_of_unread_weights(config: Config, manifest: Manifest) -> None:
+    """Other first weights in a used folder look like a new run. Weights that have only moved are no surprise."""
+    before = manifest.run_config.model.init_from
+    now = config.model.init_from
+    has_moved = before and before.startswith("/") and not Path(before).exists()
+    if now and not (same_path(now, before) or has_moved or config.lora.rank):  # LoRA checks its base by a checksum.
+        console.warn(
+            f"The run goes on with its own weights, and does not read {now}. To start from those, use a new run.dir."
+        )
 
 
 def _branch(folder: Folder, cpu_group: CpuGroup) -> Start:
