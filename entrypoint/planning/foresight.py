@@ -24,7 +24,8 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
     point = StartPoint()
     with contextlib.suppress(OSError, InputError):  # The ranks wait for an outage, and report the rest.
         point = newest_start_point(config)
-    insists = must_know and bool(config.model.init_from) and MASK in config.undecided
+    has_trained_weights = bool(config.model.init_from) or point.is_branch
+    insists = must_know and has_trained_weights and MASK in config.undecided
 
     def holds_examples(path: str) -> bool:
         try:

@@ -10,13 +10,14 @@ from trainer.checkpoint.locate import newest_start_point
 from trainer.checkpoint.stage_checks import refuse_dropped_stages
 from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
-from trainer.config.stages import AFTER_STEP, stages_from, values_of, with_stage
+from trainer.config.stages import stages_from, values_of
 from trainer.config.validate import length_warnings
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
 from trainer.data.staging import needs_staging
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.loop.announcement import advise_on_few_steps
 from trainer.loop.course import Course
 from trainer.loop.schedule_changes import rates_after
 from trainer.loop.settle import Decided, Settled, settle_job, settle_without_data
@@ -51,24 +52,26 @@ class StagePlan:
         given = job.config
         settled = _settled(job, point)
         if settled:
-            decided: Decided = replace(settled, config=_with_held_out_of(given, settled.config))
+            decided: Decided = settled
             point = settled.point
         else:
             decided = settle_without_data(given, point, holds_examples_here, job.layout.kind.has_document_mask)
 
-        config = decided.config
+        config = decided.applied_to(given)
         if config.train.epochs and not settled:
             console.warn(
                 f"train.epochs needs the data for the run's length, so the plan takes {config.train.max_steps} steps."
             )
         elif not given.knows_its_length:
-            for warning in length_warnings(config):
+            for warning in length_warnings(config, point.step):
                 console.warn(warning)
+        if settled and not given.knows_its_length:
+            advise_on_few_steps(settled)
         if point.saved and point.is_branch:
             refuse_dropped_stages(config, point.saved)
 
         choices = decided.describe_choices(given)
-        if choices and not settled and not point.saved:
+        if choices and not settled and not point.is_resume:
             choices += "\nThe data is not at hand. If it is small or holds examples, a start may choose otherwise."
         first = point if job.steps_done else StartPoint()
         return cls(replace(job, config=config), first, settled.data if settled else None, choices)
@@ -112,14 +115,6 @@ def _settled(job: Job, point: StartPoint) -> Settled | None:
     except InputError as error:
         console.warn(str(error))
         return None
-
-
-def _with_held_out_of(given: Config, config: Config) -> Config:
-    values = given.flat()
-    config = config.updated({key: values[key] for key in _HELD_OUT})
-    for entry in given.stages:
-        config = with_stage(config, entry[AFTER_STEP], entry)
-    return config
 
 
 def describe_stages(stages: list[dict[str, Any]]) -> list[str]:

@@ -80,6 +80,13 @@ def changed_settings(config: Config) -> dict[str, Any]:
     return {key: escape(value) for key, value in config.flat().items() if value != defaults[key]}
 
 
+def with_default_min_lr(config: Config) -> Config:
+    """Gives an unset `optim.min_lr` its default. Loading does not, because a resume takes the checkpoint's."""
+    if config.optim.min_lr is not None or "optim.lr" in config.undecided:
+        return config
+    return config.updated({"optim.min_lr": config.optim.lr / 10})
+
+
 def _derived_defaults(config: Config) -> dict[str, Any]:
     run_dir = Path(config.run.dir)
     return {
@@ -87,7 +94,6 @@ def _derived_defaults(config: Config) -> dict[str, Any]:
         "precompile.cache": str(run_dir.parent / "compile-cache"),
         "data.cache": str(run_dir.parent / "data-cache"),
         "log.tensorboard_dir": str(run_dir / "tensorboard"),
-        "optim.min_lr": None if "optim.lr" in config.undecided else config.optim.lr / 10,
     }
 
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
+from trainer.config.load import with_default_min_lr
 from trainer.config.schema import LORA_TARGETS, Config, LoraConfig, OptimConfig
 from trainer.config.stages import AFTER_STEP, TrainingStage, keys_beyond_the_schedule, naming_the_stage, stages_of
 from trainer.errors import InputError, hint
@@ -21,7 +22,7 @@ def check_config(config: Config) -> None:
             f"With train.epochs, a stage can change only the schedule, and not {other_keys[0]}. Set train.max_steps."
         )
     _check_lora(config)
-    stages = stages_of(config)
+    stages = stages_of(with_default_min_lr(config))
     for stage in stages:
         with naming_the_stage(stage.after_step):
             _check_stage(stage)
@@ -38,7 +39,7 @@ def check_min_lr(config: Config) -> None:
         raise InputError(f"optim.min_lr is {optim.min_lr}, above optim.lr ({optim.lr}). Use at most {optim.lr}.")
 
 
-def length_warnings(config: Config) -> Iterator[str]:
+def length_warnings(config: Config, steps_done: int = 0) -> Iterator[str]:
     """Finds the settings for which the run is too short. Its length must be decided."""
     max_steps = config.train.max_steps
     if any(step > max_steps for step in config.train.profile_steps):
@@ -46,7 +47,7 @@ def length_warnings(config: Config) -> Iterator[str]:
     late = [str(entry[AFTER_STEP]) for entry in config.stages if entry[AFTER_STEP] >= max_steps]
     if late:
         yield f"The run ends at step {max_steps}, so no stage after step {' or '.join(late)} begins."
-    yield from _idle_warm_ups(config)
+    yield from _idle_warm_ups(config, steps_done)
 
 
 def check_lists(config: Config) -> None:
@@ -123,14 +124,14 @@ def _idle_in_stages(stages: list[TrainingStage]) -> Iterator[str]:
             yield f"There is nothing to change in {where}."
 
 
-def _idle_warm_ups(config: Config) -> Iterator[str]:
+def _idle_warm_ups(config: Config, steps_done: int) -> Iterator[str]:
     """Finds each warm-up that the next schedule, or the run's end, cuts short."""
     stages = stages_of(config)
     schedules = [stages[0], *(stage for stage in stages[1:] if stage.begins_a_schedule)]
     for stage, later in itertools.zip_longest(schedules, schedules[1:]):
         end = later.after_step if later else stages[-1].last_step
         warm_up = stage.changes.get("optim.warmup_steps", 0) if stage.after_step else stage.config.optim.warmup_steps
-        if warm_up > end - stage.after_step:
+        if end > steps_done and warm_up > end - stage.after_step:
             whole_run = len(schedules) == 1
             length = f"train.max_steps ({end})" if whole_run else f"its schedule, from step {stage.steps[0]} to {end}"
             effect = "so the learning rate will not reach its peak"

@@ -11,6 +11,7 @@ from trainer.loop.settle import Settled
 from trainer.util import console
 
 _FEW_STEPS = 10
+_HARDLY_ANY_STEPS = 4
 
 
 def announce(course: Course, settled: Settled, given: Config) -> None:
@@ -35,6 +36,20 @@ def announce(course: Course, settled: Settled, given: Config) -> None:
         console.warn(warning)
 
 
+def advise_on_few_steps(settled: Settled) -> None:
+    """Small data fills few batches, and a model learns little from few updates."""
+    config = settled.config
+    steps = config.train.max_steps
+    if settled.point.saved or steps >= _FEW_STEPS:
+        return
+    batch = f"{config.train.global_batch_size} x {config.data.seq_len} tokens"
+    tell = console.warn if steps < _HARDLY_ANY_STEPS else console.note
+    tell(
+        f"The run ends at step {steps}, because the data is small for batches of {batch}. To learn more from it, "
+        "start in a new run.dir with a smaller data.seq_len or train.global_batch_size."
+    )
+
+
 def _describe_examples(data: RunData, point: StartPoint) -> None:
     for line in dict.fromkeys(line for corpus in data.corpora for line in corpus.describe_examples()):
         console.say(line)
@@ -53,9 +68,8 @@ def _describe_choices(settled: Settled, given: Config) -> None:
         console.say(f"train.epochs={train.epochs:g} ends the run at step {train.max_steps:,}.")
     if given.knows_its_length:
         return
-    if not settled.point.saved and train.max_steps < _FEW_STEPS:
-        console.say("The data fills few steps. A smaller train.global_batch_size or data.seq_len gives more of them.")
-    for warning in length_warnings(settled.config):
+    advise_on_few_steps(settled)
+    for warning in length_warnings(settled.config, settled.point.step):
         console.warn(warning)
 
 

@@ -47,11 +47,11 @@ def _mask_for(stage: TrainingStage, point: StartPoint, has_examples: bool, can_m
     step = min(max(stage.after_step + 1, point.step), stage.last_step)
     stored = stages_from(point.saved.run_config, step)[0].config
     has_begun = point.is_resume and stage.after_step < point.step
-    if not has_begun and stored.data.path != stage.config.data.path:
-        return fresh
-    if stored.data.document_mask:
+    has_its_data = has_begun or stored.data.path == stage.config.data.path
+    masks_text = step == point.step and "examples" not in point.saved.data  # Only the user turns the mask on for text.
+    if stored.data.document_mask and (has_its_data or masks_text):
         return True if can_mask else AUTO
-    if point.is_resume and has_examples:  # The run has packed them without a mask, or has had them alone.
+    if point.is_resume and has_its_data and has_examples:  # It has packed them with no mask, or has had them alone.
         return stored.flat()[MASK]
     return fresh
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.checkpoint.start_point import StartPoint
+from trainer.config.load import with_default_min_lr
 from trainer.config.schema import Config
 from trainer.config.stages import keys_beyond_the_schedule
 from trainer.errors import InputError
@@ -41,8 +42,7 @@ def kind_of(config: Config, point: StartPoint, only_examples: bool) -> JobKind:
 
 def goes_on_with_its_job(point: StartPoint, only_examples: bool) -> bool:
     """Whether a start keeps the checkpoint's values. A branch from text to examples, or back, is another job."""
-    if not point.saved:
-        return False
+    assert point.saved
     return point.is_resume or point.saved.trains_only_on_examples == only_examples
 
 
@@ -56,7 +56,8 @@ def with_stored_values(config: Config, point: StartPoint, only_examples: bool) -
         "optim.weight_decay": stored.optim.weight_decay,
     }
     values = {key: value for key, value in values.items() if key in config.undecided}
-    if config.optim.min_lr is None:
+    keeps_its_rate = "optim.lr" in values or config.optim.lr == stored.optim.lr
+    if config.optim.min_lr is None and keeps_its_rate:
         values["optim.min_lr"] = stored.optim.min_lr
 
     counts_epochs_anew = point.is_branch and only_examples
@@ -71,9 +72,7 @@ def with_default_rate(config: Config, kind: JobKind) -> Config:
     """Decides the keys that do not depend on the size of the data."""
     values = {"optim.lr": kind.lr, "optim.weight_decay": kind.weight_decay}
     config = config.updated({key: value for key, value in values.items() if key in config.undecided})
-    if config.optim.min_lr is None:
-        return config.updated({"optim.min_lr": config.optim.lr / 10})
-    return config
+    return with_default_min_lr(config)
 
 
 def with_default_length(
@@ -101,7 +100,12 @@ def with_default_warm_up(config: Config, point: StartPoint, kind: JobKind) -> Co
     if "optim.warmup_steps" not in config.undecided:
         return config
     steps = max(0, config.train.max_steps - point.step)
-    return config.updated({"optim.warmup_steps": min(kind.warmup_steps, int(_LONGEST_WARM_UP * steps))})
+    return config.updated({"optim.warmup_steps": warm_up_within(steps, kind.warmup_steps)})
+
+
+def warm_up_within(steps: int, warmup_steps: int) -> int:
+    """Shortens a warm-up that was meant for a longer run."""
+    return min(warmup_steps, int(_LONGEST_WARM_UP * steps))
 
 
 def _length_is_open(config: Config) -> bool:

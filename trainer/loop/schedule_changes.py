@@ -13,6 +13,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.config.stages import AFTER_STEP, SCHEDULE_KEYS, stages_from, stages_of, with_stage
 from trainer.errors import InputError
+from trainer.loop.defaults import warm_up_within
 from trainer.optim.schedule import Rates
 
 _JUMP = 0.1  # A rate that differs by more than this share from the one that the run was heading for has jumped.
@@ -42,29 +43,40 @@ def with_schedule_from(config: Config, point: StartPoint) -> Config:
     before = saved.run_config.flat()
     now = config.flat()
     changes = {key: now[key] for key in SCHEDULE_KEYS if now[key] != before[key]}
-    # A stage's schedule overrides the config's own keys, so there a change would otherwise have no effect.
-    follows_a_stage = rates_after(config, saved).schedule_of(saved.step) > 0
-    if changes and (point.is_branch or follows_a_stage):
-        return with_stage(config, saved.step, changes)
-    if point.is_branch and _jumps(config, saved):
-        return with_stage(config, saved.step, _schedule_for_a_new_length(config, saved))
-    return config
+    if point.is_branch:
+        changes = _schedule_of_a_branch(config, saved, changes)
+    elif not rates_after(config, saved).schedule_of(saved.step):
+        return config  # The run follows the config's own keys, so a change of them takes effect as it is.
+    return with_stage(config, saved.step, changes) if changes else config
 
 
-def _schedule_for_a_new_length(config: Config, saved: Manifest) -> dict[str, Any]:
-    """Returns the stage for a branch that changes only its length. It goes on from the rate that the run has reached.
+def _schedule_of_a_branch(config: Config, parent: Manifest, changes: dict[str, Any]) -> dict[str, Any]:
+    """Returns the stage with which a branch begins, if it needs one. `changes` are the keys that it sets otherwise."""
+    has_its_own_stage = rates_after(config, parent).schedule_of(parent.step + 1) == parent.step
+    if has_its_own_stage:
+        return changes
 
-    Where the parent's schedule has ended, little or no rate is left. So new data then gets the whole schedule anew.
-    """
-    stage = stages_from(config, saved.step + 1)[0].config
-    parents_stage = stages_from(saved.run_config, saved.step)[0].config
-    has_ended = saved.step >= saved.run_config.train.max_steps
-    has_new_data = stage.data.path != parents_stage.data.path
-    changes: dict[str, Any] = {"optim.schedule": stage.optim.schedule}
-    if has_ended and (has_new_data or not _saved_rates(saved).at(saved.step)):
-        changes["optim.lr"] = stage.optim.lr
-        changes["optim.warmup_steps"] = min(stage.optim.warmup_steps, config.train.max_steps - saved.step)
+    stage = stages_from(config, parent.step + 1)[0].config.updated(changes)
+    optim = stage.optim
+    if _needs_the_whole_schedule(stage, parent, sets_the_rate="optim.lr" in changes):
+        warm_up = warm_up_within(config.train.max_steps - parent.step, optim.warmup_steps)
+        return {"optim.lr": optim.lr, "optim.warmup_steps": warm_up} | changes
+    if changes.get("optim.warmup_steps"):  # A warm-up rises to the peak, and not to the rate that was reached.
+        return {"optim.lr": optim.lr} | changes
+    if not changes and _jumps(config, parent):  # Only the length is new.
+        return {"optim.schedule": optim.schedule}
     return changes
+
+
+def _needs_the_whole_schedule(stage: Config, parent: Manifest, sets_the_rate: bool) -> bool:
+    """Whether the parent's rate has decayed to its end, and the branch has more to learn than that rate allows."""
+    parents_stage = stages_from(parent.run_config, parent.step)[0].config
+    reached = _saved_rates(parent).at(parent.step)
+    has_decayed = parent.step >= parent.run_config.train.max_steps and reached < parents_stage.optim.lr
+    anneals_further = not sets_the_rate and (stage.optim.min_lr or 0.0) < reached
+    if not has_decayed or anneals_further:
+        return False
+    return reached == 0 or stage.data.path != parents_stage.data.path
 
 
 def refuse_a_rate_of_zero(config: Config, point: StartPoint) -> None:
@@ -81,24 +93,27 @@ def refuse_a_rate_of_zero(config: Config, point: StartPoint) -> None:
 
 
 def schedule_warnings(config: Config, point: StartPoint) -> Iterator[str]:
-    """Yields what a resume's changes to the schedule will not do, although they may seem to."""
+    """Yields what the changes to a checkpoint's schedule will do that the user may not expect."""
     saved = point.saved
     if not saved or not 0 < saved.step < config.train.max_steps:
         return
     rates = rates_after(config, saved)
+    before = saved.run_config.optim
+    now = config.optim
+    expected = _saved_rates(saved).at(saved.step + 1)
+    rate = rates.at(saved.step + 1)
+    jump = f"The rate jumps from {expected:.3g} to {rate:.3g}"
+    if now.lr > before.lr and rate > (1 + _JUMP) * expected:
+        yield f"{jump}, since optim.lr was {before.lr:g} and is now {now.lr:g}. If you did not mean that, set it again."
+
     first_step = rates.schedule_of(saved.step + 1)
     if first_step == saved.step:
         return
-
-    before = saved.run_config.optim
-    now = config.optim
     remedy = f"A schedule that begins here is a stage: stages=[{{after_step: {saved.step}, optim.KEY: VALUE}}]."
     if now.warmup_steps != before.warmup_steps and 0 < now.warmup_steps <= saved.step:
         cause = f"it counts from step 0 and the run is at {saved.step}"
         yield f"optim.warmup_steps gives no warm-up, since {cause}. {remedy}"
     if now.lr == before.lr and _jumps(config, saved):
-        expected = _saved_rates(saved).at(saved.step + 1)
-        jump = f"The rate jumps from {expected:.3g} to {rates.at(saved.step + 1):.3g}"
         yield f"{jump}, since the schedule counts from step {first_step}. {remedy}"
 
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.upgrade import upgraded
-from trainer.config.schema import AUTO, Config
-from trainer.config.stages import naming_the_stage, sources_of, stages_from, stages_of
+from trainer.config.schema import AUTO, KEYS_BY_JOB, Config
+from trainer.config.stages import AFTER_STEP, MASK, SCHEDULE_KEYS, naming_the_stage, sources_of, stages_from, stages_of
 from trainer.config.validate import check_min_lr
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
@@ -26,7 +26,17 @@ from trainer.model.shape import ModelShape
 class Decided:
     config: Config
     kind: defaults.JobKind
-    is_stored: bool  # Whether the values come from the checkpoint.
+    stored_in: str | None  # The `run.dir` of the checkpoint from which the values come, if they do.
+
+    def applied_to(self, given: Config) -> Config:
+        """Returns a config with these decisions, and with its own paths. Those may differ between nodes."""
+        values = self.config.flat()
+        stages = {entry[AFTER_STEP]: entry for entry in given.stages}
+        for entry in self.config.stages:
+            decided = {key: value for key, value in entry.items() if key in (AFTER_STEP, MASK, *SCHEDULE_KEYS)}
+            stages[entry[AFTER_STEP]] = stages.get(entry[AFTER_STEP], {}) | decided
+        decisions = {key: values[key] for key in (*KEYS_BY_JOB, "optim.min_lr", "train.epochs")}
+        return given.updated(decisions | {"stages": [stages[step] for step in sorted(stages)]})
 
     def describe_choices(self, given: Config) -> str | None:
         """Says which values the keys have got that were `auto` in the config as it was given."""
@@ -39,7 +49,9 @@ class Decided:
         if not keys:
             return None
         settings = " ".join(f"{key}={json.dumps(values[key])}" for key in keys)
-        return f"Kept from the checkpoint: {settings}" if self.is_stored else f"Chosen for {self.kind.name}: {settings}"
+        if self.stored_in:
+            return f"Kept from the run in {self.stored_in}: {settings}"
+        return f"Chosen for {self.kind.name}: {settings}"
 
 
 @dataclass(frozen=True)
@@ -85,7 +97,7 @@ def settle(
     decided = _with_schedule(config, point, holds_examples, data)
     data.follow(decided.config, from_step)
     keep_held_out_apart(data, point)
-    return Settled(decided.config, decided.kind, decided.is_stored, point, data)
+    return Settled(decided.config, decided.kind, decided.stored_in, point, data)
 
 
 def settle_without_data(config: Config, point: StartPoint, holds_examples: HoldsExamples, can_mask: bool) -> Decided:
@@ -99,8 +111,9 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     paths = stages_from(config, next_step)[0].config.data.path
     only_examples = bool(paths) and all(map(holds_examples, paths))
     kind = defaults.kind_of(config, point, only_examples)
-    is_stored = defaults.goes_on_with_its_job(point, only_examples)
-    if is_stored:
+    stored_in = None
+    if point.saved and defaults.goes_on_with_its_job(point, only_examples):
+        stored_in = point.saved.config["run.dir"]
         config = defaults.with_stored_values(config, point, only_examples)
 
     config = defaults.with_default_rate(config, kind)
@@ -116,4 +129,4 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     if data or config.knows_its_length:
         config = with_schedule_from(config, point)
         refuse_a_rate_of_zero(config, point)
-    return Decided(config, kind, is_stored)
+    return Decided(config, kind, stored_in)

@@ -80,7 +80,7 @@ class _FromACheckpoint:
         is_over = not start.branched and cpu_group.on_first(lambda: any(map(is_gone, left_behind)))
         settled = startup.open_data(job, start.point, cpu_group, self.link, step + (start.branched or is_over))
         given = config
-        config = settled.config
+        config = settled.applied_to(given)
         self.job = job = replace(job, config=config)
         self.data = data = settled.data
         if is_over:

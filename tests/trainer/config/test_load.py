@@ -5,7 +5,7 @@ import pytest
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import resolve_config
 from trainer.config import sources
-from trainer.config.load import load_config, to_yaml
+from trainer.config.load import load_config, to_yaml, with_default_min_lr
 from trainer.errors import InputError
 
 
@@ -101,7 +101,7 @@ def test_kubernetes_service_variables_are_left_alone():
 
 def test_derived_defaults(tmp_path):
     config = from_text("optim: {lr: 0.5}")
-    assert config.optim.min_lr == 0.05
+    assert with_default_min_lr(config).optim.min_lr == 0.05
     assert config.run.dir == f"{tmp_path}/runs/mine"
     assert config.checkpoint.dir == f"{tmp_path}/runs/mine/checkpoints"
     assert config.precompile.cache == f"{tmp_path}/runs/compile-cache"

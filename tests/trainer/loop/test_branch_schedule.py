@@ -53,10 +53,29 @@ def test_a_shorter_branch_decays_from_the_rate_that_was_reached(train):
     assert rates()[8:] == pytest.approx([reached + (0.001 - reached) * done / 4 for done in (1, 2, 3, 4)])
 
 
-def test_a_branch_on_new_data_from_a_finished_run_gets_the_whole_schedule(train):
-    train("run.dir=parent")
-    train(branch_of(12), "train.max_steps=24", f"data.path={write_tokens('new', learnable_tokens(2000, seed=5))}")
-    assert rates()[12:] == rates()[:12]
+@pytest.mark.parametrize(
+    ("settings", "warm_up"),
+    [
+        ("train.max_steps=42", 3),
+        ("train.max_steps=22", 1),
+        ("train.max_steps=14", 0),
+        ("train.max_steps=42 optim.schedule=linear", 3),
+        ("train.max_steps=42 optim.lr=0.02", 3),
+        ("train.max_steps=22 optim.warmup_steps=5", 5),
+    ],
+)
+def test_a_branch_on_new_data_from_a_finished_run_has_the_rates_of_a_new_run(train, unbroken, settings, warm_up):
+    data = f"data.path={write_tokens('new', learnable_tokens(9000, seed=5))}"
+    train(branch_of(12, unbroken), data, *settings.split())
+    steps = len(rates()) - 12
+    train("run.dir=new-run", data, *settings.split(), f"train.max_steps={steps}", f"optim.warmup_steps={warm_up}")
+    assert rates()[12:] == rates("new-run")
+
+
+def test_a_finished_run_can_still_be_annealed_further_on_new_data(train, unbroken):
+    data = f"data.path={write_tokens('new', learnable_tokens(9000, seed=5))}"
+    train(branch_of(12, unbroken), data, "train.max_steps=16", "optim.schedule=linear", "optim.min_lr=0")
+    assert rates()[12:] == pytest.approx([0.00075, 0.0005, 0.00025, 0])
 
 
 def test_a_new_rate_takes_effect_in_a_run_that_follows_a_stages_schedule(train):
@@ -69,7 +88,12 @@ def test_a_new_rate_takes_effect_in_a_run_that_follows_a_stages_schedule(train):
 def test_a_schedule_that_would_stay_at_zero_is_refused(train):
     train("run.dir=parent", "optim.min_lr=0")
     with pytest.raises(InputError, match="would begin at a rate of 0"):
-        train(branch_of(12), "train.max_steps=16", "optim.min_lr=0", "optim.schedule=linear")
+        train(
+            branch_of(12),
+            "train.max_steps=16",
+            "optim.min_lr=0",
+            stages({"after_step": 12, "optim.schedule": "linear"}),
+        )
 
 
 def test_a_branch_that_lacks_its_parents_stage_is_refused_until_it_chooses(train):

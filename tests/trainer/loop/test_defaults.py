@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 from entrypoint.cli import main
 from tests.support import faults
 from tests.support.command import ROOT
+from tests.support.documents import masked_data, some_documents, write_documents
 from tests.support.examples import loss_by_example, loss_on, some_examples, write_examples
 from tests.support.in_process import train_here
 from tests.support.peer import peer_loss
@@ -133,6 +134,13 @@ class TestTheMask:
         assert evaluated() == expected and evaluated("eval.max_samples=100") == expected
         assert evaluated("data.document_mask=false") != expected
 
+    def test_a_branch_on_other_text_keeps_a_mask_that_was_asked_for(self, bare, tmp_path):
+        train_here(None, *bare("text"), *masked_data(tmp_path), "run.dir=parent", "train.max_steps=2")
+        other = write_documents("other", some_documents(50, seed=9))
+        branch = ["checkpoint.resume=parent/checkpoints/step-00000002", "train.max_steps=3"]
+        train_here(None, *bare("text"), f"data.path={other}", *branch)
+        assert stored()["data.document_mask"] is True
+
     def test_a_plan_counts_it(self, bare, capsys):
         assert planned(capsys, *bare("examples"))["config"]["data.document_mask"] is True
         assert planned(capsys, *bare("text"))["config"]["data.document_mask"] == "auto"
@@ -171,14 +179,27 @@ class TestTheRateAndTheLength:
         own = ["optim.lr=0.01", "optim.min_lr=0", "optim.warmup_steps=2", "optim.weight_decay=0.5", "train.max_steps=8"]
         train_here(None, *bare("text"), *own, "run.dir=whole")
         train_here(None, *bare("text"), *own, "train.stop_after_steps=4")
+        train_here(None, *bare("text"), "optim.lr=0.01", "train.stop_after_steps=2")
         train_here(None, *bare("text"))
         assert_same_curve("run", "whole", tolerance=0)
 
-    def test_a_branch_from_text_to_examples_is_fine_tuning(self, bare, files):
+    def test_a_branch_from_text_to_examples_is_fine_tuning(self, bare, capsys):
         train_here(None, *bare("text", weights=False), "train.stop_after_steps=4", "run.dir=parent")
+        capsys.readouterr()
         train_here(None, *bare("examples", weights=False), "checkpoint.resume=parent/checkpoints/step-00000004")
+        assert "warning" not in capsys.readouterr().err
         rates = [record["lr"] for record in metrics()[4:]]
         assert max(rates) == 2e-5 and rates[0] < 2e-5 and stored()["data.document_mask"] and len(rates) < 45
+
+    def test_data_that_fills_hardly_a_step_draws_advice(self, bare, capsys):
+        assert main(["plan", *bare("examples"), "data.seq_len=2048"]) == 0
+        assert "warning: The run ends at step 1, because the data is small" in capsys.readouterr().err
+
+    def test_a_resume_warns_of_a_higher_rate_and_of_weights_that_it_does_not_read(self, bare, files, capsys):
+        train_here(None, *bare("text"), "train.stop_after_steps=4")
+        train_here(None, *bare("text"), "train.stop_after_steps=1", "optim.lr=1e-3", f"model.init_from={files}/seeded")
+        errors = capsys.readouterr().err
+        assert "since optim.lr was 1.5e-05 and is now 0.001" in errors and f"does not read {files}/seeded" in errors
 
     def test_examples_with_a_stage_that_changes_the_data_need_a_length(self, bare):
         with pytest.raises(InputError, match=r"A stage changes train\.global_batch_size.*Set train\.max_steps"):
