@@ -12,13 +12,16 @@ import pytest
 
 from entrypoint.cli import main
 from tests.support import faults
-from tests.support.small import VOCAB, learnable_tokens, metrics, saved_steps, write_tokens
+from tests.support.command import ROOT
+from tests.support.in_process import train_here
+from tests.support.small import VOCAB, assert_same_curve, learnable_tokens, metrics, saved_steps, write_tokens
 from tests.support.stages import stages
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import InputError, Status
 from trainer.loop.step import Pretraining
 from trainer.util.storage import open_folder
 
+pytestmark = pytest.mark.heavy
 _WINDOW = 6  # So many random tokens stand at only one place.
 
 
@@ -266,3 +269,10 @@ class TestTheParentsCheckpoint:
         assert self.prune_the_parent() == [20, 21]
         assert train("train.stop_after_steps=2") == Status.DONE
         assert self.prune_the_parent() == [21]
+
+
+def test_a_run_written_in_format_3_continues_as_it_did_then():
+    """It is a branch with a new seed, its parent's cut, a schedule of its own and a rollback. Never make it anew."""
+    shutil.copytree(ROOT / "tests/fixtures/format-3", ".", dirs_exist_ok=True)
+    train_here(None, *json.loads(Path("settings.json").read_text()), "run.dir=run")
+    assert_same_curve("run", "unbroken", tolerance=1e-5)
