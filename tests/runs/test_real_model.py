@@ -110,7 +110,7 @@ def test_the_chat_model_learns_a_task_with_the_defaults_and_keeps_what_it_knew(l
         ]
         for name, thing, place in cases
     ]
-    Path("chat.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats[:48]))
+    Path("chat.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats[:32]))
     said = trainer("prepare", "chat.jsonl", "--tokenizer", original, "--out=tokens")
     said += trainer(f"model.init_from={original}", "data.path=tokens", "run.dir=run", "data.seq_len=64", *lora)
     said += trainer("export", "run", "--out=model")
@@ -134,7 +134,6 @@ def test_the_chat_model_learns_a_task_with_the_defaults_and_keeps_what_it_knew(l
     losses = [np.mean([answer_loss(model, chat) for chat in chats[48:56]]) for model in (before, after)]
     question = [{"role": "user", "content": "What is the capital of France?"}]
     answer = tokenizer.decode(after.generate(**prompt_of(question), max_new_tokens=16, do_sample=False)[0])
-    print(said, losses, answer)
     assert losses[1] < 0.8 * losses[0] and "Paris" in answer
 
 
