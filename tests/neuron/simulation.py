@@ -51,7 +51,8 @@ def simulated(chip="trn1", **more):
 def trace(rank, world, recipe, *settings, chip="trn1", weights=False, module="trace", **variables):
     """What tests.neuron.trace, or another module there, finds for one rank. It writes into the working directory."""
     data = write_tokens("tokens", learnable_tokens(2 * 8192 + 1, 0))
-    command = [sys.executable, "-m", f"tests.neuron.{module}", recipe, f"data.path={data}", f"data.val_path={data}"]
+    held_out = write_tokens("held-out-tokens", learnable_tokens(2 * 8192 + 1, 1))
+    command = [sys.executable, "-m", f"tests.neuron.{module}", recipe, f"data.path={data}", f"data.val_path={held_out}"]
     place = {"RANK": str(rank), "WORLD_SIZE": str(world), "PYTHONPATH": f"{STANDINS}{os.pathsep}{ROOT}"}
     environment = os.environ | simulated(chip, TEST_TRACE_ONLY="1", TEST_SKIP_WEIGHTS="" if weights else "1", **place)
     environment = with_hooks(environment | variables)

@@ -132,7 +132,8 @@ def test_precompile_reaches_every_graph_of_a_fresh_run_and_of_a_resumed_one_that
 )
 def test_the_document_mask_adds_no_graph_and_holds_no_scores(tmp_path, recipe, layers):
     documents = write_documents(tmp_path / "documents", some_documents(300, seed=0, longest=900))
-    shared = [f"data.path={documents}", f"data.val_path={documents}", "eval.max_samples=1", "train.max_steps=2"]
+    held_out = write_documents(tmp_path / "held-out", some_documents(300, seed=1, longest=900))
+    shared = [f"data.path={documents}", f"data.val_path={held_out}", "eval.max_samples=1", "train.max_steps=2"]
     shared += [f"model.overrides.num_hidden_layers={layers}", "train.global_batch_size=4"]
 
     def traced(*settings):

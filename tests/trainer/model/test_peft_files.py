@@ -7,6 +7,7 @@ from pathlib import Path
 import peft
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -57,6 +58,8 @@ def our_logits(folder, **overrides):
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_adapter_gives_pefts_logits(kind, tied):
+    if "ensure_weight_tying" in KINDS[kind] and not hasattr(peft.LoraConfig, "ensure_weight_tying"):
+        pytest.skip("this PEFT has no ensure_weight_tying")
     base = write_model("base", tie_word_embeddings=tied)
     write_adapter("adapter", **KINDS[kind])
     base.resize_token_embeddings(KINDS[kind].get("vocab_size"))
@@ -64,6 +67,7 @@ def test_an_adapter_gives_pefts_logits(kind, tied):
     torch.testing.assert_close(our_logits("adapter"), expected(IDS).logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.skipif(transformers.__version__ < "5", reason="transformers 4 loads the base that the adapter names")
 def test_an_adapter_beside_a_model_applies_to_that_model_as_in_transformers():
     write_model("base")
     write_adapter("adapter")
