@@ -16,14 +16,13 @@ from trainer.config.stages import stages_from
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.model.shape import LABEL_FIELDS
 from trainer.runs.folder import RunFolder
 from trainer.runs.progress import Progress
 from trainer.util import console
 from trainer.util.ranges import SMALL, reading_among
 from trainer.util.storage import Folder, open_folder
 
-# Parts of a model's config that do not change what its weights compute.
-_LABELS = ("max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")
 ChangedFile = Callable[[Any], str | None]  # `Corpus.changed_file`.
 
 
@@ -182,7 +181,7 @@ def _model_changes(job: Job, manifest: Manifest) -> list[str]:
     return [
         f"{name} was {before[name]}, is {now[name]}"
         for name in now
-        if name not in _LABELS and before[name] != now[name]
+        if name not in LABEL_FIELDS and before[name] != now[name]
     ]
 
 

@@ -125,6 +125,8 @@ class ModelShape:
         }
 
 
+# Parts of a model's config that do not change what its weights compute.
+LABEL_FIELDS = ("max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")
 HF_FIELDS = [each.name for each in fields(ModelShape) if each.name != "lora"]
 
 

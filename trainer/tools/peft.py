@@ -18,12 +18,11 @@ from trainer.errors import InputError
 from trainer.model import peft_config, peft_files
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
-from trainer.model.shape import HF_FIELDS
+from trainer.model.shape import HF_FIELDS, LABEL_FIELDS
 from trainer.util import console, hub
 
 CONFIG_FILE = peft_config.CONFIG_FILE
-_LABELS = ("max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")
-_COMPUTING_FIELDS = [name for name in HF_FIELDS if name not in _LABELS]
+_COMPUTING_FIELDS = [name for name in HF_FIELDS if name not in LABEL_FIELDS]
 _EXPORT_MERGED = "Export without --adapter"
 
 
@@ -83,7 +82,7 @@ def _base_for_peft(manifest: Manifest, given: str | None) -> str:
 
 
 def _may_have_changed_config(manifest: Manifest) -> bool:
-    overridden = manifest.run_config.model.overrides.keys() - set(_LABELS)
+    overridden = manifest.run_config.model.overrides.keys() - set(LABEL_FIELDS)
     first_model = manifest.first_model or manifest.model
     return bool(overridden) or any(first_model.get(name) != manifest.model.get(name) for name in _COMPUTING_FIELDS)
 
