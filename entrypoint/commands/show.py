@@ -23,7 +23,7 @@ from trainer.data.packing import Packing
 from trainer.data.samples import Samples, open_samples
 from trainer.data.segments import Segment, Stream
 from trainer.data.source import Source
-from trainer.data.staging import stage_all
+from trainer.data.staging import stage_all, stage_one
 from trainer.errors import InputError, Status
 from trainer.loop.course import Course
 from trainer.loop.settle import settle
@@ -113,8 +113,7 @@ class _Run:
         """Finds a source by its tokens, since it may have moved."""
         for path in dict.fromkeys([stream.path, *sources_of(self.config)]):
             with contextlib.suppress(InputError):
-                only_this = self.config.updated({"data.path": [path], "data.val_path": [], "stages": []})
-                source = Source(stage_all(only_this).get(path, path), path)
+                source = Source(stage_one(self.config, path), path)
                 if source.fingerprint == stream.fingerprint:
                     break
         else:

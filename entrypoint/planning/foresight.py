@@ -8,7 +8,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.config.stages import MASK
 from trainer.data import source
-from trainer.data.staging import find_in_s3, find_mds, needs_staging, stage_all
+from trainer.data.staging import find_in_s3, find_mds, needs_staging, stage_one
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.loop.settle import settle_without_data
@@ -56,6 +56,5 @@ def _holds_examples(path: str, config: Config, may_fetch: bool) -> bool:
         return False
     _, files = find_in_s3(path)
     if may_fetch and any(name.endswith(".arrow") for name in files):  # Only its rows can tell.
-        alone = config.updated({"data.path": [path], "data.val_path": [], "stages": []})
-        return source.holds_examples(stage_all(alone)[path])
+        return source.holds_examples(stage_one(config, path))
     return any(name.endswith(MASK_SUFFIX) for name in files)

@@ -45,6 +45,12 @@ def stage_all(config: Config, on_progress: Callable[[], None] = lambda: None, fr
     return staged
 
 
+def stage_one(config: Config, path: str) -> str:
+    """Does what `stage_all` does for a single source, and returns its local path."""
+    only_this = config.updated({"data.path": [path], "data.val_path": [], "stages": []})
+    return stage_all(only_this).get(path, path)
+
+
 def is_gone(path: str) -> bool:
     """Whether nothing is left of a source."""
     if path.startswith("s3://"):

@@ -12,7 +12,7 @@ from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
 from trainer.config.stages import sources_of
 from trainer.data.opened import OpenSources
 from trainer.data.sharing import open_shared
-from trainer.data.staging import PYDOC, needs_staging, stage_all
+from trainer.data.staging import PYDOC, needs_staging, stage_all, stage_one
 from trainer.distributed.control import RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.distributed.slow_work import wait_for_all
@@ -65,8 +65,7 @@ def open_data(job: Job, point: StartPoint, cpu_group: CpuGroup, link: RankLink, 
         return stage_all(job.config, on_progress, from_step) if local_rank() == 0 else {}
 
     if PYDOC in cpu_group.broadcast(paths):  # It is made in run.dir, which the nodes may share.
-        alone = job.config.updated({"data.path": [PYDOC], "data.val_path": [], "stages": []})
-        cpu_group.on_first(lambda: stage_all(alone))
+        cpu_group.on_first(lambda: stage_one(job.config, PYDOC))
     if cpu_group.sum([any(map(needs_staging, paths))])[0]:
         staged = wait_for_all(cpu_group, stage, link.beat, collective_timeout(job))
 
