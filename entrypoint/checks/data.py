@@ -7,8 +7,7 @@ from entrypoint.checks.finding import Finding
 from entrypoint.checks.origin import check_origin
 from entrypoint.platforms.base import Platform
 from trainer.checkpoint.accepted_sources import accepted_sources
-from trainer.checkpoint.locate import find_store, holds_checkpoints, newest_manifest, newest_start_point
-from trainer.checkpoint.manifest import MANIFEST
+from trainer.checkpoint.locate import holds_checkpoints, newest_folder, newest_start_point
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.load import same_path
 from trainer.config.stages import sources_of
@@ -54,17 +53,18 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
 
 def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
     """Makes the ranks' checks of the data's tokenizers, chat templates and padding, where the data is on a disk."""
-    config, vocab_size = job.config, job.shape.vocab_size
-    if not is_present(job) or any(map(needs_staging, _sources(job))):
+    config = job.config
+    vocab_size = job.shape.vocab_size
+    if not _is_on_a_disk(job):
         return
     opened = RunData(config, vocab_size, shape=job.shape, from_step=job.steps_done + 1)
-    saved = newest_manifest(config)
-    is_same_run = bool(CheckpointStore(open_folder(config.checkpoint.dir)).current_steps())
-    accepted = accepted_sources(saved, is_same_run)
+    point = newest_start_point(config)
+    accepted = accepted_sources(point.saved, is_same_run=point.is_resume)
     of_model = models_tokenizer(_weights_folder(job), vocab_size)
     named = None
-    if name := config.data.tokenizer:
-        is_stored = saved and same_path(name, saved.config.get("data.tokenizer"))
+    name = config.data.tokenizer
+    if name:
+        is_stored = point.saved and same_path(name, point.saved.config.get("data.tokenizer"))
         named = of_model if is_stored else read_tokenizer(name)
     for warning in check_suitability(opened, of_model, vocab_size, named, accepted):
         yield Finding("warn", warning)
@@ -72,7 +72,7 @@ def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
 
 def check_defaults_and_held_out_data(job: Job, _: Platform) -> Iterator[Finding]:
     """Settles the config as the ranks will, where the data is on a disk. That refuses held-out data which leaks."""
-    if not is_present(job) or any(map(needs_staging, _sources(job))):
+    if not _is_on_a_disk(job):
         return
     point = newest_start_point(job.config)
     settled = settle_job(job, point, OpenSources(), from_step=point.step + 1)
@@ -114,6 +114,10 @@ def _sources(job: Job) -> list[str]:
     return sources_of(job.config, job.steps_done + 1)
 
 
+def _is_on_a_disk(job: Job) -> bool:
+    return is_present(job) and not any(map(needs_staging, _sources(job)))
+
+
 def _lacks_tokenizer(job: Job) -> bool:
     """Whether the run starts from a model's folder that has no tokenizer to compare the data's with."""
     name = job.config.model.init_from
@@ -125,7 +129,7 @@ def _lacks_tokenizer(job: Job) -> bool:
 def _weights_folder(job: Job) -> Folder | None:
     """Finds the checkpoint or the model that a start would load. It fetches no weights, and checks none."""
     config, name = job.config, job.config.model.init_from
-    own = _newest_in(open_folder(config.checkpoint.dir))
+    own = newest_folder(open_folder(config.checkpoint.dir))
     if own:
         return own
     if config.checkpoint.resume not in ("auto", "never"):
@@ -133,11 +137,5 @@ def _weights_folder(job: Job) -> Folder | None:
     if not name:
         return None
     if holds_checkpoints(name):
-        return _newest_in(open_folder(name)) or open_folder(name)
+        return newest_folder(open_folder(name)) or open_folder(name)
     return open_folder(hub.locate("model.init_from", name, PUBLISHED_FILES, hub.cache_in(config.data.cache)))
-
-
-def _newest_in(folder: Folder) -> Folder | None:
-    store = find_store(folder)
-    checkpoints = map(store.folder, store.current_steps())
-    return next((each for each in checkpoints if MANIFEST in each.files()), None)

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from entrypoint.checks.finding import Finding
-from trainer.checkpoint.locate import find_store, holds_checkpoints
+from trainer.checkpoint.locate import holds_checkpoints, newest_folder
 from trainer.checkpoint.lora_record import BaseRecord
-from trainer.checkpoint.manifest import MANIFEST, Manifest
+from trainer.checkpoint.manifest import Manifest
 from trainer.model import peft_config, peft_files
 from trainer.model.shape import ModelShape
 from trainer.model.weight_files import match_tensors
@@ -34,10 +34,7 @@ def _check_model(folder: Path, shape: ModelShape) -> Iterator[Finding]:
 
 
 def _check_run(name: str) -> Iterator[Finding]:
-    folder = open_folder(name)
-    store = find_store(folder)
-    candidates = (folder, *map(store.folder, store.current_steps()))
-    newest = next((each for each in candidates if MANIFEST in each.files()), None)
+    newest = newest_folder(open_folder(name))
     manifest = Manifest.read(newest) if newest else None
     if not (manifest and manifest.base):
         return

@@ -103,6 +103,13 @@ def saved_model(name: str | None) -> dict[str, Any] | None:
     )
 
 
+def newest_folder(folder: Folder) -> Folder | None:
+    """Returns this checkpoint, or the newest of a run that has a manifest. It checks no file."""
+    store = find_store(folder)
+    candidates = (folder, *map(store.folder, store.current_steps()))
+    return next((each for each in candidates if MANIFEST in each.files()), None)
+
+
 def newest_start_point(config: Config) -> StartPoint:
     """Returns what a start would go on from, with no check of the files and without the pending rollbacks."""
     store = CheckpointStore(open_folder(config.checkpoint.dir))
