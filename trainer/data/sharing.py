@@ -45,7 +45,7 @@ def open_shared(
         if paths == first_paths and all(corpus.is_untouched() for corpus in first.data.corpora):
             return False
         own = scan()
-        for ours, theirs in zip(own.data.corpora, first.data.corpora, strict=False):
+        for ours, theirs in zip(own.data.corpora, first.data.corpora, strict=True):
             if ours.identity() != theirs.identity() or ours.changed_file(theirs.file_digests()):
                 names = ", ".join(ours.config.data.path)
                 raise InputError(f"data.path ({names}) does not hold the same tokens on every node.")
