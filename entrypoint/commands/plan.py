@@ -36,7 +36,8 @@ def run(options: argparse.Namespace) -> int:
         raise InputError(f"--mfu is {options.mfu}, but must be a share of the peak, such as 0.25.")
     platform = platforms.detect(os.environ)
     config = resolve_config(options.config, options.settings, platform, options.sample_flags)
-    if not (shape := shape_offline(config, options)):
+    shape = shape_offline(config, options)
+    if not shape:
         raise InputError(
             f"{config.model.init_from or config.model.config} is not on this machine, or is an adapter whose base "
             "is not, and plan uses no network. "

@@ -82,7 +82,8 @@ def _check_flags(request: Request) -> None:
 
 def _check_job(request: Request, platform: Platform) -> None:
     config, options = request.config, request.options
-    if not (shape := shape_offline(config, options)):
+    shape = shape_offline(config, options)
+    if not shape:
         console.warn("The model's config is not on this machine, so the layout was not checked against it.")
         return
     found = devices.assume(config.parallel, request.site.variables) if request.instance else devices.Devices("cpu")

@@ -50,13 +50,15 @@ def _decide(store: CheckpointStore, url: str, to_step: int, skip_steps: int | No
     except DamagedError as error:
         raise InputError(f"{store.folder(to_step)} cannot be loaded: {error}.") from error
     run_folder = _run_folder(url, store, manifest)
-    reached = (
-        corrected.from_step if corrected else max(read_summary(run_folder.url if run_folder else url).step, to_step)
-    )
-    if not (corrected or run_folder) and skip_steps is None:
-        console.warn(
-            "The run's folder is not here, so steps after its newest checkpoint are not skipped. See --skip-steps."
-        )
+    if corrected:
+        reached = corrected.from_step
+    else:
+        summary = read_summary(run_folder.url if run_folder else url)
+        reached = max(summary.step, to_step)
+        if not run_folder and skip_steps is None:
+            console.warn(
+                "The run's folder is not here, so steps after its newest checkpoint are not skipped. See --skip-steps."
+            )
     manifests = []
     for step in steps:
         with contextlib.suppress(DamagedError):

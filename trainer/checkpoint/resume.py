@@ -46,14 +46,16 @@ class Start:
     @property
     def rollback_count(self) -> int:
         """The checkpoint counts them too, since it may have been copied without their records."""
-        counted = self.checkpoint.manifest.rollbacks if self.checkpoint and not self.branched else 0
-        return max([counted, *(rollback.number for rollback in self.rollbacks)])
+        return max([self._rollbacks_before_the_save, *(rollback.number for rollback in self.rollbacks)])
 
     @property
     def pending_rollbacks(self) -> list[Rollback]:
         """Those that were decided after the checkpoint was saved."""
-        done = self.checkpoint.manifest.rollbacks if self.checkpoint and not self.branched else 0
-        return [rollback for rollback in self.rollbacks if rollback.number > done]
+        return [rollback for rollback in self.rollbacks if rollback.number > self._rollbacks_before_the_save]
+
+    @property
+    def _rollbacks_before_the_save(self) -> int:
+        return self.checkpoint.manifest.rollbacks if self.checkpoint and not self.branched else 0
 
 
 def locate_start(job: Job, cpu_group: CpuGroup) -> Start:

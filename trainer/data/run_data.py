@@ -22,14 +22,14 @@ class RunData:
         from_step: int = 0,
     ) -> None:
         """Opens each source once. Stages that end before `from_step` are over, and their data may be gone."""
-        self.sources = opened or OpenSources()
+        sources = opened or OpenSources()
         self.stages = stages_from(config, from_step)
         self.corpora: list[Corpus] = []
         for stage in self.stages:
             with naming_the_stage(stage.after_step):
                 for path in stage.config.data.path:  # A new source is cut at the run's first length, in any stage.
-                    self.sources.cut(self.sources.open(path), config.data)
-                self.corpora.append(Corpus(stage.config, vocab_size, self.sources, shape, auto_is_masked=False))
+                    sources.cut(sources.open(path), config.data)
+                self.corpora.append(Corpus(stage.config, vocab_size, sources, shape, auto_is_masked=False))
         check_one_tokenizer([*self.training, *self.held_out])
 
     def follow(self, config: Config, from_step: int) -> None:

@@ -45,8 +45,10 @@ def model_files(job: Job, data: RunData, start: Start, origin: Folder | None) ->
     reason = misfit(tokenizer, sources, job.shape.vocab_size)
     template = template_of(sources)
     if of_data and of_model:
-        if both := _combined(of_data, of_model, bool(named), has_examples=bool(template)):
-            tokenizer, generation = both, translate_ids(generation, of_model.engine, both.engine)
+        both = _combined(of_data, of_model, bool(named), has_examples=bool(template))
+        if both:
+            tokenizer = both
+            generation = translate_ids(generation, of_model.engine, both.engine)
         else:
             reason, generation = f"the weights came with another tokenizer than {of_data.name}", {}
     tokenizer = _as_in_the_data(tokenizer, sources)

@@ -103,7 +103,8 @@ def _reporting_growth(folder: Path, on_progress: Callable[[], None]) -> Iterator
         before = None
         while not done.wait(1):
             with contextlib.suppress(Exception):  # The download's own error will say what is wrong.
-                if (now := LocalFolder(str(folder)).files(recursive=True)) != before:
+                now = LocalFolder(str(folder)).files(recursive=True)
+                if now != before:
                     before = now
                     on_progress()
 

@@ -46,7 +46,8 @@ class Shard:
 
         refuse_lfs_pointer(content[:200], place := f"{folder}/{name}")
         if name != self.name:
-            if (kind := str(self.compression).partition(":")[0]) not in _CODECS:
+            kind = str(self.compression).partition(":")[0]
+            if kind not in _CODECS:
                 raise InputError(f"{place} is compressed with {kind}, which cannot be read.")
             try:
                 content = _decompress(content, _CODECS[kind], limit=self.size + 1)
