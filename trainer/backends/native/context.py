@@ -6,9 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-# torch 2.13 renamed these two, and warns of the old names.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+from trainer.backends.native.collectives import all_gather, reduce_scatter
 
 
 @dataclass(eq=False)
@@ -45,7 +43,7 @@ class _Gather(torch.autograd.Function):
     def forward(ctx: Any, part: torch.Tensor, context: Context) -> torch.Tensor:
         ctx.context = context
         parts = part.new_empty(context.seq_len, *part.shape[1:])
-        _all_gather(parts, part.contiguous(), group=context.group)
+        all_gather(parts, part.contiguous(), group=context.group)
         chunks = parts.chunk(2 * context.group.size())
         return torch.cat([*chunks[::2], *chunks[::-2]])
 
@@ -55,5 +53,5 @@ class _Gather(torch.autograd.Function):
         # In fp32, since a sum of many ranks' terms would lose the small ones in bf16.
         terms = torch.cat([context.own_part(gradient, 0, rank) for rank in range(ranks)]).float()
         own = terms.new_empty(len(terms) // ranks, *terms.shape[1:])
-        _reduce_scatter(own, terms, group=context.group)
+        reduce_scatter(own, terms, group=context.group)
         return own.to(gradient.dtype), None

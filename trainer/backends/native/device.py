@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.backends.base import collective_timeout, local_rank
+from trainer.backends.native.collectives import avoid_coalesced_gathers_on_gloo
 from trainer.errors import InputError
 from trainer.job import Job
 
@@ -20,6 +21,7 @@ def join(job: Job) -> torch.device:
         raise InputError(f"This PyTorch has no {name} device. Use an image that is built on its vendor's base.")
     if kind.chooses_device:
         torch.accelerator.set_device_index(local_rank())
+    avoid_coalesced_gathers_on_gloo()
     backend = kind.group_backend or dist.get_default_backend_for_device(name)
     dist.init_process_group(backend=backend, timeout=collective_timeout(job))
     # A mesh takes no timeout for its groups, and a vendor's group cannot be given one later.
