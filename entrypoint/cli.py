@@ -176,10 +176,23 @@ def _add_prepare_options(prepare: argparse.ArgumentParser) -> None:
         "--tokenizer", required=True, help="bytes, a tokenizer.json or .model, its folder, or a hub id"
     )
     prepare.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
-    prepare.add_argument("--text-key", default="text", help="the field or column of a document; nested, as outer.inner")
+    prepare.add_argument("--text-key", help="read documents from this field; nested, as outer.inner; default: text")
     prepare.add_argument("--format", choices=formats, help="default: by each file's name")
-    prepare.add_argument("--chat", action="store_true", help="read conversations; default: if records have no text")
+    prepare.add_argument("--chat", action="store_true", help="read conversations; default: if the records have them")
     prepare.add_argument("--chat-template", help="instruction, a .jinja file or a chat model; default: the tokenizer's")
+    prepare.add_argument(
+        "--field",
+        action="append",
+        metavar="ROLE=NAME",
+        help="the field that holds the prompt, context, answer, reasoning, system text, messages or tools",
+    )
+    prepare.add_argument("--ignore-field", action="append", metavar="NAME", help="of a conversation or of its messages")
+    prepare.add_argument(
+        "--special-tokens",
+        choices=["auto", "text", "tokens"],
+        default="auto",
+        help="what their spellings in the data are; auto: tokens in a written chat and as a typed end, else text",
+    )
     prepare.add_argument("--skip-broken", action="store_true", help="leave out broken records, and list them")
     prepare.add_argument("--workers", type=int, help="default: all cores")
     prepare.add_argument("--begin-token", help="the token that begins a document, or none; default: the tokenizer's")

@@ -25,6 +25,7 @@ NOT_KEYS = {"data.md", "model.safetensors", "model.tar", "train.sbatch", "train.
 NEW_DEFAULTS = dict.fromkeys(
     ["data.document_mask", "train.max_steps", "optim.lr", "optim.warmup_steps", "optim.weight_decay"], "auto"
 )
+NEW_FLAG_DEFAULTS = {"prepare --text-key": None}
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 
@@ -43,7 +44,9 @@ def test_commands_and_flags_take_what_they_took(release):
     }
     for name, (nargs, default, required, choices) in recorded(release, "flags").items():
         action = actions.pop(name)
-        assert (action.nargs, action.default) == (nargs, default) and action.required <= required, name
+        assert (action.nargs, action.default) == (nargs, NEW_FLAG_DEFAULTS.get(name, default)), name
+        assert name not in NEW_FLAG_DEFAULTS or f"{name.split()[1]} {default}" in (ROOT / "CHANGELOG.md").read_text()
+        assert action.required <= required, name
         assert action.choices is None or set(action.choices) >= set(choices), name
     commands = {name.split()[0] for name in recorded(release, "flags")}
     assert not [name for name, action in actions.items() if action.required and name.split()[0] in commands]

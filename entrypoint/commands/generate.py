@@ -6,9 +6,9 @@ import itertools
 from tokenizers import Tokenizer as Engine
 
 from entrypoint.commands.trained import Trained
+from trainer.chat.encoder import ChatEncoder
 from trainer.checkpoint.store import Checkpoint
 from trainer.errors import InputError, Status
-from trainer.tokens.chat import ChatEncoder, Conversation
 from trainer.tokens.generation import end_ids, read_generation_config
 from trainer.tokens.tokenizer import Tokenizer, read_tokenizer, stored_tokenizer
 from trainer.tools.handover import for_prompts, token_ids
@@ -45,10 +45,9 @@ def _chat_prompt(tokenizer: Tokenizer, options: argparse.Namespace) -> list[int]
         raise InputError(f"{options.tokenizer or options.run} has no chat template. Leave out --chat.")
     encoder = ChatEncoder(tokenizer)
     try:
-        rendered = encoder.render(Conversation([{"role": "user", "content": options.prompt}]), prompts_answer=True)
+        return encoder.prompt_ids(options.prompt)
     except InputError as error:
         raise InputError(f"--prompt: {error}") from error
-    return encoder.encode([rendered])[0][0].tolist()
 
 
 def _end_ids(trained: Trained, tokenizer: Tokenizer) -> list[int]:

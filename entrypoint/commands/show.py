@@ -3,12 +3,11 @@
 import argparse
 import contextlib
 import functools
-import itertools
 import json
-import re
 from collections.abc import Iterator
 from typing import Any
 
+from entrypoint.report.samples import printable, spelled, stretches
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
@@ -33,7 +32,6 @@ from trainer.util import console
 from trainer.util.storage import Folder, open_folder
 
 _ANY_VOCABULARY = 2**63
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these, and bad data is full of them.
 
 
 def run(options: argparse.Namespace) -> int:
@@ -43,8 +41,7 @@ def run(options: argparse.Namespace) -> int:
             console.say(json.dumps(sample))
             continue
         console.say("--- Sample {number} of step {step}: {source}, from token {offset:,} ---".format(**sample))
-        text = sample["marked"]
-        console.say(_CONTROL.sub(lambda found: f"\\x{ord(found[0]):02x}", text))
+        console.say(printable(sample["marked"]))
     return Status.DONE
 
 
@@ -79,7 +76,7 @@ class _Run:
             samples, tokenizer = opened(stream)
             ids, counted = samples[index].tolist(), samples.counted(index).tolist()
             place = {"source": _name_of(samples.source.name, self.config), "offset": samples.offset(index)}
-            text = _spelled(ids, tokenizer) if tokenizer else None
+            text = spelled(ids, tokenizer) if tokenizer else None
             marks = {"counted": counted, "marked": _marked(ids, counted, tokenizer, samples.source.has_examples)}
             yield {"step": step, "number": number, **place, "text": text, "ids": ids, **marks}
 
@@ -138,21 +135,14 @@ class _Run:
         return next(filter(None, map(stored_tokenizer, folders)), None)
 
 
-def _spelled(ids: list[int], tokenizer: Tokenizer | None) -> str:
-    return tokenizer.engine.decode(ids, skip_special_tokens=False) if tokenizer else " ".join(map(str, ids))
-
-
 def _marked(ids: list[int], counted: list[bool], tokenizer: Tokenizer | None, is_packed: bool) -> str:
     """Returns a sample as it is printed. Unless all of it counts in the loss, brackets enclose what does."""
     if all(counted):
-        return _spelled(ids, tokenizer)
+        return spelled(ids, tokenizer)
     end = len(ids)
     while is_packed and end and not (ids[end - 1] or counted[end - 1]):
         end -= 1
-    parts = []
-    for counts, run in itertools.groupby(range(end), counted.__getitem__):
-        text = _spelled([ids[at] for at in run], tokenizer)
-        parts.append(f"\u27e6{text}\u27e7" if counts else text)
+    parts = stretches(ids[:end], counted, tokenizer)
     return ("" if tokenizer else " ").join(parts) + f"\n({len(ids) - end:,} tokens of padding)" * (end < len(ids))
 
 

@@ -1,1 +1,1 @@
-"""What `trainer status` tells of a run."""
+"""What the commands tell of a run and of its data."""

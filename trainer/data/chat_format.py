@@ -5,12 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trainer.chat.turn_ends import trial_conversation
 from trainer.data.samples import Samples
 from trainer.data.source import Source
 from trainer.errors import InputError
 from trainer.tokens.settings import Settings, read_settings
 from trainer.tokens.tokenizer import ENDS_TURNS, Tokenizer, is_markup, read_tokenizer
-from trainer.tokens.turn_ends import trial_conversation
 
 _TOKENS_SAMPLED = 2**18
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
+from trainer.chat.turn_ends import naming_turn_end, turn_end_id
 from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.resume import Start
 from trainer.config.load import same_path
@@ -19,7 +20,6 @@ from trainer.job import Job
 from trainer.model.shape import ModelShape
 from trainer.tokens.generation import GENERATION_FILE, end_ids, read_generation_config, translate_ids
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
-from trainer.tokens.turn_ends import naming_turn_end, turn_end_id
 from trainer.util import console
 from trainer.util.storage import Folder, open_folder
 

@@ -1,289 +1,153 @@
-"""Reads the documents of an input file. Whatever cannot be read is reported with its place."""
+"""Takes documents out of records, and turns them into ids."""
 
-import csv
-import functools
-import io
-import itertools
-import json
-import re
-from collections.abc import Callable, Iterable, Iterator
-from pathlib import PurePosixPath
-from typing import IO, Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from trainer.errors import InputError, TrainerError
-from trainer.prepare.conversations import CONVERSATION_FIELDS
+import numpy as np
+
+from trainer.chat.special_text import SpecialText, split_typed_end
+from trainer.errors import InputError
+from trainer.prepare.formats import read_records
+from trainer.prepare.formats.records import Passage, Record, is_too_long, too_long
 from trainer.prepare.inputs import Input
-from trainer.tokens import mds
-from trainer.util.compression import open_unpacked, read_to_end
-from trainer.util.filekind import compression_of, refuse_binary, refuse_json, refuse_lfs_pointer, refuse_stub
-from trainer.util.textfile import bad_character, open_text
+from trainer.prepare.kinds import KindFinder
+from trainer.prepare.lookup import NoSuchFieldError, find_field, look_up
+from trainer.prepare.options import Options
+from trainer.prepare.tally import Event
+from trainer.tokens.tokenizer import Tokenizer
+from trainer.util.textfile import bad_character
 
-MAX_DOCUMENT_CHARACTERS = 2**24
-_PASSAGE_CHARACTERS = 2**16
-_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]+")
-_ARRAY = re.compile(r"\[(?![A-Z0-9])")  # Not a line of a log, such as [INFO].
-_BINARY = ("parquet", "arrow", "mds")
-_COMPRESSED = re.compile(r"(\.(gz|gzip|bz2|xz|zst|zstd))+$")
+_NO_IDS = np.empty(0, dtype=np.int32)
 
 
-class Passage(NamedTuple):
-    """A document, or a part of a long text file."""
+class Document(NamedTuple):
+    """A passage, and what is to be reported of it."""
 
-    text: str
-    begins: bool = True
-    ends: bool = True
-
-
-class Fields(NamedTuple):
-    """A whole record, as the readers give it where there is no text key."""
-
-    value: Any
-    place: str
+    passage: Passage
+    field_names: tuple[str, ...] = ()  # All that its record has.
+    event: Event | None = None
+    typed_end: str = ""  # An end token that stood after the text.
 
 
-# A record that cannot be read is given as its error, because the file can be read on.
-Records = Iterator[Passage | Fields | InputError]
+class DocumentReader:
+    def __init__(self, options: Options, tokenizer: Tokenizer) -> None:
+        self._options = options
+        self.text_key = options.text_key or "text"
+        self._special = SpecialText(tokenizer)
+        self._kinds = KindFinder(options, tokenizer)
 
+    def read(self, source: Input) -> Iterator[Document | InputError]:
+        """Yields a file's passages, and the error of each broken record."""
+        has_special_tokens = False  # A long text file's first passage decides for all.
+        for item in read_records(source, self._choose_columns, self._options.format_name):
+            if isinstance(item, InputError):
+                yield item
+                continue
+            passage = item if isinstance(item, Passage) else self._passage(item)
+            if isinstance(passage, InputError):
+                yield passage
+                continue
+            is_mapping = isinstance(item, Record) and isinstance(item.value, dict)
+            field_names = (*item.value, *item.unread) if is_mapping else ()  # type: ignore[union-attr]
+            if not self._special.token.search(passage.text):
+                has_special_tokens = has_special_tokens and not passage.begins
+                yield Document(passage, field_names)
+                continue
+            if passage.begins:
+                has_special_tokens = self._options.special_tokens == "auto" and self._special.is_written_chat(
+                    passage.text
+                )
+            yield self._with_spellings(passage, field_names, has_special_tokens)
 
-def format_of(name: str) -> str:
-    return _FORMAT_OF_SUFFIX.get(PurePosixPath(_COMPRESSED.sub("", name.lower())).suffix, "text")
+    def _with_spellings(self, passage: Passage, field_names: tuple[str, ...], is_written_chat: bool) -> Document:
+        """Decides about the special tokens that a passage spells."""
+        mode = self._options.special_tokens
+        if is_written_chat or mode == "tokens":
+            event = Event.WRITTEN_CHAT if is_written_chat and passage.begins else None
+            return Document(passage._replace(has_special_tokens=True), field_names, event)
+        text = passage.text
+        typed_end = ""
+        if passage.ends and mode == "auto":
+            text, typed_end = split_typed_end(text, self._special.end_tokens)
+        event = Event.SPELLED_TOKEN if self._special.token.search(text) else None
+        return Document(passage._replace(text=text), field_names, event, typed_end)
 
+    def _choose_columns(self, columns: Sequence[str], place: str) -> list[str]:
+        telling = self._kinds.telling_columns(columns)
+        try:
+            return list(dict.fromkeys([find_field(columns, self.text_key), *telling]))
+        except NoSuchFieldError as error:
+            if telling:
+                return telling  # Its first row will say what the file is.
+            raise self._no_text(place, error) from error
 
-def read_passages(
-    source: Input, text_key: str | None, format_name: str | None = None, skip_broken: bool = False
-) -> Records:
-    """Yields a file's passages. A broken record is an error, unless `skip_broken` asks for it to be yielded too."""
-    name, chosen = source.name, format_name or format_of(source.name)
-    try:
-        with source.open() as stored:
-            first_bytes = stored.read(8192)
-            if _COMPRESSED.search(name.lower()):
-                refuse_stub(first_bytes, name)
-            # An MDS shard begins with a count, which can look like any format's mark.
-            kind = None if chosen == "mds" and name.endswith(".mds") else compression_of(first_bytes)
-            stored.seek(0)
-            unpacked: Any = open_unpacked(stored, kind) if kind else stored
-            refuse_lfs_pointer(head := (stream := io.BufferedReader(unpacked, 2**16)).peek(), name)
-            if chosen not in _BINARY:
-                refuse_binary(head, name)
-            if chosen == "text" and not format_name:
-                refuse_json(head, name, has_suffix=bool(re.search(r"\.[a-z]+$", _COMPRESSED.sub("", name.lower()))))
-            yield from READERS[chosen](stream, name, text_key, *[True] * skip_broken)
-            if kind and chosen in _BINARY:
-                read_to_end(stream)  # A table's reader stops before the checksum of the compression.
-    except TrainerError:
-        raise
-    except Exception as error:  # Each format's library has errors of its own.
-        raise InputError(f"Cannot read {name} as {chosen}: {error}") from error
-
-
-def _read(
-    records: Callable[..., Records], stream: IO[bytes], name: str, text_key: str | None, skip: bool = False
-) -> Records:
-    for record in records(stream, name, text_key):
-        if isinstance(record, InputError) and not skip:
-            raise InputError(f"{record} To go on without such records, add --skip-broken.")
-        yield record
-
-
-def _too_long(place: str) -> InputError:
-    return InputError(f"{place}: longer than the limit of {MAX_DOCUMENT_CHARACTERS:,} characters. Split it.")
-
-
-def _lines(stream: IO[bytes], name: str) -> Iterator[tuple[int, str]]:
-    file = open_text(stream)
-    for number, line in enumerate(iter(lambda: file.readline(MAX_DOCUMENT_CHARACTERS + 1), ""), 1):
-        if len(line) > MAX_DOCUMENT_CHARACTERS:
-            raise _too_long(f"{name}, line {number}")
-        yield number, line
-
-
-def _plain(stream: IO[bytes], name: str, text_key: str | None) -> Records:
-    """Reads the file as one document, cut into passages so that memory stays flat. Each line is a record."""
-    if text_key is None:
-        raise InputError(f"{name} is read as plain text, which has no conversations. Leave it out, or give --format.")
-    lines: list[str] = []
-    size, begins = 0, True
-    for number, line in _lines(stream, name):
-        if problem := "a zero byte, which is not text." if "\0" in line else bad_character(line):
-            yield InputError(f"{name}, line {number}: {problem}")
-            continue
-        if size >= _PASSAGE_CHARACTERS:
-            # Llama's tokenizers join nothing across a lone line break between two visible characters.
-            clean_break = lines[-1][-2:].strip() and not line[0].isspace()
-            if clean_break or size >= 16 * _PASSAGE_CHARACTERS:
-                yield Passage("".join(lines), begins, ends=False)
-                lines, size, begins = [], 0, False
-        lines.append(line)
-        size += len(line)
-    yield Passage("".join(lines), begins)
-
-
-def _json(stream: IO[bytes], name: str, text_key: str | None) -> Records:
-    """Reads JSON Lines, an array, or values that follow each other. People name all three .json or .jsonl."""
-    # Python refuses very long numbers, and no conversation needs one.
-    decode = json.JSONDecoder(parse_int=lambda digits: int(digits[:1000])).raw_decode
-    file, text, at, line = open_text(stream), "", 0, 1  # `line` is that of text[at].
-    first, in_array, held = True, False, []  # A line's values are held until all of it has proved to be JSON.
-    while text := text or file.readline(2**20):
-        if gap := _BETWEEN_VALUES.match(text, at):
-            end = gap.end()
-        elif (first and _ARRAY.match(text, at)) or (in_array and text[at] == "]"):
-            first, in_array, end = False, first, at + 1
-        else:
-            first, place = False, f"{name}, line {line}"
+    def _passage(self, record: Record) -> Passage | InputError:
+        """Takes the text out of a record. A null counts as an empty document, and those are reported."""
+        text = record.value
+        if isinstance(text, dict):
+            self._kinds.refuse_unless_document(record)
             try:
-                value, end = decode(text, at)
-                held.append(_passage(value, text_key, place))
-            except (json.JSONDecodeError, RecursionError) as error:
-                size, stuck = len(text) - at, getattr(error, "pos", at)
-                # The value may only be incomplete. Doubling what is held keeps the retries linear.
-                cut_short = stuck >= len(text) or (text[-1] != "\n" and text.find("\n", stuck) < 0)
-                may_grow, ahead = cut_short and size <= MAX_DOCUMENT_CHARACTERS, size if text[-1] == "\n" else 0
-                if may_grow and (more := file.read(ahead) + file.readline(max(size, 2**20))):
-                    text, at = text[at:] + more, 0
-                    continue
-                invalid = InputError(f"{place}: not valid JSON ({getattr(error, 'msg', 'nested too deeply')}).")
-                held = [problem := _too_long(place) if size > MAX_DOCUMENT_CHARACTERS else invalid]
-                if in_array or text.startswith(("{\n ", "{\n\t", '{\n"'), at):  # Where does the next record begin?
-                    raise problem from error
-                while (end := text.find("\n", at)) < 0:
-                    text, at = file.readline(2**20) or "\n", 0
-        if (gap and "\n" in gap[0]) or in_array or len(held) > 64:
-            yield from held
-            held = []
-        line += text.count("\n", at, end)
-        text, at = (text, end) if end < len(text) else ("", 0)
-    yield from held
-    if in_array:
-        raise InputError(f"{name}, line {line}: the array has no closing bracket. Is the file cut short?")
+                text = look_up(text, self.text_key)
+            except NoSuchFieldError as error:
+                return self._no_text(record.place, error)
+        if text is None:
+            return Passage("")
+        if not isinstance(text, str):
+            kind = type(text).__name__
+            return InputError(f"{record.place}: the document is a {kind}, not text. Try --text-key outer.inner.")
+        if is_too_long(len(text)):
+            return too_long(record.place)
+        problem = bad_character(text)
+        return InputError(f"{record.place}: {problem}") if problem else Passage(text)
+
+    def _no_text(self, place: str, error: NoSuchFieldError) -> InputError:
+        for_chats = (
+            "" if self._options.text_key else ", or a conversation's with --field prompt=NAME --field answer=NAME"
+        )
+        return InputError(f"{place}: {error} Name the text's field with --text-key{for_chats}.")
 
 
-def _csv(stream: IO[bytes], name: str, text_key: str | None, quoted: bool = True) -> Records:
-    csv.field_size_limit(MAX_DOCUMENT_CHARACTERS)
-    numbered = itertools.dropwhile(lambda item: not item[1].strip(" \t\n,;"), _lines(stream, name))
-    number, header = next(numbered, (0, ""))
-    delimiters = ",;\t|"
-    if declared := re.fullmatch(r'"?sep=(.)"?\n', header):  # Excel's note.
-        delimiters, (number, header) = declared[1], next(numbered, (0, ""))
-    if not header:
-        return
-    delimiter = max(delimiters, key=lambda mark: len(next(csv.reader([header], delimiter=mark))))
-    if delimiter not in header and ".tsv" in name.lower():
-        delimiter = "\t"
-    # Where the header has a space after each delimiter, so has every row. Elsewhere such a space is text.
-    options: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": f"{delimiter} " in header}
-    if not quoted:
-        options = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
-    hint = " If its quotes are just text, use --format unquoted-tsv." if delimiter == "\t" else ""
-    columns = next(csv.reader([header], **options))
-    top = f"{name}, line {number} (the header, or a title above it)"
-    index = 0 if text_key is None else columns.index(_find_field(columns, text_key, top))
-    rows = csv.reader((last_line := line for _, line in numbered), strict=True, **options)
-    while True:
-        place = f"{name}, line {number + (done := rows.line_num) + 1}"
-        try:
-            if (row := next(rows, None)) is None:
-                return
-        except csv.Error as error:
-            if rows.line_num > done + 1 or last_line.count('"') % 2:  # Where does the next row begin?
-                raise InputError(f"{place}: bad CSV ({error}).{hint}") from error
-            yield InputError(f"{place}: bad CSV ({error}).{hint}")
-            continue
-        if not any(cell.strip() for cell in row):
-            continue
-        if len(row) <= index or any(row[len(columns) :]) or (len(row) < len(columns) and all(columns)):
-            yield InputError(f"{place}: {len(row)} fields, but the header has {len(columns)}. Check the quotes.")
-        elif hint and any(
-            line.count("\t") == len(columns) - 1 > 0
-            for cell in (row if text_key is None else [row[index]])
-            for line in cell.split("\n")[1:]
-        ):
-            yield InputError(f"{place}: a quote seems to have swallowed the next rows.{hint}")
-        elif text_key is None:
-            yield Fields(dict(zip(columns, row, strict=False)), place)
+def is_empty(document: Document) -> bool:
+    passage = document.passage
+    return not passage.text and passage.begins and passage.ends
+
+
+def encode_documents(tokenizer: Tokenizer, documents: Sequence[Document]) -> list[np.ndarray]:
+    """Returns each passage's ids, with a begin and an end token where its document begins and ends."""
+    begin = _NO_IDS if tokenizer.begin_id is None else np.array([tokenizer.begin_id], dtype=np.int32)
+    end = np.array([tokenizer.end_id], dtype=np.int32)
+    encoded = []
+    for document, ids in zip(documents, _encode_texts(tokenizer, documents), strict=True):
+        passage = document.passage
+        if document.typed_end:
+            ids = np.append(ids, tokenizer.id_of(document.typed_end))
+        may_have_own = passage.has_special_tokens or document.typed_end
+        needs_begin = passage.begins and not (passage.has_special_tokens and np.array_equal(ids[:1], begin))
+        needs_end = passage.ends and not (may_have_own and np.array_equal(ids[-1:], end))
+        encoded.append(np.concatenate([begin if needs_begin else _NO_IDS, ids, end if needs_end else _NO_IDS]))
+    return encoded
+
+
+def _encode_texts(tokenizer: Tokenizer, documents: Sequence[Document]) -> Iterator[np.ndarray]:
+    passages = [document.passage for document in documents]
+    plain = _encode_in_context(tokenizer, [each for each in passages if not each.has_special_tokens], False)
+    special = _encode_in_context(tokenizer, [each for each in passages if each.has_special_tokens], True)
+    return (next(special if passage.has_special_tokens else plain) for passage in passages)
+
+
+def _encode_in_context(
+    tokenizer: Tokenizer, passages: list[Passage], with_special_tokens: bool
+) -> Iterator[np.ndarray]:
+    """Encodes each passage as it would be encoded inside its whole document.
+
+    Llama 2's tokenizer puts a space before any text, so a later passage is given a line break to take that.
+    """
+    texts = [passage.text if passage.begins else f"\n{passage.text}" for passage in passages]
+    line_break, *encoded = tokenizer.encode(["\n", *texts], with_special_tokens)
+    for passage, ids in zip(passages, encoded, strict=True):
+        if passage.begins:
+            yield ids
+        elif np.array_equal(ids[: len(line_break)], line_break):
+            yield ids[len(line_break) :]
         else:
-            yield _passage({columns[index]: row[index]} if "." in text_key else row[index], text_key, place)
-
-
-def _table(stream: Any, name: str, text_key: str | None, is_parquet: bool = False) -> Records:
-    from pyarrow import ipc, parquet
-
-    def wanted(columns: list[str]) -> list[str]:
-        return columns if text_key is None else [_find_field(columns, text_key, name)]
-
-    if is_parquet:
-        file = parquet.ParquetFile(stream, buffer_size=2**22, pre_buffer=False, page_checksum_verification=True)
-        columns = wanted(file.schema_arrow.names)
-        batches = file.iter_batches(batch_size=256, columns=columns, use_threads=False)
-    else:
-        file = (ipc.open_file if stream.peek().startswith(b"ARROW1") else ipc.open_stream)(stream)
-        columns = wanted(file.schema.names)
-        batches = file if hasattr(file, "read_next_batch") else map(file.get_batch, range(file.num_record_batches))
-    values = (value for batch in batches for value in batch.select(columns).to_pylist(maps_as_pydicts="lossy"))
-    if text_key is None:
-        values = ({column: _without_nulls(cell) for column, cell in value.items()} for value in values)
-    yield from (_passage(value, text_key, f"{name}, row {row}") for row, value in enumerate(values, 1))
-
-
-def _without_nulls(value: Any) -> Any:
-    """A table gives every mapping in a column the fields that any of them has."""
-    if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _mds(stream: IO[bytes], name: str, text_key: str | None) -> Records:
-    for number, row in enumerate(mds.rows(mds.read_shard(stream, name), name), 1):
-        place = f"{name}, row {number}"
-        unread = {} if text_key else dict.fromkeys(row)  # A column that is not needed may be of any kind.
-        columns = [_find_field(row, text_key, name)] if text_key else row.keys() & CONVERSATION_FIELDS
-        yield _passage(unread | {key: mds.decode(key, *row[key], place) for key in columns}, text_key, place)
-
-
-def _find_field(fields: Iterable[str], text_key: str, place: str) -> str:
-    """Returns the field that is meant by the key, or else by its part before the first dot."""
-    for key in (text_key, text_key.partition(".")[0]):
-        alike = [field for field in fields if field == key]
-        if len(alike := alike or [field for field in fields if field.strip().lower() == key.lower()]) == 1:
-            return alike[0]
-    found = ", ".join(map(repr, fields))[:300] or "none"
-    raise InputError(f"{place}: needs one field {text_key!r}, and has {found}. Name the text's field with --text-key.")
-
-
-def _passage(value: Any, text_key: str | None, place: str) -> Passage | Fields | InputError:
-    """Takes the text out of a record. A null counts as an empty document, and those are reported."""
-    if text_key is None:
-        return Fields(value, place)
-    key = text_key if isinstance(value, dict) else ""
-    while key and value is not None:
-        if not isinstance(value, dict):
-            value = {str(index): item for index, item in enumerate(value if isinstance(value, list) else [])}
-        try:
-            field = key if key in value else _find_field(value, key, place)
-        except InputError as error:
-            return error
-        value, key = value[field], key[len(field.strip()) + 1 :]
-    if not isinstance(value, str | None):
-        return InputError(f"{place}: the document is a {type(value).__name__}, not text. Try --text-key outer.inner.")
-    if value and len(value) > MAX_DOCUMENT_CHARACTERS:
-        return _too_long(place)
-    return InputError(f"{place}: {problem}") if value and (problem := bad_character(value)) else Passage(value or "")
-
-
-READERS: dict[str, Callable[..., Records]] = {
-    "text": functools.partial(_read, _plain),
-    "json": functools.partial(_read, _json),
-    "csv": functools.partial(_read, _csv),
-    "unquoted-tsv": functools.partial(_read, functools.partial(_csv, quoted=False)),
-    "parquet": functools.partial(_read, functools.partial(_table, is_parquet=True)),
-    "arrow": functools.partial(_read, _table),
-    "mds": functools.partial(_read, _mds),
-}
-_FORMAT_OF_SUFFIX = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".mds": "mds",
-}
+            yield tokenizer.encode([passage.text], with_special_tokens)[0]

@@ -1,55 +1,31 @@
 """Text or conversations to token files."""
 
-import collections
 import functools
 import hashlib
-import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
+from trainer.chat.turn_ends import with_ended_answers
 from trainer.errors import InputError
-from trainer.prepare.documents import Fields, Passage, Records, read_passages
-from trainer.prepare.examples import encode_examples
+from trainer.prepare.chunks import Chunk, EncodedChunk, Position, ReadInput, encode_chunk, read_chunks
+from trainer.prepare.documents import DocumentReader
+from trainer.prepare.examples import check_template, read_conversation_records
 from trainer.prepare.inputs import Input
+from trainer.prepare.kinds import KindFinder
+from trainer.prepare.options import Options
+from trainer.prepare.tally import Tally, describe_left_out
 from trainer.prepare.writer import Bookmark, TokenWriter
 from trainer.tokens import megatron
 from trainer.tokens.token_manifest import OUTPUT_FILES, TokenManifest
 from trainer.tokens.tokenizer import MODEL_FILE, Tokenizer
-from trainer.tokens.turn_ends import with_ended_answers
 from trainer.util.prefetch import prefetch
 from trainer.util.storage import LocalFolder
 
-_CHUNK_CHARACTERS = 2**21
 _BOOKMARK_EVERY_S = 2.0
-
-
-@dataclass
-class Chunk:
-    """Passages that are encoded together, and the place in the inputs that follows them."""
-
-    passages: list[Passage]
-    input_index: int = 0
-    passages_of_input: int = 0
-    skipped: list[str] = field(default_factory=list)  # The place and the fault of each broken record.
-    conversations: list[Fields] = field(default_factory=list)
-
-
-@dataclass(kw_only=True)
-class EncodedChunk:
-    ids: np.ndarray
-    sequences: list[tuple[int, bool]]  # The length of each, and whether it ends a document.
-    empty_documents: int
-    input_index: int
-    passages_of_input: int
-    skipped: list[str]
-    counted: np.ndarray | None  # For examples: whether each id counts in the loss.
-    turn_ends: dict[str, int]
-
+_RULES = 2  # Raise this when the same input gives other ids, so that unfinished work is not continued under new rules.
 
 Encoder = Callable[[Tokenizer, Iterable[Chunk]], Iterator[EncodedChunk]]
 
@@ -60,60 +36,68 @@ def encode_here(tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Iterator[Encod
         yield from prefetch(lambda chunk: pool.submit(encode_chunk, tokenizer, chunk), chunks, 2)
 
 
+def settle_kind(inputs: Sequence[Input], tokenizer: Tokenizer, out: Path, options: Options) -> Options:
+    """Returns the options with `chat` decided: by the user, by finished token files, or by the first records."""
+    if options.asks_for_conversations and options.text_key not in (None, "text"):
+        raise InputError(
+            "--text-key names a document's field, so it does not go with --chat, --chat-template or --field."
+        )
+    if options.text_key and not options.asks_for_conversations:
+        return options
+    finished = TokenManifest.read(out)
+    if finished:
+        return replace(options, chat=options.asks_for_conversations or finished.has_examples)
+    kinds = KindFinder(replace(options, text_key=None), tokenizer)
+    sample = kinds.sample(inputs)
+    chat = options.asks_for_conversations or any(map(kinds.is_conversation, sample))
+    if chat:
+        check_template(tokenizer, sample, options)
+    return replace(options, chat=chat)
+
+
 def prepare(
     inputs: Sequence[Input],
     tokenizer: Tokenizer,
     out: Path,
-    text_key: str = "text",
-    format_name: str | None = None,
+    options: Options | None = None,
     encode: Encoder = encode_here,
     on_progress: Callable[[Bookmark], None] = lambda _: None,
-    skip_broken: bool = False,
-    chat: bool = False,
 ) -> TokenManifest:
     """Writes the inputs' tokens into `out`. The same call continues after a kill, and does nothing once it is done.
 
-    With `chat`, each record is a conversation, and goes through the tokenizer's chat template.
+    `options` are those that `settle_kind` has returned.
     """
-    as_given = _request(inputs, tokenizer, text_key, format_name, chat)
-    if chat:
+    options = options or settle_kind(inputs, tokenizer, out, Options())
+    as_given = _request(inputs, tokenizer, options)
+    if options.chat:
         tokenizer = with_ended_answers(tokenizer)
-    request = _request(inputs, tokenizer, text_key, format_name, chat)
-    finished, files = TokenManifest.read(out), tokenizer.files()
+    request = _request(inputs, tokenizer, options)
+    finished = TokenManifest.read(out)
     # Release 0.2.0 took every template as it was given.
     if finished and finished.request in (request, as_given) and finished.begin_id == tokenizer.begin_id:
         return finished
-    present = [name for name in OUTPUT_FILES if (out / name).exists()]
-    if MODEL_FILE in present and LocalFolder(str(out)).read(MODEL_FILE) == tokenizer.model_file:
-        present.remove(MODEL_FILE)
-    if finished or (present and not TokenWriter.left_unfinished(out)):
-        raise InputError(f"{out} already holds other token files ({', '.join(present)}). Choose another --out.")
+    _refuse_other_files(out, tokenizer, is_finished=bool(finished))
 
+    files = tokenizer.files()
     dtype = megatron.token_type(tokenizer.vocab_size)
-    with TokenWriter(out, dtype, f"{request}, from {tokenizer.begin_id}") as writer:
-        bookmark, bookmarked_at = writer.bookmark, time.monotonic()
+    with TokenWriter(out, dtype, f"{request}, from {tokenizer.begin_id}, by rules {_RULES}") as writer:
+        bookmark = writer.bookmark
         on_progress(bookmark)
-        read = functools.partial(
-            read_passages, text_key=None if chat else text_key, format_name=format_name, skip_broken=skip_broken
-        )
-        for chunk in encode(tokenizer, _chunks(inputs, read, bookmark.input_index, bookmark.passages_of_input)):
-            if chunk.skipped and not skip_broken:
+        start = Position(bookmark.input_index, bookmark.passages_of_input)
+        chunks = read_chunks(inputs, _reader(options, tokenizer), options, start)
+        bookmarked_at = time.monotonic()
+        for chunk in encode(tokenizer, chunks):
+            if chunk.skipped and not options.skip_broken:
                 raise InputError(f"{chunk.skipped[0]} To go on without such records, add --skip-broken.")
-            writer.append(chunk.ids, chunk.sequences, chunk.counted)
-            bookmark.turn_ends = dict(collections.Counter(bookmark.turn_ends) + collections.Counter(chunk.turn_ends))
-            writer.note_skipped(chunk.skipped)
-            bookmark.empty_documents += chunk.empty_documents
-            bookmark.input_index, bookmark.passages_of_input = chunk.input_index, chunk.passages_of_input
+            _write(chunk, writer)
             if time.monotonic() - bookmarked_at > _BOOKMARK_EVERY_S:
                 writer.save_bookmark()
                 on_progress(bookmark)
                 bookmarked_at = time.monotonic()
         if not bookmark.documents:
-            why = (
-                f" Every record was skipped, the first at {writer.first_skipped()}" if bookmark.skipped_records else ""
-            )
+            problem = _why_nothing(inputs, writer, options)
             writer.clean_up()
-            raise InputError(f"There is no text in {inputs[0].name}{' or the other inputs' * (len(inputs) > 1)}.{why}")
+            raise InputError(problem)
         writer.publish()
         for name, content in files.items():
             LocalFolder(str(out)).write(name, content)
@@ -123,93 +107,61 @@ def prepare(
     return manifest
 
 
-def _request(inputs: Sequence[Input], tokenizer: Tokenizer, text_key: str, format_name: str | None, chat: bool) -> str:
-    """Returns a digest of the inputs and the options.
+def _request(inputs: Sequence[Input], tokenizer: Tokenizer, options: Options) -> str:
+    """Returns a digest of the inputs and the options. Finished token files store it, so defaults add nothing to it.
 
     `skip_broken` is left out, so that adding it continues the work that a broken record has stopped.
     """
-    options = [tokenizer.sha256, tokenizer.end_token, text_key, format_name]
-    options += [tokenizer.settings.get("chat_template")] * chat
+    settings: list[object] = [tokenizer.sha256, tokenizer.end_token, options.text_key or "text", options.format_name]
+    if options.chat:
+        settings.append(tokenizer.settings.get("chat_template"))
+    if options.field_names.by_role() or options.ignored_fields or options.special_tokens != "auto":
+        settings += [options.field_names.by_role(), options.ignored_fields, options.special_tokens]
     files = [(item.name, item.size, item.version) for item in inputs]
-    return hashlib.sha256(repr([files, options]).encode()).hexdigest()
+    return hashlib.sha256(repr([files, settings]).encode()).hexdigest()
 
 
-def encode_chunk(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:
-    if chunk.conversations:
-        return _encode_conversations(tokenizer, chunk)
-    passages = [passage for passage in chunk.passages if passage != Passage("")]
-    nothing = np.empty(0, dtype=np.int32)
-    begin = nothing if tokenizer.begin_id is None else np.array([tokenizer.begin_id], dtype=np.int32)
-    end = np.array([tokenizer.end_id], dtype=np.int32)
-    pieces, sequences = [nothing], []
-    for passage, ids in zip(passages, _encode_in_context(tokenizer, passages), strict=True):
-        parts = [begin if passage.begins else nothing, ids, end if passage.ends else nothing]
-        pieces += parts
-        sequences.append((sum(map(len, parts)), passage.ends))
-    return EncodedChunk(
-        ids=np.concatenate(pieces),
-        sequences=sequences,
-        empty_documents=len(chunk.passages) - len(passages),
-        input_index=chunk.input_index,
-        passages_of_input=chunk.passages_of_input,
-        skipped=chunk.skipped,
-        counted=None,
-        turn_ends={},
-    )
+def _refuse_other_files(out: Path, tokenizer: Tokenizer, is_finished: bool) -> None:
+    present = [name for name in OUTPUT_FILES if (out / name).exists()]
+    if MODEL_FILE in present and LocalFolder(str(out)).read(MODEL_FILE) == tokenizer.model_file:
+        present.remove(MODEL_FILE)
+    if is_finished or (present and not TokenWriter.left_unfinished(out)):
+        raise InputError(f"{out} already holds other token files ({', '.join(present)}). Choose another --out.")
 
 
-def _encode_conversations(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:
-    encoded, turn_ends, unusable = encode_examples(tokenizer, chunk.conversations)
-    ids, counted = (np.concatenate([np.empty(0, bool), *(each[part] for each in encoded)]) for part in (0, 1))
-    return EncodedChunk(
-        ids=ids,
-        sequences=[(len(each[0]), True) for each in encoded],
-        empty_documents=0,
-        input_index=chunk.input_index,
-        passages_of_input=chunk.passages_of_input,
-        skipped=chunk.skipped + unusable,
-        counted=counted,
-        turn_ends=turn_ends,
-    )
+def _reader(options: Options, tokenizer: Tokenizer) -> ReadInput:
+    if options.chat:
+        return functools.partial(read_conversation_records, options=options)
+    return DocumentReader(options, tokenizer).read
 
 
-def _encode_in_context(tokenizer: Tokenizer, passages: Sequence[Passage]) -> Iterator[np.ndarray]:
-    """Encodes each passage as it would be encoded inside its whole document.
+def _write(chunk: EncodedChunk, writer: TokenWriter) -> None:
+    writer.append(chunk.ids, chunk.sequences, chunk.counted)
+    writer.note_skipped(chunk.skipped)
+    bookmark = writer.bookmark
+    bookmark.input_index = chunk.end.input_index
+    bookmark.passages_of_input = chunk.end.records_done
+    bookmark.empty_documents += chunk.empty_documents
+    if bookmark.turn_end_id is None:
+        bookmark.turn_end_id = chunk.turn_end_id
+    tally = Tally.from_json(bookmark.tally)
+    tally.add(chunk.tally)
+    bookmark.tally = tally.to_json()
 
-    Llama 2's tokenizer puts a space before any text, so a later passage is given a line break to take that.
-    """
-    line_break, *encoded = tokenizer.encode(["\n", *(text if begins else f"\n{text}" for text, begins, _ in passages)])
-    for passage, ids in zip(passages, encoded, strict=True):
-        if passage.begins:
-            yield ids
-        elif np.array_equal(ids[: len(line_break)], line_break):
-            yield ids[len(line_break) :]
-        else:
-            yield tokenizer.encode([passage.text])[0]
 
-
-def _chunks(inputs: Sequence[Input], read: Callable[[Input], Records], first_input: int, done: int) -> Iterator[Chunk]:
-    chunk, size = Chunk([]), 0
-    for index in range(first_input, len(inputs)):
-        numbered = enumerate(read(inputs[index]), 1)
-        for count, record in itertools.islice(numbered, done if index == first_input else 0, None):
-            if isinstance(record, Passage):
-                chunk.passages.append(record)
-            elif isinstance(record, Fields):
-                chunk.conversations.append(record)
-            else:
-                chunk.skipped.append(str(record))
-            chunk.input_index, chunk.passages_of_input = index, count
-            size += len(record.text if isinstance(record, Passage) else str(record)) + 64  # Even "" takes memory.
-            if size >= _CHUNK_CHARACTERS:
-                yield chunk
-                chunk, size = Chunk([]), 0
-    if size:
-        yield chunk
+def _why_nothing(inputs: Sequence[Input], writer: TokenWriter, options: Options) -> str:
+    where = inputs[0].name + (" or the other inputs" if len(inputs) > 1 else "")
+    sentences = [f"There is {'nothing to learn' if options.chat else 'no text'} in {where}."]
+    left_out = describe_left_out(Tally.from_json(writer.bookmark.tally))
+    sentences += left_out
+    if writer.bookmark.skipped_records:
+        sentences.append(
+            f"Every {'other ' if left_out else ''}record was skipped, the first at {writer.first_skipped()}"
+        )
+    return " ".join(sentences)
 
 
 def _describe(bookmark: Bookmark, tokenizer: Tokenizer, request: str) -> TokenManifest:
-    turn_end = max(bookmark.turn_ends, key=bookmark.turn_ends.__getitem__, default="")
     return TokenManifest(
         documents=bookmark.documents,
         empty_documents=bookmark.empty_documents,
@@ -222,6 +174,7 @@ def _describe(bookmark: Bookmark, tokenizer: Tokenizer, request: str) -> TokenMa
         end_id=tokenizer.end_id,
         request=request,
         skipped_records=bookmark.skipped_records,
+        tally=bookmark.tally,
         counted_tokens=bookmark.counted_tokens,
-        turn_end_id=int(turn_end) if turn_end.isdecimal() else None,
+        turn_end_id=bookmark.turn_end_id,
     )

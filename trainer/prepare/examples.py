@@ -1,72 +1,169 @@
-"""Conversations to ids, with the mask of those that count in the loss."""
+"""Turns records into examples: ids, with the mask of those that count in the loss."""
 
-import collections
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-
+from trainer.chat.conversation import UnusableError
+from trainer.chat.encoder import ChatEncoder, Rendered
+from trainer.chat.token_mask import EncodedExample
 from trainer.errors import InputError
-from trainer.prepare.conversations import TOKENIZED, Tokenized, form_of, read_conversation
-from trainer.prepare.documents import Fields, format_of, read_passages
+from trainer.prepare.conversations import forms
+from trainer.prepare.conversations.fields import HOW_TO_NAME, Fields
+from trainer.prepare.conversations.forms import plain_name
+from trainer.prepare.conversations.reader import read_conversation
+from trainer.prepare.conversations.tokenized import read_tokenized
+from trainer.prepare.conversations.values import as_structure
+from trainer.prepare.formats import format_of, read_records
+from trainer.prepare.formats.records import Passage, Record
 from trainer.prepare.inputs import Input
-from trainer.tokens.chat import ChatEncoder, Conversation, Rendered
+from trainer.prepare.lookup import NoSuchFieldError, find_field, listed
+from trainer.prepare.options import Options
+from trainer.prepare.tally import Event, Tally
+from trainer.tokens import arrow_masks
 from trainer.tokens.tokenizer import Tokenizer
 
-
-class Examples(NamedTuple):
-    encoded: list[tuple[np.ndarray, np.ndarray]]  # The ids of each, and whether they count.
-    turn_ends: dict[str, int]  # How many end with each id. "None" stands for no token.
-    unusable: list[str]  # The place and the fault of each record that is left out.
+_BATCH_CHARACTERS = 2**19  # The tokenizer takes a few hundred bytes for each token that it holds.
 
 
-def first_record(source: Input, format_name: str | None) -> dict:
-    """Returns the fields of a file's first record that can be read, or none."""
-    if (format_name or format_of(source.name)) == "text":
-        return {}
-    try:
-        records = (each for each in read_passages(source, None, format_name, True) if isinstance(each, Fields))
-        value = next(records, Fields({}, "")).value
-    except InputError:  # Reading it in earnest will say what is wrong.
-        return {}
-    return {str(name).strip().lower(): item for name, item in value.items()} if isinstance(value, dict) else {}
+@dataclass
+class Examples:
+    encoded: list[EncodedExample] = field(default_factory=list)
+    unusable: list[str] = field(default_factory=list)  # The place and the fault of each broken record.
+    tally: Tally = field(default_factory=Tally)
+    turn_end_id: int | None = None  # Examples that came as ids have none.
 
 
-def is_tokenized(record: dict) -> bool:
-    return (form_of(record) or [""])[0] in TOKENIZED
+@dataclass
+class _Pending:
+    """A record that waits for the tokenizer, or for its turn."""
+
+    place: str
+    result: Rendered | EncodedExample | UnusableError
 
 
-def check_template(tokenizer: Tokenizer, first: dict) -> None:
-    """Refuses a template that is missing or broken, unless the `first` record shows that none is needed."""
-    if not is_tokenized(first):
-        ChatEncoder.of(tokenizer)
-
-
-def encode_examples(tokenizer: Tokenizer, records: Sequence[Fields]) -> Examples:
-    found: list[Rendered | Tokenized] = []
-    unusable = []
-    for value, place in records:
-        try:
-            example = read_conversation(value)
-            if not isinstance(example, Tokenized):
-                found.append(_render(tokenizer, example))
-            elif 0 <= example.ids.min() <= example.ids.max() < tokenizer.vocab_size:
-                found.append(example)
-            else:
-                raise InputError(f"it has ids that {tokenizer.name} lacks.")
-        except (InputError, RecursionError) as error:
-            unusable.append(f"{place}: {error if isinstance(error, InputError) else 'it is nested too deeply.'}")
-    rendered = [each for each in found if isinstance(each, Rendered)]
-    ids = iter(ChatEncoder.of(tokenizer).encode(rendered) if rendered else [])
-    encoded = [next(ids) if isinstance(each, Rendered) else (each.ids, each.counted) for each in found]
-    return Examples(encoded, collections.Counter(str(each.turn_end_id) for each in rendered), unusable)
-
-
-def _render(tokenizer: Tokenizer, conversation: Conversation) -> Rendered:
-    rendered = ChatEncoder.of(tokenizer).render(conversation)
-    if rendered.turn_end_id is None:
+def read_conversation_records(source: Input, options: Options) -> Iterator[Record | InputError]:
+    """Yields a file's records, and the error of each broken one."""
+    if (options.format_name or format_of(source.name)) == "text":
         raise InputError(
-            "the chat template ends its last answer with no token, so the model would not learn to stop. "
-            "Write {{ eos_token }} after each answer in the template."
+            f"{source.name} is read as plain text, which has no conversations. Leave it out, or give --format."
         )
+    items = read_records(source, lambda columns, place: _choose_columns(columns, place, options), options.format_name)
+    return (item for item in items if not isinstance(item, Passage))
+
+
+def check_template(tokenizer: Tokenizer, sample: Sequence[Record], options: Options) -> None:
+    """Refuses a template that is missing or broken, unless the first records show that none is needed."""
+    form = Fields(sample[0].value, Options(ignored_fields=options.ignored_fields)).form() if sample else None
+    if not (form and form.ids):
+        ChatEncoder.of(tokenizer).habits.ending()
+
+
+def encode_examples(tokenizer: Tokenizer, records: Sequence[Record], options: Options) -> Examples:
+    examples = Examples()
+    batch: list[_Pending] = []
+    characters = 0
+    for record in records:
+        try:
+            result = _read(record, tokenizer, options, examples.tally)
+        except UnusableError as error:
+            result = error
+        except RecursionError:
+            result = UnusableError("it is nested too deeply.")
+        if result is not None:
+            batch.append(_Pending(record.place, result))
+        if isinstance(result, Rendered):
+            characters += result.characters
+        if characters >= _BATCH_CHARACTERS:
+            _finish(batch, tokenizer, examples)
+            batch = []
+            characters = 0
+    _finish(batch, tokenizer, examples)
+    return examples
+
+
+def _read(
+    record: Record, tokenizer: Tokenizer, options: Options, tally: Tally
+) -> Rendered | EncodedExample | UnusableError | None:
+    """Returns None for a record with nothing to learn."""
+    value = as_structure(record.value, "it")
+    fields = Fields({"messages": value} if isinstance(value, list) else value, options)
+    form = fields.form()
+    if form is None:
+        return fields.other_kind() or fields.no_form()
+    if form.ids:
+        example = _read_ids(fields, tokenizer)
+        tally.note_fields(fields.used(), [*fields.ignored(), *record.unread])
+        return example
+
+    read = read_conversation(fields, form, options)
+    if read.conversation is None:
+        tally.events.update(read.events)
+        return None
+    encoder = ChatEncoder.of(tokenizer)
+    rendered = encoder.render(read.conversation, options.special_tokens)
+
+    unread_keys = [f"{key} (in messages)" for key in sorted(read.other_keys) if not encoder.template.mentions(key)]
+    tally.note_fields(fields.used(), [*fields.ignored(), *record.unread, *unread_keys])
+    if read.events:
+        tally.events.update(read.events)
+    if rendered.was_written:
+        tally.events[Event.WRITTEN_CHAT] += 1
+    if rendered.spells_special_tokens:
+        tally.events[Event.SPELLED_TOKEN] += 1
     return rendered
+
+
+def _read_ids(fields: Fields, tokenizer: Tokenizer) -> EncodedExample:
+    filled = fields.filled()
+    names = [name for name in filled if name in ("turns", "input_ids") or arrow_masks.may_mask(name)]
+    example = read_tokenized({name: fields.take(name, "ids") for name in names})
+    if example.ids.min() < 0 or example.ids.max() >= tokenizer.vocab_size:
+        raise UnusableError(f"it has ids that {tokenizer.name} lacks.")
+    return example
+
+
+def _finish(batch: list[_Pending], tokenizer: Tokenizer, examples: Examples) -> None:
+    """Tokenizes the conversations of a batch together, and adds all its results in their order."""
+    rendered = [pending.result for pending in batch if isinstance(pending.result, Rendered)]
+    encoded = iter(ChatEncoder.of(tokenizer).encode(rendered) if rendered else [])
+    for pending in batch:
+        result = next(encoded) if isinstance(pending.result, Rendered) else pending.result
+        if isinstance(result, UnusableError):
+            examples.unusable.append(f"{pending.place}: {result}")
+        elif isinstance(result, EncodedExample):
+            examples.encoded.append(result)
+        else:
+            examples.encoded += result
+            if len(result) > 1:
+                examples.tally.events[Event.SPLIT] += 1
+            if examples.turn_end_id is None:
+                examples.turn_end_id = _turn_end_id(tokenizer, result[-1])
+
+
+def _turn_end_id(tokenizer: Tokenizer, example: EncodedExample) -> int:
+    """Returns the token that ends a plain answer. A tool call may end with another."""
+    ending = ChatEncoder.of(tokenizer).habits.last_ending
+    return tokenizer.id_of(ending.token) if ending else int(example.ids[example.counted][-1])
+
+
+def _choose_columns(columns: Sequence[str], place: str, options: Options) -> list[str]:
+    named = options.field_names.by_role()
+    try:
+        chosen = [find_field(columns, key) for key in named.values()]
+    except NoSuchFieldError as error:
+        raise InputError(f"{place}: for --field, it {error}") from error
+    for column in columns:
+        name = plain_name(column)
+        if (name in forms.KNOWN or arrow_masks.may_mask(name)) and name not in options.ignored_fields:
+            chosen.append(column)
+
+    names = set(map(plain_name, chosen))
+    repeated = [name for name in sorted(names) if sum(plain_name(column) == name for column in columns) > 1]
+    if repeated:
+        raise InputError(f"{place}: two columns are called {repeated[0]}. Rename one of them.")
+    has_form = any(forms.forms_within({*names, *map(forms.named, named)}, options.field_names))
+    if not has_form and names.isdisjoint(forms.OF_OTHER_KINDS):
+        raise InputError(
+            f"{place}: no conversation in any known form. The columns are {listed(columns)}. {HOW_TO_NAME}"
+        )
+    return list(dict.fromkeys(chosen))

@@ -34,7 +34,8 @@ class Bookmark:
     skipped_records: int = 0
     skipped_bytes: int = 0  # Of the list of those records.
     counted_tokens: int | None = None  # Only examples have it, and a mask.
-    turn_ends: dict[str, int] = field(default_factory=dict)  # How many examples end with each id.
+    turn_end_id: int | None = None
+    tally: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 class TokenWriter(contextlib.AbstractContextManager):
@@ -52,9 +53,11 @@ class TokenWriter(contextlib.AbstractContextManager):
         except OSError:
             pass  # This file system has no locks.
         saved = LocalFolder(str(folder)).read(_BOOKMARK)
-        self.bookmark = Bookmark(**json.loads(saved)) if saved else Bookmark(request)
-        if self.bookmark.request != request or self._tokens.tell() < self.bookmark.tokens * dtype.itemsize:
-            console.warn(f"Starting again, because the unfinished work in {folder} is of other inputs or options.")
+        stored = json.loads(saved) if saved else {"request": request}
+        is_ours = stored["request"] == request
+        self.bookmark = Bookmark(**stored) if is_ours else Bookmark(request)
+        if not is_ours or self._tokens.tell() < self.bookmark.tokens * dtype.itemsize:
+            console.warn(f"Starting again, because the unfinished work in {folder} has other inputs, options or rules.")
             (folder / _BOOKMARK).unlink()
             self.bookmark = Bookmark(request)
         self._tokens.truncate(self.bookmark.tokens * dtype.itemsize)

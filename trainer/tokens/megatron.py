@@ -15,6 +15,7 @@ from trainer.tokens.data_file import DataFile, StoredNumbers, between
 from trainer.util.filekind import refuse_lfs_pointer
 
 MASK_SUFFIX = ".mask"
+_WINDOWS = 64
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, document boundaries.
 _TYPES = {code: np.dtype(name) for code, name in {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}.items()}
@@ -67,6 +68,18 @@ class TokenFile:
         """Returns where each document begins, and its length."""
         starts = self._offsets[:][self._firsts[:]] // self.dtype.itemsize
         return starts, np.diff(starts, append=self.length)
+
+    def sampled_lengths(self, limit: int) -> np.ndarray:
+        """Returns the lengths of all documents, or of about `limit` of them, from evenly spaced windows."""
+        if self.documents <= limit:
+            return self.examples()[1]
+        size = limit // _WINDOWS
+        lengths = []
+        for first in np.linspace(0, self.documents - size - 1, _WINDOWS).astype(int).tolist():
+            sequences = self._firsts[first : first + size + 1]
+            offsets = self._offsets[sequences[0] : sequences[-1] + 1]
+            lengths.append(np.diff(offsets[sequences - sequences[0]]) // self.dtype.itemsize)
+        return np.concatenate(lengths)
 
     def starts(self, start: int, stop: int) -> np.ndarray:
         """Returns the positions from `start` to `stop` at which a document begins."""

@@ -32,9 +32,10 @@ class TokenManifest:
     end_id: int
     request: str  # A digest of the inputs and options, which tells a repeated command from a different one.
     skipped_records: int = 0
+    tally: dict[str, dict[str, int]] | None = None  # What was made of the records. Releases up to 0.2.0 kept none.
     # Only examples have the rest.
     counted_tokens: int | None = None  # Those that count in the loss.
-    turn_end_id: int | None = None  # The token that ends most answers, if one does.
+    turn_end_id: int | None = None  # The token that ends an answer, if one does.
 
     @property
     def has_examples(self) -> bool:

@@ -85,7 +85,10 @@ class Tokenizer:
 
     @property
     def end_id(self) -> int:
-        return cast(int, self.engine.token_to_id(self.end_token))
+        return self.id_of(self.end_token)
+
+    def id_of(self, known_token: str) -> int:
+        return cast(int, self.engine.token_to_id(known_token))
 
     @property
     def sha256(self) -> str:
@@ -107,12 +110,24 @@ class Tokenizer:
         engine = tokenizers.Tokenizer.from_str(self.definition)
         engine.no_padding()
         engine.no_truncation()
-        # A vocabulary may hold a named token as an ordinary one, as GPT-2's vocab.json does.
         added = {token.content for token in engine.get_added_tokens_decoder().values()}
-        named = [*self.named_tokens.values(), *filter(is_markup, special_tokens(self.settings))]
-        known = [token for token in named if token and engine.token_to_id(token) is not None]
-        engine.add_special_tokens([token for token in known if token not in added])
+        engine.add_special_tokens([token for token in self.special_tokens if token not in added])
         return engine
+
+    @functools.cached_property
+    def special_tokens(self) -> list[str]:
+        """The tokens that a prompt can spell out, and that a document's text does not give."""
+        added = self.engine.get_added_tokens_decoder().values()
+        ordinary = {token.content for token in added if not token.special}
+        # A vocabulary may hold a named token as an ordinary one, as GPT-2's vocab.json does.
+        named = [*self.named_tokens.values(), *filter(is_markup, special_tokens(self.settings))]
+        known = [token for token in named if token and self.engine.token_to_id(token) is not None]
+        special = [token.content for token in added if token.special] + known
+        return [token for token in dict.fromkeys(special) if token not in ordinary]
+
+    @functools.cached_property
+    def _engine_with_special_tokens(self) -> tokenizers.Tokenizer:
+        return self.prompt_engine()
 
     def encodes_like(self, other: "Tokenizer") -> bool:
         """Whether both give any text the same ids. They may differ in what they put around it."""
@@ -143,11 +158,15 @@ class Tokenizer:
         named = self.begin_token if self.settings.get("add_bos_token") else None
         return replace(self, begin_token=before[0] if before else named)
 
-    def encode(self, texts: Sequence[str]) -> list[np.ndarray]:
-        """Returns each text's ids, with no begin or end token. It uses all cores."""
-        if self.name == "bytes":
+    def encode(self, texts: Sequence[str], with_special_tokens: bool = False) -> list[np.ndarray]:
+        """Returns each text's ids, with no begin or end token. It uses all cores.
+
+        The spelling of a special token is only text, unless `with_special_tokens` makes it that token.
+        """
+        if self.name == "bytes" and not with_special_tokens:
             return [np.frombuffer(text.encode(), dtype=np.uint8) for text in texts]
-        encodings = self.engine.encode_batch_fast(texts, add_special_tokens=False)
+        engine = self._engine_with_special_tokens if with_special_tokens else self.engine
+        encodings = engine.encode_batch_fast(texts, add_special_tokens=False)
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
 
     def files(self) -> dict[str, bytes]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenizers import processors
 
+from trainer.chat.turn_ends import naming_turn_end, turn_end_id
 from trainer.checkpoint.store import Checkpoint
 from trainer.data.tokenizer_checks import belongs_to_weights
 from trainer.errors import InputError
@@ -14,7 +15,6 @@ from trainer.tokens.document_tokens import added_around, decided
 from trainer.tokens.generation import ID_KEYS, end_ids, read_generation_config, translate_ids
 from trainer.tokens.settings import only_added_tokens_named
 from trainer.tokens.tokenizer import DOUBT, ENDS_TURNS, Tokenizer, stored_tokenizer
-from trainer.tokens.turn_ends import naming_turn_end, turn_end_id
 from trainer.util import console
 
 

@@ -14,9 +14,11 @@ from entrypoint.cli import main
 from tests.trainer.prepare.test_documents import as_parquet
 from tests.trainer.prepare.test_prepare import prepare, written
 from trainer.errors import InputError
-from trainer.prepare import documents
+from trainer.prepare import chunks
 from trainer.prepare import encode as preparing
+from trainer.prepare.formats import records
 from trainer.prepare.inputs import find_inputs
+from trainer.prepare.options import Options
 from trainer.tokens.token_manifest import TokenManifest
 from trainer.tokens.tokenizer import load_tokenizer
 
@@ -52,7 +54,7 @@ def places():
 
 @pytest.mark.parametrize("kind", BROKEN_LINES)
 def test_a_broken_json_line_costs_only_itself(kind, monkeypatch, capsys):
-    monkeypatch.setattr(documents, "MAX_DOCUMENT_CHARACTERS", 2**16)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_CHARACTERS", 2**16)
     bad = BROKEN_LINES[kind]
     Path("a.jsonl").write_bytes(bad + ONE + bad + bad + TWO + bad.rstrip(b"\n"))
     assert main(["prepare", "a.jsonl", "--tokenizer=bytes", "--out=out"]) == 2
@@ -104,11 +106,11 @@ def test_a_wrong_key_is_named_where_it_leaves_nothing(capsys):
 
 @pytest.mark.parametrize("chunks_done", [0, 2, 5, 99])
 def test_the_option_continues_the_stopped_job_and_a_kill_counts_no_record_twice(chunks_done, monkeypatch):
-    monkeypatch.setattr(preparing, "_CHUNK_CHARACTERS", 150)
+    monkeypatch.setattr(chunks, "_CHUNK_CHARACTERS", 150)
     monkeypatch.setattr(preparing, "_BOOKMARK_EVERY_S", -1)
     Path("a.jsonl").write_bytes(ONE * 30 + (b"oops\n" + TWO) * 5 + b"oops\n")
     arguments = find_inputs(["a.jsonl"], Path("out")), load_tokenizer("bytes")
-    preparing.prepare(*arguments, Path("whole"), skip_broken=True)
+    preparing.prepare(*arguments, Path("whole"), options=Options(skip_broken=True))
     with pytest.raises(InputError, match="line 31"):
         preparing.prepare(*arguments, Path("out"))
     done, seen = json.loads(Path("out/.bookmark.json").read_text())["documents"], []
@@ -119,8 +121,12 @@ def test_the_option_continues_the_stopped_job_and_a_kill_counts_no_record_twice(
 
     with pytest.raises(KeyboardInterrupt):
         preparing.prepare(
-            *arguments, Path("out"), encode=cut_off, on_progress=lambda at: seen.append(at.documents), skip_broken=True
+            *arguments,
+            Path("out"),
+            encode=cut_off,
+            on_progress=lambda at: seen.append(at.documents),
+            options=Options(skip_broken=True),
         )
-    preparing.prepare(*arguments, Path("out"), skip_broken=True)
+    preparing.prepare(*arguments, Path("out"), options=Options(skip_broken=True))
     assert seen[0] == done > 20
     assert written("out") == written("whole") and TokenManifest.read(Path("out")).skipped_records == 6

@@ -13,8 +13,8 @@ import pytest
 from pyarrow import parquet
 from xopen import zstd
 
+from tests.trainer.prepare.test_documents import texts_in
 from trainer.errors import InputError
-from trainer.prepare.documents import read_passages
 from trainer.prepare.inputs import find_inputs
 
 TEXTS = [f"Document {number}" for number in range(6)]
@@ -48,7 +48,7 @@ def streams_of(codec):
 def read(name, content):
     Path(name).write_bytes(content)
     [source] = find_inputs([name], Path("out"))
-    return [passage.text for passage in read_passages(source, "text")]
+    return texts_in(source)
 
 
 def is_refused(name, content):

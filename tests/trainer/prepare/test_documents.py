@@ -17,10 +17,14 @@ from pyarrow import feather, parquet
 from xopen import zstd as zstandard
 
 from trainer.errors import InputError
-from trainer.prepare import documents
+from trainer.prepare.documents import DocumentReader
+from trainer.prepare.formats import records
 from trainer.prepare.inputs import find_inputs
+from trainer.prepare.options import Options
+from trainer.tokens.tokenizer import load_tokenizer
 
 TEXTS = ['One, "quoted"; and\ta tab.\nA second line.', "ภาษาไทย ] \u2028 0123", "  spaces  "]
+BYTES = load_tokenizer("bytes")
 RECORDS = [{"id": index, "text": text} for index, text in enumerate(TEXTS)]
 LINES = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
 
@@ -74,9 +78,18 @@ SKIPPABLE_FRAME = struct.pack("<II", 0x184D2A50, 4) + b"size"  # pzstd puts one 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 12\n"
 
 
-def read(name, content, text_key="text"):
+def texts_in(source, text_key=None):
+    texts = []
+    for item in DocumentReader(Options(text_key=text_key), BYTES).read(source):
+        if isinstance(item, InputError):
+            raise InputError(f"{item} It is one that --skip-broken leaves out.")
+        texts.append(item.passage.text)
+    return texts
+
+
+def read(name, content, text_key=None):
     Path(name).write_bytes(content.encode() if isinstance(content, str) else content)
-    return [passage.text for passage in documents.read_passages(find_inputs([name], Path("out"))[0], text_key)]
+    return texts_in(find_inputs([name], Path("out"))[0], text_key)
 
 
 GOOD = {
@@ -177,7 +190,7 @@ BAD = {
     "wiki_00": (LINES, "holds JSON.*--format json"),
     "wiki_01.bz2": (bz2.compress(json.dumps(RECORDS, indent=1).encode()), "holds JSON"),
     "spark.txt": (LINES, "holds JSON"),
-    "titled.csv": ("Letters, 2024\n\n" + table(), "line 1 .*a title above it"),
+    "titled.csv": ("Letters, 2024\n\n" + table(), "line 1: this seems to be a title, above the header in line 3"),
     "cut.jsonl.xz": (lzma.compress(LINES.encode())[:-20], "ended before"),
     "cut.jsonl.bz2": (bz2.compress(LINES.encode())[:-20], "ended before"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "ended before"),
@@ -199,6 +212,6 @@ def test_a_bad_file_is_refused_with_its_place_and_cause(name):
 
 @pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.txt", ""), ("a.csv", 'text\n"')])
 def test_a_document_past_the_limit_is_refused_without_reading_on(name, start, monkeypatch):
-    monkeypatch.setattr(documents, "MAX_DOCUMENT_CHARACTERS", 1000)
+    monkeypatch.setattr(records, "MAX_DOCUMENT_CHARACTERS", 1000)
     with pytest.raises(InputError, match="line .: .*limit.*1,?000"):
         read(name, start.encode() + b"a" * 2**22 + b"\xff")

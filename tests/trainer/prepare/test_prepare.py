@@ -16,6 +16,7 @@ from tests.support.small import write_index
 from trainer.data.corpus import Corpus
 from trainer.data.source import Source
 from trainer.errors import InputError
+from trainer.prepare import chunks
 from trainer.prepare import encode as preparing
 from trainer.prepare.inputs import find_inputs
 from trainer.prepare.writer import TokenWriter
@@ -101,7 +102,7 @@ def written(folder):
 
 @pytest.mark.parametrize("chunks_done", [0, 1, 4, 9])
 def test_a_cut_off_prepare_continues_to_the_same_bytes(chunks_done, monkeypatch):
-    monkeypatch.setattr(preparing, "_CHUNK_CHARACTERS", 150)
+    monkeypatch.setattr(chunks, "_CHUNK_CHARACTERS", 150)
     monkeypatch.setattr(preparing, "_BOOKMARK_EVERY_S", -1)
     for name in "abc":
         Path(f"{name}.jsonl").write_text(JSON_LINES * 2)

@@ -149,7 +149,10 @@ def test_a_template_that_ends_an_answer_with_no_token_gets_the_end_token(fine_tu
     assert "warning" not in capsys.readouterr().err
     source, tokenizer = Source("tokens", "tokens"), fine_tune()
     counted = source.read(0, source.length)[source.counted(0, source.length)]
-    assert tokenizer.decode(counted) == f"Done.{END}Also done.{END}" and trained.count(257) == 2
+    # These templates have no generation prompt, so the model must write its own header.
+    assert tokenizer.decode(counted) == f"assistant: Done.{END}assistant: Also done.{END}" and trained.count(257) == 2
+    prompt = tokenizer.apply_chat_template(CHAT[:-1], add_generation_prompt=True, return_dict=False)
+    assert trained[: len(prompt)] == prompt
     assert tokenizer.apply_chat_template(CHAT, return_dict=False) == trained
     assert_stops_at(END)
 

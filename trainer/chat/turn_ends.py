@@ -5,13 +5,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from trainer.chat.encoder import ChatEncoder
+from trainer.chat.habits import ANSWER, QUESTION
+from trainer.chat.template import PlainMessage
 from trainer.errors import InputError
-from trainer.tokens.chat import ChatEncoder, Conversation, Message
 from trainer.tokens.tokenizer import ENDS_TURNS, Tokenizer
 
-_SYSTEM = {"role": "system", "content": "Be brief."}
-_QUESTION = {"role": "user", "content": "Which pier?"}
-_ANSWER = {"role": "assistant", "content": "Pier six."}
+_NEXT_TURN = (QUESTION, ANSWER)
 
 # It stands before a template, and so goes out with the export. llama.cpp's Jinja has no dict(), so the usual message
 # does without it.
@@ -28,41 +28,55 @@ _ADD_END_TOKEN = """\
 {% endfor %}
 {% set messages = with_ends.messages %}
 """  # noqa: E501
+_NO_END_IN_A_PROMPT = "{% if add_generation_prompt %}{% set eos_token = '' %}{% endif %}\n"
 
 
 def with_ended_answers(tokenizer: Tokenizer) -> Tokenizer:
-    """Makes the chat template write the end token after each answer that it would end with no token.
+    """Makes the chat template write the end token after each answer, where it would write none, and not after a prompt.
 
-    Without one, the model cannot learn to stop.
+    Without the first, the model cannot learn to stop. A template that was made only for training may do the second.
     """
     if turn_end_id(tokenizer) is None:
-        has_its_end = "false"
-    elif turn_end_id(tokenizer, followed_by=[_QUESTION, _ANSWER]) is None:
-        has_its_end = "loop.last"  # The template ends only the whole conversation.
+        preamble = _ADD_END_TOKEN.replace("HAS_ITS_END", "false")
+    elif turn_end_id(tokenizer, followed_by=_NEXT_TURN) is None:  # The template ends only the whole conversation.
+        preamble = _ADD_END_TOKEN.replace("HAS_ITS_END", "loop.last")
     else:
+        preamble = ""
+    ended = _with_preamble(tokenizer, preamble)
+    if turn_end_id(ended) is None or turn_end_id(ended, followed_by=_NEXT_TURN) is None:
         return tokenizer
-    preamble = _ADD_END_TOKEN.replace("HAS_ITS_END", has_its_end)
-    ended = _with_each_template(tokenizer, lambda template: preamble + template)
-    is_mended = turn_end_id(ended) is not None and turn_end_id(ended, followed_by=[_QUESTION, _ANSWER]) is not None
-    return ended if is_mended else tokenizer
+    if _prompt_leads_to_answer(ended):
+        return ended
+    with_open_prompts = _with_preamble(tokenizer, preamble + _NO_END_IN_A_PROMPT)
+    return with_open_prompts if _prompt_leads_to_answer(with_open_prompts) else ended
 
 
-def turn_end_id(tokenizer: Tokenizer, followed_by: list[Message] | None = None) -> int | None:
+def _with_preamble(tokenizer: Tokenizer, preamble: str) -> Tokenizer:
+    return _with_each_template(tokenizer, lambda template: preamble + template) if preamble else tokenizer
+
+
+def _prompt_leads_to_answer(tokenizer: Tokenizer) -> bool:
+    template = ChatEncoder.of(tokenizer).template
+    messages = [QUESTION, ANSWER, *_NEXT_TURN]
+    try:
+        return template.render(messages).startswith(template.render(messages[:-1], as_prompt=True))
+    except InputError:
+        return False
+
+
+def turn_end_id(tokenizer: Tokenizer, followed_by: tuple[PlainMessage, ...] = ()) -> int | None:
     """Returns the token that the chat template writes after an answer, if there is a template and it writes one."""
-    for opening in ([_QUESTION], [_SYSTEM, _QUESTION]):
-        conversation = Conversation([*opening, _ANSWER, *(followed_by or [])], answers=[len(opening)])
-        try:
-            return ChatEncoder.of(tokenizer).render(conversation).turn_end_id
-        except InputError:
-            continue  # A template may insist on a system message.
-    return None
+    try:
+        ending = ChatEncoder.of(tokenizer).habits.ending(followed_by)
+    except InputError:
+        return None
+    return tokenizer.engine.token_to_id(ending.token) if ending else None
 
 
 def trial_conversation(tokenizer: Tokenizer) -> str:
     """Returns the text of a short conversation, by which two templates can be compared."""
-    conversation = Conversation([_QUESTION, _ANSWER, _QUESTION, _ANSWER])
     try:
-        return ChatEncoder.of(tokenizer).render(conversation).text
+        return ChatEncoder.of(tokenizer).template.render([QUESTION, ANSWER, QUESTION, ANSWER])
     except InputError:
         return str(tokenizer.settings.get("chat_template"))
 

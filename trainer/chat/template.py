@@ -1,14 +1,14 @@
 """Chat templates: where one comes from, and how it is run. They get what transformers gives them, in a sandbox."""
 
-import datetime
 import json
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
-import jinja2.ext
-import jinja2.sandbox
 
+from trainer.chat import sandbox
+from trainer.chat.conversation import UnusableError
 from trainer.errors import InputError
 from trainer.tokens.settings import SETTINGS_FILES, Settings, read_settings
 from trainer.tokens.tokenizer import TOKENIZER_FILES, Tokenizer
@@ -31,6 +31,12 @@ _INSTRUCTION = """\
 """
 BUILT_IN = {"instruction": _INSTRUCTION}
 
+# The CPU time that one rendering may take. A published template needs about 0.00002 s for a message.
+_LIMIT_S = 3.0
+_LIMIT_PER_MESSAGE_S = 0.001
+
+PlainMessage = dict[str, Any]  # As a template gets it.
+
 
 def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
     """Gives a tokenizer a built-in template, the one in a file, or that of another model's folder or hub id."""
@@ -52,26 +58,45 @@ class ChatTemplate:
             key: value for key, value in settings.items() if key.endswith("_token") and isinstance(value, str)
         }
         self._tokens |= settings.get("extra_special_tokens", {})
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals |= {"raise_exception": _raise, "strftime_now": datetime.datetime.now().strftime}
-        sources = _sources(settings, tokenizer.name)
+        self._sources = _sources(settings, tokenizer.name)
+        environment = sandbox.Sandbox()
         try:
-            self._templates = {name: sandbox.from_string(text) for name, text in sources.items()}
+            self._templates = {name: environment.load(text) for name, text in self._sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The chat template has a mistake in line {error.lineno}: {error.message}") from error
         except (SyntaxError, RecursionError) as error:  # Jinja leaves some mistakes to Python's compiler.
             raise InputError(f"The chat template cannot be compiled: {error}") from error
 
-    def render(self, messages: list[dict[str, Any]], tools: Any = None, prompts_answer: bool = False) -> str:
+    def mentions(self, text: str) -> bool:
+        return any(text in source for source in self._sources.values())
+
+    def render(
+        self,
+        messages: Sequence[PlainMessage],
+        tools: Sequence[Any] = (),
+        as_prompt: bool = False,
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
+        """Returns the text of a conversation. With `as_prompt`, that ends where the model begins its next answer."""
         template = self._templates["tool_use" if tools and "tool_use" in self._templates else "default"]
-        given = {"messages": messages, "tools": tools, "documents": None, "add_generation_prompt": prompts_answer}
+        given = {
+            **self._tokens,
+            "documents": None,
+            **(variables or {}),
+            "messages": messages,
+            "tools": tools or None,
+            "add_generation_prompt": as_prompt,
+        }
+        limit_s = _LIMIT_S + _LIMIT_PER_MESSAGE_S * len(messages)
         try:
-            return template.render(self._tokens | given)
+            return sandbox.render(template, given, limit_s)
+        except sandbox.OutOfTimeError as error:  # This is no fault of one record: all others could take as long.
+            raise InputError(
+                f"The chat template does not end: it needs over {limit_s:.0f} s for {len(messages):,} messages. "
+                "Mend its loops, or name another with --chat-template."
+            ) from error
         except Exception as error:  # A template is a program, and can fail in any way.
-            raise InputError(f"the chat template has refused it: {str(error).rstrip('.')}.") from error
+            raise UnusableError(f"the chat template has refused it: {str(error).rstrip('.')}.") from error
 
 
 def _sources(settings: Settings, name: str) -> dict[str, str]:
@@ -86,22 +111,3 @@ def _sources(settings: Settings, name: str) -> dict[str, str]:
         return {"default": str(named["default"])} | {key: str(named[key]) for key in named.keys() & {"tool_use"}}
     except (KeyError, TypeError) as error:
         raise InputError(f"{name} has no default among its chat templates. Name one with --chat-template.") from error
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """Some templates mark their answers with this tag. It does nothing, since answers are found in all alike."""
-
-    tags = {"generation"}  # noqa: RUF012
-
-    def parse(self, parser: Any) -> Any:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own would escape the text for HTML, and sort the keys."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

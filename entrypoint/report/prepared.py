@@ -1,0 +1,134 @@
+"""Says what `prepare` has understood: the fields, what it has left out, the lengths, and one example."""
+
+import contextlib
+import itertools
+import textwrap
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+from entrypoint.report import samples
+from trainer.prepare.conversations.forms import forms_within, plain_name
+from trainer.prepare.options import FieldNames
+from trainer.prepare.tally import Event, Tally, describe_left_out
+from trainer.tokens.megatron import TokenFile
+from trainer.tokens.token_manifest import PREFIX, SKIPPED, TokenManifest
+from trainer.tokens.tokenizer import Tokenizer
+from trainer.util import console
+
+_FIELDS_LISTED = 12
+_BROKEN_LISTED = 5
+_STRETCHES_SHOWN = 6
+_STRETCH_CHARACTERS = 400
+_TOKENS_SHOWN = 2**15  # Only these are decoded.
+_LENGTHS_SAMPLED = 2**18
+
+
+def report(out: Path, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
+    tally = Tally.from_json(manifest.tally or {})
+    file = TokenFile(str(out / PREFIX))
+    if manifest.has_examples:
+        _show_first_example(file, tokenizer)
+    _say_fields("Fields used", tally.used)
+    _say_fields("Fields ignored", tally.ignored)
+    _say_if_conversations(manifest, tally)
+    _say_left_out(out, manifest, tally)
+    _say_events(manifest, tally)
+    _say_lengths(file)
+
+    unit = "examples" if manifest.has_examples else "documents"
+    console.say(
+        f"{out} holds {manifest.tokens:,} tokens from {manifest.documents:,} {unit}, "
+        f"for a vocabulary of {manifest.vocab_size:,}."
+    )
+    if manifest.has_examples:
+        _say_answers(manifest, tokenizer)
+
+
+def _show_first_example(file: TokenFile, tokenizer: Tokenizer) -> None:
+    starts = file.starts(0, min(file.length, _TOKENS_SHOWN))
+    stop = int(starts[1]) if len(starts) > 1 else min(file.length, _TOKENS_SHOWN)
+    stretches = samples.stretches(file.read(0, stop).tolist(), file.counted(0, stop).tolist(), tokenizer)
+    text = "".join(map(_shortened, stretches[:_STRETCHES_SHOWN]))
+    if len(stretches) > _STRETCHES_SHOWN + 1:
+        text += " [...]"
+    console.say(f"The first example. The model learns to write what stands between {samples.OPEN} and {samples.CLOSE}:")
+    console.say(textwrap.indent(samples.printable(text).rstrip("\n"), "  | ", lambda _: True))
+
+
+def _shortened(text: str) -> str:
+    """Keeps both ends, since they show where the loss begins and stops."""
+    half = _STRETCH_CHARACTERS // 2
+    return text if len(text) <= _STRETCH_CHARACTERS else f"{text[:half]} [...] {text[-half:]}"
+
+
+def _say_fields(title: str, records_by_field: Counter[str]) -> None:
+    if not records_by_field:
+        return
+    commonest = records_by_field.most_common(_FIELDS_LISTED)
+    listed = ", ".join(f"{name[:60] or '(no name)'} ({records:,})" for name, records in commonest)
+    more = ", and more" if len(records_by_field) > _FIELDS_LISTED else ""
+    console.say(samples.printable(f"{title}, and in how many records: {listed}{more}."))
+
+
+def _say_if_conversations(manifest: TokenManifest, tally: Tally) -> None:
+    ignored = set(map(plain_name, tally.ignored))
+    form = next((form for form in forms_within(ignored, FieldNames()) if not form.ids), None)
+    if form and not manifest.has_examples:
+        console.say(f"With --chat-template, {' and '.join(form.names)} would make examples for fine-tuning.")
+
+
+def _say_left_out(out: Path, manifest: TokenManifest, tally: Tally) -> None:
+    sentences = describe_left_out(tally)
+    if manifest.empty_documents:
+        sentences.append(f"{manifest.empty_documents:,} documents were empty and gave no tokens.")
+    for sentence in sentences:
+        console.note(sentence)
+    if manifest.skipped_records:
+        console.warn(f"Broken records skipped: {manifest.skipped_records:,}. {out / SKIPPED} lists them all.")
+        with contextlib.suppress(OSError), (out / SKIPPED).open(encoding="utf-8") as listed:
+            console.note("".join(f"  {line}" for line in itertools.islice(listed, _BROKEN_LISTED)).rstrip())
+    elif not sentences and manifest.tally is not None:
+        console.say("No record was left out.")
+
+
+def _say_events(manifest: TokenManifest, tally: Tally) -> None:
+    events = tally.events
+    if events[Event.SPLIT]:
+        console.say(
+            f"Conversations that became several examples: {events[Event.SPLIT]:,}. In use, their later prompts would "
+            "not begin with the earlier turns as the model wrote them."
+        )
+    if events[Event.WRITTEN_CHAT]:
+        all_counts = "" if manifest.has_examples else " All of their text counts in the loss, also the questions."
+        console.say(
+            f"Records that a chat template had already written, and that keep its special tokens: "
+            f"{events[Event.WRITTEN_CHAT]:,}.{all_counts}"
+        )
+    if events[Event.SPELLED_TOKEN]:
+        console.say(
+            f"Records that spell out a special token, which stays text: {events[Event.SPELLED_TOKEN]:,}. "
+            "With --special-tokens tokens, it becomes the token."
+        )
+
+
+def _say_lengths(file: TokenFile) -> None:
+    lengths = file.sampled_lengths(_LENGTHS_SAMPLED)
+    median, most = np.percentile(lengths, [50, 99], method="higher")
+    sampled = f", in a sample of {len(lengths):,}" if len(lengths) < file.documents else ""
+    console.say(
+        f"Lengths in tokens{sampled}: the shortest has {lengths.min():,}, half have up to {median:,}, "
+        f"99% up to {most:,}, and the longest {lengths.max():,}."
+    )
+
+
+def _say_answers(manifest: TokenManifest, tokenizer: Tokenizer) -> None:
+    turn_end = None if manifest.turn_end_id is None else tokenizer.engine.id_to_token(manifest.turn_end_id)
+    each_with = f", each with its {turn_end}" if turn_end else ""
+    console.say(f"{manifest.counted_tokens:,} of them count in the loss: the answers{each_with}.")
+    if manifest.tally is None:
+        console.warn(
+            "These token files are of an earlier release, which could misread tool calls, reasoning and marks, and "
+            "could end an answer with no token. They stay as they are, so prepare them again into another --out."
+        )

@@ -1,0 +1,1 @@
+from tests.support.prepared_chats import chat_tokenizer  # noqa: F401
