@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +11,7 @@ from tests.support.arrow import save_columns
 from tests.support.command import trainer
 from tests.support.hub import serving_data_set
 from tests.trainer.prepare.test_prepare import BYTE_TOKENS, TEXTS, prepare
+from tests.trainer.prepare.test_splits import GSM8K_CARD
 from trainer.errors import InputError
 from trainer.prepare.inputs import find_inputs
 
@@ -58,6 +62,60 @@ def test_a_part_of_a_hub_data_set_and_a_gated_tokenizer():
     texts = [bytes(np.fromfile(f"{out}/tokens.bin", np.uint16)[1::3].tolist()) for out in ("part", "all")]
     assert texts == [b"ab", b"abc"]
     assert "meta/gated is gated" in refusal and "HF_TOKEN" in refusal
+
+
+@pytest.mark.heavy
+def test_a_hub_data_set_gives_the_split_and_the_subset_that_its_card_lists():
+    files = {
+        ".gitattributes": b"no",
+        "README.md": GSM8K_CARD.encode(),
+        "main/train-0.jsonl": b'"a"',
+        "main/test-0.jsonl": b'"b"',
+        "socratic/train-0.jsonl": b'"c"',
+        "socratic/test-0.jsonl": b'"d"',
+    }
+    script = """
+import os
+import subprocess
+import sys
+from pathlib import Path
+from trainer.errors import InputError
+from trainer.prepare.inputs import find_inputs
+
+def texts(path, **options):
+    found = []
+    for item in find_inputs([f"hf://datasets/owner/corpus{path}"], Path("out"), **options):
+        with item.open() as stream:
+            found.append(stream.read().decode().strip('"'))
+    return "".join(found)
+
+assert texts("", subset="socratic") == "c"
+assert texts("", subset="main", split="test") == "b"
+assert texts("/main") == "a"
+assert texts("/*/train-*") == texts("/*.jsonl") == "ac"
+assert texts("/main/test-0.jsonl") == "b"
+assert texts("/README.md").startswith("---")
+try:
+    texts("")
+except InputError as error:
+    print(error)
+"""
+    with serving_data_set(files) as hub:  # The hub's library reads its address at import.
+        result = subprocess.run([sys.executable, "-c", script], env=os.environ | hub, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "several subsets, and no one default: main, socratic" in result.stdout
+
+
+def test_a_data_set_in_s3_gives_its_training_split(s3):
+    files = {"README.md": GSM8K_CARD, "main/train-0.jsonl": "a", "main/test-0.jsonl": "b"}
+    for name, content in files.items():
+        s3.put(f"set/{name}", content.encode())
+
+    def texts(path, **options):
+        return [item.open().read() for item in find_inputs([f"{s3.url}/{path}"], Path("out"), **options)]
+
+    assert texts("set", subset="main") == texts("set/main") == texts("set/main/*.jsonl") == [b"a"]
+    assert texts("set/main", split="test") == texts("set/main/test-0.jsonl") == [b"b"]
 
 
 def test_only_the_outputs_own_files_are_left_out():

@@ -1,0 +1,115 @@
+"""Inputs that are named side by side, as when a shell expands data/* before `prepare` sees it."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from posixpath import basename, dirname
+
+from trainer.prepare.card import CARD_FILE
+from trainer.prepare.data_files import is_never_data
+from trainer.prepare.file_names import format_of
+from trainer.prepare.indexed_folders import SAVED_SPLITS
+from trainer.prepare.left_out import LeftOut, some_of
+from trainer.prepare.listing import Given, Listing, list_input
+from trainer.prepare.split_names import find_layout
+from trainer.prepare.splits import ALL, KEYWORDS, TRAIN, Layout, choose_split, purpose_of
+from trainer.util import console
+
+
+@dataclass(frozen=True)
+class NamedChoice:
+    """What --split makes of the inputs whose own names put them into a split."""
+
+    taken_whole: set[str] = field(default_factory=set)
+    dropped: set[str] = field(default_factory=set)
+
+
+def with_saved_sets_whole(listings: list[Listing], out: Path) -> list[Listing]:
+    """Takes saved/* for the folder itself, since its dataset_dict.json shows that no person chose those inputs."""
+    folders = {dirname(listing.name) for listing in listings if basename(listing.name) == SAVED_SPLITS}
+    merged = {}
+    for position, listing in enumerate(listings):
+        folder = dirname(listing.name.rstrip("/"))
+        if folder not in folders:
+            merged[str(position)] = listing
+        elif f"{folder}/" not in merged:
+            merged[f"{folder}/"] = list_input(folder or ".", out)
+    return list(merged.values())
+
+
+def choose_among_named(
+    listings: list[Listing], split: str | None, format_name: str | None, left_out: LeftOut
+) -> NamedChoice:
+    """Applies --split to inputs such as train.jsonl and test/. Without that flag, all that is named is read."""
+    if split == ALL or (split is None and len(listings) == 1):
+        return NamedChoice()
+    layout = _layout_of_named(listings, format_name)
+    if split is None:
+        _warn_of_held_out(layout, listings)
+        return NamedChoice()
+
+    marked = set(layout.files())
+    others = [listing for listing in listings if listing.name not in marked]
+    other_files = [listing for listing in others if listing.given is Given.FILE]
+    if not marked and len(other_files) < len(others):
+        return NamedChoice()  # The folders and patterns will answer for the split.
+    wants_training = any(KEYWORDS.get(name) == TRAIN for name in split.split("+"))
+    layout.unsplit = [listing.name for listing in (others if wants_training else other_files)]
+    chosen = choose_split(layout, split, f"the input {some_of(layout.files())}", left_out)
+    return NamedChoice(taken_whole=marked & chosen, dropped=set(layout.files()) - chosen)
+
+
+def _layout_of_named(listings: list[Listing], format_name: str | None) -> Layout:
+    """Sorts the inputs themselves into splits, by their names. A pattern has no name to go by."""
+    name_of_path = {}
+    for listing in listings:
+        path, file = next(iter(listing.files.items()))
+        if listing.given is Given.FILE:
+            name_of_path[file.name] = listing.name
+        elif listing.given is Given.FOLDER and not _may_have_splits(listing, format_name):
+            # Only the folder's own name is judged, so one file with a name that says nothing stands for its files.
+            folder = file.name.removesuffix(path)
+            name_of_path[f"{folder}any.{_format_in(listing)}"] = listing.name
+
+    # The folders that all inputs share say nothing. commonpath would spoil the // of an address.
+    shared = os.path.commonprefix(list(name_of_path))  # noqa: RUF071
+    top = shared[: shared.rfind("/") + 1]
+    name_of_path = {path.removeprefix(top): name for path, name in name_of_path.items()}
+    data_sets = []
+    for splits in find_layout(name_of_path, format_name).data_sets:
+        data_sets.append({split: [name_of_path[path] for path in paths] for split, paths in splits.items()})
+    return Layout(data_sets)
+
+
+def _may_have_splits(listing: Listing, format_name: str | None) -> bool:
+    return CARD_FILE in listing.files or bool(find_layout(listing.files, format_name).data_sets)
+
+
+def _format_in(listing: Listing) -> str:
+    formats = {format_of(path) for path in listing.files}
+    return max(formats - {"text"}, default="txt")
+
+
+def _warn_of_held_out(layout: Layout, listings: list[Listing]) -> None:
+    """Warns where held-out data is named together with other data. It is read all the same, since it was named."""
+    held_out: set[str] = set()
+    for splits in layout.data_sets:
+        for split, names in splits.items():
+            if purpose_of(split) not in (TRAIN, None):
+                held_out.update(names)
+    if held_out and len(held_out) < len(listings):
+        console.warn(
+            f"Held-out data is read along with the rest, because you or your shell named it: {some_of(held_out)}. "
+            "Add --split train to leave it out, or --split all if you mean it."
+        )
+
+
+def warn_of_non_data(listings: list[Listing], files_read: set[str]) -> None:
+    """Warns where a README or the like is named together with records."""
+    named = [file.name for listing in listings if listing.given is Given.FILE for file in listing.files.values()]
+    non_data = {name for name in named if name in files_read and is_never_data(basename(name))}
+    if non_data and any(format_of(name) != "text" for name in files_read - non_data):
+        console.warn(
+            f"These are read as data, because you or your shell named them: {some_of(map(basename, non_data))}. "
+            "Name their folder to have them left out."
+        )
