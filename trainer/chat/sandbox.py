@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 import jinja2
 import jinja2.ext
 import jinja2.nodes
+import jinja2.runtime
 import jinja2.sandbox
 
 _LARGEST_POWER_BITS = 2**16
 _DICT_ATTRIBUTES = frozenset(dir(dict))
+_LOOP_COUNTERS = frozenset(["first", "last", "index", "index0"])
 _WATCHED = "watched"  # The filter that every loop gets.
 
 # When this thread's rendering must have ended, in its own CPU time. So a busy machine refuses no sound template.
@@ -39,7 +41,9 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         for loop in list(tree.find_all(jinja2.nodes.For)):
             loop.iter = jinja2.nodes.Filter(loop.iter, _WATCHED, [], [], None, None, lineno=loop.lineno)
         tree.set_environment(self)
-        return self.from_string(tree)
+        template = self.from_string(tree)
+        template.globals = dict(template.globals)  # Each rendering copies them, and Jinja's ChainMap is slow at that.
+        return template
 
     def call(self, context: Any, function: Any, /, *arguments: Any, **options: Any) -> Any:
         _check_clock()
@@ -52,9 +56,11 @@ class Sandbox(jinja2.sandbox.ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Looks up `message.role` at once. Jinja would first fail to find it as an attribute, which is slow."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES and attribute in obj:
-            return obj[attribute]
+        """Looks up `message.role` and `loop.last` at once. The sandbox's checks would take most of the time."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is jinja2.runtime.LoopContext and attribute in _LOOP_COUNTERS:
+            return getattr(obj, attribute)
         return super().getattr(obj, attribute)
 
 

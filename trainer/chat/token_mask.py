@@ -45,7 +45,7 @@ class MaskMaker:
             first = _tokens_before(encoding, reply.start)
             tail_first, tail_ids = self._prompt_tail(example.text, reply.start, encoding, ids, first)
             if tail_ids == ids[tail_first:first]:
-                _count(counted, encoding, reply)
+                _count(counted, encoding, reply, first)
                 has_counted = True
                 continue
 
@@ -84,16 +84,16 @@ class MaskMaker:
         lead = _MERGES_WITH_NOTHING if adds_space else ""
         encoding = self._engine.encode(lead + reply_text, add_special_tokens=False)
         counted = np.zeros(len(encoding), dtype=bool)
-        _count(counted, encoding, Reply(len(lead), len(lead) + len(reply_text), reply.unlearnt))
         first = _tokens_before(encoding, len(lead))
+        _count(counted, encoding, Reply(len(lead), len(lead) + len(reply_text), reply.unlearnt), first)
         return EncodedExample(np.array(encoding.ids[first:], dtype=np.int32), counted[first:])
 
     def _encode_to_ids(self, text: str) -> list[int]:
         return self._engine.encode(text, add_special_tokens=False).ids
 
 
-def _count(counted: np.ndarray, encoding: tokenizers.Encoding, reply: Reply) -> None:
-    counted[_tokens_before(encoding, reply.start) : _tokens_before(encoding, reply.stop)] = True
+def _count(counted: np.ndarray, encoding: tokenizers.Encoding, reply: Reply, first_token: int) -> None:
+    counted[first_token : _tokens_before(encoding, reply.stop)] = True
     # A token belongs to the part in which it ends, since a word's token begins with the space before it.
     for part in reply.unlearnt:
         first = _tokens_ended_by(encoding, reply.start + part.start)
