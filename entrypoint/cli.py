@@ -176,6 +176,8 @@ def _add_prepare_options(prepare: argparse.ArgumentParser) -> None:
         "--tokenizer", required=True, help="bytes, a tokenizer.json or .model, its folder, or a hub id"
     )
     prepare.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
+    prepare.add_argument("--split", metavar="NAME", help="a data set's split, A+B, or all; default: its training split")
+    prepare.add_argument("--subset", metavar="NAME", help="a config in a data set's card; default: the card's own")
     prepare.add_argument("--text-key", help="read documents from this field; nested, as outer.inner; default: text")
     prepare.add_argument("--format", choices=formats, help="default: by each file's name")
     prepare.add_argument("--chat", action="store_true", help="read conversations; default: if the records have them")

@@ -15,7 +15,7 @@ from trainer.chat.template import with_template
 from trainer.errors import Status, require_extra
 from trainer.prepare.conversations.forms import plain_name
 from trainer.prepare.encode import Encoder, encode_here, prepare, settle_kind
-from trainer.prepare.formats import format_of
+from trainer.prepare.files.file_names import format_of
 from trainer.prepare.inputs import Input, find_inputs
 from trainer.prepare.options import FieldNames, Options
 from trainer.prepare.writer import Bookmark
@@ -29,7 +29,7 @@ def run(flags: argparse.Namespace) -> int:
     if flags.workers:
         os.environ["RAYON_NUM_THREADS"] = str(flags.workers)
     asked = _options(flags)
-    inputs = find_inputs(flags.inputs, flags.out)
+    inputs = find_inputs(flags.inputs, flags.out, split=flags.split, subset=flags.subset, format_name=flags.format)
     tokenizer = _with_named_template(_tokenizer(flags), flags)
     options = settle_kind(inputs, tokenizer, flags.out, asked)
     if options.chat:

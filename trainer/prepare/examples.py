@@ -13,7 +13,8 @@ from trainer.prepare.conversations.forms import plain_name
 from trainer.prepare.conversations.reader import read_conversation
 from trainer.prepare.conversations.tokenized import read_tokenized
 from trainer.prepare.conversations.values import as_structure
-from trainer.prepare.formats import format_of, read_records
+from trainer.prepare.files.file_names import format_of
+from trainer.prepare.formats import read_records
 from trainer.prepare.formats.records import Passage, Record
 from trainer.prepare.inputs import Input
 from trainer.prepare.lookup import NoSuchFieldError, find_field, listed

@@ -8,11 +8,11 @@ from typing import IO
 
 from trainer.config.load import absolute
 from trainer.errors import InputError
-from trainer.prepare import named_together
-from trainer.prepare.data_sets import Wanted, choose_files
-from trainer.prepare.indexed_folders import with_listed_shards
-from trainer.prepare.left_out import LeftOut
-from trainer.prepare.listing import Given, Listing, StoredFile, list_input
+from trainer.prepare.files import named_together
+from trainer.prepare.files.data_sets import Wanted, choose_files
+from trainer.prepare.files.indexed_folders import with_listed_shards
+from trainer.prepare.files.left_out import LeftOut
+from trainer.prepare.files.listing import Given, Listing, StoredFile, list_input
 
 
 @dataclass(frozen=True)

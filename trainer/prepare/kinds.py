@@ -10,7 +10,8 @@ from trainer.prepare.conversations import forms
 from trainer.prepare.conversations.fields import Fields
 from trainer.prepare.conversations.forms import plain_name
 from trainer.prepare.conversations.stored import is_blank
-from trainer.prepare.formats import format_of, read_records
+from trainer.prepare.files.file_names import format_of
+from trainer.prepare.formats import read_records
 from trainer.prepare.formats.csv_rows import TitleError
 from trainer.prepare.formats.records import Record
 from trainer.prepare.inputs import Input

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from entrypoint.cli import main
-from tests.support.prepared_chats import CHAT, PAIR, assistant, examples, ids_of, learnt, prepare, write_lines
 from tests.support.in_process import train_here
+from tests.support.prepared_chats import CHAT, PAIR, assistant, examples, ids_of, learnt, prepare, write_lines
 from tests.support.published import END, TURN, write_model
 from trainer.data.source import Source
 from trainer.prepare import chunks, encode

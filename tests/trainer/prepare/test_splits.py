@@ -266,11 +266,11 @@ def test_a_pattern_gives_the_training_split_unless_it_has_chosen_another():
         ("test/a.jsonl", "train/a.jsonl", "*/*"),
     ],
 )
-def test_held_out_data_that_a_shell_has_named_draws_a_warning(test, train, pattern, capsys):
+def test_held_out_data_that_a_shell_has_named_is_refused_until_a_split_is_chosen(test, train, pattern, capsys):
     make(f"{test} {train}")
     names = sorted(map(str, Path("set").glob(pattern)))
-    assert read(*names) == [test, train]
-    assert f"named it: {names[0]}. Add --split train" in capsys.readouterr().err
+    with pytest.raises(InputError, match=f"along with the rest: {names[0]}. Add --split train"):
+        read(*names)
     assert read(*names, split="all") == [test, train]
     assert read(*names, split="train") == [train]
     assert read(*names, split="test") == [test]

@@ -2,12 +2,11 @@
 
 import functools
 import io
-import re
 from collections.abc import Callable
-from pathlib import PurePosixPath
 from typing import IO, Any
 
 from trainer.errors import InputError, TrainerError
+from trainer.prepare.files.file_names import COMPRESSION_SUFFIXES, format_of, suffix_of
 from trainer.prepare.formats.csv_rows import read_csv
 from trainer.prepare.formats.json_values import read_json
 from trainer.prepare.formats.plain_text import read_plain_text
@@ -26,19 +25,7 @@ READERS: dict[str, Callable[[IO[bytes], str, ChooseColumns], Records]] = {
     "arrow": read_arrow,
     "mds": read_mds,
 }
-_FORMAT_OF_SUFFIX = {
-    **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    ".mds": "mds",
-}
 _BINARY = ("parquet", "arrow", "mds")
-_COMPRESSED = re.compile(r"(\.(gz|gzip|bz2|xz|zst|zstd))+$")
-
-
-def format_of(name: str) -> str:
-    return _FORMAT_OF_SUFFIX.get(PurePosixPath(_without_compression(name)).suffix, "text")
 
 
 def read_records(source: Input, choose_columns: ChooseColumns, format_name: str | None = None) -> Records:
@@ -60,14 +47,10 @@ def read_records(source: Input, choose_columns: ChooseColumns, format_name: str 
         raise InputError(f"Cannot read {name} as {chosen}: {error}") from error
 
 
-def _without_compression(name: str) -> str:
-    return _COMPRESSED.sub("", name.lower())
-
-
 def _compression(stored: IO[bytes], name: str, chosen: str) -> str | None:
     first_bytes = stored.read(8192)
     stored.seek(0)
-    if _COMPRESSED.search(name.lower()):
+    if name.lower().endswith(COMPRESSION_SUFFIXES):
         refuse_stub(first_bytes, name)
     if chosen == "mds" and name.endswith(".mds"):
         return None  # A shard begins with a count, which can look like any format's mark.
@@ -79,5 +62,5 @@ def _refuse_other_kind(head: bytes, name: str, chosen: str, is_named: bool) -> N
     if chosen not in _BINARY:
         refuse_binary(head, name)
     if chosen == "text" and not is_named:
-        has_suffix = bool(re.search(r"\.[a-z]+$", _without_compression(name)))
+        has_suffix = suffix_of(name)[1:].isalpha()
         refuse_json(head, name, has_suffix)

@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection, Mapping
 from posixpath import basename, dirname, join
 
-from trainer.prepare.file_names import SOURCE_SUFFIXES, format_of, is_format_name, stem_of, suffix_of
-from trainer.prepare.left_out import LeftOut
-from trainer.prepare.splits import KEYWORDS
+from trainer.prepare.files.file_names import SOURCE_SUFFIXES, format_of, is_format_name, stem_of, suffix_of
+from trainer.prepare.files.left_out import LeftOut
+from trainer.prepare.files.splits import KEYWORDS
 
 _NOT_DATA = "Not data. Name a file to have it read."
 _TEMPLATE = "SageMaker JumpStart's prompt template is not data, and is not applied."

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from trainer.errors import InputError
-from trainer.prepare import data_files
-from trainer.prepare.card import CARD_FILE, Card, Subset, matching, read_card
-from trainer.prepare.file_names import SOURCE_SUFFIXES, suffix_of
-from trainer.prepare.indexed_folders import SAVED_SPLITS, find_indexes
-from trainer.prepare.left_out import LeftOut, some_of
-from trainer.prepare.listing import Given, Listing, StoredFile
-from trainer.prepare.split_names import find_layout, folders_above
-from trainer.prepare.splits import ALL, Layout, choose_split
+from trainer.prepare.files import data_files
+from trainer.prepare.files.card import CARD_FILE, Card, Subset, matching, read_card
+from trainer.prepare.files.file_names import SOURCE_SUFFIXES, suffix_of
+from trainer.prepare.files.indexed_folders import SAVED_SPLITS, find_indexes
+from trainer.prepare.files.left_out import LeftOut, some_of
+from trainer.prepare.files.listing import Given, Listing, StoredFile
+from trainer.prepare.files.split_names import find_layout, folders_above
+from trainer.prepare.files.splits import ALL, Layout, choose_split
 
 
 @dataclass(frozen=True)

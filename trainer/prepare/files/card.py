@@ -10,8 +10,8 @@ from typing import Any
 import yaml
 
 from trainer.errors import InputError
-from trainer.prepare.left_out import some_of
-from trainer.prepare.listing import StoredFile
+from trainer.prepare.files.left_out import some_of
+from trainer.prepare.files.listing import StoredFile
 
 CARD_FILE = "README.md"
 _MAX_CARD_BYTES = 2**24

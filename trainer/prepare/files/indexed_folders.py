@@ -9,7 +9,7 @@ from posixpath import basename, dirname
 from typing import IO
 
 from trainer.errors import InputError
-from trainer.prepare.listing import StoredFile
+from trainer.prepare.files.listing import StoredFile
 from trainer.tokens import arrow, mds
 
 SAVED_SPLITS = "dataset_dict.json"  # `save_to_disk` writes it beside a folder for each split.

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from posixpath import basename, dirname
 
-from trainer.prepare.card import CARD_FILE
-from trainer.prepare.data_files import is_never_data
-from trainer.prepare.file_names import format_of
-from trainer.prepare.indexed_folders import SAVED_SPLITS
-from trainer.prepare.left_out import LeftOut, some_of
-from trainer.prepare.listing import Given, Listing, list_input
-from trainer.prepare.split_names import find_layout
-from trainer.prepare.splits import ALL, KEYWORDS, TRAIN, Layout, choose_split, purpose_of
+from trainer.errors import InputError
+from trainer.prepare.files.card import CARD_FILE
+from trainer.prepare.files.data_files import is_never_data
+from trainer.prepare.files.file_names import format_of
+from trainer.prepare.files.indexed_folders import SAVED_SPLITS
+from trainer.prepare.files.left_out import LeftOut, some_of
+from trainer.prepare.files.listing import Given, Listing, list_input
+from trainer.prepare.files.split_names import find_layout
+from trainer.prepare.files.splits import ALL, KEYWORDS, TRAIN, Layout, choose_split, purpose_of
 from trainer.util import console
 
 
@@ -45,7 +46,7 @@ def choose_among_named(
         return NamedChoice()
     layout = _layout_of_named(listings, format_name)
     if split is None:
-        _warn_of_held_out(layout, listings)
+        _refuse_held_out(layout, listings)
         return NamedChoice()
 
     marked = set(layout.files())
@@ -90,17 +91,17 @@ def _format_in(listing: Listing) -> str:
     return max(formats - {"text"}, default="txt")
 
 
-def _warn_of_held_out(layout: Layout, listings: list[Listing]) -> None:
-    """Warns where held-out data is named together with other data. It is read all the same, since it was named."""
+def _refuse_held_out(layout: Layout, listings: list[Listing]) -> None:
+    """Refuses held-out data that is named together with other data, since a shell may have named it."""
     held_out: set[str] = set()
     for splits in layout.data_sets:
         for split, names in splits.items():
             if purpose_of(split) not in (TRAIN, None):
                 held_out.update(names)
     if held_out and len(held_out) < len(listings):
-        console.warn(
-            f"Held-out data is read along with the rest, because you or your shell named it: {some_of(held_out)}. "
-            "Add --split train to leave it out, or --split all if you mean it."
+        raise InputError(
+            f"You or your shell named held-out data along with the rest: {some_of(held_out)}. "
+            "Add --split train to leave it out, or --split all to train on it."
         )
 
 

@@ -11,9 +11,9 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from posixpath import basename, dirname
 
-from trainer.prepare.data_files import is_never_data
-from trainer.prepare.file_names import format_of, stem_of, suffix_of
-from trainer.prepare.splits import KEYWORDS, TRAIN, Layout, Splits, purpose_of, words_of
+from trainer.prepare.files.data_files import is_never_data
+from trainer.prepare.files.file_names import format_of, stem_of, suffix_of
+from trainer.prepare.files.splits import KEYWORDS, TRAIN, Layout, Splits, purpose_of, words_of
 
 _HUB_SHARD = re.compile(r"(\w+(\.\w+)*)-\d{5}-of-\d{5}.*\..*")  # As `push_to_hub` names them.
 _HUB_SHARD_FOLDER = "data"

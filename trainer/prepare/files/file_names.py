@@ -1,8 +1,8 @@
 """What a file's name says about its format."""
 
-from trainer.prepare.indexed_folders import is_mds_shard
+from trainer.prepare.files.indexed_folders import is_mds_shard
 
-_COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
+COMPRESSION_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst", ".zstd")
 _FORMAT_OF_SUFFIX = {
     **dict.fromkeys((".json", ".jsonl", ".ndjson", ".jsonlines"), "json"),
     **dict.fromkeys((".csv", ".tsv"), "csv"),
@@ -30,7 +30,7 @@ def stem_of(path: str) -> str:
 
 def _unpacked_name(path: str) -> str:
     name = path.rpartition("/")[2]
-    while name.lower().endswith(_COMPRESSION_SUFFIXES):
+    while name.lower().endswith(COMPRESSION_SUFFIXES):
         name = name.rpartition(".")[0]
     return name
 

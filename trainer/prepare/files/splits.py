@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from trainer.errors import InputError
-from trainer.prepare.file_names import stem_of
-from trainer.prepare.left_out import LeftOut, some_of
+from trainer.prepare.files.file_names import stem_of
+from trainer.prepare.files.left_out import LeftOut, some_of
 
 TRAIN = "train"
 ALL = "all"
