@@ -3,19 +3,20 @@
 import functools
 import itertools
 import json
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import tokenizers
 
 from trainer.chat.conversation import Conversation, Message, UnusableError
 from trainer.chat.examples import Example, ExampleMaker, Reply
-from trainer.chat.habits import QUESTION, Habits
-from trainer.chat.quoting import QUOTED, Quoter, QuotingEngine, check_characters
+from trainer.chat.habits import Habits
+from trainer.chat.quoting import QUOTED, Quoter, QuotingEngine
 from trainer.chat.special_text import SpecialMode, SpecialText, any_of
 from trainer.chat.template import ChatTemplate
 from trainer.chat.token_mask import EncodedExample, MaskMaker
+from trainer.chat.written_prompts import WrittenPrompts
 from trainer.tokens.tokenizer import Tokenizer
 
 
@@ -42,6 +43,7 @@ class ChatEncoder:
         self.habits = Habits(self.template, added_token)
         self._special = SpecialText(tokenizer)
         self._example_maker = ExampleMaker(self.template, self.habits, added_token)
+        self._written_prompts = WrittenPrompts(self.habits, self._special, self._example_maker)
         self._mask_maker = MaskMaker(self._engine)
 
     @staticmethod
@@ -63,57 +65,30 @@ class ChatEncoder:
     def render(self, conversation: Conversation, mode: SpecialMode = "auto") -> Rendered:
         """Raises an UnusableError for a conversation that the template cannot hold."""
         quoter = self._quoter(mode)
-        prompt = None if mode == "text" else self._written_prompt(conversation)
-        if prompt is None:
-            examples = self._example_maker.examples(quoter.conversation(conversation))
-            return Rendered(examples, quoter.has_quoted)
+        written = None if mode == "text" else self._written_prompts.example(conversation, quoter)
+        examples = [written] if written else self._example_maker.examples(quoter.conversation(conversation))
+        return Rendered(examples, quoter.has_quoted, was_written=bool(written))
 
-        # The reply does not depend on the question, so any question gives it.
-        with_any_question = replace(
-            conversation, messages=[Message("user", QUESTION["content"]), conversation.messages[1]]
-        )
-        [example] = self._example_maker.examples(quoter.conversation(with_any_question))
-        [reply] = example.replies
-        shift = len(prompt) - reply.start
-        moved = Reply(reply.start + shift, reply.stop + shift, reply.unlearnt)
-        return Rendered([Example(prompt + example.text[reply.start :], [moved])], quoter.has_quoted, was_written=True)
-
-    def encode(self, conversations: Sequence[Rendered]) -> list[list[EncodedExample] | UnusableError]:
-        """Returns each conversation's examples as ids, or why it cannot be used."""
-        usual = [each for rendered in conversations for each in rendered.examples if QUOTED not in each.text]
-        encodings = dict(zip(map(id, usual), self._mask_maker.tokenize(usual), strict=True))
-        results: list[list[EncodedExample] | UnusableError] = []
+    def encode(self, conversations: Sequence[Rendered]) -> Iterator[list[EncodedExample] | UnusableError]:
+        """Yields each conversation's examples as ids, or why it cannot be used."""
+        usual = (each for rendered in conversations for each in rendered.examples if QUOTED not in each.text)
+        encodings = self._mask_maker.tokenize(usual)
         for rendered in conversations:
             encoded: list[EncodedExample] = []
-            try:
-                for example in rendered.examples:
+            refusal = None
+            for example in rendered.examples:
+                try:
                     if QUOTED in example.text:
                         encoded += self._encode_with_spellings(example)
                     else:
-                        encoded += self._mask_maker.encoded(example, encodings[id(example)])
-                results.append(encoded)
-            except UnusableError as error:
-                results.append(error)
-        return results
+                        encoded += self._mask_maker.encoded(example, next(encodings))
+                except UnusableError as error:
+                    refusal = error  # The loop goes on, to take this conversation's other encodings.
+            yield refusal or encoded
 
     def _quoter(self, mode: SpecialMode) -> Quoter:
         ending = self.habits.last_ending
         return Quoter(self._special, mode, ending.token if ending else "")
-
-    def _written_prompt(self, conversation: Conversation) -> str | None:
-        """Returns the prompt of a question and answer, if the question already is a whole prompt of this template."""
-        if len(conversation.messages) != 2 or conversation.tools:
-            return None
-        question = conversation.messages[0].content.strip()
-        prompt_end = self.habits.prompt_end
-        visible_end = prompt_end.rstrip()
-        if not (visible_end and question.endswith(visible_end) and self._special.opens_as_chat(question)):
-            return None
-        check_characters(question)
-        begin_token = self._tokenizer.named_tokens["bos_token"] or ""
-        if not any(opening.startswith(begin_token) for opening in self.habits.openings):
-            begin_token = ""
-        return begin_token + question.removeprefix(begin_token).removesuffix(visible_end) + prompt_end
 
     def _encode_with_spellings(self, example: Example) -> list[EncodedExample]:
         respelled = _respelled(example, self._quoting)
@@ -163,5 +138,5 @@ def _respelled(example: Example, quoting: QuotingEngine) -> Example:
             range(moved[reply.start + part.start] - start, moved[reply.start + part.stop] - start)
             for part in reply.unlearnt
         ]
-        replies.append(Reply(start, moved[reply.stop], unlearnt))
+        replies.append(Reply(start, moved[reply.stop], reply.end_token, unlearnt))
     return Example("".join(pieces), replies)

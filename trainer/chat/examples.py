@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from trainer.chat.conversation import Conversation, Message, UnusableError
 from trainer.chat.habits import Habits
 from trainer.chat.template import ChatTemplate
-from trainer.chat.turns import NoPlaceError, Turns
+from trainer.chat.turns import NoPlaceError, Turns, first_answer
 
 # Each prompt holds all earlier turns, so the prompts of a long conversation are checked in blocks of this many answers.
 _ANSWERS_IN_A_BLOCK = 8
@@ -24,7 +24,11 @@ class Reply:
 
     start: int
     stop: int
+    end_token: str
     unlearnt: list[range] = field(default_factory=list)  # Parts that do not count, from `start`.
+
+    def moved(self, shift: int) -> "Reply":
+        return Reply(self.start + shift, self.stop + shift, self.end_token, self.unlearnt)
 
 
 @dataclass
@@ -63,7 +67,7 @@ class ExampleMaker:
             first_unchecked = index + 1
             text = turn.prompt + turn.reply
             unlearnt = _unlearnt_parts(conversation.messages[index], turn.reply.removesuffix(turn.end_token))
-            reply = Reply(len(turn.prompt), len(text), unlearnt)
+            reply = Reply(len(turn.prompt), len(text), turn.end_token, unlearnt)
             if examples and turn.prompt.startswith(examples[-1].text):
                 examples[-1].text = text
                 examples[-1].replies.append(reply)
@@ -85,12 +89,12 @@ class ExampleMaker:
         """
         messages = conversation.messages
         answers = _learnt(conversation)
-        first_answer = next(index for index, each in enumerate(messages) if index and each.role == "assistant")
+        opening = messages[: first_answer(conversation)]
         replies: list[Reply] = []
         for first in range(0, len(answers) - 1, _ANSWERS_IN_A_BLOCK):
             block = answers[first : first + _ANSWERS_IN_A_BLOCK + 1]
-            start = block[0] if first else first_answer
-            short = replace(conversation, messages=messages[:first_answer] + messages[start : block[-1] + 1])
+            start = block[0] if first else len(opening)
+            short = replace(conversation, messages=opening + messages[start : block[-1] + 1])
             example = self._single_example(short)
             if example is None:
                 return []
@@ -98,9 +102,8 @@ class ExampleMaker:
             done = replies[-1].stop if first else 0  # Of the whole text.
             if not whole_text.startswith(example.text[known : example.replies[-1].stop], done):
                 return []
-            shift = done - known
             new_replies = example.replies[1:] if first else example.replies
-            replies += [Reply(each.start + shift, each.stop + shift, each.unlearnt) for each in new_replies]
+            replies += [reply.moved(done - known) for reply in new_replies]
         return replies
 
     def _single_example(self, conversation: Conversation) -> Example | None:

@@ -4,6 +4,7 @@ Such a spelling goes through the template with a mark before it. Afterwards, the
 and a tokenizer that knows them only with that mark reads the text. Both marks are noncharacters of Unicode.
 """
 
+import itertools
 import re
 from dataclasses import replace
 from typing import Any
@@ -11,11 +12,11 @@ from typing import Any
 import tokenizers
 
 from trainer.chat.conversation import THINK_END, THINK_START, Conversation, Message, Part, ToolCall, UnusableError
-from trainer.chat.special_text import SpecialMode, SpecialText, split_typed_end
+from trainer.chat.special_text import SpecialMode, SpecialText
 from trainer.util.textfile import bad_character
 
 QUOTED = "\ufdd2"
-_REAL = "\ufdd3"
+REAL = "\ufdd3"
 _THINK_TAGS = (THINK_START, THINK_END)  # An answer is meant to have these, and some tokenizers call them special.
 
 
@@ -50,9 +51,9 @@ class Quoter:
         if self._mode == "text":
             return self._text(content)
         end_tokens = (*self._special.end_tokens, self._turn_end) if self._turn_end else self._special.end_tokens
-        content, typed_end = split_typed_end(content, end_tokens)
-        quoted = self._text(content, _THINK_TAGS)
-        return quoted if typed_end == self._turn_end else quoted + typed_end  # The template writes its own.
+        content, typed_ends = self._special.split_typed_end(content, end_tokens)
+        others = itertools.takewhile(lambda token: token != self._turn_end, typed_ends)  # The template writes that one.
+        return self._text(content, _THINK_TAGS) + "".join(others)
 
     def _call(self, call: ToolCall) -> ToolCall:
         return ToolCall(self._value(call.fields), self._value(call.stored_arguments))
@@ -84,7 +85,7 @@ def check_characters(text: str) -> None:
     problem = bad_character(text)
     if problem:
         raise UnusableError(problem)
-    for mark in (QUOTED, _REAL):
+    for mark in (QUOTED, REAL):
         if mark in text:
             raise UnusableError(f"it holds U+{ord(mark):04X}, which is no character.")
 
@@ -97,14 +98,14 @@ class QuotingEngine:
         specials = {index: token for index, token in added.items() if token.special}
         flags = ("single_word", "lstrip", "rstrip", "normalized")
         marked = [
-            tokenizers.AddedToken(_REAL + token.content, **{flag: getattr(token, flag) for flag in flags})
+            tokenizers.AddedToken(REAL + token.content, **{flag: getattr(token, flag) for flag in flags})
             for token in specials.values()
         ]
         engine.encode_special_tokens = True
         engine.add_tokens(marked)
         self.engine = engine
-        self.real_ids = {engine.token_to_id(_REAL + token.content): index for index, token in specials.items()}
+        self.real_ids = {engine.token_to_id(REAL + token.content): index for index, token in specials.items()}
         self._spelling = re.compile(f"{QUOTED}(?P<quoted>{special.token.pattern})?|(?P<real>{special.token.pattern})")
 
     def respell(self, text: str) -> str:
-        return self._spelling.sub(lambda found: _REAL + found["real"] if found["real"] else found["quoted"] or "", text)
+        return self._spelling.sub(lambda found: REAL + found["real"] if found["real"] else found["quoted"] or "", text)

@@ -1,6 +1,8 @@
 """Chat templates: where one comes from, and how it is run. They get what transformers gives them, in a sandbox."""
 
+import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -64,11 +66,19 @@ class ChatTemplate:
             self._templates = {name: environment.load(text) for name, text in self._sources.items()}
         except jinja2.TemplateSyntaxError as error:
             raise InputError(f"The chat template has a mistake in line {error.lineno}: {error.message}") from error
-        except (SyntaxError, RecursionError) as error:  # Jinja leaves some mistakes to Python's compiler.
+        except (SyntaxError, ValueError, RecursionError) as error:  # Jinja leaves some mistakes to Python's compiler.
             raise InputError(f"The chat template cannot be compiled: {error}") from error
 
     def mentions(self, text: str) -> bool:
         return any(text in source for source in self._sources.values())
+
+    def reads(self, name: str) -> bool:
+        """Whether the template's source names a variable, or a key of a message."""
+        return name in self._words
+
+    @functools.cached_property
+    def _words(self) -> set[str]:
+        return {word for source in self._sources.values() for word in re.findall(r"\w+", source)}
 
     def render(
         self,

@@ -2,14 +2,16 @@
 
 import bisect
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import tokenizers
 
 from trainer.chat.examples import MAX_REPEATED, Example, Reply, too_many_examples
+from trainer.chat.quoting import REAL
 
+BATCH_CHARACTERS = 2**19  # The tokenizer takes a few hundred bytes for each token that it holds.
 _MERGES_WITH_NOTHING = "\ue000"  # For private use, so no vocabulary has it in a longer token.
 
 
@@ -25,15 +27,25 @@ class MaskMaker:
         self._added_ids = set(engine.get_added_tokens_decoder())
         self._ids_of = functools.lru_cache(maxsize=16)(self._encode_to_ids)  # Most prompts end alike.
 
-    def tokenize(self, examples: Sequence[Example]) -> list[tokenizers.Encoding]:
-        """Uses all cores."""
-        return self._engine.encode_batch([example.text for example in examples], add_special_tokens=False)
+    def tokenize(self, examples: Iterable[Example]) -> Iterator[tokenizers.Encoding]:
+        """Tokenizes in batches, each on all cores."""
+        texts: list[str] = []
+        characters = 0
+        for example in examples:
+            texts.append(example.text)
+            characters += len(example.text)
+            if characters >= BATCH_CHARACTERS:
+                yield from self._engine.encode_batch(texts, add_special_tokens=False)
+                texts = []
+                characters = 0
+        yield from self._engine.encode_batch(texts, add_special_tokens=False)
 
     def encoded(self, example: Example, encoding: tokenizers.Encoding) -> list[EncodedExample]:
         """Returns one example, unless a reply merges with the end of its prompt.
 
         A prompt that ends in a line break can share a token with a reply that begins with one. In use, the prompt is
-        tokenized alone. So such a reply is tokenized apart from it, and ends its example.
+        tokenized alone. So such a reply is tokenized apart from it, and ends its example. The same goes for a reply
+        whose end token the tokenizer has taken for text, as older files of Llama's do unless a space comes first.
         """
         ids = encoding.ids
         all_ids = np.array(ids, dtype=np.int32)
@@ -44,8 +56,9 @@ class MaskMaker:
         for reply in example.replies:
             first = _tokens_before(encoding, reply.start)
             tail_first, tail_ids = self._prompt_tail(example.text, reply.start, encoding, ids, first)
-            if tail_ids == ids[tail_first:first]:
-                _count(counted, encoding, reply, first)
+            stop = _tokens_before(encoding, reply.stop)
+            if tail_ids == ids[tail_first:first] and ids[stop - 1] in self._added_ids:
+                _count(counted, encoding, reply, range(first, stop))
                 has_counted = True
                 continue
 
@@ -83,17 +96,24 @@ class MaskMaker:
         adds_space = self._engine.encode("1", add_special_tokens=False).tokens != ["1"]
         lead = _MERGES_WITH_NOTHING if adds_space else ""
         encoding = self._engine.encode(lead + reply_text, add_special_tokens=False)
-        counted = np.zeros(len(encoding), dtype=bool)
+        end_ids = []
+        if encoding.ids[-1] not in self._added_ids:
+            body = reply_text.removesuffix(reply.end_token).removesuffix(REAL)
+            encoding = self._engine.encode(lead + body, add_special_tokens=False)
+            end_ids = [self._engine.token_to_id(reply.end_token)]
+
         first = _tokens_before(encoding, len(lead))
-        _count(counted, encoding, Reply(len(lead), len(lead) + len(reply_text), reply.unlearnt), first)
-        return EncodedExample(np.array(encoding.ids[first:], dtype=np.int32), counted[first:])
+        ids = np.array(encoding.ids + end_ids, dtype=np.int32)
+        counted = np.zeros(len(ids), dtype=bool)
+        _count(counted, encoding, reply.moved(len(lead) - reply.start), range(first, len(ids)))
+        return EncodedExample(ids[first:], counted[first:])
 
     def _encode_to_ids(self, text: str) -> list[int]:
         return self._engine.encode(text, add_special_tokens=False).ids
 
 
-def _count(counted: np.ndarray, encoding: tokenizers.Encoding, reply: Reply, first_token: int) -> None:
-    counted[first_token : _tokens_before(encoding, reply.stop)] = True
+def _count(counted: np.ndarray, encoding: tokenizers.Encoding, reply: Reply, tokens: range) -> None:
+    counted[tokens.start : tokens.stop] = True
     # A token belongs to the part in which it ends, since a word's token begins with the space before it.
     for part in reply.unlearnt:
         first = _tokens_ended_by(encoding, reply.start + part.start)

@@ -1,5 +1,6 @@
 """Finds the prompt that one answer gets in use, and the reply that the model must then write."""
 
+import functools
 import os.path
 import re
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ from trainer.chat.reasoning import check_reasoning_kept, with_reasoning
 from trainer.chat.template import ChatTemplate, PlainMessage
 
 _ANOTHER_TEMPLATE = "Name a template that has, with --chat-template"
+_NO_CHANCE_CHARACTERS = 24
 
 
 class NoPlaceError(UnusableError):
@@ -106,25 +108,51 @@ class Turns:
     def _check_prompt(self, prompt: str, indices: range) -> None:
         for index in indices:
             message = self._conversation.messages[index]
-            if message.role == "assistant" or message.content.strip() in prompt:
+            if message.tool_calls and not self._reaches_next_prompt(index, _with_other_call(message)):
+                raise _no_place_for_calls(message)
+            if message.role == "assistant" or _is_plainly_in(prompt, message):
                 continue
-            if not self._has_place_in_next_prompt(index):
+            if not self._reaches_next_prompt(index, replace(message, content=message.content + MARK)):
                 raise NoPlaceError(
                     f"the chat template has no place for message {message.number}, whose role is {message.role}. "
                     f"{_ANOTHER_TEMPLATE}."
                 )
-        if indices.start == 0 and self._conversation.tools and not self._shows_tools(prompt, indices.stop):
+        if indices.start > 0:
+            return
+        if self._conversation.tools and not self._shows_tools(prompt, indices.stop):
             raise NoPlaceError(
                 f"it has tools, and the chat template has no place for them. {_ANOTHER_TEMPLATE}, or leave their field "
                 "out with --ignore-field."
             )
+        for name, value in self._conversation.variables.items():
+            holds_text = value and not isinstance(value, bool | int | float)
+            if holds_text and not self._template.reads(name):
+                raise NoPlaceError(
+                    f"its chat_template_kwargs have {name}, and the chat template has no place for that. "
+                    f"{_ANOTHER_TEMPLATE}, or add --ignore-field chat_template_kwargs."
+                )
 
-    def _has_place_in_next_prompt(self, index: int) -> bool:
-        """A later prompt may drop the message. That happens in use too, and so is no loss."""
+    def _reaches_next_prompt(self, index: int, changed: Message) -> bool:
+        """Whether a change to a message shows in the first prompt after it. A later one may drop it, as in use.
+
+        The turns between the opening and this message's own are left out, so that the check takes no longer late on.
+        """
         messages = self._conversation.messages
         stop = next(later for later in range(index + 1, len(messages)) if messages[later].role == "assistant")
-        changed = self._changed(index, replace(messages[index], content=messages[index].content + MARK), stop)
-        return self._render(changed, as_prompt=True) != self._render(self._plain[:stop], as_prompt=True)
+        earlier = range(index, self._first_answer - 1, -1)
+        start = next((at for at in earlier if messages[at].role == "assistant"), 0)
+        opening = self._plain[: self._first_answer] if start else []
+        before = opening + self._plain[start:index]
+        after = self._plain[index + 1 : stop]
+        try:
+            usual = self._render([*before, self._plain[index], *after], as_prompt=True)
+            return usual != self._render([*before, self._habits.plain(changed), *after], as_prompt=True)
+        except UnusableError:
+            return True  # The template has taken the whole prompt, and objects only to the gap or to the change.
+
+    @functools.cached_property
+    def _first_answer(self) -> int:
+        return first_answer(self._conversation)
 
     def _shows_tools(self, prompt: str, stop: int) -> bool:
         try:
@@ -133,25 +161,20 @@ class Turns:
             return True  # The template insists on them.
         if without != prompt:
             return True
-        # Some sets also describe their tools in the system prompt.
+        # Some sets also describe their tools in the system message, and some templates take them from there.
         first = self._conversation.messages[0]
-        names = [tool.get("function", tool).get("name") for tool in self._conversation.tools]
-        return first.role == "system" and all(name and name in first.content for name in names)
+        described = first.content + str(first.extras) if first.role == "system" else ""
+        names = [str(tool.get("function", tool).get("name")) for tool in self._conversation.tools]
+        return all(name in described and name in prompt for name in names)
 
     def _check_answer(self, written: str, rendered: str, index: int) -> None:
         answer = self._conversation.messages[index]
 
         def has_no_effect(changed: Message) -> bool:
-            return self._render(self._changed(index, changed, index + 1)) == rendered
+            return self._render([*self._plain[:index], self._habits.plain(changed)]) == rendered
 
-        # A template that writes only one call writes the first.
-        if answer.tool_calls and has_no_effect(replace(answer, tool_calls=_with_last_changed(answer.tool_calls))):
-            which = "tool_calls" if len(answer.tool_calls) == 1 else "several tool_calls"
-            beside = " beside its text" if answer.visible_text.strip() else ""
-            raise NoPlaceError(
-                f"message {answer.number} has {which}{beside}, and the chat template has no place for those. "
-                f"{_ANOTHER_TEMPLATE}."
-            )
+        if answer.tool_calls and has_no_effect(_with_other_call(answer)):
+            raise _no_place_for_calls(answer)
         is_found = answer.visible_text.strip() in written
         if not is_found and has_no_effect(replace(answer, content=answer.content + MARK)):
             beside = " beside tool_calls" if answer.tool_calls else ""
@@ -160,16 +183,33 @@ class Turns:
                 f"{_ANOTHER_TEMPLATE}."
             )
 
-    def _changed(self, index: int, message: Message, stop: int) -> list[PlainMessage]:
-        """Returns the messages before `stop`, with another one at `index`."""
-        return [*self._plain[:index], self._habits.plain(message), *self._plain[index + 1 : stop]]
+
+def first_answer(conversation: Conversation) -> int:
+    """Returns the index of the first answer that follows another message. The opening is all before it."""
+    return next(index for index, message in enumerate(conversation.messages) if index and message.role == "assistant")
 
 
 def _after_mark(text: str) -> str:
     return text.partition(MARK)[2]
 
 
-def _with_last_changed(calls: list[ToolCall]) -> list[ToolCall]:
-    fields = calls[-1].fields
-    function = fields["function"] | {"arguments": {"changed": MARK}}
-    return [*calls[:-1], ToolCall(fields | {"function": function})]
+def _is_plainly_in(prompt: str, message: Message) -> bool:
+    """A short result, such as 3, may be there by chance. No template leaves out the user."""
+    text = message.content.strip()
+    return (message.role == "user" or not text or len(text) >= _NO_CHANCE_CHARACTERS) and text in prompt
+
+
+def _with_other_call(message: Message) -> Message:
+    """Changes the last call, since a template that writes only one writes the first."""
+    *others, last = message.tool_calls
+    function = last.fields["function"] | {"arguments": {"changed": MARK}}
+    return replace(message, tool_calls=[*others, ToolCall(last.fields | {"function": function})])
+
+
+def _no_place_for_calls(message: Message) -> NoPlaceError:
+    which = "tool_calls" if len(message.tool_calls) == 1 else "several tool_calls"
+    beside = " beside its text" if message.visible_text.strip() else ""
+    return NoPlaceError(
+        f"message {message.number} has {which}{beside}, and the chat template has no place for those. "
+        f"{_ANOTHER_TEMPLATE}."
+    )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from trainer.chat.special_text import SpecialText, split_typed_end
+from trainer.chat.special_text import SpecialText
 from trainer.errors import InputError
 from trainer.prepare.formats import read_records
 from trainer.prepare.formats.records import Passage, Record, is_too_long, too_long
@@ -26,7 +26,7 @@ class Document(NamedTuple):
     passage: Passage
     field_names: tuple[str, ...] = ()  # All that its record has.
     event: Event | None = None
-    typed_end: str = ""  # An end token that stood after the text.
+    typed_ends: Sequence[str] = ()  # The end tokens that stood after the text.
 
 
 class DocumentReader:
@@ -66,11 +66,11 @@ class DocumentReader:
             event = Event.WRITTEN_CHAT if is_written_chat and passage.begins else None
             return Document(passage._replace(has_special_tokens=True), field_names, event)
         text = passage.text
-        typed_end = ""
+        typed_ends: list[str] = []
         if passage.ends and mode == "auto":
-            text, typed_end = split_typed_end(text, self._special.end_tokens)
+            text, typed_ends = self._special.split_typed_end(text, self._special.end_tokens)
         event = Event.SPELLED_TOKEN if self._special.token.search(text) else None
-        return Document(passage._replace(text=text), field_names, event, typed_end)
+        return Document(passage._replace(text=text), field_names, event, typed_ends)
 
     def _choose_columns(self, columns: Sequence[str], place: str) -> list[str]:
         telling = self._kinds.telling_columns(columns)
@@ -119,9 +119,9 @@ def encode_documents(tokenizer: Tokenizer, documents: Sequence[Document]) -> lis
     encoded = []
     for document, ids in zip(documents, _encode_texts(tokenizer, documents), strict=True):
         passage = document.passage
-        if document.typed_end:
-            ids = np.append(ids, tokenizer.id_of(document.typed_end))
-        may_have_own = passage.has_special_tokens or document.typed_end
+        if document.typed_ends:
+            ids = np.append(ids, [tokenizer.id_of(token) for token in document.typed_ends])
+        may_have_own = passage.has_special_tokens or document.typed_ends
         needs_begin = passage.begins and not (passage.has_special_tokens and np.array_equal(ids[:1], begin))
         needs_end = passage.ends and not (may_have_own and np.array_equal(ids[-1:], end))
         encoded.append(np.concatenate([begin if needs_begin else _NO_IDS, ids, end if needs_end else _NO_IDS]))

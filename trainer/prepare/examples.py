@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 
 from trainer.chat.conversation import UnusableError
 from trainer.chat.encoder import ChatEncoder, Rendered
-from trainer.chat.token_mask import EncodedExample
+from trainer.chat.token_mask import BATCH_CHARACTERS, EncodedExample
 from trainer.errors import InputError
 from trainer.prepare.conversations import forms
 from trainer.prepare.conversations.fields import HOW_TO_NAME, Fields
 from trainer.prepare.conversations.forms import plain_name
-from trainer.prepare.conversations.reader import read_conversation
+from trainer.prepare.conversations.reader import is_marked_not_to_learn, read_conversation
 from trainer.prepare.conversations.tokenized import read_tokenized
 from trainer.prepare.conversations.values import as_structure
 from trainer.prepare.files.file_names import format_of
@@ -22,8 +22,6 @@ from trainer.prepare.options import Options
 from trainer.prepare.tally import Event, Tally
 from trainer.tokens import arrow_masks
 from trainer.tokens.tokenizer import Tokenizer
-
-_BATCH_CHARACTERS = 2**19  # The tokenizer takes a few hundred bytes for each token that it holds.
 
 
 @dataclass
@@ -74,7 +72,7 @@ def encode_examples(tokenizer: Tokenizer, records: Sequence[Record], options: Op
             batch.append(_Pending(record.place, result))
         if isinstance(result, Rendered):
             characters += result.characters
-        if characters >= _BATCH_CHARACTERS:
+        if characters >= BATCH_CHARACTERS:
             _finish(batch, tokenizer, examples)
             batch = []
             characters = 0
@@ -86,11 +84,13 @@ def _read(
     record: Record, tokenizer: Tokenizer, options: Options, tally: Tally
 ) -> Rendered | EncodedExample | UnusableError | None:
     """Returns None for a record with nothing to learn."""
-    value = as_structure(record.value, "it")
-    fields = Fields({"messages": value} if isinstance(value, list) else value, options)
+    fields = Fields(as_structure(record.value, "it"), options)
     form = fields.form()
     if form is None:
         return fields.other_kind() or fields.no_form()
+    if is_marked_not_to_learn(fields, form):
+        tally.events[Event.MARKED_RECORD] += 1
+        return None
     if form.ids:
         example = _read_ids(fields, tokenizer)
         tally.note_fields(fields.used(), [*fields.ignored(), *record.unread])
@@ -103,7 +103,8 @@ def _read(
     encoder = ChatEncoder.of(tokenizer)
     rendered = encoder.render(read.conversation, options.special_tokens)
 
-    unread_keys = [f"{key} (in messages)" for key in sorted(read.other_keys) if not encoder.template.mentions(key)]
+    other_keys = {key for message in read.conversation.messages for key in message.extras}
+    unread_keys = [f"{key} (in messages)" for key in sorted(other_keys) if not encoder.template.reads(key)]
     tally.note_fields(fields.used(), [*fields.ignored(), *record.unread, *unread_keys])
     if read.events:
         tally.events.update(read.events)

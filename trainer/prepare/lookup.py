@@ -19,8 +19,10 @@ def find_field(fields: Iterable[str], key: str) -> str:
 
 
 def look_up(value: Any, key: str) -> Any:
-    """Returns the value that a key leads to, or None if there is a null on the way."""
+    """Returns the value that a key leads to, or None if there is a null or an empty list on the way."""
     while key and value is not None:
+        if isinstance(value, list) and not value:
+            return None
         if not isinstance(value, dict):
             items = value if isinstance(value, list) else []
             value = {str(index): item for index, item in enumerate(items)}

@@ -26,6 +26,7 @@ from trainer.data.source import Source
 
 QUESTION = PAIR[0]["content"]
 SYSTEM = {"role": "system", "content": "Be brief."}
+MAIL = '{"from": "ann@example.org", "text": "Hi"}'
 TWO_TURNS = [user("First?"), assistant("One."), *PAIR]
 
 
@@ -108,6 +109,13 @@ FORMS = {
     ),
     "capitals": ({"Prompt": QUESTION, "Completion": "3"}, PAIR),
     "TRL": ({"prompt": PAIR[:1], "completion": PAIR[1:]}, PAIR),
+    "a text, and messages for its answer": ({"prompt": QUESTION, "completion": PAIR[1:]}, PAIR),
+    "messages, and a text for their answer": ({"messages": PAIR[:1], "response": "3"}, PAIR),
+    "parts": ({"prompt": [{"type": "text", "text": QUESTION}], "completion": [{"type": "text", "text": "3"}]}, PAIR),
+    "JSON as text": ({"prompt": MAIL, "completion": json.dumps(PAIR)}, [user(MAIL), assistant(json.dumps(PAIR))]),
+    "a question twice": ({"instruction": QUESTION, "question": QUESTION, "output": "3"}, PAIR),
+    "no images": ({"messages": PAIR, "images": [], "options": {"temperature": 0.7}}, PAIR),
+    "pairs with a context": ({"conversation": [{"instruction": "Add.", "input": "1, 2", "output": "3"}]}, PAIR),
     "Dolly": ({"instruction": "Add.", "context": "1, 2", "response": "3", "category": "open_qa"}, PAIR),
     "a prompt with its context": ({"prompt": QUESTION, "context": "1, 2", "response": "3"}, PAIR),
     "Alpaca": ({"instruction": QUESTION, "input": "", "output": 3, "text": "Below is an instruction."}, PAIR),
@@ -169,6 +177,7 @@ TOOL_FORMS = {
         "tools": [json.dumps(tool("tide", "port"))],
         "messages": with_call("tide", json.dumps(json.dumps(ARGUMENTS))),
     },
+    "tools in a message": {"messages": [user(ASKED, tools=[FUNCTION]), *WITH_CALL[1:]]},
     "functions": {
         "functions": [FUNCTION],
         "messages": [
@@ -275,6 +284,7 @@ PREFERENCES = [
     {"prompt": QUESTION, "chosen": PAIR, "rejected": [PAIR[0], assistant("4")], "text": "Add."},
     {"prompt": PAIR[:1], "chosen": PAIR, "rejected": [assistant("4")]},
     {"conversations": PAIR[:1], "chosen": PAIR[1], "rejected": assistant("4")},
+    {"prompt": QUESTION, "messages": [PAIR[0], assistant("4")], "chosen": "3", "rejected": "4"},
 ]
 
 
@@ -303,7 +313,7 @@ def test_pieces_of_conversations_are_refused_by_name(record, cause, flags, store
 
 
 @pytest.mark.parametrize(
-    "mark", [{"weight": 0}, {"weight": "0.0"}, {"train": False}, {"label": "False"}, {"masked": True}]
+    "mark", [{"weight": 0}, {"weight": "0.0"}, {"train": "no"}, {"label": "False"}, {"masked": True}]
 )
 def test_a_marked_answer_is_context_and_a_marked_record_is_left_out(mark, capsys):
     marked = [user("First?"), assistant("One.", **mark), *PAIR]
@@ -341,6 +351,27 @@ def test_an_empty_answer_or_a_greeting_within_a_conversation_is_only_context():
     messages = [assistant("Welcome."), user("First?"), assistant(""), *PAIR]
     prepare(write_lines({"messages": messages}), None)
     assert examples() == [(ids_of(messages), [f"3{TURN}"])]
+
+
+@pytest.mark.parametrize(
+    ("record", "flags"),
+    [
+        ({"prompt": "Who?", "completion": "Go away.", "label": 0}, ["--field=answer=completion"]),
+        ({"conversation": [{"input": "Who?", "output": "Go away.", "weight": 0}]}, []),
+        ({"input_ids": [1, 2], "labels": [-100, 2], "weight": 0}, []),
+    ],
+)
+def test_a_mark_holds_in_every_form(record, flags):
+    prepare(write_lines(record, {"prompt": QUESTION, "completion": "3"}), None, *flags)
+    assert learnt() == [[f"3{TURN}"]]
+
+
+def test_what_is_empty_or_ignored_inside_a_field_does_not_stop_the_job():
+    with_image = user([{"type": "image", "url": "cat.png"}, {"type": "text", "text": QUESTION}])
+    records = [{"turn": [with_image], "answers": {"text": texts}, "images": ["cat.png"]} for texts in ([], ["3"])]
+    flags = ["--field=messages=turn", "--field=answer=answers.text.0", "--ignore-field=images"]
+    prepare(write_lines(*records), None, *flags)
+    assert examples() == [(ids_of(PAIR), [f"3{TURN}"])]
 
 
 def test_a_file_with_nothing_to_learn_is_refused_with_the_cause(capsys):

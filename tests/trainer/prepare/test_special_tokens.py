@@ -3,10 +3,12 @@
 from pathlib import Path
 
 import pytest
+from tokenizers import AddedToken, Tokenizer, models, normalizers
 from transformers import AutoTokenizer
 
 from tests.support.prepared_chats import CHAT, HEAD, PAIR, TEMPLATES, examples, ids_of, learnt, prepare, write_lines
-from tests.support.published import BEGIN, END, TURN
+from tests.support.published import BEGIN, END, TURN, write_json, write_tokenizer
+from trainer.data.source import Source
 
 pytestmark = pytest.mark.usefixtures("chat_tokenizer")
 BEGIN_ID, END_ID, TURN_ID = 256, 257, 258
@@ -39,7 +41,10 @@ def test_a_spelling_inside_a_message_stays_text_and_is_reported(capsys):
     assert "spell out a special token, which stays text: 1." in capsys.readouterr().out
 
 
-@pytest.mark.parametrize(("typed", "ends"), [(TURN, [TURN_ID]), (f"{TURN}\n", [TURN_ID]), (END, [END_ID, TURN_ID])])
+@pytest.mark.parametrize(
+    ("typed", "ends"),
+    [(TURN, [TURN_ID]), (f"{TURN}\n", [TURN_ID]), (f"{TURN}\n{END}", [TURN_ID]), (END, [END_ID, TURN_ID])],
+)
 def test_an_end_token_typed_after_an_answer_is_that_token(typed, ends):
     prepare(write_lines({"prompt": PAIR[0]["content"], "completion": f"3{typed}"}))
     assert only_ids() == ids_of(PAIR)[:-1] + ends
@@ -101,3 +106,48 @@ def test_an_end_token_typed_after_a_document_is_its_only_one(mode, text):
     prepare(write_lines({"text": f"One.{END}"}), None, f"--special-tokens={mode}")
     assert specials_in(only_ids()) == [BEGIN_ID, END_ID]
     assert AutoTokenizer.from_pretrained("base").decode(only_ids()[1:-1]) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "is_chat"),
+    [
+        ("<s>[INST] Q [/INST] A </s><s>[INST] Q2 [/INST]", True),
+        ("<s>[INST] Q [/INST] A", True),
+        ("<s>$20</s>\nNow $10", False),
+        ("It was <s>$20</s>", False),
+    ],
+)
+def test_llama_2s_tokens_are_told_from_html(text, is_chat):
+    write_tokenizer("base", ["<s>", "</s>"], around="<s> $A", bos_token="<s>", eos_token="</s>")
+    prepare(write_lines({"text": text}), None)
+    if is_chat:
+        assert only_ids() == [*as_tokens(text), END_ID]
+    else:
+        assert specials_in(only_ids()) == [BEGIN_ID, END_ID]
+        assert AutoTokenizer.from_pretrained("base").decode(only_ids()[1:-1]) == text
+
+
+def test_a_written_prompt_that_ends_before_the_header_is_taken_as_it_is():
+    prepare(write_lines({"prompt": written(PAIR[:1]), "completion": f"{HEAD}assistant\n\n3{TURN}"}))
+    assert examples() == [(ids_of(PAIR), [f"{HEAD}assistant\n\n3{TURN}"])]
+
+
+def test_a_written_prompt_beside_a_system_text_is_refused(capsys):
+    record = {"system": "Be brief.", "prompt": written(PAIR[:1], add_generation_prompt=True), "completion": "3"}
+    prepare(write_lines(record), status=2)
+    assert "a chat template has already written message 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("question", ["Add.", "Add </s> to it."])
+def test_an_answer_ends_with_the_token_even_if_the_tokenizer_finds_that_only_after_a_space(question):
+    """Older files of Llama's normalize their special tokens, which puts a space before each."""
+    alphabet = "\u2581\n" + "".join(map(chr, range(33, 127))) + "\ue000"
+    engine = Tokenizer(models.BPE({character: index for index, character in enumerate(alphabet)}, []))
+    engine.normalizer = normalizers.Sequence([normalizers.Prepend("\u2581"), normalizers.Replace(" ", "\u2581")])
+    engine.add_special_tokens([AddedToken(token, normalized=True) for token in ("<s>", "</s>")])
+    engine.save("base/tokenizer.json")
+    write_json("base/tokenizer_config.json", {"bos_token": "<s>", "eos_token": "</s>"})
+    prepare(write_lines({"prompt": question, "completion": "3"}), "instruction")
+    source = Source("tokens", "tokens")
+    counted = source.read(0, source.length)[source.counted(0, source.length)]
+    assert counted.tolist() == [engine.token_to_id("3"), engine.token_to_id("</s>")]

@@ -34,6 +34,7 @@ def write_template(turn, prompt_end="A: "):
 
 
 PLAIN = "{{ m.role[0] | upper }}: {{ m.content }}"
+NO_RESULTS = PLAIN.replace("m.content", "m.content if m.role != 'tool'")
 FIRST_CALL = "{{ m.role[0] | upper }}: {{ m.tool_calls[0] | tojson if m.tool_calls else m.content }}"
 
 
@@ -43,6 +44,10 @@ FIRST_CALL = "{{ m.role[0] | upper }}: {{ m.tool_calls[0] | tojson if m.tool_cal
         (PLAIN, {"messages": PAIR, "tools": TOOLS}, "it has tools"),
         (PLAIN, {"messages": [PAIR[0], assistant("", tool_calls=[CALL])]}, "message 2 has tool_calls"),
         (PLAIN, {"messages": [PAIR[0], assistant("3", reasoning="Sum.")]}, "message 2 has reasoning"),
+        (PLAIN, {"prompt": [PAIR[0], assistant("", tool_calls=[CALL]), PAIR[0]], "completion": "3"}, "has tool_calls"),
+        (PLAIN, {"messages": [SYSTEM | {"tools": TOOLS}, *PAIR]}, "it has tools"),
+        (PLAIN, {"messages": PAIR, "chat_template_kwargs": {"custom_instructions": "Be brief."}}, "have custom_instr"),
+        (NO_RESULTS, {"messages": [*PAIR, {"role": "tool", "content": "2"}, PAIR[1]]}, "whose role is tool"),
         (FIRST_CALL, {"messages": [PAIR[0], assistant("", tool_calls=[CALL, CALL])]}, "has several tool_calls"),
         (FIRST_CALL, {"messages": [PAIR[0], assistant("Wait.", tool_calls=[CALL])]}, "has text beside tool_calls"),
         (f"{{% if m.role != 'system' %}}{PLAIN}{{% endif %}}", {"messages": [SYSTEM, *PAIR]}, "whose role is system"),
@@ -88,7 +93,14 @@ def long_chat(answers):
     return [message for number in range(answers) for message in (user(f"{number}?"), assistant(f"{number}."))]
 
 
-def test_the_messages_that_are_rendered_grow_in_step_with_a_conversation(monkeypatch):
+def long_prompt(turns):
+    """Only its last answer is learnt, and the results of its calls are too short to be found without a trial."""
+    call_and_result = [assistant("", tool_calls=[CALL]), {"role": "tool", "content": "3"}]
+    return {"prompt": [PAIR[0], *call_and_result * turns], "completion": "3"}
+
+
+@pytest.mark.parametrize("record_of", [lambda turns: {"messages": long_chat(turns)}, long_prompt])
+def test_the_messages_that_are_rendered_grow_in_step_with_a_conversation(record_of, monkeypatch):
     rendered = []
     render = templates.ChatTemplate.render
 
@@ -100,7 +112,7 @@ def test_the_messages_that_are_rendered_grow_in_step_with_a_conversation(monkeyp
     totals = []
     for answers in (50, 200):
         rendered.clear()
-        prepare(write_lines({"messages": long_chat(answers)}), "headers.jinja", f"--out={answers}")
+        prepare(write_lines(record_of(answers)), "headers.jinja", f"--out={answers}")
         totals.append(sum(rendered))
     assert totals[1] < 4.5 * totals[0]
 

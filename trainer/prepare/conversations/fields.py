@@ -6,9 +6,9 @@ from typing import Any
 from trainer.chat.conversation import UnusableError
 from trainer.prepare.conversations import forms
 from trainer.prepare.conversations.forms import Form, plain_name
-from trainer.prepare.conversations.messages import ROLES
+from trainer.prepare.conversations.message_keys import ROLES
 from trainer.prepare.conversations.stored import holds_structure, is_blank, is_null
-from trainer.prepare.conversations.values import as_text
+from trainer.prepare.conversations.values import as_text, with_parts_decoded
 from trainer.prepare.lookup import NoSuchFieldError, find_field, listed, look_up
 from trainer.prepare.options import Options
 
@@ -16,10 +16,15 @@ HOW_TO_NAME = "Name its fields with --field prompt=NAME --field answer=NAME, or 
 
 
 class Fields:
-    """Gives a record's values by their names in lower case, and remembers which have been taken."""
+    """Gives a record's values by their names in lower case, and remembers which have been taken.
+
+    A field that --field names is found under `forms.named(role)`, and no longer under its own name.
+    """
 
     def __init__(self, record: Any, options: Options) -> None:
         self._options = options
+        if isinstance(record, list) and all(isinstance(item, dict) for item in record):
+            record = {"messages": record}
         stored = record if isinstance(record, dict) else {}
         self._stored_names = {plain_name(name): name for name in stored}
         self._values = {plain: stored[name] for plain, name in self._stored_names.items()}
@@ -40,7 +45,7 @@ class Fields:
         return self._values.get(name)
 
     def take_text(self, name: str, role: str) -> str:
-        return as_text(self.take(name, role), f"its {self.stored_name(name)}")
+        return as_text(with_parts_decoded(self.take(name, role)), f"its {self.stored_name(name)}")
 
     def first_filled(self, names: Iterable[str]) -> str | None:
         return next((name for name in names if name in self._values and not is_blank(self._values[name])), None)
@@ -50,6 +55,10 @@ class Fields:
 
     def stored_name(self, name: str) -> str:
         return self._stored_names[name]
+
+    def own_name(self, name: str) -> str:
+        """Returns the name that a field has in the record, in lower case."""
+        return plain_name(self._stored_names[name])
 
     def used(self) -> list[str]:
         """Returns the fields that have been taken, as --field would name them."""
@@ -79,16 +88,23 @@ class Fields:
         names = listed(name for plain, name in self._stored_names.items() if not plain.startswith("="))
         return UnusableError(f"it has no conversation in any known form. Its fields are {names}. {HOW_TO_NAME}")
 
+    def preference_pair(self) -> tuple[str, str] | None:
+        pairs = (pair for pair in forms.PREFERENCE_PAIRS if pair[0] in self._values)
+        return next((pair for pair in pairs if not any(is_blank(self.get(name)) for name in pair)), None)
+
+    def refusal_of_pair(self, pair: tuple[str, str]) -> UnusableError:
+        chosen, rejected = pair
+        return UnusableError(
+            f"it is a preference pair, with {chosen} and {rejected}, and the trainer has no loss for those. To "
+            f"fine-tune on the better answers, add --field answer={chosen}, or --field messages={chosen} if that "
+            "holds the question too."
+        )
+
     def other_kind(self) -> UnusableError | None:
         """Returns the refusal of a record that is a preference pair, or a piece of a conversation."""
-        for chosen, rejected in forms.PREFERENCE_PAIRS:
-            is_pair = self.first_filled([chosen]) and self.first_filled([rejected])
-            if is_pair:
-                return UnusableError(
-                    f"it is a preference pair, with {chosen} and {rejected}, and the trainer has no loss for those. To "
-                    f"fine-tune on the better answers, add --field answer={chosen}, or --field messages={chosen} if "
-                    "that holds the question too."
-                )
+        pair = self.preference_pair()
+        if pair:
+            return self.refusal_of_pair(pair)
         has_role = plain_name(self._values.get("role")) in ROLES
         tree_fields = [name for name in forms.TREES if name in self._values]
         if "message_tree_id" in tree_fields or (has_role and tree_fields):
@@ -98,7 +114,7 @@ class Fields:
             )
         if has_role:
             return UnusableError(
-                "it is a single message, with a role. Write each conversation as one list of messages."
+                'it is a single message, with a role. Write each conversation as one record: {"messages": [...]}.'
             )
         return None
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from trainer.prepare.conversations import marks
 from trainer.prepare.options import FieldNames
 from trainer.tokens import arrow_masks
 
@@ -58,7 +59,7 @@ SYSTEMS = ("system", "system_prompt", "system_message")
 TOOLS = ("tools", "functions", "toolconfig")
 HISTORY = "history"
 VARIABLES = "chat_template_kwargs"
-MARKS = ("weight", "train", "label", "kto_tag")
+AFTER_MESSAGES = ("completion", "response", "output")  # The answer to a list that ends with a question.
 
 # What must not be passed over in silence.
 PREFERENCE_PAIRS = (
@@ -80,7 +81,7 @@ KNOWN = frozenset(
         *TOOLS,
         HISTORY,
         VARIABLES,
-        *MARKS,
+        *marks.ON_A_RECORD,
         *CHOICES,
         *MEDIA,
         *TREES,

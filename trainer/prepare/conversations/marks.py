@@ -9,7 +9,11 @@ from trainer.prepare.conversations.stored import is_blank
 NAMES = ("weight", "train", "training", "label", "loss")
 MASKED = "masked"  # torchtune's, which says the opposite.
 OFFSETS = "train_detail"  # axolotl's, for stretches of an answer.
-_SPELLINGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+ON_A_RECORD = ("weight", "train", "label", "kto_tag")
+_SPELLINGS = {
+    **dict.fromkeys(("true", "yes", "1", "1.0"), True),
+    **dict.fromkeys(("false", "no", "0", "0.0"), False),
+}
 
 
 def as_flag(value: Any) -> bool | None:
@@ -23,16 +27,31 @@ def take_mark(item: dict[str, Any], what: str) -> bool:
     for name in NAMES:
         if name not in item:
             continue
-        value = item.pop(name)
+        value = item[name]
         flag = as_flag(value)
-        if flag is None and name == "weight" and not is_blank(value):
+        if flag is None and not is_blank(value):
+            if name == "label":
+                continue  # It is a class, and stays among the other keys.
             raise UnusableError(
-                f"{what} has the weight {value!r}, and only 0 and 1 can be honoured. To learn all answers alike, add "
-                "--ignore-field weight."
+                f"{what} has the {name} {value!r}, and only 0 and 1 can be honoured. To learn all answers alike, add "
+                f"--ignore-field {name}."
             )
+        del item[name]
         if flag is False:
             is_learnt = False
     return is_learnt
+
+
+def is_record_marked(name: str, value: Any, is_trls_form: bool) -> bool | None:
+    """Returns whether a record's field says not to learn it, or None if the field is no mark.
+
+    In most sets a `label` is a class, such as 0 or "no". Only in TRL's form is any such label a mark.
+    """
+    is_boolean = str(value).strip().lower() in ("true", "false")
+    if name == "label" and not (is_boolean or is_trls_form):
+        return None
+    flag = as_flag(value)
+    return None if flag is None else not flag
 
 
 def parts_by_offsets(content: str, stretches: Any, what: str) -> list[Part]:

@@ -1,20 +1,22 @@
 """Makes one typed conversation of a record's fields."""
 
 import collections
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from trainer.chat.conversation import Conversation, Message
 from trainer.prepare.conversations import forms, marks
 from trainer.prepare.conversations.fields import Fields
 from trainer.prepare.conversations.forms import Form
-from trainer.prepare.conversations.gather import Gathered, StoredMessages, gather
+from trainer.prepare.conversations.gather import Gathered, gather
 from trainer.prepare.conversations.learnt import choose_answers, why_left_out
 from trainer.prepare.conversations.losses import refuse_losses
-from trainer.prepare.conversations.messages import MessageReader, shows_merged_schema
+from trainer.prepare.conversations.message_keys import TOOLS_KEYS
+from trainer.prepare.conversations.message_lists import StoredMessages, shows_merged_schema
+from trainer.prepare.conversations.messages import MessageReader
 from trainer.prepare.conversations.stored import is_blank, without_nulls
 from trainer.prepare.conversations.tools import has_null_property, read_tools, without_meaningless_nulls
-from trainer.prepare.conversations.values import as_objects, as_structure, as_text
+from trainer.prepare.conversations.values import as_object, as_structure, as_text, with_parts_decoded
 from trainer.prepare.options import Options
 from trainer.prepare.tally import Event
 
@@ -23,15 +25,12 @@ from trainer.prepare.tally import Event
 class ReadConversation:
     conversation: Conversation | None  # None if there is nothing to learn. The events say why.
     events: collections.Counter[str]
-    other_keys: set[str] = field(default_factory=set)  # Of its messages.
 
 
 def read_conversation(fields: Fields, form: Form, options: Options) -> ReadConversation:
     """Raises an UnusableError for a record that is broken, or that would lose something."""
-    if _is_marked_bad(fields, form):
-        return _left_out(Event.MARKED_RECORD)
     gathered = gather(fields, form)
-    tools = _tools(fields)
+    tools = _tools(fields, gathered, options)
 
     # A null that a merged schema has added must go. Elsewhere it is a value, such as that of an argument.
     if shows_merged_schema(gathered.context + gathered.rest) or has_null_property(tools):
@@ -58,40 +57,41 @@ def read_conversation(fields: Fields, form: Form, options: Options) -> ReadConve
         events[Event.MARKED_ANSWER] += len(marked)
     if not any(message.is_learnt for message in messages):
         return _left_out(why_left_out(events))
-    return ReadConversation(Conversation(messages, tools, _variables(fields)), events, reader.other_keys)
+    return ReadConversation(Conversation(messages, tools, _variables(fields)), events)
 
 
 def _left_out(cause: Event) -> ReadConversation:
     return ReadConversation(None, collections.Counter([cause]))
 
 
-def _is_marked_bad(fields: Fields, form: Form) -> bool:
-    for name in forms.MARKS:
-        if not fields.has(name):
-            continue
-        value = fields.get(name)
-        flag = marks.as_flag(value)
-        # In most sets, a label of 0 is a class. It is a mark only in TRL's form.
-        is_number = str(value).strip().lower() not in ("true", "false")
-        is_class = name == "label" and is_number and form.answer != "completion"
-        if flag is None or is_class:
-            continue
-        fields.take(name, "mark")
-        if not flag:
+def is_marked_not_to_learn(fields: Fields, form: Form) -> bool:
+    is_trls_form = bool(form.answer) and fields.own_name(str(form.answer)) == "completion"
+    for name in filter(fields.has, marks.ON_A_RECORD):
+        is_marked = marks.is_record_marked(name, fields.get(name), is_trls_form)
+        if is_marked is not None:
+            fields.take(name, "mark")
+        if is_marked:
             return True
     return False
 
 
-def _tools(fields: Fields) -> list[dict[str, Any]]:
+def _tools(fields: Fields, gathered: Gathered, options: Options) -> list[dict[str, Any]]:
+    """Some sets keep the tools in the first message."""
     name = fields.first_filled([forms.named("tools"), *forms.TOOLS])
-    return read_tools(fields.take(name, "tools"), f"its {fields.stored_name(name)}") if name else []
+    if name:
+        return read_tools(fields.take(name, "tools"), f"its {fields.stored_name(name)}")
+    for first_message in (gathered.context or gathered.rest)[:1]:
+        for key in TOOLS_KEYS:
+            if key not in options.ignored_fields and not is_blank(first_message.get(key)):
+                return read_tools(first_message[key], f"the {key} of message 1")
+    return []
 
 
 def _variables(fields: Fields) -> dict[str, Any]:
     if is_blank(fields.get(forms.VARIABLES)):
         return {}
-    objects = as_objects(fields.take(forms.VARIABLES, "variables"), f"its {forms.VARIABLES}")
-    return without_nulls(objects[0]) if objects else {}
+    variables = as_object(fields.take(forms.VARIABLES, "variables"), f"its {forms.VARIABLES}")
+    return {str(name): value for name, value in without_nulls(variables).items()}
 
 
 def _without_added_nulls(items: StoredMessages) -> StoredMessages:
@@ -113,7 +113,7 @@ def _with_system(fields: Fields, messages: list[Message]) -> list[Message]:
     if not name or (has_own and name != named):
         return messages
     what = f"its {fields.stored_name(name)}"
-    value = fields.take(name, "system")
+    value = with_parts_decoded(fields.take(name, "system"))
     if isinstance(value, str) and value.startswith(('[{"text"', "[{'text'")):  # Bedrock's list, in a CSV cell.
         value = as_structure(value, what)
     others = messages[1:] if has_own else messages

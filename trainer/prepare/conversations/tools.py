@@ -5,9 +5,10 @@ from typing import Any
 
 from trainer.chat.conversation import ToolCall, UnusableError
 from trainer.prepare.conversations.stored import is_blank, is_null
-from trainer.prepare.conversations.values import as_objects, as_structure
+from trainer.prepare.conversations.values import as_object, as_objects, as_structure
 
-_ARGUMENTS = ("arguments", "parameters", "input", "args")
+_ARGUMENTS = ("arguments", "parameters", "input", "args", "params")
+_BESIDE_ARGUMENTS = ("name", "type", "index", "id", "toolUseId")
 _IDS = ("id", "toolUseId")
 _MAY_BE_NULL = ("default", "const")  # In a JSON schema, no other keyword can.
 
@@ -26,6 +27,9 @@ def read_call(item: dict[str, Any], what: str) -> ToolCall:
         raise UnusableError(f"{what} has no name.")
 
     stored = _first_value(function, _ARGUMENTS)
+    unknown = [str(key) for key, value in function.items() if key not in _BESIDE_ARGUMENTS and not is_blank(value)]
+    if stored is None and unknown:
+        raise UnusableError(f"{what} has no arguments, but has {', '.join(unknown)}.")
     arguments = {} if is_blank(stored) else as_structure(stored, f"the arguments field of {what}")
     if isinstance(arguments, str):
         raise UnusableError(f"the arguments of {what} are not an object in JSON.")
@@ -65,8 +69,9 @@ def _tool(tool: dict[str, Any], what: str) -> dict[str, Any]:
         schema = spec.get("inputSchema")
         tool = _renamed(spec | {"inputSchema": schema.get("json", schema) if isinstance(schema, dict) else schema})
     if not is_null(tool.get("function")):
-        [function] = as_objects(tool["function"], what) or [{}]
+        function = as_object(tool["function"], f"a function in {what}")
         return tool | {"function": _with_decoded_schema(function, what)}
+    tool = {key: value for key, value in tool.items() if key != "function"}
     if "name" not in tool:
         return tool  # Such as {"type": "code_interpreter"}.
     function = {key: value for key, value in _renamed(tool).items() if key != "type"}
