@@ -3,21 +3,24 @@
 import argparse
 import collections
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from entrypoint.host.cpu import usable_cores
 from entrypoint.launch.ray import ray_environment
 from entrypoint.report.prepared import report
 from entrypoint.resolve import in_ray_cluster
 from trainer.chat.template import with_template
 from trainer.errors import Status, require_extra
 from trainer.prepare.conversations.forms import plain_name
-from trainer.prepare.encode import Encoder, encode_here, prepare, settle_kind
+from trainer.prepare.encode import Encoder, prepare, settle_kind
 from trainer.prepare.files.file_names import format_of
 from trainer.prepare.inputs import Input, find_inputs
 from trainer.prepare.options import FieldNames, Options
+from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark
 from trainer.tokens.token_manifest import TokenManifest
 from trainer.tokens.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, stored_tokenizer
@@ -39,7 +42,7 @@ def run(flags: argparse.Namespace) -> int:
         console.say(_describe_tokens(tokenizer))
     console.say(_describe_inputs(inputs, options))
     with _progress(len(inputs)) as show:
-        manifest = prepare(inputs, tokenizer, flags.out, options, _encoder(), show)
+        manifest = prepare(inputs, tokenizer, flags.out, options, _encoder(flags.workers), show)
     report(flags.out, manifest, tokenizer)
     return Status.DONE
 
@@ -92,9 +95,9 @@ def _describe_tokens(tokenizer: Tokenizer) -> str:
     )
 
 
-def _encoder() -> Encoder:
+def _encoder(workers: int | None) -> Encoder:
     if not in_ray_cluster(os.environ):
-        return encode_here
+        return functools.partial(encode_here, cores=workers or usable_cores())
     require_extra("ray", "ray", "Preparing on a Ray cluster")
     os.environ.update(ray_environment(False, os.environ))
     from entrypoint.launch.ray.prepare import encode_on_cluster

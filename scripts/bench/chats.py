@@ -3,13 +3,11 @@
 python scripts/bench/chats.py TEXT_FILE [--tokenizer NAME] [--chat-template FILE] [--megabytes 20] [--rounds 3]
 
 The chats are cut from the text. Both contenders read the same file, and may use all the cores that this process has.
-Each is timed after a first pass over a few chats, which leaves out the imports. Loading the tokenizer counts against
-prepare alone, as does writing the token files, so use enough megabytes to outweigh the loading.
+Start-up is left out of both: prepare's is the time that the command takes for a few chats. The tokenizer alone, on
+all cores and on text that is already written, shows the most that any program could reach.
 """
 
 import argparse
-import contextlib
-import io
 import json
 import os
 import random
@@ -24,7 +22,6 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from entrypoint.cli import main as trainer
 from trainer.tokens.token_manifest import TokenManifest
 
 
@@ -88,14 +85,20 @@ class Contenders:
 
     def time_prepare(self, chats: Path) -> Timing:
         started = time.perf_counter()
-        with contextlib.redirect_stdout(io.StringIO()):
-            status = trainer(["prepare", str(chats), *self._flags])
+        subprocess.run(self._command(chats), check=True, stdout=subprocess.DEVNULL)
         seconds = time.perf_counter() - started
-        if status != 0:
-            raise SystemExit(status)
         tokens = TokenManifest.read(self._out).tokens
         shutil.rmtree(self._out)
         return Timing(seconds, tokens)
+
+    def time_tokenizer(self, chats: Path) -> float:
+        with chats.open("rb") as lines:
+            conversations = [json.loads(line)["messages"] for line in lines]
+        texts = self._reference.apply_chat_template(conversations, tokenize=False)
+        started = time.perf_counter()
+        for first in range(0, len(texts), 256):
+            self._reference.backend_tokenizer.encode_batch_fast(texts[first : first + 256], add_special_tokens=False)
+        return time.perf_counter() - started
 
     def time_transformers(self, chats: Path) -> Timing:
         started = time.perf_counter()
@@ -107,33 +110,39 @@ class Contenders:
         return Timing(time.perf_counter() - started, tokens)
 
     def peak_of_prepare_mb(self, chats: Path) -> float:
-        """GNU time measures it, since a child of this process would inherit this one's peak."""
+        """Of its largest process. GNU time measures it, since a child of this process would inherit this one's peak."""
         with tempfile.NamedTemporaryFile("r") as report:
             measure = ["time", "--format=%M", f"--output={report.name}"]
-            prepare = [sys.executable, "-m", "entrypoint", "prepare", str(chats), *self._flags]
-            subprocess.run([*measure, *prepare], check=True, stdout=subprocess.DEVNULL)
+            subprocess.run([*measure, *self._command(chats)], check=True, stdout=subprocess.DEVNULL)
             kilobytes = float(report.read())
         shutil.rmtree(self._out)
         return kilobytes * 1024 / 1e6
+
+    def _command(self, chats: Path) -> list[str]:
+        return [sys.executable, "-m", "entrypoint", "prepare", str(chats), *self._flags]
 
 
 def report_speed(contenders: Contenders, chats: ChatFile, megabytes: float, rounds: int) -> None:
     chats.write(0.001)
     contenders.time_prepare(chats.path)
     contenders.time_transformers(chats.path)
-    fixed_cost = contenders.time_prepare(chats.path)
+    start_up_s = statistics.median(contenders.time_prepare(chats.path).seconds for _ in range(3))
 
     count = chats.write(megabytes)
     ours = []
     theirs = []
+    ceilings = []
     for _ in range(rounds):  # They take turns, so that a change in the machine's load falls on both.
-        ours.append(contenders.time_prepare(chats.path))
+        whole = contenders.time_prepare(chats.path)
+        ours.append(Timing(whole.seconds - start_up_s, whole.tokens))
         theirs.append(contenders.time_transformers(chats.path))
+        ceilings.append(theirs[-1].seconds / contenders.time_tokenizer(chats.path))
     ratios = [their.seconds / our.seconds for our, their in zip(ours, theirs, strict=True)]
     for name, timings in (("prepare", ours), ("apply_chat_template", theirs)):
         seconds = statistics.median(timing.seconds for timing in timings)
         print(f"  {name}: {count:,} chats to {timings[0].tokens:,} tokens in {seconds:.2f} s")
-    print(f"  prepare's time includes about {fixed_cost.seconds:.2f} s that any input takes")
+    print(f"  prepare's start-up, which is left out, takes {start_up_s:.2f} s")
+    print(f"  the tokenizer alone is {statistics.median(ceilings):.2f}x as fast")
     print(f"  prepare is {statistics.median(ratios):.2f}x as fast (rounds: {min(ratios):.2f}x to {max(ratios):.2f}x)")
 
 

@@ -3,13 +3,12 @@
 import functools
 import itertools
 import json
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import tokenizers
 
-from trainer.chat.conversation import Conversation, Message, UnusableError
+from trainer.chat.conversation import Conversation, Message
 from trainer.chat.examples import Example, ExampleMaker, Reply
 from trainer.chat.habits import Habits
 from trainer.chat.quoting import QUOTED, Quoter, QuotingEngine
@@ -28,10 +27,6 @@ class Rendered:
     spells_special_tokens: bool = False  # Such spellings stay text.
     was_written: bool = False  # Whether the template had already written its prompt.
 
-    @property
-    def characters(self) -> int:
-        return sum(len(example.text) for example in self.examples)
-
 
 class ChatEncoder:
     def __init__(self, tokenizer: Tokenizer) -> None:
@@ -44,7 +39,7 @@ class ChatEncoder:
         self._special = SpecialText(tokenizer)
         self._example_maker = ExampleMaker(self.template, self.habits, added_token)
         self._written_prompts = WrittenPrompts(self.habits, self._special, self._example_maker)
-        self._mask_maker = MaskMaker(self._engine)
+        self._mask_maker = MaskMaker(self._engine, tokenizer.vocab_size)
 
     @staticmethod
     def of(tokenizer: Tokenizer) -> "ChatEncoder":
@@ -69,31 +64,20 @@ class ChatEncoder:
         examples = [written] if written else self._example_maker.examples(quoter.conversation(conversation))
         return Rendered(examples, quoter.has_quoted, was_written=bool(written))
 
-    def encode(self, conversations: Sequence[Rendered]) -> Iterator[list[EncodedExample] | UnusableError]:
-        """Yields each conversation's examples as ids, or why it cannot be used."""
-        usual = (each for rendered in conversations for each in rendered.examples if QUOTED not in each.text)
-        encodings = self._mask_maker.tokenize(usual)
-        for rendered in conversations:
-            encoded: list[EncodedExample] = []
-            refusal = None
-            for example in rendered.examples:
-                try:
-                    if QUOTED in example.text:
-                        encoded += self._encode_with_spellings(example)
-                    else:
-                        encoded += self._mask_maker.encoded(example, next(encodings))
-                except UnusableError as error:
-                    refusal = error  # The loop goes on, to take this conversation's other encodings.
-            yield refusal or encoded
+    def encode(self, rendered: Rendered) -> list[EncodedExample]:
+        """Returns a conversation's examples as ids. It takes one core: a batch would only strain the allocator."""
+        encoded = []
+        for example in rendered.examples:
+            has_spellings = QUOTED in example.text
+            encoded += self._encode_with_spellings(example) if has_spellings else self._mask_maker.encoded(example)
+        return encoded
 
     def _quoter(self, mode: SpecialMode) -> Quoter:
         ending = self.habits.last_ending
         return Quoter(self._special, mode, ending.token if ending else "")
 
     def _encode_with_spellings(self, example: Example) -> list[EncodedExample]:
-        respelled = _respelled(example, self._quoting)
-        [encoding] = self._quoting_mask_maker.tokenize([respelled])
-        encoded = self._quoting_mask_maker.encoded(respelled, encoding)
+        encoded = self._quoting_mask_maker.encoded(_respelled(example, self._quoting))
         for each in encoded:
             real_ids = [self._quoting.real_ids.get(index, index) for index in each.ids.tolist()]
             each.ids = np.array(real_ids, dtype=np.int32)
@@ -105,7 +89,7 @@ class ChatEncoder:
 
     @functools.cached_property
     def _quoting_mask_maker(self) -> MaskMaker:
-        return MaskMaker(self._quoting.engine)
+        return MaskMaker(self._quoting.engine, self._tokenizer.vocab_size)
 
     def _new_engine(self) -> tokenizers.Tokenizer:
         engine = self._tokenizer.prompt_engine()

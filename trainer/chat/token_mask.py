@@ -1,8 +1,11 @@
-"""Turns the text of examples into ids, and finds the ids that count in the loss."""
+"""Turns the text of an example into ids, and finds the ids that count in the loss.
+
+A tokenizer cuts its text at the added tokens first, and tokenizes each piece by itself. So those tokens are anchors
+that tie places in the text to places in the ids. Asking for each token's characters would take a quarter longer.
+"""
 
 import bisect
 import functools
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,8 +13,8 @@ import tokenizers
 
 from trainer.chat.examples import MAX_REPEATED, Example, Reply, too_many_examples
 from trainer.chat.quoting import REAL
+from trainer.chat.special_text import any_of
 
-BATCH_CHARACTERS = 2**19  # The tokenizer takes a few hundred bytes for each token that it holds.
 _MERGES_WITH_NOTHING = "\ue000"  # For private use, so no vocabulary has it in a longer token.
 
 
@@ -21,116 +24,112 @@ class EncodedExample:
     counted: np.ndarray  # Whether each id counts in the loss.
 
 
+@dataclass
+class _Anchors:
+    """The added tokens of one text."""
+
+    starts: list[int]  # In characters.
+    indices: list[int]  # Among the ids.
+
+    def last_before(self, position: int) -> tuple[int, int]:
+        """Returns the character and the index of the last one before a character, or else those of the text's start."""
+        count = bisect.bisect_left(self.starts, position)
+        return (self.starts[count - 1], self.indices[count - 1]) if count else (0, 0)
+
+
 class MaskMaker:
-    def __init__(self, engine: tokenizers.Tokenizer) -> None:
+    def __init__(self, engine: tokenizers.Tokenizer, vocab_size: int) -> None:
         self._engine = engine
-        self._added_ids = set(engine.get_added_tokens_decoder())
-        self._ids_of = functools.lru_cache(maxsize=16)(self._encode_to_ids)  # Most prompts end alike.
+        self._anchor_ids = {
+            token.content: index
+            for index, token in engine.get_added_tokens_decoder().items()
+            if token.content.strip() and not (token.special and engine.encode_special_tokens)
+        }
+        self._anchor = any_of(self._anchor_ids)
+        self._is_anchor = np.zeros(max([vocab_size, *(index + 1 for index in self._anchor_ids.values())]), dtype=bool)
+        self._is_anchor[list(self._anchor_ids.values())] = True
+        self._remembered_ids = functools.lru_cache(maxsize=16)(self._ids)  # Most prompts end alike.
 
-    def tokenize(self, examples: Iterable[Example]) -> Iterator[tokenizers.Encoding]:
-        """Tokenizes in batches, each on all cores."""
-        texts: list[str] = []
-        characters = 0
-        for example in examples:
-            texts.append(example.text)
-            characters += len(example.text)
-            if characters >= BATCH_CHARACTERS:
-                yield from self._engine.encode_batch(texts, add_special_tokens=False)
-                texts = []
-                characters = 0
-        yield from self._engine.encode_batch(texts, add_special_tokens=False)
-
-    def encoded(self, example: Example, encoding: tokenizers.Encoding) -> list[EncodedExample]:
+    def encoded(self, example: Example) -> list[EncodedExample]:
         """Returns one example, unless a reply merges with the end of its prompt.
 
         A prompt that ends in a line break can share a token with a reply that begins with one. In use, the prompt is
-        tokenized alone. So such a reply is tokenized apart from it, and ends its example. The same goes for a reply
-        whose end token the tokenizer has taken for text, as older files of Llama's do unless a space comes first.
+        tokenized alone. So such a reply is tokenized apart from it, and ends its example.
         """
-        ids = encoding.ids
-        all_ids = np.array(ids, dtype=np.int32)
+        text = example.text
+        ids = np.array(self._ids(text), dtype=np.int32)
+        anchors = self._anchors(text, ids)
         counted = np.zeros(len(ids), dtype=bool)
-        has_counted = False
         found: list[EncodedExample] = []
         repeated = 0
         for reply in example.replies:
-            first = _tokens_before(encoding, reply.start)
-            tail_first, tail_ids = self._prompt_tail(example.text, reply.start, encoding, ids, first)
-            stop = _tokens_before(encoding, reply.stop)
-            if tail_ids == ids[tail_first:first] and ids[stop - 1] in self._added_ids:
-                _count(counted, encoding, reply, range(first, stop))
-                has_counted = True
-                continue
+            # Only the prompt's tail, from its last anchor on, can change with what follows it.
+            tail_start, tail_index = anchors.last_before(reply.start)
+            tail_ids = self._remembered_ids(text[tail_start : reply.start])
+            first = tail_index + len(tail_ids)
+            if anchors.starts and ids[tail_index:first].tolist() == tail_ids:
+                stop = anchors.last_before(reply.stop)[1] + 1
+                mask = self._mask_in_place(text, reply, ids[first:stop])
+                if mask is not None:
+                    counted[first:stop] = mask
+                    continue
 
-            apart = self._reply_apart(example.text, reply)
-            joined_ids = np.concatenate([all_ids[:tail_first], np.array(tail_ids, dtype=np.int32), apart.ids])
-            joined_counted = np.concatenate([counted[:tail_first], np.zeros(len(tail_ids), bool), apart.counted])
-            if tail_first < len(counted) and counted[tail_first]:  # The tail begins with the end of the last reply.
-                joined_counted[tail_first] = True
+            apart = self._reply_apart(text, reply)
+            joined_ids = np.concatenate([ids[:tail_index], np.array(tail_ids, dtype=np.int32), apart.ids])
+            joined_counted = np.zeros(len(joined_ids), dtype=bool)
+            joined_counted[: tail_index + 1] = counted[: tail_index + 1]  # The anchor may end the reply before.
+            joined_counted[first:] = apart.counted
             found.append(EncodedExample(joined_ids, joined_counted))
-            counted[:first] = False  # The earlier replies are learnt in that example.
-            has_counted = False
+            counted[: tail_index + 1] = False  # The earlier replies are learnt in that example.
             repeated += len(joined_ids)
             if repeated > MAX_REPEATED:
                 raise too_many_examples(len(example.replies))
-        if has_counted:
-            found.append(EncodedExample(all_ids, counted))
+        if counted.any():
+            found.append(EncodedExample(ids, counted))
         return found
 
-    def _prompt_tail(
-        self, text: str, prompt_end: int, encoding: tokenizers.Encoding, ids: list[int], first_of_reply: int
-    ) -> tuple[int, list[int]]:
-        """Returns the index of a prompt's last added token, and the ids that the prompt alone has from there on.
+    def _ids(self, text: str) -> list[int]:
+        return self._engine.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
-        A tokenizer cuts its text at added tokens first. So the ids before that one do not depend on the reply.
+    def _anchors(self, text: str, ids: np.ndarray) -> _Anchors:
+        """Returns none if the tokenizer has taken one for text. Then each reply is tokenized apart.
+
+        Older files of Llama's find an added token only after a space.
         """
-        first = max(first_of_reply - 1, 0)
-        while first > 0 and ids[first] not in self._added_ids:
-            first -= 1
-        start = _span(encoding, first)[0] if first else 0
-        return first, self._ids_of(text[start:prompt_end])
+        spelled = list(self._anchor.finditer(text))
+        indices = np.flatnonzero(self._is_anchor[ids])
+        if ids[indices].tolist() != [self._anchor_ids[token[0]] for token in spelled]:
+            return _Anchors([], [])
+        return _Anchors([token.start() for token in spelled], indices.tolist())
+
+    def _mask_in_place(self, text: str, reply: Reply, reply_ids: np.ndarray) -> np.ndarray | bool | None:
+        """Returns which of a reply's ids count, or None if that cannot be told."""
+        if not reply.unlearnt:
+            return True
+        apart = self._reply_apart(text, reply)
+        return apart.counted if np.array_equal(apart.ids, reply_ids) else None
 
     def _reply_apart(self, text: str, reply: Reply) -> EncodedExample:
-        """Llama 2's tokenizer puts a space before any text, so there a character goes first to take the space."""
+        # Llama 2's tokenizer puts a space before any text, so there a character goes first to take the space.
+        lead = _MERGES_WITH_NOTHING if self._adds_space else ""
         reply_text = text[reply.start : reply.stop]
-        adds_space = self._engine.encode("1", add_special_tokens=False).tokens != ["1"]
-        lead = _MERGES_WITH_NOTHING if adds_space else ""
         encoding = self._engine.encode(lead + reply_text, add_special_tokens=False)
         end_ids = []
-        if encoding.ids[-1] not in self._added_ids:
+        if not self._is_anchor[encoding.ids[-1]]:
             body = reply_text.removesuffix(reply.end_token).removesuffix(REAL)
             encoding = self._engine.encode(lead + body, add_special_tokens=False)
             end_ids = [self._engine.token_to_id(reply.end_token)]
 
-        first = _tokens_before(encoding, len(lead))
+        starts, stops = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T - len(lead)
         ids = np.array(encoding.ids + end_ids, dtype=np.int32)
-        counted = np.zeros(len(ids), dtype=bool)
-        _count(counted, encoding, reply.moved(len(lead) - reply.start), range(first, len(ids)))
-        return EncodedExample(ids[first:], counted[first:])
+        counted = np.ones(len(ids), dtype=bool)
+        # A token belongs to the part in which it ends, since a word's token begins with the space before it.
+        for part in reply.unlearnt:
+            first, stop = np.searchsorted(stops, [part.start, part.stop], side="right")
+            counted[first:stop] = False
+        lead_tokens = np.searchsorted(starts, 0)
+        return EncodedExample(ids[lead_tokens:], counted[lead_tokens:])
 
-    def _encode_to_ids(self, text: str) -> list[int]:
-        return self._engine.encode(text, add_special_tokens=False).ids
-
-
-def _count(counted: np.ndarray, encoding: tokenizers.Encoding, reply: Reply, tokens: range) -> None:
-    counted[tokens.start : tokens.stop] = True
-    # A token belongs to the part in which it ends, since a word's token begins with the space before it.
-    for part in reply.unlearnt:
-        first = _tokens_ended_by(encoding, reply.start + part.start)
-        stop = _tokens_ended_by(encoding, reply.start + part.stop)
-        counted[first:stop] = False
-
-
-def _tokens_before(encoding: tokenizers.Encoding, position: int) -> int:
-    """Returns how many tokens begin before a character."""
-    return bisect.bisect_left(range(len(encoding)), position, key=lambda index: _span(encoding, index)[0])
-
-
-def _tokens_ended_by(encoding: tokenizers.Encoding, position: int) -> int:
-    """Returns how many tokens lie wholly before a character."""
-    return bisect.bisect_right(range(len(encoding)), position, key=lambda index: _span(encoding, index)[1])
-
-
-def _span(encoding: tokenizers.Encoding, index: int) -> tuple[int, int]:
-    """Returns a token's first character and its end. `encoding.offsets` would build a list of all tokens' places."""
-    return encoding.token_to_chars(index)  # type: ignore[return-value]
+    @functools.cached_property
+    def _adds_space(self) -> bool:
+        return self._engine.encode("1", add_special_tokens=False).tokens != ["1"]

@@ -18,6 +18,7 @@ from trainer.prepare.tally import Tally
 from trainer.tokens.tokenizer import Tokenizer
 
 _CHUNK_CHARACTERS = 2**21
+_CHUNK_CHARACTERS_OF_CHATS = 2**18  # One core encodes such a chunk, where all share one of documents.
 _CHARACTERS_OF_ANY_RECORD = 64  # Even an empty one takes memory.
 
 ReadInput = Callable[[Input], Iterator[Document | Record | InputError]]
@@ -55,6 +56,7 @@ class EncodedChunk:
 def read_chunks(inputs: Sequence[Input], read: ReadInput, options: Options, start: Position) -> Iterator[Chunk]:
     chunk = Chunk(options)
     size = 0
+    limit = min(_CHUNK_CHARACTERS, _CHUNK_CHARACTERS_OF_CHATS) if options.chat else _CHUNK_CHARACTERS
     for index in range(start.input_index, len(inputs)):
         done = start.records_done if index == start.input_index else 0
         for count, item in itertools.islice(enumerate(read(inputs[index]), 1), done, None):
@@ -68,7 +70,7 @@ def read_chunks(inputs: Sequence[Input], read: ReadInput, options: Options, star
             else:
                 chunk.skipped.append(str(item))
             must_stop = bool(chunk.skipped) and not options.skip_broken
-            if size >= _CHUNK_CHARACTERS or must_stop:
+            if size >= limit or must_stop:
                 chunk.end = Position(index, count)
                 yield chunk
                 if must_stop:

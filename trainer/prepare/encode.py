@@ -4,36 +4,29 @@ import functools
 import hashlib
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
 from trainer.chat.turn_ends import with_ended_answers
 from trainer.errors import InputError
-from trainer.prepare.chunks import Chunk, EncodedChunk, Position, ReadInput, encode_chunk, read_chunks
+from trainer.prepare.chunks import Chunk, EncodedChunk, Position, ReadInput, read_chunks
 from trainer.prepare.documents import DocumentReader
 from trainer.prepare.examples import check_template, read_conversation_records
 from trainer.prepare.inputs import Input
 from trainer.prepare.kinds import KindFinder
 from trainer.prepare.options import Options
 from trainer.prepare.tally import Tally, describe_left_out
+from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark, TokenWriter
 from trainer.tokens import megatron
 from trainer.tokens.token_manifest import OUTPUT_FILES, TokenManifest
 from trainer.tokens.tokenizer import MODEL_FILE, Tokenizer
-from trainer.util.prefetch import prefetch
 from trainer.util.storage import LocalFolder
 
 _BOOKMARK_EVERY_S = 2.0
 _RULES = 2  # Raise this when the same input gives other ids, so that unfinished work is not continued under new rules.
 
 Encoder = Callable[[Tokenizer, Iterable[Chunk]], Iterator[EncodedChunk]]
-
-
-def encode_here(tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Iterator[EncodedChunk]:
-    """Tokenizes on all cores of this host. A second chunk keeps them busy while Python reads and writes."""
-    with ThreadPoolExecutor(2, "encode") as pool:
-        yield from prefetch(lambda chunk: pool.submit(encode_chunk, tokenizer, chunk), chunks, 2)
 
 
 def settle_kind(inputs: Sequence[Input], tokenizer: Tokenizer, out: Path, options: Options) -> Options:

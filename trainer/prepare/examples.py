@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from trainer.chat.conversation import UnusableError
-from trainer.chat.encoder import ChatEncoder, Rendered
-from trainer.chat.token_mask import BATCH_CHARACTERS, EncodedExample
+from trainer.chat.conversation import Conversation, UnusableError
+from trainer.chat.encoder import ChatEncoder
+from trainer.chat.token_mask import EncodedExample
 from trainer.errors import InputError
 from trainer.prepare.conversations import forms
 from trainer.prepare.conversations.fields import HOW_TO_NAME, Fields
@@ -32,14 +32,6 @@ class Examples:
     turn_end_id: int | None = None  # Examples that came as ids have none.
 
 
-@dataclass
-class _Pending:
-    """A record that waits for the tokenizer, or for its turn."""
-
-    place: str
-    result: Rendered | EncodedExample | UnusableError
-
-
 def read_conversation_records(source: Input, options: Options) -> Iterator[Record | InputError]:
     """Yields a file's records, and the error of each broken one."""
     if (options.format_name or format_of(source.name)) == "text":
@@ -59,60 +51,59 @@ def check_template(tokenizer: Tokenizer, sample: Sequence[Record], options: Opti
 
 def encode_examples(tokenizer: Tokenizer, records: Sequence[Record], options: Options) -> Examples:
     examples = Examples()
-    batch: list[_Pending] = []
-    characters = 0
     for record in records:
         try:
-            result = _read(record, tokenizer, options, examples.tally)
+            _add(record, tokenizer, options, examples)
         except UnusableError as error:
-            result = error
+            examples.unusable.append(f"{record.place}: {error}")
         except RecursionError:
-            result = UnusableError("it is nested too deeply.")
-        if result is not None:
-            batch.append(_Pending(record.place, result))
-        if isinstance(result, Rendered):
-            characters += result.characters
-        if characters >= BATCH_CHARACTERS:
-            _finish(batch, tokenizer, examples)
-            batch = []
-            characters = 0
-    _finish(batch, tokenizer, examples)
+            examples.unusable.append(f"{record.place}: it is nested too deeply.")
     return examples
 
 
-def _read(
-    record: Record, tokenizer: Tokenizer, options: Options, tally: Tally
-) -> Rendered | EncodedExample | UnusableError | None:
-    """Returns None for a record with nothing to learn."""
+def _add(record: Record, tokenizer: Tokenizer, options: Options, examples: Examples) -> None:
+    """Adds a record's examples, and counts it. If the record cannot be used, nothing is added."""
+    tally = examples.tally
     fields = Fields(as_structure(record.value, "it"), options)
     form = fields.form()
     if form is None:
-        return fields.other_kind() or fields.no_form()
+        raise fields.other_kind() or fields.no_form()
     if is_marked_not_to_learn(fields, form):
         tally.events[Event.MARKED_RECORD] += 1
-        return None
+        return
     if form.ids:
-        example = _read_ids(fields, tokenizer)
+        examples.encoded.append(_read_ids(fields, tokenizer))
         tally.note_fields(fields.used(), [*fields.ignored(), *record.unread])
-        return example
+        return
 
     read = read_conversation(fields, form, options)
-    if read.conversation is None:
-        tally.events.update(read.events)
-        return None
-    encoder = ChatEncoder.of(tokenizer)
-    rendered = encoder.render(read.conversation, options.special_tokens)
-
-    other_keys = {key for message in read.conversation.messages for key in message.extras}
-    unread_keys = [f"{key} (in messages)" for key in sorted(other_keys) if not encoder.template.reads(key)]
-    tally.note_fields(fields.used(), [*fields.ignored(), *record.unread, *unread_keys])
+    if read.conversation:
+        unread_keys = _add_conversation(read.conversation, tokenizer, options, examples)
+        tally.note_fields(fields.used(), [*fields.ignored(), *record.unread, *unread_keys])
     if read.events:
         tally.events.update(read.events)
+
+
+def _add_conversation(
+    conversation: Conversation, tokenizer: Tokenizer, options: Options, examples: Examples
+) -> list[str]:
+    """Returns the keys of its messages that the template does not read."""
+    encoder = ChatEncoder.of(tokenizer)
+    rendered = encoder.render(conversation, options.special_tokens)
+    encoded = encoder.encode(rendered)
+    examples.encoded += encoded
+    if examples.turn_end_id is None:
+        examples.turn_end_id = _turn_end_id(tokenizer, encoded[-1])
+
+    events = examples.tally.events
+    if len(encoded) > 1:
+        events[Event.SPLIT] += 1
     if rendered.was_written:
-        tally.events[Event.WRITTEN_CHAT] += 1
+        events[Event.WRITTEN_CHAT] += 1
     if rendered.spells_special_tokens:
-        tally.events[Event.SPELLED_TOKEN] += 1
-    return rendered
+        events[Event.SPELLED_TOKEN] += 1
+    other_keys = {key for message in conversation.messages for key in message.extras}
+    return [f"{key} (in messages)" for key in sorted(other_keys) if not encoder.template.reads(key)]
 
 
 def _read_ids(fields: Fields, tokenizer: Tokenizer) -> EncodedExample:
@@ -122,24 +113,6 @@ def _read_ids(fields: Fields, tokenizer: Tokenizer) -> EncodedExample:
     if example.ids.min() < 0 or example.ids.max() >= tokenizer.vocab_size:
         raise UnusableError(f"it has ids that {tokenizer.name} lacks.")
     return example
-
-
-def _finish(batch: list[_Pending], tokenizer: Tokenizer, examples: Examples) -> None:
-    """Tokenizes the conversations of a batch together, and adds all its results in their order."""
-    rendered = [pending.result for pending in batch if isinstance(pending.result, Rendered)]
-    encoded = iter(ChatEncoder.of(tokenizer).encode(rendered) if rendered else [])
-    for pending in batch:
-        result = next(encoded) if isinstance(pending.result, Rendered) else pending.result
-        if isinstance(result, UnusableError):
-            examples.unusable.append(f"{pending.place}: {result}")
-        elif isinstance(result, EncodedExample):
-            examples.encoded.append(result)
-        else:
-            examples.encoded += result
-            if len(result) > 1:
-                examples.tally.events[Event.SPLIT] += 1
-            if examples.turn_end_id is None:
-                examples.turn_end_id = _turn_end_id(tokenizer, result[-1])
 
 
 def _turn_end_id(tokenizer: Tokenizer, example: EncodedExample) -> int:

@@ -7,7 +7,7 @@ import ray
 
 from entrypoint.launch.ray import cluster
 from trainer.prepare.chunks import Chunk, EncodedChunk, encode_chunk
-from trainer.prepare.encode import encode_here
+from trainer.prepare.workers import encode_here
 from trainer.tokens.tokenizer import Tokenizer
 from trainer.util import console
 from trainer.util.prefetch import prefetch

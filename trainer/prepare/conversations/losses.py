@@ -15,13 +15,13 @@ def refuse_losses(fields: Fields, messages: list[Message]) -> None:
     if pair and not _ends_with_the_better_answer(fields, pair[0], messages):
         raise fields.refusal_of_pair(pair)
 
-    for name in forms.MEDIA:
+    for name in filter(fields.has, forms.MEDIA):
         if not is_blank(_decoded_if_possible(fields.get(name))):
             raise UnusableError(
                 f"it has a field {name}, and the model reads only text. To train without it, add --ignore-field {name}."
             )
-    for name in forms.CHOICES:
-        if fields.has(name) and not _are_in_the_question(fields.get(name), messages):
+    for name in filter(fields.has, forms.CHOICES):
+        if not _are_in_the_question(fields.get(name), messages):
             raise UnusableError(
                 f"its {name} are not in its question. Write them into the question, or add --ignore-field {name}."
             )

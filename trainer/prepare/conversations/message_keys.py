@@ -26,8 +26,12 @@ def role_of(item: dict[str, Any]) -> str | None:
 
 def take_first(item: dict[str, Any], keys: tuple[str, ...]) -> Any:
     """Removes the first of these keys that is filled, and returns its value. Those that are empty go too."""
-    empty = [item.pop(key) for key in keys if key in item and is_blank(item[key])]
+    first_filled = None
     for key in keys:
-        if key in item:
-            return item.pop(key)
-    return empty[0] if empty else None
+        if key not in item:
+            continue
+        if is_blank(item[key]):
+            del item[key]
+        elif first_filled is None:
+            first_filled = item.pop(key)
+    return first_filled
