@@ -1,0 +1,55 @@
+"""How long a job will train, by the estimate that `plan` prints."""
+
+import contextlib
+import io
+
+from entrypoint.planning.stages import StagePlan
+from entrypoint.planning.stop_time import ASSUMED_MFU
+from trainer.checkpoint.start_point import StartPoint
+from trainer.errors import InputError
+from trainer.job import Job
+
+
+def planned_hours(job: Job, point: StartPoint, peak_flops_per_rank: float) -> float | None:
+    """Returns the hours of one command that starts at `point`, without compiling, evaluating or saving.
+
+    Returns None if the run's length depends on data that is not on this machine.
+    """
+    steps_allowed = job.config.train.stop_after_steps
+    decided = _with_its_length(job, point)
+    if not decided and not steps_allowed:
+        return None
+
+    last_steps = [decided.config.train.max_steps] if decided else []
+    if steps_allowed:
+        last_steps.append(point.step + steps_allowed)
+    flops = _flops(decided or job, after_step=point.step, last_step=min(last_steps))
+    flops_per_s = ASSUMED_MFU * peak_flops_per_rank * job.layout.world_size
+    return flops / flops_per_s / 3600
+
+
+def _with_its_length(job: Job, point: StartPoint) -> Job | None:
+    if job.config.knows_its_length:
+        return job
+    try:
+        # Its remarks and refusals are for `plan` and the start, which make them in their own place.
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            plan = StagePlan.of(job, point)
+    except (InputError, OSError):
+        return None
+    depends_on_data = job.config.train.epochs or job.config.model.init_from or job.config.checkpoint.resume != "auto"
+    if depends_on_data and not plan.data:
+        return None
+    return plan.job
+
+
+def _flops(job: Job, after_step: int, last_step: int) -> float:
+    total = 0.0
+    stage_starts = sorted({after_step, *(entry["after_step"] for entry in job.config.stages)})
+    stage_starts = [step for step in stage_starts if after_step <= step < last_step]
+    for start, end in zip(stage_starts, [*stage_starts[1:], last_step], strict=False):
+        stage = job.at(start + 1)
+        seq_len = stage.config.data.seq_len
+        tokens = (end - start) * stage.config.train.global_batch_size * seq_len
+        total += tokens * stage.shape.flops_per_token(seq_len)
+    return total
