@@ -2,14 +2,17 @@
 
 import argparse
 import os
+from pathlib import Path
 
 from entrypoint import platforms
+from entrypoint.checks.lasting import loss_of
 from entrypoint.launch import node, own_torchrun
 from entrypoint.launch.final_export import hand_over_model
 from entrypoint.launch.ray import ray_environment
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.tuning import TuneOptions
 from entrypoint.platforms import sagemaker
+from entrypoint.platforms.base import Platform
 from entrypoint.resolve import in_ray_cluster, launcher, resolve_config, shape_of
 from trainer.config.schema import Config
 from trainer.errors import Status, require_extra
@@ -17,24 +20,41 @@ from trainer.errors import Status, require_extra
 
 def run(options: argparse.Namespace) -> int:
     try:
-        status = _train(options)
+        with StopRequest() as stop:
+            stop.listen()  # First of all: as PID 1, a signal with no handler would be dropped.
+            platform = platforms.detect(os.environ)
+            try:
+                return _train(options, platform, stop)
+            finally:
+                sagemaker.mark_unsynced_folder(platform)
     except Exception as error:
         sagemaker.record_failure(str(error))
         raise
+
+
+def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -> Status:
+    with own_torchrun.mute_other_ranks(platform):
+        config = resolve_config(options.config, options.settings, platform, options.sample_flags)
+        on_ray = launcher(config, platform, os.environ) == "ray"
+        status = run_on_ray(config, stop) if on_ray else node.run(config, platform, stop)
+    if status == Status.DONE:
+        status = hand_over_model(config, platform, stop=stop)
     if status == Status.STOPPED:
-        sagemaker.record_failure("Stopped by a signal, and saved. The same job continues the run.")
+        sagemaker.record_failure(f"Stopped by a signal. {_what_a_new_job_finds(config, platform)}")
     return status
 
 
-def _train(options: argparse.Namespace) -> Status:
-    with StopRequest() as stop:
-        stop.listen()  # First of all: as PID 1, a signal with no handler would be dropped.
-        platform = platforms.detect(os.environ)
-        with own_torchrun.mute_other_ranks(platform):
-            config = resolve_config(options.config, options.settings, platform, options.sample_flags)
-            on_ray = launcher(config, platform, os.environ) == "ray"
-            status = run_on_ray(config, stop) if on_ray else node.run(config, platform, stop)
-        return hand_over_model(config, platform, stop=stop) if status == Status.DONE else status
+def _what_a_new_job_finds(config: Config, platform: Platform) -> str:
+    url = config.checkpoint.dir
+    loss = loss_of(url, platform)
+    if loss:
+        return f"The checkpoints are lost with this container, because {url} {loss.cause}. {loss.fix}"
+    if platform.synced_dir and Path(url).is_relative_to(platform.synced_dir):
+        return (
+            f"What the run has saved is in {url}, of which SageMaker makes no last upload. "
+            "A new job with the same CheckpointConfig continues from the newest checkpoint that has reached S3."
+        )
+    return f"What the run has saved is in {url}. A new job with the same settings continues from there."
 
 
 def run_on_ray(config: Config, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:

@@ -8,7 +8,10 @@ from entrypoint.platforms.base import Platform
 
 def detect(environment: Mapping[str, str]) -> Platform:
     # The user's own torchrun comes first: it has made all the decisions, even on Slurm or SageMaker.
-    for reader in (generic.own_torchrun, sagemaker.detect, slurm.detect, generic.kubeflow):
+    own_torchrun = generic.own_torchrun(environment)
+    if own_torchrun:
+        return sagemaker.with_its_storage(own_torchrun, environment)
+    for reader in (sagemaker.detect, slurm.detect, generic.kubeflow):
         if platform := reader(environment):
             return platform
     return generic.plain(environment)

@@ -30,6 +30,8 @@ class Platform:
     variables: dict[str, str] = field(default_factory=dict)  # For the ranks.
     model_dir: Path | None = None  # Where the platform expects the trained model.
     kept_dirs: tuple[str, ...] = ()  # Folders that it preserves, mounted or not.
+    synced_dir: Path | None = None  # One of those, which it copies to S3 in the background.
+    discards_its_disks: bool = False  # The host goes with the job, so a mount of its disks does not last either.
 
 
 def number(environment: Mapping[str, str], name: str) -> int | None:

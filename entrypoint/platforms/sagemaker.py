@@ -1,19 +1,17 @@
 """SageMaker's contract with a training container, read from /opt/ml with no toolkit."""
 
 import contextlib
-import errno
 import json
 import os
-import shutil
 import socket
-import tarfile
 import tempfile
-import zlib
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from entrypoint.platforms.base import Platform
+from entrypoint.platforms.model_archive import model_folder
 from trainer.config.interpolation import escape
 from trainer.config.sources import from_mapping
 from trainer.errors import InputError
@@ -23,6 +21,7 @@ from trainer.util.textfile import read_json_object
 _CHANNEL_KEYS = {"train": "data.path", "training": "data.path", "validation": "data.val_path"}
 HOSTNAME_LIBRARY = Path("/opt/trainer/libhostname.so")
 GRACE_S = 120
+_UNSYNCED_MARK = ".not-synced"
 
 
 def _root(environment: Mapping[str, str]) -> Path | None:
@@ -44,11 +43,11 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
     found = {key: [_literal(channels[name])] for name, key in _CHANNEL_KEYS.items() if name in channels}
     settings: dict[str, Any] = found | ({"data.val_fraction": 0} if "validation" in channels else {})
     if "model" in channels:
-        settings["model.init_from"] = _literal(_unpacked(channels["model"]))
-    synced = root / "checkpoints"
-    defaults = {"checkpoint.dir": _literal(synced), "precompile.cache": _literal(synced / "compile-cache")}
+        settings["model.init_from"] = _literal(model_folder(channels["model"]))
+    checkpoints = _synced_folder(root) or root / "checkpoints"
+    defaults = {"checkpoint.dir": _literal(checkpoints), "precompile.cache": _literal(checkpoints / "compile-cache")}
     defaults["data.cache"] = f"{tempfile.gettempdir()}/data-cache"  # What lies beside the run would be uploaded.
-    return Platform(
+    platform = Platform(
         "SageMaker",
         len(hosts),
         hosts.index(resources["current_host"]),
@@ -61,8 +60,43 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
         settings=from_mapping(settings, "SageMaker's channels") + from_mapping(hyperparameters, "the hyperparameters"),
         variables=_network_variables(resources, environment) if len(hosts) > 1 else {},
         model_dir=root / "model",
-        kept_dirs=(str(synced), str(root / "output/data")),
     )
+    return with_its_storage(platform, environment)
+
+
+def with_its_storage(platform: Platform, environment: Mapping[str, str]) -> Platform:
+    """Adds which folders outlast the job, if this is a SageMaker job."""
+    root = _root(environment)
+    if not root:
+        return platform
+    # A channel from S3 is only a copy, and says how it is distributed. Any other is a mount of a file system.
+    channels = _read(root, "inputdataconfig")
+    folders = [path for path in root.glob("input/data/*") if "S3DistributionType" not in channels.get(path.name, {})]
+    synced = _synced_folder(root)
+    kept_dirs = tuple(map(str, [synced, *folders] if synced else folders))
+    return replace(platform, kept_dirs=kept_dirs, synced_dir=synced, discards_its_disks=True)
+
+
+def _synced_folder(root: Path) -> Path | None:
+    """Returns the folder that SageMaker syncs with S3, which it does only for a job with a CheckpointConfig.
+
+    AWS's guide names no sign of that. Its XGBoost container and its debugger read the folder from
+    checkpointconfig.json, and the SDK's manual has a script test whether the default folder exists.
+    """
+    default = root / "checkpoints"
+    if (root / "input/config/checkpointconfig.json").exists():
+        named = Path(_read(root, "checkpointconfig").get("LocalPath") or default)
+        return root / named.relative_to("/opt/ml") if named.is_relative_to("/opt/ml") else named
+    is_sagemakers = default.is_dir() and not (default / _UNSYNCED_MARK).exists()
+    return default if is_sagemakers else None
+
+
+def mark_unsynced_folder(platform: Platform) -> None:
+    """Marks a default folder that this job has made, or a further command in the container would think it synced."""
+    root = _root(os.environ)
+    if root and not platform.synced_dir:
+        with contextlib.suppress(OSError):  # The job has not made it.
+            (root / "checkpoints" / _UNSYNCED_MARK).touch()
 
 
 def record_failure(message: str) -> None:
@@ -110,40 +144,6 @@ def _find_config(name: str | None, channel: Path | None) -> str | None:
     if len(files) != 1:
         raise InputError(f"The config channel holds {len(files)} YAML files. Name one in the hyperparameter `config`.")
     return str(files[0])
-
-
-def _unpacked(channel: Path) -> Path:
-    """Returns the channel's model folder. An earlier job's output arrives as one archive, which it unpacks."""
-    archive = channel / "model.tar.gz"
-    if (channel / "config.json").exists() or not archive.exists():
-        return channel
-    folder = Path(tempfile.mkdtemp(prefix="model-"))
-    try:
-        with tarfile.open(archive) as packed:
-            for member in packed:
-                _copy_out(packed, member, folder)
-    except (tarfile.TarError, EOFError, zlib.error, OSError) as error:
-        shutil.rmtree(folder, ignore_errors=True)
-        is_full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
-        advice = " Give the job a larger volume, or give the channel the model's files unpacked." if is_full else ""
-        raise InputError(f"Cannot unpack {archive} into {folder.parent}: {error}.{advice}") from error
-    return folder
-
-
-def _copy_out(packed: tarfile.TarFile, member: tarfile.TarInfo, folder: Path) -> None:
-    """Writes a member as a plain file, and a link as a copy. Debian 12's Python has no filter for `extractall`."""
-    target = (folder / member.name.lstrip("/")).resolve()
-    if not target.is_relative_to(folder.resolve()):
-        raise tarfile.ExtractError(f"{member.name} would land outside its folder")
-    try:
-        content = packed.extractfile(member)
-    except (KeyError, RecursionError):
-        console.warn(f"Skipping {member.name} in {packed.name!s}: it is a link to no file of that archive.")
-        return
-    if content:
-        target.parent.mkdir(parents=True, exist_ok=True)
-        with target.open("wb") as copy:
-            shutil.copyfileobj(content, copy)
 
 
 def _network_variables(resources: dict[str, Any], environment: Mapping[str, str]) -> dict[str, str]:

@@ -6,14 +6,19 @@ from pathlib import Path
 
 import yaml
 
+FROM_S3 = {"S3DistributionType": "FullyReplicated"}
 
-def write_tree(root, hyperparameters=None, hosts=("algo-1",), current="algo-1", channels=None, mode="File"):
+
+def write_tree(
+    root, hyperparameters=None, hosts=("algo-1",), current="algo-1", channels=None, mode="File", synced=True
+):
+    """`synced` stands for a CheckpointConfig, of which the default folder is one sign."""
     files = {
         "hyperparameters": hyperparameters or {},
         "resourceconfig": {"current_host": current, "hosts": list(hosts), "network_interface_name": "eth0"},
-        "inputdataconfig": {name: {"TrainingInputMode": mode} for name in channels or {}},
+        "inputdataconfig": {name: {"TrainingInputMode": mode, **FROM_S3} for name in channels or {}},
     }
-    for folder in ("input/config", "model", "output/data", "checkpoints"):
+    for folder in ("input/config", "model", "output/data", *(["checkpoints"] if synced else [])):
         Path(root, folder).mkdir(parents=True, exist_ok=True)
     for name, content in files.items():
         Path(root, f"input/config/{name}.json").write_text(json.dumps(content))

@@ -100,6 +100,15 @@ def test_channels_are_found_and_an_earlier_jobs_model_is_unpacked(tmp_path):
     assert config.checkpoint.dir == f"{tmp_path}/ml/checkpoints"
 
 
+@pytest.mark.parametrize(("name", "inner"), [("llama.tgz", "."), ("llama.tar", "llama"), ("model.tar.gz", "llama")])
+def test_an_archive_may_have_any_name_and_a_folder_around_its_files(name, inner):
+    Path("llama").mkdir()
+    Path("llama/config.json").write_text("{}")
+    with tarfile.open(name, "w" if name.endswith(".tar") else "w:gz") as archive:
+        archive.add("llama", inner)
+    assert Path(on_sagemaker({}, channels={"model": [name]}).model.init_from, "config.json").exists()
+
+
 def test_an_archives_links_become_copies_or_are_skipped(capsys):
     Path("model/blobs").mkdir(parents=True)
     Path("model/blobs/one").write_text("{}")
