@@ -1,13 +1,19 @@
 """Exports a finished run's model to where the platform expects it."""
 
+import contextlib
 import subprocess
 import sys
+from pathlib import Path
 
+from entrypoint.checks.lasting import loss_of
+from entrypoint.launch.meeting import NotMetError
+from entrypoint.launch.peers import Peers
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
 from trainer.checkpoint.locate import newest_manifest
 from trainer.checkpoint.lora_record import BaseRecord
 from trainer.config.schema import Config
+from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.tokens.generation import GENERATION_FILE
 from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
@@ -15,23 +21,41 @@ from trainer.util import console
 
 
 def hand_over_model(config: Config, platform: Platform, *, stop: StopRequest) -> Status:
-    """The export needs torch, so a subprocess does it."""
-    if platform.model_dir is None or platform.node_rank or config.mode == "precompile":
+    """Node 0 exports, and the others wait for it. The SDK's local mode ends all containers once one has exited."""
+    if platform.model_dir is None or config.mode == "precompile":
         return Status.DONE
+    peers = Peers(platform.nodes or 1, platform, stop)
+    if platform.node_rank:
+        with contextlib.suppress(NotMetError):  # Node 0's own status says whether there is a model.
+            peers.share("waiting for the export", config.run.compile_timeout_s)
+        return Status.DONE
+    try:
+        return _export(config, platform, platform.model_dir, stop)
+    finally:
+        peers.leave(Outcome(Status.DONE))
+
+
+def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) -> Status:
+    """The export needs torch, so a subprocess does it."""
     for pattern in ("config.json", "model*.safetensors*", GENERATION_FILE, *TOKENIZER_FILES, MODEL_FILE):
-        for stale in platform.model_dir.glob(pattern):
+        for stale in out.glob(pattern):
             stale.unlink()
-    command = [sys.executable, "-P", "-m", "entrypoint", "export", config.checkpoint.dir, f"--out={platform.model_dir}"]
+    command = [sys.executable, "-P", "-m", "entrypoint", "export", config.checkpoint.dir, f"--out={out}"]
     command += _base_flag(config)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as export:
         output = stop.run(export.communicate)
         export.kill()
+
+    what_is_left = "The run is saved, and the same command exports it."
+    if loss_of(config.checkpoint.dir, platform):
+        what_is_left = "The run's checkpoints are lost with this container."
     if output is None:
-        console.say("The run is saved, but a stop has cut its export short. The same command exports it.")
+        console.say(f"A stop has cut the export short. {what_is_left}")
         return Status.STOPPED
+    errors = output[1]
     if export.returncode:
-        raise TrainerError(f"The run is saved, but its export failed: {output[1].strip()}")
-    sys.stderr.write(output[1])  # Its warnings.
+        raise TrainerError(f"The export has failed. {what_is_left} The cause: {errors.strip()}")
+    sys.stderr.write(errors)  # Its warnings.
     return Status.DONE
 
 

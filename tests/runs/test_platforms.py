@@ -1,17 +1,23 @@
 """SageMaker and a local Ray cluster, with no container. tests/container has several hosts of each."""
 
 import json
+import re
 import shutil
 import signal
 import tarfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
 
 from entrypoint.cli import main
+from entrypoint.launch.final_export import hand_over_model
+from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms.base import Platform
+from entrypoint.resolve import resolve_config
 from tests.support.adapters import assert_same_logits
-from tests.support.command import STOPPING, Started, held_at, reached, release
+from tests.support.command import STOPPING, Started, free_port, held_at, reached, release
 from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
 
@@ -33,6 +39,41 @@ def test_sagemaker_saves_on_a_stop_and_publishes_only_a_finished_model(small_con
     Started([], env=variables).expect(0)
     assert_same_curve("ml/output/data/job", unbroken)
     assert not any(AutoModelForCausalLM.from_pretrained("ml/model", output_loading_info=True)[1].values())
+
+
+@pytest.mark.usefixtures("forked")
+def test_a_plain_sagemaker_job_calls_nothing_saved_and_still_leaves_its_model(small_config):
+    variables = write_tree("ml", channels=small_job(small_config), synced=False) | {"LLAMA_TRAINER_IMAGE": "1"}
+    job = Started(["train"], env=variables, faults=held_at(4))
+    try:
+        job.wait_for(reached(4)).process.send_signal(signal.SIGTERM)
+        job.wait_for(STOPPING)
+        release()
+        output = job.expect(75)
+    finally:
+        job.kill()
+    failure = Path("ml/output/failure").read_text()
+    assert "lost with this container" in failure and "CheckpointConfig" in failure
+    output += Started(["train"], env=variables).expect(0)
+    assert "Wrote " in output and not re.search(r"(?i)\bsaved\b|\bcontinues?\b", output + failure)
+    assert Path("ml/model/model.safetensors").exists()
+
+
+@pytest.mark.usefixtures("forked")
+def test_no_node_exits_before_node_0_has_exported(small_config, unbroken, tmp_path):
+    """The SDK's local mode ends all containers as soon as one has exited."""
+    port = free_port()
+
+    def hand_over(node):
+        platform = Platform("SageMaker", 2, node, "127.0.0.1", port, model_dir=tmp_path / f"model-{node}")
+        config = resolve_config(small_config, [f"run.dir={unbroken}"], platform)
+        with StopRequest() as stop:
+            status = hand_over_model(config, platform, stop=stop)
+        return status, Path("model-0/model.safetensors").exists()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(hand_over, [1, 0])) == [(0, True), (0, True)]
+    assert not Path("model-1").exists()
 
 
 @pytest.mark.usefixtures("forked")
