@@ -21,6 +21,12 @@ _CURVE_TAG = "trainer.curve"  # A run without it holds the first curve.
 _DESCRIPTION_TAG = "mlflow.note.content"
 _STEPS_IN_A_REQUEST = 50
 _LAST_TRY_S = 30
+_UNREACHABLE = "MLflow cannot be reached. Training goes on, and the trainer keeps trying."
+_REFUSED = (
+    "MLflow gets no metrics, because the server refuses this job. Start the job with MLFLOW_TRACKING_TOKEN, or "
+    "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD, and it sends the whole curve. "
+    "For an ARN, give the job's role the right to use that server."
+)
 
 
 class MLflow:
@@ -36,7 +42,7 @@ class MLflow:
         self._unsent: collections.deque[dict[str, Any]] = collections.deque()
         self._final_status: str | None = None
         self._wake = threading.Event()
-        self._down = False
+        self._obstacle: str | None = None  # Why the last request has failed.
         self._thread = threading.Thread(target=self._run, name="mlflow", daemon=True)
         self._thread.start()
 
@@ -48,7 +54,7 @@ class MLflow:
         self._final_status = status
         self._wake.set()
         deadline = time.monotonic() + _LAST_TRY_S
-        while self._thread.is_alive() and not self._down and time.monotonic() < deadline:
+        while self._thread.is_alive() and not self._obstacle and time.monotonic() < deadline:
             self._thread.join(0.1)
 
     def _run(self) -> None:
@@ -69,12 +75,13 @@ class MLflow:
                 if final_status:
                     client.set_terminated(run, final_status)
                     return
-                self._down = False
+                self._obstacle = None
             except Exception as error:  # Whatever is wrong with tracking, training goes on.
-                if not self._down:
-                    console.warn(f"MLflow cannot be reached, and will get the metrics later: {str(error)[:200]}")
-                # A request may have arrived although its answer did not, so the server is asked again.
-                run, self._down = None, True
+                obstacle = _REFUSED if _lacks_credentials(error) else _UNREACHABLE
+                if obstacle != self._obstacle:
+                    console.warn(f"{obstacle} The client said: {str(error)[:200]}")
+                self._obstacle = obstacle
+                run = None  # A request may have arrived although its answer did not, so the server is asked again.
                 if final_status:
                     return
             self._wake.wait(2)
@@ -130,6 +137,12 @@ class MLflow:
             _log(client, run, [record for record in records if record["tokens"] > sent_tokens])
             for _ in records:
                 self._unsent.popleft()
+
+
+def _lacks_credentials(error: Exception) -> bool:
+    from mlflow.exceptions import MlflowException
+
+    return isinstance(error, MlflowException) and error.get_http_status_code() in (401, 403)
 
 
 def _users_tags(run: Any) -> dict[str, str]:

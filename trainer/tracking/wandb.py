@@ -18,6 +18,11 @@ from trainer.util import console
 _LAST_TRY_S = 30
 _RETRY_S = 60
 _DISCARDED_TAG = "discarded"
+_UNREACHABLE = "Weights & Biases cannot be reached. Training goes on, and the trainer keeps trying."
+_REFUSED = (
+    "Weights & Biases gets no metrics, because this job's key is missing or refused, or a setting is wrong. "
+    "Start the job with a valid WANDB_API_KEY, and it sends the whole curve."
+)
 
 
 class WeightsAndBiases:
@@ -28,7 +33,9 @@ class WeightsAndBiases:
         self.curve = curve
         self._history = history
         self._unsent = queue.SimpleQueue[Record | None]()
-        self._exit_code, self._down, self._closed = 0, False, threading.Event()
+        self._exit_code = 0
+        self._obstacle: str | None = None  # Why the last try to connect has failed.
+        self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="wandb", daemon=True)
         self._thread.start()
 
@@ -40,7 +47,7 @@ class WeightsAndBiases:
         self._exit_code = int(status == "FAILED")
         self._closed.set()
         self._unsent.put(None)
-        self._thread.join(0 if self._down else _LAST_TRY_S)
+        self._thread.join(0 if self._obstacle else _LAST_TRY_S)
 
     def _run(self) -> None:
         try:
@@ -55,7 +62,7 @@ class WeightsAndBiases:
                     run.log(scalars(record), step=record["step"], commit=True)
             run.finish(self._exit_code)
         except Exception as error:  # Whatever is wrong with tracking, training goes on.
-            console.warn(f"Weights & Biases has failed, and will get the metrics at the next start: {str(error)[:200]}")
+            console.warn(f"Weights & Biases has failed. The next start tries again: {str(error)[:200]}")
 
     def _earlier_records(self, run: Any, next_step: int) -> Iterable[Record]:
         if not self._history:
@@ -71,13 +78,20 @@ class WeightsAndBiases:
         try:
             run = self._open(self.curve.id, name=Path(self.config.run.dir).name, resume="allow")
         except wandb.Error as error:
-            if not self._down:
-                console.warn(f"Weights & Biases cannot be reached, and will get the metrics later: {str(error)[:200]}")
-            self._down = True
+            self._note_obstacle(error)
             return None
-        self._down = False
+        self._obstacle = None
         run.config.update(self.config.flat(), allow_val_change=True)
         return run
+
+    def _note_obstacle(self, error: Exception) -> None:
+        """Warns once of each kind. Waiting mends an outage, but not a missing key."""
+        from wandb.errors import AuthenticationError, UsageError
+
+        obstacle = _REFUSED if isinstance(error, AuthenticationError | UsageError) else _UNREACHABLE
+        if obstacle != self._obstacle:
+            console.warn(f"{obstacle} The client said: {str(error)[:200]}")
+        self._obstacle = obstacle
 
     def _mark_replaced(self) -> None:
         """Renames and tags the runs that hold discarded steps, so that nobody takes them for this run."""
