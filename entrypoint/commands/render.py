@@ -1,20 +1,27 @@
 """`trainer render`: checks a config, and prints its launch file for a platform."""
 
 import argparse
+import contextlib
 import importlib
 import io
+import math
 import sys
+from dataclasses import replace
 from typing import Any
 
 from entrypoint.host import devices
 from entrypoint.planning import graph_size, layouts
+from entrypoint.planning.duration import planned_hours
+from entrypoint.planning.stages import local_start_point
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.platforms.sagemaker import GRACE_S as SAGEMAKER_GRACE_S
 from entrypoint.render.request import Request
+from entrypoint.render.secrets import written_secrets
 from entrypoint.resolve import make_job, resolve_config, shape_offline
-from trainer.config.values import looks_secret
+from trainer.checkpoint.start_point import StartPoint
 from trainer.errors import InputError, Status
+from trainer.job import Job, hardware
 from trainer.util import console
 
 # For each flag that not all platforms use: its default, and those that do.
@@ -47,7 +54,10 @@ def run(options: argparse.Namespace) -> int:
     if not config.data.path and config.mode != "precompile" and "InputDataConfig" not in request.site.patch:
         console.warn("data.path is not set, so the job will have nothing to train on.")
     _check_flags(request)
-    _check_job(request, platform)
+    _warn_of_secrets(request)
+    job = _checked_job(request, platform)
+    if job and options.platform in _USED_BY["max_hours"][1]:
+        request = replace(request, planned_hours=_planned_hours(job))
     if isinstance(sys.stdout, io.TextIOWrapper):  # It is a file for another machine, whatever this one's locale.
         sys.stdout.reconfigure(encoding="utf-8")
     console.say(importlib.import_module(f"entrypoint.render.{options.platform}").render(request))
@@ -66,10 +76,11 @@ def _check_flags(request: Request) -> None:
         console.warn(
             f"This is for the {request.backend} backend, and trn2 has two. Set parallel.backend to your image's."
         )
-    for name in filter(looks_secret, site.variables):
-        if name != "TRAINER_SECRET":
-            way = "--secret" if options.platform in _USED_BY["secret"][1] else "the shell that starts the job"
-            console.warn(f"The value of {name} is written into the file. A secret is safer in {way}.")
+    for flag, value in (("--max-hours", options.max_hours), ("--grace-s", options.grace_s)):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{flag} is {value:g}, but must be a number above 0.")
+    if options.name and options.name != request.name:
+        console.warn(f"The job's name is {request.name}, since every platform takes that form of --name.")
     if options.efa_interfaces is None:
         if request.instance and request.nodes > 1 and not request.efa_interfaces and options.platform != "sagemaker":
             instance = request.config.parallel.instance_type or "This host type"
@@ -80,12 +91,36 @@ def _check_flags(request: Request) -> None:
         console.warn("--efa-interfaces means nothing for a job on one node, or on CPUs.")
 
 
-def _check_job(request: Request, platform: Platform) -> None:
+def _warn_of_secrets(request: Request) -> None:
+    for name in written_secrets(request.site):
+        safer_ways = {
+            "docker": f"Export it in the shell that runs the script, and put `docker: [--env={name}]` in a patch.",
+            "slurm": "Export it in the shell that runs sbatch, and leave it out here.",
+        }
+        safer_way = safer_ways.get(request.options.platform, "A secret is safer in --secret.")
+        console.warn(f"The value of {name} is written into the file. {safer_way}")
+
+
+def _planned_hours(job: Job) -> float | None:
+    peak_flops = hardware.peak_flops_per_rank(job.layout.chip, job.layout.lnc)
+    if not peak_flops or job.precompiling:
+        return None
+    return planned_hours(job, _start_point(job), peak_flops)
+
+
+def _start_point(job: Job) -> StartPoint:
+    """A run that is under way on this machine has only the rest to do."""
+    with contextlib.suppress(InputError, OSError):  # Its folder may be one that only the nodes can read.
+        return local_start_point(job.config)
+    return StartPoint()
+
+
+def _checked_job(request: Request, platform: Platform) -> Job | None:
     config, options = request.config, request.options
     shape = shape_offline(config, options)
     if not shape:
         console.warn("The model's config is not on this machine, so the layout was not checked against it.")
-        return
+        return None
     found = devices.assume(config.parallel, request.site.variables) if request.instance else devices.Devices("cpu")
     job = make_job(config, shape, platform, found)
     if layouts.fits(fullest := layouts.fullest_stage(job)) is False:
@@ -94,3 +129,4 @@ def _check_job(request: Request, platform: Platform) -> None:
         console.warn(graph_size.describe(largest))
     if warning := StopTime.of(job).warning(SAGEMAKER_GRACE_S if options.platform == "sagemaker" else options.grace_s):
         console.warn(warning)
+    return job

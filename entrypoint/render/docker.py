@@ -7,13 +7,28 @@ import os
 import shlex
 from pathlib import Path
 
-from entrypoint.render import shell
+from entrypoint.render import arguments, shell
 from entrypoint.render.request import Request
 from trainer.errors import Status
 from trainer.util import console, hub
 
-_AWS_VARIABLES = ["AWS_REGION", "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"]
-_MLFLOW_VARIABLES = ["MLFLOW_TRACKING_USERNAME", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"]
+_AWS_VARIABLES = [
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL",
+]
+_MLFLOW_VARIABLES = [
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+    "MLFLOW_TRACKING_AUTH",
+    "MLFLOW_WORKSPACE",
+]
+_DATABRICKS_VARIABLES = ["DATABRICKS_HOST", "DATABRICKS_TOKEN"]
+_WANDB_VARIABLES = ["WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"]
 _WHOLE_HOST = {"cuda": [["--gpus", "all"]], "hpu": [["--runtime=habana", "--env", "HABANA_VISIBLE_DEVICES=all"]]}
 _EXPIRING = "AWS_SESSION_TOKEN is set. Such keys expire, and saves then fail. Unset them to use the instance's role."
 _HOSTS_OWN = """\
@@ -35,6 +50,9 @@ options+=(--ulimit "memlock=$locked:$locked")"""
 
 
 def render(request: Request) -> str:
+    arguments.check_image(request.options.image)
+    arguments.require_form("The container's name (--name)", request.name, arguments.DOCKER_NAME)
+    arguments.check_docker_arguments(request.site.patch.get("docker", []))
     script = ["#!/usr/bin/env bash", "# Run it again to continue the run.", "set -euo pipefail"]
     if request.nodes > 1:
         script += [': "${NODE_RANK:?set it to 0 on the first node, 1 on the next}" "${MASTER_ADDR:?set it to node 0}"']
@@ -42,7 +60,7 @@ def render(request: Request) -> str:
         script.append(shell.warn_if("-n ${AWS_SESSION_TOKEN:-}", _EXPIRING))
         if os.environ.get("AWS_SESSION_TOKEN"):
             console.warn(_EXPIRING)
-    script += [*shell.check_token(request), request.make_folders()]
+    script += [*shell.check_keys(request), request.make_folders()]
     if Path(request.config.run.dir) not in request.folders():  # It lies inside another.
         script.append(shlex.join(["mkdir", "-p", request.config.run.dir]))
     script += [f"log={shlex.quote(request.config.run.dir)}/node-${{NODE_RANK:-0}}.log", "", _HOSTS_OWN]
@@ -110,10 +128,6 @@ def _detached(request: Request) -> list[str]:
 def _command(request: Request, indent: int = 2) -> str:
     folders, config = request.folders(), request.config
     lines = [*_devices(request), *(["--mount", _bind(path, written)] for path, written in folders.items())]
-    # Named without values, so that they come from the caller's environment and stay out of this file.
-    names = ["HF_TOKEN"] * request.uses_hub + _AWS_VARIABLES * request.uses_aws
-    names += _MLFLOW_VARIABLES * bool(config.log.mlflow_uri)
-    names += ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT"] * (request.nodes > 1)
     extra = request.site.patch.get("docker", [])
     has_network = any(word.partition("=")[0] in ("--network", "--net") for word in extra)
     if (
@@ -121,13 +135,30 @@ def _command(request: Request, indent: int = 2) -> str:
     ) and not has_network:  # From a bridge, the instance role is a hop too far.
         lines.append(["--network", "host"])
     variables = {"HF_HUB_CACHE": str(hub.cache_in(config.data.cache))} if request.uses_hub else {}
-    lines += [["--env", name] for name in names]
+    lines += [["--env", name] for name in _callers_variables(request)]
     lines += [["--env", f"{name}={value}"] for name, value in (variables | request.site.variables).items()]
     lines += [*filter(None, [extra]), [request.options.image, "train"], *([word] for word in request.arguments())]
     first = (
         f'docker run --rm --name {request.name} --stop-timeout {math.ceil(request.options.grace_s)} "${{options[@]}}"'
     )
     return (" \\\n" + " " * indent).join([first, *map(shlex.join, lines)])
+
+
+def _callers_variables(request: Request) -> list[str]:
+    """Returns those that are named without a value. They come from the caller's shell, and stay out of the file."""
+    log = request.config.log
+    names = []
+    if request.uses_hub:
+        names.append("HF_TOKEN")
+    if request.uses_aws:
+        names += _AWS_VARIABLES
+    if log.mlflow_uri:
+        names += _DATABRICKS_VARIABLES if log.mlflow_uri.startswith("databricks") else _MLFLOW_VARIABLES
+    if log.wandb_project:
+        names += _WANDB_VARIABLES
+    if request.nodes > 1:
+        names += ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT"]
+    return names
 
 
 def _devices(request: Request) -> list[list[str]]:

@@ -28,6 +28,7 @@ _GATED_OWNERS = ("meta-llama/",)
 class Request:
     config: Config
     options: argparse.Namespace
+    planned_hours: float | None = None  # Of the whole run, where `plan` could estimate them on this machine.
 
     @functools.cached_property
     def site(self) -> Site:
@@ -84,6 +85,13 @@ class Request:
             console.warn(f"{self.gated[0]} is gated, and the job has no HF_TOKEN. {remedy}")
         elif self.uses_hub:
             console.warn(f"The job has no HF_TOKEN, which it needs if {self._hub_ids()[0]} is not public. {remedy}")
+
+    @property
+    def needs_wandb_key(self) -> bool:
+        """Whether the job sends to Weights & Biases, and has no key among the variables that the file sets."""
+        variables = self.site.variables
+        is_offline = variables.get("WANDB_MODE") in ("offline", "disabled")
+        return bool(self.config.log.wandb_project) and not is_offline and "WANDB_API_KEY" not in variables
 
     @property
     def fetches_data(self) -> bool:

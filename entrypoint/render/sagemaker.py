@@ -3,11 +3,16 @@
 import itertools
 import json
 import math
+import re
 from pathlib import Path
 from typing import Any
 
 from entrypoint import secret
+from entrypoint.render import arguments, time_limit
+from entrypoint.render.api_model import check_request
+from entrypoint.render.channels import take_channels
 from entrypoint.render.request import Request, as_text
+from entrypoint.render.secrets import TOKEN
 from entrypoint.render.site import merge
 from trainer.config.schema import PATHS
 from trainer.errors import InputError
@@ -15,13 +20,15 @@ from trainer.util import console
 
 METRICS = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "mfu")
 _DEFAULT_HOURS = 5 * 24  # An account's default quota.
-_MAX_HOURS, _MAX_WAIT_HOURS = 28 * 24, 30 * 24
-# One source each becomes a channel. The trainer fetches a list of sources from S3 itself.
-_CHANNELS = {"data.path": "train", "data.val_path": "validation", "model.init_from": "model"}
+_MAX_HOURS = 28 * 24
+_MAX_WAIT_HOURS = 30 * 24
 _INPUTS = "/opt/ml/input/data"
 _MAX_RETRIES = 30
 _NOT_ON_SAGEMAKER = ("trn2.3xlarge", "trn2u.48xlarge", "trn3.48xlarge")
 _DECIDED_BY_SAGEMAKER = ("run.dir", "data.cache", "log.tensorboard_dir", "checkpoint.grace_s", "parallel.nodes")
+_BUCKET = arguments.Form(r"(?s)s3://[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?(/.*)?", "an address in a valid bucket")
+_SECRET_NAME = arguments.Form(r"[\w/+=.@-]{1,512}|arn:[\w-]+:secretsmanager:\S+", "a secret's name or ARN")
+_ECR_IMAGE = re.compile(r"\d{12}\.dkr[.-]ecr[.-]")
 
 
 def render(request: Request) -> str:
@@ -32,8 +39,9 @@ def render(request: Request) -> str:
         raise InputError(
             f"parallel.instance_type is {parallel.instance_type}, on which SageMaker runs no training job."
         )
+    _check_flags(request)
     settings = _settings(request)
-    channels = [_channel(name, uri) for key, name in _CHANNELS.items() if (uri := _take_single(settings, key))]
+    channels = take_channels(settings)
     hyperparameters = {key: as_text(value) for key, value in settings.items()}
     variables = ({secret.VARIABLE: request.options.secret} if request.options.secret else {}) | request.site.variables
     seconds = math.ceil(3600 * min(options.max_hours or _DEFAULT_HOURS, _MAX_HOURS))
@@ -62,18 +70,30 @@ def render(request: Request) -> str:
         job["RetryStrategy"] = {"MaximumRetryAttempts": min(retries, _MAX_RETRIES)}
     if options.spot:
         job["EnableManagedSpotTraining"] = True
-        job["StoppingCondition"]["MaxWaitTimeInSeconds"] = min(2 * seconds, 3600 * _MAX_WAIT_HOURS)
         # Without this a spot job may wait only an hour. The checkpoints themselves go straight to S3.
         job["CheckpointConfig"] = {"S3Uri": f"{options.s3.rstrip('/')}/{request.name}/spot"}
     job = merge(job, request.site.patch)
+    check_request(job)
     try:
         _settle_channels(job, settings)
-        _check(job, request)
-    except (TypeError, AttributeError, KeyError) as error:
-        raise InputError(
-            f"The patch is no part of a CreateTrainingJob request: {_faults(job) or repr(error)}"
-        ) from error
+        _check(job)
+        _settle_time_limit(job, request)
+    except KeyError as error:
+        raise InputError(f"The patch has removed {error.args[0]}, which the job needs.") from error
+    _warn_of_missing_keys(job, request)
     return json.dumps(job, indent=2, ensure_ascii=False)
+
+
+def _check_flags(request: Request) -> None:
+    options = request.options
+    arguments.check_image(options.image)
+    arguments.require_form("--s3", options.s3, _BUCKET)
+    if options.secret and TOKEN.search(options.secret):
+        raise InputError("--secret looks like a token. Store the token in Secrets Manager, and give the secret's name.")
+    if options.secret:
+        arguments.require_form("--secret", options.secret, _SECRET_NAME)
+    if options.max_hours and options.max_hours > _MAX_HOURS:
+        console.warn(f"--max-hours is {options.max_hours:g}, but the job gets SageMaker's longest limit, {_MAX_HOURS}.")
 
 
 def _settle_channels(job: dict[str, Any], settings: dict[str, Any]) -> None:
@@ -99,36 +119,79 @@ def _settle_channels(job: dict[str, Any], settings: dict[str, Any]) -> None:
                 )
 
 
-def _check(job: dict[str, Any], request: Request) -> None:
-    variables = job.get("Environment", {})
-    for values, limit in ((job["HyperParameters"], 2500), (variables, 512)):
-        for key, value in values.items():
-            if len(value) > limit:
-                raise InputError(
-                    f"{key} has {len(value)} characters, and SageMaker takes {limit:,}. Use a config channel."
-                )
+def _check(job: dict[str, Any]) -> None:
+    """Checks the rules that botocore's model of the API does not have."""
+    resources = job["ResourceConfig"]
     if job.get("EnableManagedSpotTraining"):
-        for key in job["ResourceConfig"].keys() & {"TrainingPlanArn", "KeepAlivePeriodInSeconds"}:
+        for key in resources.keys() & {"TrainingPlanArn", "KeepAlivePeriodInSeconds"}:
             raise InputError(f"{key} holds capacity, so it cannot go with --spot.")
-        limits = job["StoppingCondition"]
-        limits["MaxWaitTimeInSeconds"] = max(limits.get("MaxWaitTimeInSeconds", 0), limits["MaxRuntimeInSeconds"])
+    for key in ("InstanceCount", "VolumeSizeInGB"):
+        if resources.get(key) == 0 and "InstanceGroups" not in resources:
+            raise InputError(f"ResourceConfig.{key} is 0, but must be 1 or more.")
+
     calling_out = [key for key, value in job["HyperParameters"].items() if "s3://" in value]
-    if job.get("EnableNetworkIsolation") and (
-        names := calling_out + [secret.VARIABLE] * (secret.VARIABLE in variables)
-    ):
-        raise InputError(f"With EnableNetworkIsolation the job cannot reach AWS, which {names[0]} needs. Use FSx.")
-    if not variables.keys() & {secret.VARIABLE, "HF_TOKEN"}:
+    if secret.VARIABLE in job.get("Environment", {}):
+        calling_out.append(secret.VARIABLE)
+    if job.get("EnableNetworkIsolation") and calling_out:
+        raise InputError(
+            f"With EnableNetworkIsolation the job cannot reach AWS, which {calling_out[0]} needs. Use FSx."
+        )
+
+    tag_keys = [tag["Key"] for tag in job.get("Tags", [])]
+    channel_names = [channel["ChannelName"] for channel in job.get("InputDataConfig", [])]
+    for kind, names in (("tag", tag_keys), ("channel", channel_names)):
+        for name in names:
+            if names.count(name) > 1:
+                raise InputError(f"The patch has the {kind} {name} twice.")
+    for key in tag_keys:
+        if key.lower().startswith("aws:"):
+            raise InputError(f"The patch has the tag {key}, but AWS reserves the prefix aws: for its own tags.")
+
+    algorithm = job["AlgorithmSpecification"]
+    for channel in job.get("InputDataConfig", []):
+        if channel.get("InputMode", algorithm["TrainingInputMode"]) == "Pipe":
+            raise InputError(f"The channel {channel['ChannelName']} is in Pipe mode. Use File or FastFile.")
+    if not _ECR_IMAGE.match(algorithm["TrainingImage"]) and "TrainingImageConfig" not in algorithm:
+        console.warn(
+            f"{algorithm['TrainingImage']} is not in a private ECR repository, so SageMaker cannot pull it. "
+            "Use scripts/image push, or describe your registry with TrainingImageConfig in the patch."
+        )
+
+
+def _settle_time_limit(job: dict[str, Any], request: Request) -> None:
+    """Checks the limits as the patch has left them, and compares them with the run's planned length."""
+    limits = job["StoppingCondition"]
+    runtime_s = limits["MaxRuntimeInSeconds"]
+    for key, hours in (("MaxRuntimeInSeconds", _MAX_HOURS), ("MaxWaitTimeInSeconds", _MAX_WAIT_HOURS)):
+        if limits.get(key, 0) > 3600 * hours:
+            raise InputError(f"{key} is {limits[key]:,}, and SageMaker takes {3600 * hours:,}: {hours // 24} days.")
+
+    advice = "To continue the run, render it again with another --name."
+    if runtime_s < 3600 * _MAX_HOURS:
+        advice += f" --max-hours goes up to {_MAX_HOURS}, and above {_DEFAULT_HOURS} it needs a higher quota."
+    if job.get("EnableManagedSpotTraining"):
+        patched_limits = request.site.patch.get("StoppingCondition", {})
+        wait_s = patched_limits.get("MaxWaitTimeInSeconds") or min(2 * runtime_s, 3600 * _MAX_WAIT_HOURS)
+        limits["MaxWaitTimeInSeconds"] = max(wait_s, runtime_s)
+        spare_hours = (limits["MaxWaitTimeInSeconds"] - runtime_s) / 3600
+        advice += f" A spot job that waits for capacity for over {spare_hours:,.1f} hours in all trains for less."
+    elif "MaxWaitTimeInSeconds" in limits:
+        raise InputError("MaxWaitTimeInSeconds is only for spot capacity. Add --spot, or take it out of the patch.")
+    time_limit.report_jobs(request, runtime_s, advice)
+
+
+def _warn_of_missing_keys(job: dict[str, Any], request: Request) -> None:
+    variables = job.get("Environment", {})
+    if secret.VARIABLE in variables:
+        return
+    if "HF_TOKEN" not in variables:
         request.warn_of_token("Name a secret in Secrets Manager with --secret, or put the files in S3.")
-    if request.site.patch and (faults := _faults(job)):  # Only a warning, since the AWS CLI may know newer keys.
-        console.warn(f"This botocore would refuse the request: {faults}")
-
-
-def _faults(job: dict[str, Any]) -> str:
-    import botocore.session
-    from botocore.validate import ParamValidator
-
-    shape = botocore.session.get_session().get_service_model("sagemaker").operation_model("CreateTrainingJob")
-    return ParamValidator().validate(job, shape.input_shape).generate_report()
+    remedy = "Name a secret with --secret that holds a JSON object with that key."
+    if request.needs_wandb_key and "WANDB_API_KEY" not in variables:
+        console.warn(f"The job has no WANDB_API_KEY, so Weights & Biases will get no metrics. {remedy}")
+    has_mlflow_key = variables.keys() & {"MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"}
+    if str(request.config.log.mlflow_uri).startswith("http") and not has_mlflow_key:
+        console.warn(f"The job has no MLFLOW_TRACKING_TOKEN, which it needs if the server asks for a login. {remedy}")
 
 
 def _settings(request: Request) -> dict[str, Any]:
@@ -150,18 +213,3 @@ def _settings(request: Request) -> dict[str, Any]:
         if request.backend == "neuron":  # Only its compiler can keep a cache in S3.
             settings["precompile.cache"] = f"{request.options.s3.rstrip('/')}/compile-cache"
     return settings
-
-
-def _take_single(settings: dict[str, Any], key: str) -> str | None:
-    value = settings.get(key)
-    uri = value[0] if isinstance(value, list) and len(value) == 1 else value
-    if isinstance(uri, str) and uri.startswith("s3://"):
-        del settings[key]
-        return uri
-    return None
-
-
-def _channel(name: str, uri: str) -> dict[str, Any]:
-    """Returns an input channel for an S3 folder. With no slash, `train` would also bring `train_val`."""
-    source = {"S3DataType": "S3Prefix", "S3Uri": f"{uri}/", "S3DataDistributionType": "FullyReplicated"}
-    return {"ChannelName": name, "DataSource": {"S3DataSource": source}}

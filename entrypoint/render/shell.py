@@ -16,8 +16,15 @@ def warn_if(condition: str, message: str) -> str:
     return f"if [[ {condition} ]]; then echo {shlex.quote(f'warning: {message}')} >&2; fi"
 
 
-def check_token(request: Request) -> list[str]:
-    """Returns a warning for a shell that has no token, where the job needs one from it."""
-    if not request.gated or request.site.variables.keys() & {"HF_TOKEN", "TRAINER_SECRET"}:
+def check_keys(request: Request) -> list[str]:
+    """Returns a warning for each key that the job needs from the shell, in case the shell has none."""
+    variables = request.site.variables
+    if "TRAINER_SECRET" in variables:
         return []
-    return [warn_if("-z ${HF_TOKEN:-}", f"{request.gated[0]} needs HF_TOKEN, and this shell has none.")]
+    lines = []
+    if request.gated and "HF_TOKEN" not in variables:
+        lines.append(warn_if("-z ${HF_TOKEN:-}", f"{request.gated[0]} needs HF_TOKEN, and this shell has none."))
+    if request.needs_wandb_key and request.options.image:  # With no container, what `wandb login` stored will do.
+        lacks_key = "-z ${WANDB_API_KEY:-} && ${WANDB_MODE:-online} == online"
+        lines.append(warn_if(lacks_key, "Weights & Biases needs WANDB_API_KEY, and this shell has none."))
+    return lines

@@ -4,16 +4,23 @@ import math
 import re
 import shlex
 
-from entrypoint.render import shell
+from entrypoint.render import arguments, shell, time_limit
 from entrypoint.render.request import Request
 from trainer.errors import InputError, Status
+from trainer.util import console
 
 _REJOIN_S = 300  # No node joins a running step, so the others give up on a lost one soon, and the job is requeued.
+_SIGNAL_EARLY_S = 60  # Slurm may send its signal this much sooner than asked.
+_LONGEST_SIGNAL_S = 65535
+_FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def render(request: Request) -> str:
     options, variables = request.options, request.site.variables
-    preparation = [*shell.check_token(request), *([request.make_folders()] if options.image else [])]
+    sbatch_options = _sbatch_options(request)
+    _check_options(request, sbatch_options)
+    _check_time_limit(request, sbatch_options)
+    preparation = [*shell.check_keys(request), *([request.make_folders()] if options.image else [])]
     if request.instance and request.instance.device == "cuda" and options.image:
         # Without these, enroot gives the container no GPU, or no libcuda.
         preparation.append("export NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility")
@@ -31,7 +38,7 @@ def render(request: Request) -> str:
     return "\n".join(
         [
             "#!/usr/bin/env bash",
-            *(f"#SBATCH {directive}" for directive in _directives(request)),
+            *(_directive(name, value) for name, value in sbatch_options.items()),
             "",
             *preparation,
             shell.count_saves(request),
@@ -48,9 +55,10 @@ def render(request: Request) -> str:
     )
 
 
-def _directives(request: Request) -> list[str]:
+def _sbatch_options(request: Request) -> dict[str, str | None]:
+    """Returns ours and the patch's, by their long names. A bare flag has the value None."""
     options, instance = request.options, request.instance
-    if options.queue and not re.fullmatch(r"[\w.,-]+", options.queue):
+    if options.queue and not re.fullmatch(arguments.PARTITIONS.pattern, options.queue):
         raise InputError(f"--queue is {options.queue!r}, which is no partition's name.")
     ours = {
         "job-name": request.name,
@@ -64,21 +72,70 @@ def _directives(request: Request) -> list[str]:
         "time": math.ceil(options.max_hours * 60) if options.max_hours else None,
         "gpus-per-node": instance.devices if instance and instance.device == "cuda" else None,
     }
-    directives = []
-    for name, value in (
-        ours | {str(key).removeprefix("--"): v for key, v in request.site.patch.get("sbatch", {}).items()}
-    ).items():
-        if (
-            not re.fullmatch(r"[a-z][a-z-]+", name)
-            or isinstance(value, dict | list)
-            or re.search(r'[\n\r"\\]', str(value))
-        ):
+    patched = {str(name).removeprefix("--"): value for name, value in request.site.patch.get("sbatch", {}).items()}
+    chosen: dict[str, str | None] = {}
+    for name, value in (ours | patched).items():
+        is_one_line = not isinstance(value, dict | list) and not re.search(r'[\n\r"\\]', str(value))
+        if not re.fullmatch(r"[a-z][a-z-]+", name) or not is_one_line:
             raise InputError(f"sbatch in the patch has {name}: {value!r}. Give a long option, and one line of text.")
-        flag = {"true": True, "yes": True, "false": False, "no": False}.get(str(value).lower())
+        flag = _FLAG_WORDS.get(str(value).lower())
         if value is not None and flag is not False:
-            text = value if re.fullmatch(r"[\w@%:,./=+-]+", str(value)) else f'"{value}"'
-            directives.append(f"--{name}" if flag else f"--{name}={text}")
-    return directives
+            chosen[name] = None if flag else str(value)
+    return chosen
+
+
+def _directive(name: str, value: str | None) -> str:
+    if value is None:
+        return f"#SBATCH --{name}"
+    needs_quotes = not re.fullmatch(r"[\w@%:,./=+-]+", value)
+    return f'#SBATCH --{name}="{value}"' if needs_quotes else f"#SBATCH --{name}={value}"
+
+
+def _check_options(request: Request, sbatch_options: dict[str, str | None]) -> None:
+    arguments.check_sbatch_options(sbatch_options)
+    arguments.check_srun_arguments(request.site.patch.get("srun", []))
+    if sbatch_options.get("ntasks-per-node", "1") != "1":
+        raise InputError("sbatch's ntasks-per-node must be 1, because each task starts its node's ranks.")
+    nodes = sbatch_options.get("nodes", "1") or ""
+    arguments.require_form("sbatch's nodes", nodes, arguments.Form(r"[1-9]\d*(-\d+)?", "a whole number above 0"))
+    if request.config.parallel.nodes and nodes != str(request.nodes):
+        raise InputError(f"sbatch's nodes is {nodes}, but parallel.nodes is {request.nodes}. Set only parallel.nodes.")
+
+
+def _check_time_limit(request: Request, sbatch_options: dict[str, str | None]) -> None:
+    signal_s = int((sbatch_options.get("signal") or "").partition("@")[2] or 0)
+    if signal_s > _LONGEST_SIGNAL_S:
+        raise InputError(f"--grace-s is {signal_s:,}, and Slurm signals at most {_LONGEST_SIGNAL_S:,} s ahead.")
+    advice = "The script requeues itself until the run is finished."
+    limit = sbatch_options.get("time")
+    if limit is None:
+        if request.planned_hours:
+            console.note(
+                f"{time_limit.describe_estimate(request)}. With no --max-hours, each job has the partition's default "
+                f"time limit. {advice}"
+            )
+        return
+
+    limit_s = _seconds_of(limit)
+    if not limit_s:
+        return
+    if limit_s <= signal_s + _SIGNAL_EARLY_S:
+        raise InputError(
+            f"The time limit is {limit_s} s, and the signal to stop may come {signal_s + _SIGNAL_EARLY_S} s before its "
+            "end. The job would be requeued for ever with no step done. Raise --max-hours, or lower --grace-s."
+        )
+    time_limit.report_jobs(request, limit_s - signal_s, advice)
+
+
+def _seconds_of(limit: str) -> int:
+    """Reads one of sbatch's six forms of a time. 0 means that there is no limit."""
+    if not limit[0].isdigit():
+        return 0
+    days, _, clock = limit.rpartition("-")
+    parts = [int(part) for part in clock.split(":")]
+    begins_with_hours = bool(days) or len(parts) == 3
+    units_s = (3600, 60, 1) if begins_with_hours else (60, 1)
+    return int(days or 0) * 86400 + sum(part * unit_s for part, unit_s in zip(parts, units_s, strict=False))
 
 
 def _requeue(request: Request) -> list[str]:
@@ -101,6 +158,8 @@ def _container(request: Request) -> list[str]:
     """Returns srun's options for pyxis, which skips the image's entrypoint. With no image there are none."""
     if not request.options.image:
         return []
+    if re.search(r"[\x00-\x1f]", request.options.image):
+        raise InputError(f"--image is {request.options.image!r}, which is neither an image's name nor its file.")
     if request.device == "hpu":
         raise InputError("The way to give Gaudi to pyxis is not known. Leave --image out, and install the trainer.")
     mounts = [f"{path}:{path}{'' if written else ':ro'}" for path, written in request.folders().items()]

@@ -109,7 +109,8 @@ def test_a_plan_and_a_file_system_in_place_of_s3(render):
         (("VpcConfig:", "Other:"), [], 2, "needs a VpcConfig"),
         (("Mode: rw", "Mode: ro"), ["checkpoint.dir=/opt/ml/input/data/fsx/run"], 2, "FileSystemAccessMode rw"),
         (("# ResourceConfig:\n#", "ResourceConfig:\n"), ["--spot"], 2, "cannot go with --spot"),
-        (("Tags:", "Tagz:"), [], 0, "Unknown parameter.*Tagz"),
+        (("Tags:", "Tagz:"), [], 2, "no key Tagz. Did you mean Tags"),
+        (("Tags:", "AddedNextYear:"), [], 0, "knows no key AddedNextYear"),
         (("", ""), [f"--env=A={'a' * 513}"], 2, "SageMaker takes 512"),
     ],
 )

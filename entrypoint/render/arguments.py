@@ -1,0 +1,112 @@
+"""Checks what goes onto the command lines of Docker and Slurm, so that neither refuses it later."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from trainer.errors import InputError
+
+
+@dataclass(frozen=True)
+class Form:
+    pattern: str
+    description: str
+
+
+_COUNT = Form(r"[1-9]\d*", "a whole number above 0")
+_DOCKER_SIZE = Form(r"(?i)\d+(\.\d+)? ?[kmgtp]?i?b?", "a size, such as 16g")
+_SLURM_SIZE = Form(r"(?i)\d+([kmgt]b?)?", "a size, such as 500G")
+_SLURM_GPUS = Form(r"([\w.-]+:)?\d+(,([\w.-]+:)?\d+)*", "a number, or TYPE:NUMBER")
+SLURM_TIME = Form(r"(?i)(\d+-)?\d+(:\d+){0,2}|-1|infinite|unlimited", "a time, such as 90 or 2-12:00:00")
+DOCKER_NAME = Form(r"[a-zA-Z0-9][a-zA-Z0-9_.-]+", "two or more letters, digits and _.-")
+PARTITIONS = Form(r"[\w.,-]+", "a partition's name")
+
+_DOCKER_FORMS = {
+    "--name": DOCKER_NAME,
+    "--cpus": Form(r"\d+(\.\d*)?|\.\d+", "a number"),
+    "--pull": Form(r"always|missing|never|newer", "always, missing or never"),
+    **dict.fromkeys(("--memory", "-m", "--shm-size"), _DOCKER_SIZE),
+    **dict.fromkeys(("--stop-timeout", "--pids-limit"), Form(r"-?\d+", "a whole number")),
+    **dict.fromkeys(("--label", "-l", "--env", "-e"), Form(r"(?s)[^=].*", "NAME or NAME=VALUE")),
+    "--restart": Form("no", "no, since the container is removed. For restarts, render with --detach"),
+}
+_SLURM_FORMS = {
+    **dict.fromkeys(("ntasks", "ntasks-per-node", "cpus-per-task", "cpus-per-gpu"), _COUNT),
+    **dict.fromkeys(("mem", "mem-per-cpu", "mem-per-gpu", "tmp"), _SLURM_SIZE),
+    **dict.fromkeys(("gpus", "gpus-per-node", "gpus-per-task"), _SLURM_GPUS),
+    **dict.fromkeys(("time", "time-min"), SLURM_TIME),
+    "partition": PARTITIONS,
+    "open-mode": Form(r"(?i)[at][a-z]*", "append or truncate"),
+    "signal": Form(r"([RB]{1,2}:)?\w+(@\d+)?", "a signal and its seconds, such as USR1@300"),
+}
+# Those of Slurm 22.05 that suit a batch script. Later releases and plugins have more, so only a near miss is refused.
+_SBATCH_OPTIONS = """
+    account acctg-freq array batch begin chdir cluster-constraint clusters comment constraint container contiguous
+    core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task deadline delay-boot dependency distribution error
+    exclude exclusive export export-file extra-node-info get-user-env gid gpu-bind gpu-freq gpus gpus-per-node
+    gpus-per-socket gpus-per-task gres gres-flags hint hold input job-name kill-on-invalid-dep licenses mail-type
+    mail-user mcs-label mem mem-bind mem-per-cpu mem-per-gpu mincpus network nice no-kill no-requeue nodefile nodelist
+    nodes ntasks ntasks-per-core ntasks-per-gpu ntasks-per-node ntasks-per-socket open-mode output overcommit
+    oversubscribe partition prefer priority profile propagate qos reboot requeue reservation signal sockets-per-node
+    spread-job switches thread-spec threads-per-core time time-min tmp uid use-min-nodes wait wait-all-nodes wckey
+""".split()  # noqa: SIM905
+_LATER_SBATCH_OPTIONS = ["container-id", "container-env", "container-name", "tres-bind", "tres-per-task"]
+
+# Docker's grammar of a reference: a registry, a path in lower case, a tag and a digest.
+_REGISTRY = r"([a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+(:\d+)?|[a-zA-Z0-9-]+:\d+|\[[0-9a-fA-F:]+\](:\d+)?)/"
+_PATH_PART = r"[a-z0-9]+(([._]|__|-+)[a-z0-9]+)*"
+_IMAGE = Form(
+    rf"({_REGISTRY})?{_PATH_PART}(/{_PATH_PART})*(:\w[\w.-]{{0,127}})?(@[a-z0-9]+:[0-9a-f]{{32,}})?",
+    "an image's name in lower case, such as registry.example.com/llama-trainer:1.0",
+)
+
+
+def require_form(name: str, value: str, form: Form) -> None:
+    if not re.fullmatch(form.pattern, value, re.ASCII):
+        raise InputError(f"{name} is {value!r}, but must be {form.description}.")
+
+
+def check_image(image: str) -> None:
+    require_form("--image", image, _IMAGE)
+
+
+def check_docker_arguments(words: list[str]) -> None:
+    for option, value in _options(words, "docker"):
+        if option in _DOCKER_FORMS:
+            require_form(f"{option} in the patch", value, _DOCKER_FORMS[option])
+
+
+def check_srun_arguments(words: list[str]) -> None:
+    for option, value in _options(words, "srun"):
+        form = _SLURM_FORMS.get(option.removeprefix("--"))
+        if form:
+            require_form(f"{option} in the patch", value, form)
+
+
+def check_sbatch_options(options: Mapping[str, str | None]) -> None:
+    """`options` has long names without their dashes. A bare flag has the value None."""
+    known = [*_SBATCH_OPTIONS, *_LATER_SBATCH_OPTIONS]
+    for name, value in options.items():
+        if name in _SLURM_FORMS:
+            require_form(f"sbatch's {name}", value or "", _SLURM_FORMS[name])
+        is_known = any(each.startswith(name) for each in known)  # sbatch takes the beginning of a name too.
+        meant = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
+        if meant and not is_known:
+            raise InputError(f"sbatch has no option {name}. Did you mean {meant[0]}?")
+
+
+def _options(words: list[str], section: str) -> Iterator[tuple[str, str]]:
+    """Yields each option of a patch's list with its value, which is "" for a flag."""
+    remaining = list(words)
+    while remaining:
+        option, equals, value = remaining.pop(0).partition("=")
+        if not re.fullmatch(r"--[\w-]+|-\w\S*", option):
+            raise InputError(
+                f"{section} in the patch has {option!r} where an option should be. "
+                "Write each as --option=value, or as two items."
+            )
+        has_next_value = remaining and not re.match(r"-[-a-zA-Z]", remaining[0])
+        if not equals and has_next_value:
+            value = remaining.pop(0)
+        yield option, value

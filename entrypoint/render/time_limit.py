@@ -1,0 +1,30 @@
+"""Compares a job's time limit with its planned length."""
+
+import math
+
+from entrypoint.planning.stop_time import ASSUMED_MFU
+from entrypoint.render.request import Request
+from trainer.util import console
+
+
+def jobs_needed(request: Request, limit_s: float) -> int | None:
+    """Returns how many jobs of this length the run takes, or None if its length cannot be estimated here."""
+    if request.planned_hours is None:
+        return None
+    return max(1, math.ceil(request.planned_hours * 3600 / limit_s))
+
+
+def describe_estimate(request: Request) -> str:
+    return f"At {ASSUMED_MFU:.0%} MFU the run takes an estimated {request.planned_hours:,.1f} hours"
+
+
+def report_jobs(request: Request, limit_s: float, advice: str) -> None:
+    """Says how many jobs the run takes, unless one is enough. `advice` says how the next job comes about."""
+    if request.config.mode == "precompile":
+        return
+    jobs = jobs_needed(request, limit_s)
+    limit = f"A job trains for at most {limit_s / 3600:,.1f} hours"
+    if jobs is None and request.instance:
+        console.note(f"{limit}. The run's length cannot be estimated here, so it may take several jobs. {advice}")
+    elif jobs and jobs > 1:
+        console.warn(f"{describe_estimate(request)}. {limit}, so it will take {jobs:,} jobs. {advice}")
