@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from entrypoint.checks import data, host, storage
+from entrypoint.checks import data, host, lasting, storage
 from entrypoint.checks.finding import Check, Finding
 from entrypoint.platforms.base import Platform
 from trainer.errors import InputError, TrainerError
@@ -45,6 +45,7 @@ QUICK: dict[str, Check] = {
     "open files": host.check_open_files,
     "graph size": host.check_graph_size,
     "data": data.check_token_files,
+    "lasting": lasting.check_lasting,
     "folders": storage.check_folders,
     "disk": storage.check_disk,
 }

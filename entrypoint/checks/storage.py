@@ -9,11 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from entrypoint.checks.finding import Finding
-from entrypoint.platforms.base import IMAGE_VARIABLE, Platform, in_container, in_own_image
+from entrypoint.platforms.base import Platform
 from entrypoint.stacks import precompile, stack_of
 from trainer.checkpoint.store import CheckpointStore
-from trainer.config.stages import sources_of
-from trainer.data.staging import PYDOC
 from trainer.job import Job
 from trainer.runs.fence import OWNER, no_right_to_abort
 from trainer.runs.folder import RunFolder
@@ -49,35 +47,11 @@ def _mount_of(url: str) -> tuple[str, str]:
     return point, kinds.get(point, "an unknown file system")
 
 
-def _ends_with_the_container(url: str, platform: Platform) -> bool:
-    if url.startswith("s3://") or any(map(Path(url).is_relative_to, platform.kept_dirs)):
-        return False
-    return in_container(os.environ) and MOUNTS.exists() and _mount_of(url)[0] == "/"
-
-
-def _check_mounts(job: Job, platform: Platform) -> Iterator[Finding]:
-    """Refuses a new run that would be lost with its container. Checkpoints hold the whole run, so run.dir may be."""
-    cache = _written_folders(job).get("precompile.cache")
-    if cache and _ends_with_the_container(cache, platform):
-        yield Finding("warn", f"precompile.cache ({cache}) is not on a mount, so the next container compiles again.")
-    url = job.config.checkpoint.dir
-    if job.precompiling or not _ends_with_the_container(url, platform):
-        return
-    text = f"checkpoint.dir ({url}) is not on a mount, so the run will be lost with this container."
-    fix = "Mount a volume, as with docker run --volume /mnt:/mnt, and put the run in it. Or use checkpoint.dir=s3://."
-    is_demo = set(sources_of(job.config)) == {PYDOC}
-    # The root of another image may last, as that of a rented machine does.
-    if in_own_image(os.environ) and not is_demo and not _has_checkpoints(job):
-        yield Finding("fail", f"{text} {fix} If this container is kept, set {IMAGE_VARIABLE} to nothing.")
-    else:
-        yield Finding("warn", f"{text} {fix}")
-
-
 def _has_checkpoints(job: Job) -> bool:
     return bool(CheckpointStore(open_folder(job.config.checkpoint.dir)).steps())
 
 
-def check_folders(job: Job, platform: Platform) -> Iterator[Finding]:
+def check_folders(job: Job, _: Platform) -> Iterator[Finding]:
     for key, url in _written_folders(job).items():
         if url.startswith("s3://"):
             with contextlib.suppress(OSError):  # Refuses a bucket that does not exist. The ranks wait for an outage.
@@ -92,7 +66,6 @@ def check_folders(job: Job, platform: Platform) -> Iterator[Finding]:
             yield Finding("ok", f"{key} ({url}) can be written.")
     if not job.precompiling:
         RunFolder(job.config.run.dir).refuse_foreign_files()
-    yield from _check_mounts(job, platform)
 
 
 def check_disk(job: Job, _: Platform) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import resource
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from entrypoint import checks, secret
 from entrypoint.host import devices
@@ -94,6 +94,7 @@ def _jobs_for_tuning(config: Config, platform: Platform) -> _Jobs:
 def _checked_jobs(config: Config, platform: Platform) -> _Jobs:
     job = _job(config, platform, steps_done(config))
     checks.preflight(job, platform)
+    job = replace(job, checkpoints_last=not checks.lasting.loss_of(config.checkpoint.dir, platform))
     # Not among doctor's checks, since doctor's own container need not have the job's grace period.
     if not job.precompiling and (warning := StopTime.of(job).warning(job.config.checkpoint.grace_s)):
         console.warn(warning)

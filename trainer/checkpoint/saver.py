@@ -93,7 +93,8 @@ class Saver:
             tries += 1
         if self._failures:
             self.check_ownership()
-            left = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is saved and whole"
+            state = "saved and whole" if self.job.checkpoints_last else "whole, but will be lost with this container"
+            left = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is {state}"
             kind = OutageError if self._in_outage else TrainerError
             raise kind(f"Stopping, because the run cannot be saved: {self._failures[-1]}. {left}.")
 
@@ -206,7 +207,10 @@ class Saver:
         self.store.commit(manifest)
 
     def _after_commit(self, step: int, seconds: float) -> None:
-        console.say(f"Saved {self.store.folder(step)} in {seconds:.1f} s.")
+        if self.job.checkpoints_last:
+            console.say(f"Saved {self.store.folder(step)} in {seconds:.1f} s.")
+        else:
+            console.say(f"Wrote {self.store.folder(step)} in {seconds:.1f} s. It will be lost with this container.")
         self._compare_with_grace(seconds)
         self.on_saved(step, seconds)
 

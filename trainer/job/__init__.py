@@ -31,6 +31,7 @@ class Job:
     steps_done: int = 0  # As far as the entrypoint knows. Stages that are over need not suit this job's devices.
     whole: "Job | None" = field(default=None, compare=False, repr=False)  # If this is the job of one of its stages.
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
+    checkpoints_last: bool = True  # False where they end with the container. No message then calls them saved.
     _by_stage: dict[int, "Job"] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
@@ -94,6 +95,7 @@ class Job:
             "history": asdict(self.history),
             "steps_done": self.steps_done,
             "is_timed": self.is_timed,
+            "checkpoints_last": self.checkpoints_last,
         }
         return json.dumps(content)
 
@@ -107,6 +109,7 @@ class Job:
             history=History(**content["history"]),
             steps_done=content["steps_done"],
             is_timed=content["is_timed"],
+            checkpoints_last=content["checkpoints_last"],
         )
 
     def describe(self) -> str:

@@ -271,8 +271,10 @@ class _FromACheckpoint:
         cpu_group.on_first(lambda: self.run.note("finished" if finished else "stopped", step=step))
         if finished:
             console.say(f"Finished at step {step}. The run is in {config.run.dir}.")
-        else:
+        elif self.job.checkpoints_last:
             console.say(f"Stopped after step {step}. Run the same command to continue.")
+        else:
+            console.say(f"Stopped after step {step}. {config.checkpoint.dir} will be lost with this container.")
         return Status.STOPPED if signalled else Status.DONE
 
 

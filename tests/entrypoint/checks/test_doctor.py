@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from entrypoint.checks import host, storage
+from entrypoint.checks import host, lasting, storage
 from entrypoint.cli import main
 from entrypoint.host import network, neuron_cores
 from entrypoint.launch import supervisor
@@ -33,7 +33,7 @@ def doctor(tmp_path, monkeypatch, capsys):
     }.items():
         for name, path in places.items():
             monkeypatch.setattr(module, name, tmp_path / path)
-    monkeypatch.setattr(storage, "in_container", lambda _: False)
+    monkeypatch.setattr(lasting, "mount_of", lambda _: None)
     monkeypatch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(total=2**40, free=2**40))
     monkeypatch.setattr(resource, "getrlimit", lambda _: (1024, 2**20))
 
@@ -82,7 +82,6 @@ def locked_cache(_):
         (sizes(2**40, 10**11), "", "warn +disk .*385.5 GB more"),
         (sizes(2**40, 9 * 10**10), "", "fail +disk .*Not even one fits"),
         (lambda patch: patch(resource, "getrlimit", lambda _: (1024, 4096)), "", "warn +open files .*--ulimit"),
-        (lambda patch: patch(storage, "in_container", lambda _: True), "run.dir=/run-here", "warn +folders .*mount"),
         (lambda _: None, "run.dir=driver/run", "fail +folders .*run.dir"),
         (lambda _: Path("mounts").write_text("disk / ext4 rw 0 0\n"), "", "warn +sharing .*ext4"),
         (lambda _: None, "model.overrides.vocab_size=5000", "fail +data .*token id"),
