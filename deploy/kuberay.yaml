@@ -1,12 +1,16 @@
 # Apply it with: kubectl apply --filename THIS_FILE
+# Follow it with: kubectl --namespace training logs --follow --tail=-1 --selector trainer/job=llama3-1-8b-trn1,ray.io/node-type=head --container ray-job-submitter
+# KubeRay does not restart a RayJob that exists. To continue or to change one, delete it first.
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: llama3-1-8b-trn1
+  name: llama3-1-8b-trn1-767d94eab3
   labels:
-    trainer/part: cluster
     volcano.sh/queue-name: llama
+    trainer/job: llama3-1-8b-trn1
+    trainer/part: train
   namespace: training
+immutable: true
 data:
   config.yaml: |
     run.dir: /shared/runs/llama3.1-8b-trn1
@@ -51,13 +55,43 @@ data:
     fi
     exec trainer train --config "$(dirname "$0")/config.yaml" mode=ray
 ---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: llama3-1-8b-trn1
+  labels:
+    volcano.sh/queue-name: llama
+    trainer/job: llama3-1-8b-trn1
+    trainer/part: train
+  namespace: training
+spec:
+  podSelector:
+    matchLabels:
+      trainer/job: llama3-1-8b-trn1
+  policyTypes:
+  - Ingress
+  ingress:
+  - from:
+    - podSelector:
+        matchLabels:
+          trainer/job: llama3-1-8b-trn1
+  - from:
+    - namespaceSelector: {}
+      podSelector:
+        matchLabels:
+          app.kubernetes.io/component: kuberay-operator
+    ports:
+    - protocol: TCP
+      port: 8265
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: llama3-1-8b-trn1
   labels:
-    trainer/part: train
     volcano.sh/queue-name: llama
+    trainer/job: llama3-1-8b-trn1
+    trainer/part: train
   namespace: training
 spec:
   entrypoint: exec bash /etc/trainer/logged.sh bash /etc/trainer/job.sh
@@ -77,8 +111,14 @@ spec:
           annotations:
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+          labels:
+            trainer/job: llama3-1-8b-trn1
         spec:
           terminationGracePeriodSeconds: 330
+          automountServiceAccountToken: false
+          securityContext:
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray-head
             image: 111122223333.dkr.ecr.us-west-2.amazonaws.com/llama-trainer:0.2.0
@@ -93,7 +133,7 @@ spec:
             - name: RAY_JOB_STOP_WAIT_TIME_S
               value: '300'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
-              value: '300'
+              value: '5'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             envFrom:
@@ -105,6 +145,8 @@ spec:
                   command:
                   - trainer
                   - stop
+            securityContext:
+              allowPrivilegeEscalation: false
             volumeMounts:
             - name: shared
               mountPath: /shared
@@ -118,7 +160,7 @@ spec:
               claimName: fsx-claim
           - name: files
             configMap:
-              name: llama3-1-8b-trn1
+              name: llama3-1-8b-trn1-767d94eab3
           - name: ray-tmp
             emptyDir: {}
           serviceAccountName: trainer
@@ -136,8 +178,14 @@ spec:
           annotations:
             karpenter.sh/do-not-disrupt: 'true'
             cluster-autoscaler.kubernetes.io/safe-to-evict: 'false'
+          labels:
+            trainer/job: llama3-1-8b-trn1
         spec:
           terminationGracePeriodSeconds: 330
+          automountServiceAccountToken: false
+          securityContext:
+            seccompProfile:
+              type: RuntimeDefault
           containers:
           - name: ray-worker
             image: 111122223333.dkr.ecr.us-west-2.amazonaws.com/llama-trainer:0.2.0
@@ -157,7 +205,7 @@ spec:
             - name: RAY_JOB_STOP_WAIT_TIME_S
               value: '300'
             - name: RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S
-              value: '300'
+              value: '2'
             - name: RAY_USAGE_STATS_ENABLED
               value: '0'
             envFrom:
@@ -170,6 +218,8 @@ spec:
                   - trainer
                   - stop
                   - --drain
+            securityContext:
+              allowPrivilegeEscalation: false
             volumeMounts:
             - name: shared
               mountPath: /shared
@@ -185,7 +235,7 @@ spec:
               claimName: fsx-claim
           - name: files
             configMap:
-              name: llama3-1-8b-trn1
+              name: llama3-1-8b-trn1-767d94eab3
           - name: shm
             emptyDir:
               medium: Memory

@@ -10,18 +10,37 @@ from trainer.errors import InputError, Status
 
 # bash runs a trap once its command has ended, so a stop waits for the save, and begins no further part.
 _AFTER_A_STOP = f"trap 'exit {Status.STOPPED}' TERM INT"
+FINGERPRINT_VARIABLE = "TRAINER_CLUSTER_FINGERPRINT"  # The head of a cluster that stays has it.
 
 
-def logged(request: Request) -> str:
-    """Returns a script that runs its arguments and keeps their output, because a pod's log goes with the pod."""
+def logged(request: Request, cluster_fingerprint: str | None) -> str:
+    """Returns a script that runs its arguments and keeps their output, because a pod's log goes with the pod.
+
+    With a fingerprint, it runs them only on the cluster that was rendered together with it.
+    """
     folder = shlex.quote(request.config.run.dir)
     lines = [
         _AFTER_A_STOP,
+        *(_refuse_other_clusters(cluster_fingerprint) if cluster_fingerprint else []),
         f"mkdir -p {folder}",
         f"\"$@\" 2>&1 | (trap '' TERM INT; exec tee -a {folder}/job.log)",
         'exit "${PIPESTATUS[0]}"',
     ]
     return "\n".join(lines) + "\n"
+
+
+def _refuse_other_clusters(fingerprint: str) -> list[str]:
+    message = (
+        "error: This job was rendered with another image, other variables or other pods than its cluster has. Apply "
+        "this file with --selector trainer/part=cluster, which replaces the pods. When they are ready, delete "
+        "this RayJob and apply it again."
+    )
+    return [
+        f"if [[ ${{{FINGERPRINT_VARIABLE}:-}} != {fingerprint} ]]; then",
+        f"  echo {shlex.quote(message)} >&2",
+        f"  exit {Status.BAD_INPUT}",
+        "fi",
+    ]
 
 
 def prepare(request: Request) -> str:

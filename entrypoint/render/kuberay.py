@@ -1,27 +1,38 @@
-"""RayJobs that prepare data, precompile and train: as one job, or as parts. They need KubeRay 1.6 or later."""
+"""RayJobs that prepare data, precompile and train: as one job, or as parts. They need KubeRay 1.6 or later.
 
+A job runs the files that were rendered for it, so they are in a ConfigMap that is named by its content and cannot
+change. Under a fixed name, the kubelet would show a pod the old files for a minute, and a live job the new ones.
+"""
+
+import hashlib
+import json
 import re
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from entrypoint.host import neuron_cores
-from entrypoint.render import job_script, pods
+from entrypoint.render import job_script, pod_access, pods, ray_cluster
+from entrypoint.render.kubernetes.check import check
 from entrypoint.render.pods import FILES
+from entrypoint.render.ray_cluster import JOB_LABEL, Manifest
 from entrypoint.render.request import Request
 from entrypoint.render.site import merge
+from trainer.config.values import parse_yaml
 from trainer.errors import InputError
-from trainer.util import console, hub
 
-RAY_VERSION = "2.61.0"
 _PART = "trainer/part"
 _QUEUE_LABELS = {"volcano": "volcano.sh/queue-name", "kueue": "kueue.x-k8s.io/queue-name"}
+_FLAG_KINDS = {
+    "image": "image",
+    "secret": "dns name",
+    "claim": "dns name",
+    "mount": "absolute path",
+    "queue": "label value",
+}
 _GO_READS_AS_NO_TEXT = re.compile(r"[yYnN]|[-+.]?\d[\w.+-]*")  # Such as y, 1e3 and 0o7, which PyYAML leaves bare.
 _QUANTITY = re.compile(r"\d+(m|[KMGT]i)")
-# With no exec, a stop ends Ray's shell first, and Ray waits its full limit for an orphan that nobody reaps.
-_LOGGED = f"exec bash {FILES}/logged.sh"
-Manifest = dict[str, Any]
+_MAX_FILES_BYTES = 250_000  # kubectl apply copies an object into one of its annotations, which hold 256 KiB.
+_DELETE_FIRST = "# KubeRay does not restart a RayJob that exists. To continue or to change one, delete it first."
 
 
 class _Dumper(yaml.SafeDumper):
@@ -37,151 +48,229 @@ _Dumper.add_representer(str, _Dumper.represent_str)
 
 
 def render(request: Request) -> str:
-    if bool(request.options.queue) != bool(request.options.scheduler):
-        raise InputError("--queue and --scheduler go together.")
-    if "name" in request.site.patch.get("metadata", {}):
+    _check_options(request)
+    pod_access.check_access(request)
+    if request.options.single_job:
+        header = _single_job_header(request)
+        manifests = _single_job(request)
+    else:
+        manifests = _queued_parts(request) if _is_queued(request) else _parts_on_one_cluster(request)
+        header = _parts_header(request, manifests)
+    pod_access.warn_of_written_secrets(request)
+    text = yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
+    return "\n".join([*header, text.rstrip()])
+
+
+def _check_options(request: Request) -> None:
+    options = request.options
+    for name, kind in _FLAG_KINDS.items():
+        if getattr(options, name) is not None:
+            check(getattr(options, name), kind, f"--{name}")
+    if options.max_hours is not None:
+        raise InputError(
+            "--max-hours does not work on KubeRay, whose deadline begins anew with each retry and does not stop a job "
+            "on a cluster that stays. Leave it out, or end the job with train.stop_after_steps."
+        )
+    patched = request.site.patch.get("metadata", {})
+    if "name" in patched:
         raise InputError("The patch's metadata is that of every object, so it cannot have a name. Use --name.")
-    cluster = _cluster(request)
-    _check_access(request, cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"])
-    cluster = merge(cluster, request.site.patch.get("cluster", {}))
-    header, manifests = (_single_job if request.options.single_job else _parts)(request, cluster)
-    return header + yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200).rstrip()
+    check(merge({}, patched), "ObjectMeta", "metadata")
+    if options.queue and not options.scheduler:
+        raise InputError("--queue needs --scheduler.")
+    if options.scheduler == "kueue" and _QUEUE_LABELS["kueue"] not in _metadata(request, "", "train")["labels"]:
+        raise InputError("--scheduler kueue needs --queue.")
 
 
-def _single_job(request: Request, cluster: Manifest) -> tuple[str, list[Manifest]]:
+def _is_queued(request: Request) -> bool:
+    """Both schedulers admit a job only together with a cluster of its own. Volcano has a default queue."""
+    labels = _metadata(request, "", "train")["labels"]
+    return bool(request.options.scheduler or labels.keys() & _QUEUE_LABELS.values())
+
+
+def _single_job(request: Request) -> list[Manifest]:
     precompiles = request.device == "neuron" or request.config.precompile.before_training
-    if cluster["headGroupSpec"]["template"]["spec"].get("restartPolicy", "Never") != "Never":
-        raise InputError("With --single-job, KubeRay takes no restartPolicy for the head but Never.")
-    files = _files(request, **{"precompile.before_training": False})
-    files["job.sh"] = job_script.whole_job(request, files["config.yaml"], precompiles)
+    config = _config_text(request, **{"precompile.before_training": False})
+    files = {
+        "config.yaml": config,
+        "logged.sh": job_script.logged(request, None),
+        "job.sh": job_script.whole_job(request, config, precompiles),
+    }
     spec = {
-        "entrypoint": f"{_LOGGED} bash {FILES}/job.sh",
+        "entrypoint": _logged(FILES, f"bash {FILES}/job.sh"),
         # In this mode a lost head fails the try at once, and the next gets a new cluster. Otherwise KubeRay waits for
         # the head, and gives up for good after 300 s, which is too short for a new node.
         "submissionMode": "SidecarMode",
-        "backoffLimit": request.config.run.max_restarts,
-        **_own_cluster(cluster),
     }
-    header = "# Apply it with: kubectl apply --filename THIS_FILE\n"
-    return header, [_config_map(request, files), _ray_job(request, request.name, "train", spec)]
+    return _job_with_own_cluster(request, request.name, "train", spec, files)
 
 
-def _parts(request: Request, cluster: Manifest) -> tuple[str, list[Manifest]]:
-    files, jobs, train = _files(request), {}, f"trainer train --config {FILES}/config.yaml"
+def _queued_parts(request: Request) -> list[Manifest]:
+    manifests = []
+    for part, command in _commands(request, FILES).items():
+        spec = {"entrypoint": _logged(FILES, command)}
+        files = _files_of_part(request, part, None)
+        manifests += _job_with_own_cluster(request, f"{request.name}-{part}", part, spec, files)
+    return manifests
+
+
+def _job_with_own_cluster(
+    request: Request, name: str, part: str, spec: Manifest, files: dict[str, str]
+) -> list[Manifest]:
+    config_map = _config_map(request, name, part, files)
+    cluster = ray_cluster.spec(request, config_map["metadata"]["name"])
+    spec = spec | {
+        "backoffLimit": request.config.run.max_restarts,
+        "shutdownAfterJobFinishes": True,
+        "ttlSecondsAfterFinished": 60,  # So that a collector can take the last of the cluster's logs.
+        "rayClusterSpec": cluster,
+    }
+    job = _ray_job(request, name, part, spec, pods.submitter(ray_cluster.head(cluster), None))
+    head_restarts = ray_cluster.head(cluster)["spec"].get("restartPolicy", "Never") != "Never"
+    if head_restarts and job["spec"].get("submissionMode") == "SidecarMode":
+        raise InputError("With --single-job, KubeRay takes no restartPolicy for the head but Never.")
+    return [config_map, *_network_policies(request, name, part, cluster), job]
+
+
+def _parts_on_one_cluster(request: Request) -> list[Manifest]:
+    """The cluster's pods are older than a job, so the job's submitter mounts its files, and Ray carries them over.
+
+    An image or a variable cannot come that way. The job refuses to run unless the cluster has the same as it expects.
+    """
+    cluster = ray_cluster.spec(request, None)
+    fingerprint = _digest(cluster)
+    cluster = ray_cluster.to_stay(cluster, fingerprint)
+    metadata = _metadata(request, request.name, "cluster")
+    manifests = [
+        *_network_policies(request, request.name, "cluster", cluster),
+        {"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": cluster},
+    ]
+    for part, command in _commands(request, ".").items():
+        name = f"{request.name}-{part}"
+        config_map = _config_map(request, name, part, _files_of_part(request, part, fingerprint))
+        submitter = pods.submitter(ray_cluster.head(cluster), config_map["metadata"]["name"])
+        spec = {"entrypoint": _logged(".", command), "clusterSelector": {"ray.io/cluster": request.name}}
+        job = _ray_job(request, name, part, spec, submitter)
+        _start_among_the_files(job["spec"])
+        manifests += [config_map, job]
+    return manifests
+
+
+def _start_among_the_files(spec: Manifest) -> None:
+    """Has Ray upload the submitter's files, and run the entrypoint in their copy."""
+    if "working_dir" in _runtime_environment(spec) or not _has_submitter_pod(spec):
+        raise InputError(
+            "On a cluster that stays, a job's files come through its submitter and Ray's working_dir. "
+            "So job in the patch can set neither working_dir nor submissionMode."
+        )
+    patched = yaml.safe_load(spec.get("runtimeEnvYAML", "")) or {}  # With YAML's own types, as KubeRay reads it.
+    spec["runtimeEnvYAML"] = yaml.safe_dump(patched | {"working_dir": FILES})
+
+
+def _runtime_environment(spec: Manifest) -> dict[str, Any]:
+    runtime = parse_yaml(spec.get("runtimeEnvYAML", ""), "job.runtimeEnvYAML") or {}
+    if not isinstance(runtime, dict):
+        raise InputError("job.runtimeEnvYAML in the patch must hold keys and values.")
+    return runtime
+
+
+def _commands(request: Request, folder: str) -> dict[str, str]:
+    """Returns the command of each part, for a job that finds its files in `folder`."""
+    train = f"trainer train --config {folder}/config.yaml"
+    commands = {}
     if request.options.prepare:
-        files["prepare.sh"] = job_script.prepare(request)
-        jobs["prepare"] = f"bash {FILES}/prepare.sh"
+        commands["prepare"] = f"bash {folder}/prepare.sh"
     if request.device == "neuron":
-        jobs["precompile"] = f"{train} mode=precompile"
-    jobs["train"] = f"{train} mode=ray"
-
-    manifests = [_config_map(request, files)]
-    # Both schedulers admit a job only together with a cluster of its own.
-    queued = _metadata(request, request.name, "train").get("labels", {}).keys() & set(_QUEUE_LABELS.values())
-    if not queued:
-        metadata = _metadata(request, request.name, "cluster")
-        manifests.append({"apiVersion": "ray.io/v1", "kind": "RayCluster", "metadata": metadata, "spec": cluster})
-    for part, entrypoint in jobs.items():
-        spec = {
-            "entrypoint": f"{_LOGGED} {entrypoint}",
-            # The submitter pod only follows the logs, but by default its third eviction would fail the job.
-            "submitterConfig": {"backoffLimit": 100},
-            "submitterPodTemplate": pods.submitter(cluster["headGroupSpec"]["template"]),
-        }
-        if queued:
-            spec |= {"backoffLimit": request.config.run.max_restarts, **_own_cluster(cluster)}  # type: ignore[dict-item]
-        else:
-            spec["clusterSelector"] = {"ray.io/cluster": request.name}
-        manifests.append(_ray_job(request, f"{request.name}-{part}", part, spec))
-    header = (
-        f"# Apply one part at a time, each when the one before is ready or done: {', '.join(['cluster', *jobs])}.\n"
-        f"#   kubectl apply --filename THIS_FILE --selector {_PART}=cluster\n"
-    )
-    return header, manifests
+        commands["precompile"] = f"{train} mode=precompile"
+    commands["train"] = f"{train} mode=ray"
+    return commands
 
 
-def _files(request: Request, **changes: Any) -> dict[str, str]:
+def _logged(folder: str, command: str) -> str:
+    """With no exec, a stop ends Ray's shell first, and Ray waits its full limit for an orphan that nobody reaps."""
+    return f"exec bash {folder}/logged.sh {command}"
+
+
+def _files_of_part(request: Request, part: str, cluster_fingerprint: str | None) -> dict[str, str]:
+    own = {"prepare.sh": job_script.prepare(request)} if part == "prepare" else {"config.yaml": _config_text(request)}
+    return own | {"logged.sh": job_script.logged(request, cluster_fingerprint)}
+
+
+def _config_text(request: Request, **changes: Any) -> str:
     settings = request.settings(**{"parallel.nodes": request.nodes}, **changes)
-    config = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-    return {"config.yaml": config, "logged.sh": job_script.logged(request)}
+    return yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
 
 
-def _own_cluster(cluster: Manifest) -> Manifest:
-    """The cluster stays for a minute after its job, so that a collector can take the last of its logs."""
-    return {"shutdownAfterJobFinishes": True, "ttlSecondsAfterFinished": 60, "rayClusterSpec": cluster}
+def _digest(content: Manifest) -> str:
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:10]
 
 
-def _config_map(request: Request, files: dict[str, str]) -> Manifest:
-    metadata = _metadata(request, request.name, "cluster", queued=False)
-    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": files}
+def _config_map(request: Request, job_name: str, part: str, files: dict[str, str]) -> Manifest:
+    size = len(json.dumps(files))
+    if size > _MAX_FILES_BYTES:
+        raise InputError(f"The job's config and scripts have {size:,} bytes. kubectl applies {_MAX_FILES_BYTES:,}.")
+    metadata = _metadata(request, f"{job_name}-{_digest(files)}", part, queued=False)
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "immutable": True, "data": files}
 
 
-def _ray_job(request: Request, name: str, part: str, spec: Manifest) -> Manifest:
-    spec = merge(spec, request.site.patch.get("job", {}))
+def _network_policies(request: Request, name: str, part: str, cluster: Manifest) -> list[Manifest]:
+    if request.site.patch.get("networkPolicy", {}).get("$patch") == "delete":
+        return []
+    metadata = _metadata(request, name, part, queued=False)
+    spec = ray_cluster.network_policy(request, cluster)
+    return [{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}]
+
+
+def _ray_job(request: Request, name: str, part: str, spec: Manifest, submitter: pods.Pod) -> Manifest:
+    patch = request.site.patch.get("job", {})
+    if _has_submitter_pod(merge(spec, patch)):
+        # The submitter pod only follows the logs, but by default its third eviction would fail the job.
+        spec = spec | {"submitterConfig": {"backoffLimit": 100}, "submitterPodTemplate": submitter}
+    spec = merge(spec, patch)
+    check(name, "job name", "The RayJob's name, which comes from --name,")
+    check(spec, "RayJobSpec", "job")
+    _runtime_environment(spec)
     return {"apiVersion": "ray.io/v1", "kind": "RayJob", "metadata": _metadata(request, name, part), "spec": spec}
 
 
+def _has_submitter_pod(spec: Manifest) -> bool:
+    return spec.get("submissionMode", "K8sJobMode") == "K8sJobMode"
+
+
 def _metadata(request: Request, name: str, part: str, queued: bool = True) -> Manifest:
-    labels = {_PART: part}
+    queue = {}
     if queued and request.options.queue:
-        labels[_QUEUE_LABELS[request.options.scheduler]] = request.options.queue
-    metadata = merge({"name": name, "labels": labels}, request.site.patch.get("metadata", {}))
-    if not isinstance(metadata.get("labels", {}), dict):
-        raise InputError("metadata.labels in the patch must be a mapping.")
-    return metadata
+        queue = {_QUEUE_LABELS[request.options.scheduler]: request.options.queue}
+    metadata = merge({"name": name, "labels": queue}, request.site.patch.get("metadata", {}))
+    return merge(metadata, {"labels": {JOB_LABEL: request.name, _PART: part}})
 
 
-def _cluster(request: Request) -> Manifest:
-    parameters = {}
-    if (instance := request.instance) and instance.device == "neuron":
-        # KubeRay does not turn this Kubernetes resource into Ray's. The value passes through a shell.
-        cores = neuron_cores.cores_of(instance.chip, instance.devices, request.site.variables)[0]
-        parameters["resources"] = f"'{{\"neuron_cores\": {cores}}}'"
-    return {
-        "rayVersion": RAY_VERSION,
-        "authOptions": {"mode": "token"},
-        "headGroupSpec": {"rayStartParams": {"num-cpus": "0"}, "template": pods.template(request, "head")},
-        "workerGroupSpecs": [
-            {
-                "groupName": "workers",
-                **dict.fromkeys(("replicas", "minReplicas", "maxReplicas"), request.nodes),
-                "rayStartParams": parameters,
-                "template": pods.template(request, "worker"),
-            }
-        ],
-    }
+def _single_job_header(request: Request) -> list[str]:
+    if request.site.patch.get("job", {}).get("submissionMode") == "K8sJobMode":
+        source = f"job/{request.name}"
+    else:  # With a selector, kubectl would begin at the last 10 lines, after the start's warnings.
+        source = f"--tail=-1 --selector {JOB_LABEL}={request.name},ray.io/node-type=head --container ray-job-submitter"
+    return [
+        "# Apply it with: kubectl apply --filename THIS_FILE",
+        f"# Follow it with: {_kubectl(request)} logs --follow {source}",
+        _DELETE_FIRST,
+    ]
 
 
-def _check_access(request: Request, head: pods.Pod, worker: pods.Pod) -> None:
-    """Checks that the pods can reach the job's folders, and warns where they may lack a token or a role."""
-    config, prepared = request.config, job_script.inputs_by_source(request)
-    inputs = [name for names in prepared.values() for name in names]
-    cache = Path(config.data.cache)
-    needs = [("worker", worker, path) for path in request.folders() if path != cache or request.fetches_data]
-    needs += [("head", head, Path(path)) for path in (config.run.dir, *prepared)]
-    for role, pod, path in needs:
-        places = pods.mounted(pod, lasting=path != cache)
-        if path.is_absolute() and not any(map(path.is_relative_to, places)):
-            where = " or ".join(map(str, places)) or "any mount"
-            raise InputError(f"{path} is not under {where}, where the {role} has a lasting volume. See --mount.")
+def _parts_header(request: Request, manifests: list[Manifest]) -> list[str]:
+    parts = list(dict.fromkeys(manifest["metadata"]["labels"][_PART] for manifest in manifests))
+    lines = [
+        f"# Apply one part at a time, each when the one before is ready or done: {', '.join(parts)}.",
+        f"#   kubectl apply --filename THIS_FILE --selector {_PART}={parts[0]}",
+        f"# Follow the training with: {_kubectl(request)} logs --follow job/{request.name}-train",
+        _DELETE_FIRST,
+    ]
+    if "cluster" in parts:
+        lines.append(
+            "# If KubeRay's operator has Volcano switched on, these jobs never start. Add --scheduler volcano."
+        )
+    return lines
 
-    for name in inputs:
-        if (
-            "://" not in name
-            and not hub.is_hub_id(name)
-            and not any(map(Path(name).is_relative_to, pods.mounted(head)))
-        ):
-            console.warn(f"--prepare {name} is on none of the head's volumes, nor does it begin with a source's name.")
-    if pods.volume_at(head, Path(config.run.dir)) != pods.volume_at(worker, Path(config.run.dir)):
-        console.warn(f"The head and the workers have different volumes for {config.run.dir}. Patch both.")
 
-    def has(name: str) -> bool:
-        return all(pods.may_have(pod, name) for pod in (head, worker))
-
-    if not has("HF_TOKEN"):
-        request.warn_of_token("Name a Secret that has HF_TOKEN with --secret.")
-    uses_aws = request.uses_aws or any("s3://" in name for name in inputs)
-    if uses_aws and not (
-        has("AWS_ACCESS_KEY_ID") or all("serviceAccountName" in pod["spec"] for pod in (head, worker))
-    ):
-        console.warn("The job uses AWS, but the head or the workers have no serviceAccountName. Give it in --patch.")
+def _kubectl(request: Request) -> str:
+    namespace = request.site.patch.get("metadata", {}).get("namespace")
+    return f"kubectl --namespace {namespace}" if namespace else "kubectl"

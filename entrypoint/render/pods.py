@@ -5,6 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
+from entrypoint import secret
+from entrypoint.render.kubernetes.check import check
+from entrypoint.render.kubernetes.rules import MAY_BURST
 from entrypoint.render.request import Request
 from entrypoint.render.site import merge
 from trainer.errors import InputError
@@ -16,12 +19,29 @@ Pod = dict[str, Any]
 _CPU_SHARE, _MEMORY_SHARE = 0.9, 0.84
 _HUGE_PAGES, _EFA = "hugepages-2Mi", "vpc.amazonaws.com/efa"
 _STAY = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
-_PLACEMENT = ("nodeSelector", "tolerations", "affinity", "imagePullSecrets", "serviceAccountName", "securityContext")
+# Ray's wait begins at SIGTERM, when the preStop hook has already saved the run. A head never finishes draining, nor
+# does a worker whose head is gone, so each second here is one in which all accelerators stand idle.
+_DRAIN_S = {"head": 5, "worker": 2}
+# What the submitter takes over from the head's pod, and from its container.
+_POD_FIELDS = (
+    "nodeSelector",
+    "tolerations",
+    "affinity",
+    "priorityClassName",
+    "imagePullSecrets",
+    "serviceAccountName",
+    "automountServiceAccountToken",
+    "securityContext",
+)
+_CONTAINER_FIELDS = ("image", "imagePullPolicy", "securityContext")
 
 
-def template(request: Request, role: str) -> Pod:
-    """Returns the template of the `head` or of a `worker`."""
-    ours, patch = _unpatched(request, role), request.site.patch.get(role, {})
+def template(request: Request, role: str, config_map: str | None) -> Pod:
+    """Returns the template of the `head` or of a `worker`. It mounts the job's files, if a ConfigMap is named."""
+    ours = _unpatched(request, role)
+    if config_map:
+        ours = _with_files(ours, config_map)
+    patch = request.site.patch.get(role, {})
     try:
         pod = merge(ours, patch)
         _settle(pod, ours, patch, role)
@@ -31,6 +51,8 @@ def template(request: Request, role: str) -> Pod:
         raise InputError(
             f"{role} in the patch is a pod template, so {min(unknown)} belongs under its spec or metadata."
         )
+    check(pod, "PodTemplate", role)
+    _restrict_if_not_root(pod)
     return pod
 
 
@@ -52,28 +74,43 @@ def volume_at(pod: Pod, path: Path) -> dict[str, Any]:
     return next(volume for volume in pod["spec"]["volumes"] if volume["name"] == name) | {"name": ""}
 
 
+def variables(pod: Pod) -> dict[str, str | None]:
+    """Returns the variables of Ray's container. One that Kubernetes looks up has None for its value."""
+    return {each["name"]: each.get("value") for each in container(pod)["env"]}
+
+
+def has_secret(pod: Pod) -> bool:
+    """Whether each key of some Secret becomes a variable of Ray's container."""
+    return any("secretRef" in each for each in container(pod).get("envFrom", []))
+
+
 def may_have(pod: Pod, variable: str) -> bool:
-    """Whether Ray's container has a variable, or a Secret that may hold it."""
-    ray = container(pod)
-    return any("secretRef" in each for each in ray.get("envFrom", [])) or any(
-        each["name"] == variable for each in ray["env"]
-    )
+    """Whether Ray's container has a variable, or a secret that may hold it."""
+    return has_secret(pod) or bool(variables(pod).keys() & {variable, secret.VARIABLE})
 
 
-def submitter(head: Pod) -> Pod:
-    """Returns the pod that submits a job and follows its log. It may go wherever the head may."""
+def submitter(head: Pod, config_map: str | None) -> Pod:
+    """Returns the pod that submits a job and follows its log. It is admitted and placed wherever the head is."""
     resources = {"requests": {"cpu": "500m", "memory": "200Mi"}, "limits": {"cpu": "1", "memory": "1Gi"}}
-    own = {"name": "ray-job-submitter", "image": container(head)["image"], "resources": resources}
-    placement = {key: head["spec"][key] for key in _PLACEMENT if key in head["spec"]}
-    return {"metadata": head.get("metadata", {}), "spec": {"restartPolicy": "Never", "containers": [own], **placement}}
+    like_ray = {key: container(head)[key] for key in _CONTAINER_FIELDS if key in container(head)}
+    like_head = {key: head["spec"][key] for key in _POD_FIELDS if key in head["spec"]}
+    own = {"name": "ray-job-submitter", **like_ray, "resources": resources}
+    pod = {"metadata": head["metadata"], "spec": {"restartPolicy": "Never", "containers": [own], **like_head}}
+    return _with_files(pod, config_map) if config_map else pod
+
+
+def _with_files(pod: Pod, config_map: str) -> Pod:
+    mounting = {"name": container(pod)["name"], "volumeMounts": [{"name": "files", "mountPath": FILES}]}
+    volume = {"name": "files", "configMap": {"name": config_map}}
+    return merge(pod, {"spec": {"containers": [mounting], "volumes": [volume]}})
 
 
 def _unpatched(request: Request, role: str) -> Pod:
     options = request.options
     grace_s = math.ceil(options.grace_s)
-    variables = {
+    environment = {
         "RAY_JOB_STOP_WAIT_TIME_S": str(grace_s),
-        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(grace_s),
+        "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": str(_DRAIN_S[role]),
         "RAY_USAGE_STATS_ENABLED": "0",
         # Kubernetes would expand $(NAME), and turn $$ into $.
         **{name: re.sub(r"\$(?=[$(])", "$$", value) for name, value in request.site.variables.items()},
@@ -82,22 +119,23 @@ def _unpatched(request: Request, role: str) -> Pod:
         "name": f"ray-{role}",
         "image": options.image,
         "resources": _worker_resources(request) if role == "worker" else _head_resources(request),
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
+        "env": [{"name": name, "value": value} for name, value in environment.items()],
         **({"envFrom": [{"secretRef": {"name": options.secret}}]} if options.secret else {}),
         # Ray does not tell its workers that a pod is going away.
         "lifecycle": {
             "preStop": {"exec": {"command": ["trainer", "stop", *(["--drain"] if role == "worker" else [])]}}
         },
-        "volumeMounts": [
-            {"name": "shared", "mountPath": str(Path(options.mount))},
-            {"name": "files", "mountPath": FILES},
-        ],
+        "securityContext": {"allowPrivilegeEscalation": False},
+        "volumeMounts": [{"name": "shared", "mountPath": str(Path(options.mount))}],
     }
-    volumes = [
-        {"name": "shared", "persistentVolumeClaim": {"claimName": options.claim}},
-        {"name": "files", "configMap": {"name": request.name}},
-    ]
-    spec = {"terminationGracePeriodSeconds": grace_s + 30, "containers": [ray], "volumes": volumes}
+    spec = {
+        "terminationGracePeriodSeconds": grace_s + 30,
+        # Nothing of ours calls Kubernetes. The token for an AWS role is another, which EKS mounts by itself.
+        "automountServiceAccountToken": False,
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "containers": [ray],
+        "volumes": [{"name": "shared", "persistentVolumeClaim": {"claimName": options.claim}}],
+    }
     return {"metadata": {"annotations": _STAY}, "spec": spec}
 
 
@@ -133,8 +171,11 @@ def _settle(pod: Pod, ours: Pod, patch: Pod, role: str) -> None:
         raise InputError(f"{role} in the patch has a preStop hook, but ours is what saves the run.")
     patched = {each["name"]: each for each in (patch.get("spec") or {}).get("containers", [])}
     sizes = ray.setdefault("resources", {})
-    _settle_resources(sizes, patched.get(ray["name"], {}).get("resources") or {})
+    asked = patched.get(ray["name"], {})
+    _settle_resources(sizes, asked.get("resources") or {})
     _settle_volumes(pod["spec"], ours["spec"]["volumes"], role)
+    if "allowPrivilegeEscalation" not in (asked.get("securityContext") or {}):
+        _settle_privileges(ray.get("securityContext", {}))
 
     if not isinstance(ray.setdefault("env", []), list):
         raise InputError(f"A container's env is a list of names and values. For a mapping, use env beside {role}.")
@@ -149,15 +190,14 @@ def _settle(pod: Pod, ours: Pod, patch: Pod, role: str) -> None:
 
 def _settle_resources(sizes: dict[str, Any], asked: dict[str, Any]) -> None:
     """A request may not exceed its limit. For a device or huge pages, the two must be equal."""
-    may_differ = ("cpu", "memory", "ephemeral-storage")
     for side, opposite in (("requests", "limits"), ("limits", "requests")):
         for name, size in (asked.get(side) or {}).items():
             if name in sizes.get(opposite, {}) and name not in (asked.get(opposite) or {}):
                 if size is not None:
                     sizes[opposite][name] = size
-                elif name not in may_differ:
+                elif name not in MAY_BURST:
                     del sizes[opposite][name]
-    if exact := {name: size for name, size in sizes.get("requests", {}).items() if name not in may_differ}:
+    if exact := {name: size for name, size in sizes.get("requests", {}).items() if name not in MAY_BURST}:
         sizes["limits"] = exact | sizes.get("limits", {})
 
 
@@ -169,10 +209,31 @@ def _settle_volumes(spec: Pod, ours: list[dict[str, Any]], role: str) -> None:
             for source in keys - {"name"}:
                 volume.pop(source, None)
     ray["volumeMounts"] = list({Path(mount["mountPath"]): mount for mount in ray.get("volumeMounts", [])}.values())
-    if Path(FILES) not in (Path(mount["mountPath"]) for mount in ray["volumeMounts"] if mount["name"] == "files"):
+    places_of_files = [Path(mount["mountPath"]) for mount in ray["volumeMounts"] if mount["name"] == "files"]
+    if "files" in own_keys and Path(FILES) not in places_of_files:
         raise InputError(f"{role} in the patch takes away {FILES}, which holds the job's scripts.")
     containers = spec["containers"] + spec.get("initContainers", [])
     used = {mount["name"] for each in containers for mount in each.get("volumeMounts", [])}
     spec["volumes"] = [each for each in spec.get("volumes", []) if each["name"] in used or each["name"] != "shared"]
-    if missing := used - {volume["name"] for volume in spec["volumes"]}:
-        raise InputError(f"{role} in the patch mounts {min(missing)}, and has no such volume.")
+
+
+def _settle_privileges(context: dict[str, Any]) -> None:
+    """A container that has all privileges cannot be kept from gaining any."""
+    added = context.get("capabilities", {}).get("add", [])
+    if context.get("privileged") is True or {"SYS_ADMIN", "CAP_SYS_ADMIN"}.intersection(added):
+        context.pop("allowPrivilegeEscalation", None)
+
+
+def _restrict_if_not_root(pod: Pod) -> None:
+    """Adds what the `restricted` Pod Security Standard still asks of a pod to which the patch has given a user.
+
+    Root stays the default, and keeps its capabilities, because it must be able to write to any existing volume.
+    """
+    ray = container(pod)
+    in_force = pod["spec"].get("securityContext", {}) | ray.get("securityContext", {})
+    if not in_force.get("runAsUser"):
+        return
+    restrictions = {"runAsNonRoot": in_force.get("runAsNonRoot", True), "capabilities": {"drop": ["ALL"]}}
+    ray["securityContext"] = merge(restrictions, ray.get("securityContext", {}))
+    if "HOME" not in variables(pod):  # The image does not know this user, whose home would be the read-only /.
+        ray["env"].append({"name": "HOME", "value": "/tmp"})

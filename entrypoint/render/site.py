@@ -7,35 +7,43 @@ from typing import Any
 
 import yaml
 
-from trainer.config.values import TextLoader, parse_yaml
+from entrypoint.render.kubernetes import fields
+from trainer.config.values import TextLoader, looks_secret, parse_yaml
 from trainer.errors import InputError, hint
+from trainer.util import console
 from trainer.util.paths import expand_home
 from trainer.util.textfile import read_text
 
+# The object of Kubernetes or KubeRay that each section patches.
+_KUBERAY_OBJECTS = {
+    "metadata": "ObjectMeta",
+    "head": "PodTemplate",
+    "worker": "PodTemplate",
+    "job": "RayJobSpec",
+    "cluster": "RayClusterSpec",
+    "networkPolicy": "NetworkPolicySpec",
+}
 # One file may serve several platforms. SageMaker's keys are those of its request, which begin with a capital.
 SECTIONS: dict[str, dict[str, type]] = {
-    "kuberay": {"metadata": dict, "head": dict, "worker": dict, "job": dict, "cluster": dict},
+    "kuberay": dict.fromkeys(_KUBERAY_OBJECTS, dict),
     "docker": {"docker": list},
     "slurm": {"sbatch": dict, "srun": list},
 }
 _KINDS = {"env": dict} | {key: kind for keys in SECTIONS.values() for key, kind in keys.items()}
 _NAME_KEYS = ("name", "Name", "ChannelName", "Key", "groupName")
-# Where Kubernetes or SageMaker wants text, although the value may look like a number or a boolean.
-_TEXT_BELOW = {
-    "labels",
-    "annotations",
-    "nodeSelector",
-    "matchLabels",
-    "requests",
-    "limits",
-    "values",
-    "command",
-    "args",
-}
-_TEXT_BELOW |= {"Environment", "HyperParameters", "Tags", "env", "docker", "sbatch", "srun"}
-_TEXT_BELOW |= {"volumeAttributes", "rayStartParams"}
+# Where the other platforms want text, although the value may look like a number or a boolean.
+_TEXT_BELOW = {"Environment", "HyperParameters", "Tags", "env", "docker", "sbatch", "srun"}
 _TEXT_AT = re.compile(r"(?i).*(name|namespace|key|value|path)")
-_NUMBER_OR_BOOLEAN = re.compile(r"(?i)-?[1-9]\d*|0|true|false|yes|no|on|off")
+# The forms in which a value without quotes is read as each of YAML's types.
+_BOOLEAN = {"bool": r"(?i)true|false|yes|no|on|off"}
+_INTEGER = {"int": r"-?[1-9]\d*|0"}
+_FILE_MODE = {"int": r"[1-9]\d*|0|0o?[0-7]+"}
+_FRACTION = {"float": r"-?\d*\.\d+"}
+_CREDENTIAL = re.compile(
+    r"://[^\s/:@]*:\S+@"  # A password in an address.
+    r"|(?i:(token|key|secret|password|signature)=\S|\b(bearer|basic)( |%20)\S{16})"  # In a query, a flag or a header.
+    r"|\b(hf_|gh[pousr]_|wandb_v1_|AKIA|ASIA)[A-Za-z0-9]{16}"  # How some issuers begin their keys.
+)
 
 
 @dataclass(frozen=True)
@@ -54,8 +62,14 @@ class Site:
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) or not isinstance(value, str) or "\0" in value:
                 raise InputError(f"{name!r} is no variable's name, or its value is not text.")
+            if holds_credential(value) and not looks_secret(name):  # `render` warns of the others by their names.
+                console.warn(f"The value of {name} seems to hold a password or a token, and is written into the file.")
         ours = SECTIONS[platform] if platform in SECTIONS else content.keys() - _KINDS.keys()
         return cls({key: value for key, value in content.items() if key in ours}, variables)
+
+
+def holds_credential(value: str) -> bool:
+    return bool(_CREDENTIAL.search(value))
 
 
 def merge(ours: Any, patch: Any) -> Any:
@@ -100,20 +114,37 @@ def _read_patch(file: str) -> dict[str, Any]:
 
 
 class _PatchLoader(TextLoader):
-    """Reads whole numbers and booleans as such, except where the platforms want text."""
+    """Reads numbers and booleans as such, except where the platforms want text."""
 
     path: tuple[str, ...] = ()
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        above, is_key = self.path, isinstance(parent, yaml.MappingNode) and index is None
-        self.path = (*above, str(index.value)) if isinstance(index, yaml.Node) else above
+        above = self.path
+        if isinstance(index, yaml.Node) and index.value != "<<":
+            self.path = (*above, str(index.value))
         node = super().compose_node(parent, index)
-        key = "".join(self.path[-1:])
-        is_text = is_key or _TEXT_BELOW.intersection(self.path[-2:]) or _TEXT_AT.fullmatch(key)
-        if isinstance(node, yaml.ScalarNode) and node.style is None and not is_text:
-            is_mode = key in ("mode", "defaultMode") and re.fullmatch(r"0o?[0-7]+", node.value)
-            if is_mode or _NUMBER_OR_BOOLEAN.fullmatch(node.value):
-                tag = f"tag:yaml.org,2002:{'bool' if node.value.isalpha() else 'int'}"
-                node = yaml.ScalarNode(tag, node.value, node.start_mark, node.end_mark)
+        is_key = isinstance(parent, yaml.MappingNode) and index is None
+        if isinstance(node, yaml.ScalarNode) and node.style is None and not is_key:
+            for tag, pattern in _forms_at(self.path).items():
+                if re.fullmatch(pattern, node.value):
+                    node = yaml.ScalarNode(f"tag:yaml.org,2002:{tag}", node.value, node.start_mark, node.end_mark)
         self.path = above
         return node
+
+
+def _forms_at(path: tuple[str, ...]) -> dict[str, str]:
+    """Returns the forms other than text that the value at this place of a patch may have."""
+    if not path:
+        return {}
+    section, *keys = path
+    if section not in _KUBERAY_OBJECTS:
+        is_text = _TEXT_BELOW.intersection(path[-2:]) or _TEXT_AT.fullmatch(path[-1])
+        return {} if is_text else _BOOLEAN | _INTEGER
+    kind = fields.kind_at(_KUBERAY_OBJECTS[section], keys) or "text"
+    if kind == "boolean":
+        return _BOOLEAN
+    if kind == "number":
+        return _INTEGER | _FRACTION
+    if kind == "port or name" or fields.RANGE.fullmatch(kind):
+        return _FILE_MODE if path[-1] in ("mode", "defaultMode") else _INTEGER
+    return {}

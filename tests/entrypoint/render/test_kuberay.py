@@ -1,5 +1,4 @@
 import json
-import os
 import re
 from pathlib import Path
 
@@ -7,9 +6,10 @@ import pytest
 import yaml
 
 from entrypoint.platforms.base import Platform
-from entrypoint.render.kuberay import RAY_VERSION
+from entrypoint.render.ray_cluster import RAY_VERSION
 from entrypoint.resolve import resolve_config
 from tests.support.command import ROOT
+from tests.support.kuberay import of_kind, of_part, pods_of, ray_of
 from tests.support.launch_files import AWKWARD, TEXT, TRN1, fake_program, run_script
 
 EKS = ROOT / "deploy/sites/eks.yaml"
@@ -21,12 +21,15 @@ def kuberay(render, *options):
 
 
 def test_kuberay_manifests_carry_the_config_and_the_resources(render):
-    files, cluster, *jobs = kuberay(render)
-    Path("config.yaml").write_text(files["data"]["config.yaml"])
+    manifests = kuberay(render)
+    [cluster] = of_kind(manifests, "RayCluster")
+    jobs = of_kind(manifests, "RayJob")
+    prepare_files, _, train_files = of_kind(manifests, "ConfigMap")
+    Path("config.yaml").write_text(train_files["data"]["config.yaml"])
     config = resolve_config("config.yaml", [], Platform("test"))
     assert (config.data.path, config.run.dir) == ((f"/shared/{TEXT}",), "/shared/runs/llama3.1-8b-trn1")
     trainer, _ = fake_program("trainer"), fake_program("touch")
-    run_script(files["data"]["prepare.sh"])
+    run_script(prepare_files["data"]["prepare.sh"])
     assert trainer() == [["prepare", "--tokenizer=bytes", f"--out=/shared/{TEXT}", "--", f"/shared/-{TEXT}"]]
     assert all(re.fullmatch(r"[\w /=.-]+", job["spec"]["entrypoint"]) for job in jobs) and len(jobs) == 3
 
@@ -41,33 +44,16 @@ def test_kuberay_manifests_carry_the_config_and_the_resources(render):
 
 @pytest.mark.parametrize("scheduler", ["volcano", "kueue"])
 def test_a_queued_job_brings_its_own_cluster(render, scheduler):
-    _, *jobs = kuberay(render, f"--scheduler={scheduler}", "--queue=q")
+    jobs = of_kind(kuberay(render, f"--scheduler={scheduler}", "--queue=q"), "RayJob")
+    assert len(jobs) == 3
     assert all("rayClusterSpec" in job["spec"] and "q" in job["metadata"]["labels"].values() for job in jobs)
 
 
-def closed(schema):
-    """Kubernetes drops unknown keys, and JSON Schema accepts them. This refuses them."""
-    if not isinstance(schema, dict):
-        return schema
-    result = {key: closed(value) for key, value in schema.items()}
-    is_object = schema.get("type") == "object" and "properties" in schema
-    return {"additionalProperties": False} | result if is_object else result
-
-
-@pytest.mark.skipif("KUBERAY_CRD_DIR" not in os.environ, reason="set KUBERAY_CRD_DIR to KubeRay's config/crd/bases")
-@pytest.mark.parametrize("form", [[], ["--single-job"]])
-@pytest.mark.parametrize("site", [[], [f"--patch={EKS}"], ["--scheduler=kueue", "--queue=q"]])
-def test_kuberay_manifests_pass_the_operators_schemas(render, form, site):
-    import jsonschema
-
-    for manifest in kuberay(render, *form, *site)[1:]:
-        definition = Path(os.environ["KUBERAY_CRD_DIR"], f"ray.io_{manifest['kind'].lower()}s.yaml").read_text()
-        [version] = [
-            item for item in yaml.load(definition, yaml.CSafeLoader)["spec"]["versions"] if item["name"] == "v1"
-        ]
-        validator = jsonschema.Draft4Validator(closed(version["schema"]["openAPIV3Schema"]))
-        validator.validate(manifest)
-        assert not validator.is_valid(manifest | {"spec": manifest["spec"] | {"misspelt": 1}})
+def test_volcano_needs_no_queue_and_a_cluster_that_stays_warns_of_volcano(render):
+    manifests = kuberay(render, "--scheduler=volcano")
+    assert not of_kind(manifests, "RayCluster")
+    assert ["rayClusterSpec" in job["spec"] for job in of_kind(manifests, "RayJob")] == [True] * 3
+    assert "Add --scheduler volcano" in render("kuberay", *TRN1)
 
 
 @pytest.mark.parametrize(
@@ -88,15 +74,11 @@ def test_gpu_instances_are_known_or_can_be_counted(render, settings, gpus, efa):
 def single_job(render, *options, patch=None):
     if patch:
         Path("site.yaml").write_text(patch if isinstance(patch, str) else yaml.safe_dump(patch))
-    files, job = yaml.safe_load_all(
+    files, _, job = yaml.safe_load_all(
         render("kuberay", *TRN1, "--single-job", *options, *["--patch=site.yaml"] * bool(patch))
     )
     cluster = job["spec"]["rayClusterSpec"]
     return files, job, cluster["headGroupSpec"]["template"], cluster["workerGroupSpecs"][0]["template"]
-
-
-def ray_of(pod):
-    return pod["spec"]["containers"][0]
 
 
 def worker_with(**container):
@@ -136,7 +118,7 @@ def test_the_example_site_needs_no_edit(render):
 
 
 def test_a_queue_in_the_patch_gives_each_part_a_cluster_and_the_submitter_goes_with_the_head(render):
-    _, *jobs = kuberay(render, f"--patch={EKS}")
+    jobs = of_kind(kuberay(render, f"--patch={EKS}"), "RayJob")
     submitters = [job["spec"]["submitterPodTemplate"]["spec"] for job in jobs if "rayClusterSpec" in job["spec"]]
     assert [pod["nodeSelector"] for pod in submitters] == [{"karpenter.sh/nodepool": "general"}] * 3
 
@@ -221,3 +203,73 @@ def test_what_the_patch_adds_stands_beside_ours(render):
     assert ray["envFrom"] == [proxy, {"secretRef": {"name": "hf"}}] and len(ray["volumeMounts"]) == 3
     assert ray["resources"]["limits"]["hugepages-1Gi"] == "2Gi"
     assert group["rayStartParams"]["num-cpus"] == "8" and "resources" in group["rayStartParams"]
+
+
+def run_on_the_cluster(cluster, applied):
+    """Runs a job as Ray does: in a copy of what its submitter has at working_dir, with the head's variables."""
+    [job] = of_kind(applied, "RayJob")
+    submitter = job["spec"]["submitterPodTemplate"]
+    [mount] = ray_of(submitter)["volumeMounts"]
+    [volume] = submitter["spec"]["volumes"]
+    [files] = [each for each in applied if each["metadata"]["name"] == volume["configMap"]["name"]]
+    assert yaml.safe_load(job["spec"]["runtimeEnvYAML"])["working_dir"] == mount["mountPath"]
+    for name, content in files["data"].items():
+        Path(name).write_text(content)
+    fake_program("trainer", "print(open(sys.argv[3]).read())")
+    head = ray_of(cluster["spec"]["headGroupSpec"]["template"])
+    return run_script(job["spec"]["entrypoint"], **{each["name"]: each["value"] for each in head["env"]})
+
+
+@pytest.mark.parametrize("change", ["optim.lr=0.002", "--image=image:2", "--env=A=1", "--secret=other", "--grace-s=9"])
+def test_on_a_cluster_that_stays_a_job_runs_as_it_was_rendered_or_not_at_all(render, tmp_path, change):
+    def manifests(*changes):
+        return list(yaml.safe_load_all(render("kuberay", *TRN1, f"--mount={tmp_path}", "optim.lr=0.001", *changes)))
+
+    [old_cluster] = of_kind(manifests(), "RayCluster")
+    [new_cluster] = of_kind(manifests(change), "RayCluster")
+    train = of_part(manifests(change), "train")
+    result = run_on_the_cluster(old_cluster, train)
+    if change.startswith("--"):
+        assert (result.returncode, result.stdout) == (2, "") and "--selector trainer/part=cluster" in result.stderr
+    else:
+        assert "optim.lr: 0.002" in result.stdout and new_cluster == old_cluster
+    assert run_on_the_cluster(new_cluster, train).returncode == 0
+    assert new_cluster["spec"]["upgradeStrategy"] == {"type": "Recreate"}
+
+
+def test_a_runtime_environment_in_the_patch_is_kept(render):
+    Path("site.yaml").write_text("job: {runtimeEnvYAML: 'config: {setup_timeout_seconds: 10}'}")
+    job = kuberay(render, "--patch=site.yaml")[-1]
+    expected = {"config": {"setup_timeout_seconds": 10}, "working_dir": "/etc/trainer"}
+    assert yaml.safe_load(job["spec"]["runtimeEnvYAML"]) == expected
+
+
+@pytest.mark.parametrize("form", ["--single-job", "--scheduler=volcano"])
+def test_applying_another_config_leaves_the_files_of_a_live_job_alone(render, form):
+    names = set()
+    for rate in (0.001, 0.002):
+        applied = of_part(kuberay(render, form, f"optim.lr={rate}"), "train")
+        [files] = of_kind(applied, "ConfigMap")
+        head = pods_of(applied)["head"]
+        assert {"name": "files", "configMap": {"name": files["metadata"]["name"]}} in head["spec"]["volumes"]
+        assert files["immutable"] and f"optim.lr: {rate}" in files["data"]["config.yaml"]
+        names.add(files["metadata"]["name"])
+    assert len(names) == 2
+
+
+def test_the_grace_is_for_the_save_and_ray_does_not_wait_again_after_it(render):
+    *_, head, worker = single_job(render, "--grace-s=600")
+    waits = [{each["name"]: int(each["value"]) for each in ray_of(pod)["env"]} for pod in (head, worker)]
+    assert sum(each["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"] for each in waits) <= 10
+    assert waits[0]["RAY_JOB_STOP_WAIT_TIME_S"] == 600 < worker["spec"]["terminationGracePeriodSeconds"]
+
+
+def test_the_header_gives_a_command_for_the_whole_log_of_this_job_alone(render):
+    text = render("kuberay", *TRN1, "--single-job", f"--patch={EKS}")
+    [selector] = re.findall(r"kubectl --namespace training logs --follow --tail=-1 --selector (\S+)", text)
+    wanted = dict(pair.split("=") for pair in selector.split(",")).items()
+    ours = pods_of(list(yaml.safe_load_all(text)))
+    others = pods_of(kuberay(render, "--single-job", "--name=other"))
+    assert [pod for pod in (*ours.values(), *others.values()) if wanted <= pod["metadata"]["labels"].items()] == [
+        ours["head"]
+    ]
