@@ -8,12 +8,16 @@ from typing import Any
 from entrypoint import secret
 from entrypoint.render import job_script, pods
 from entrypoint.render.request import Request
-from entrypoint.render.site import holds_credential
 from trainer.config.values import looks_secret
 from trainer.errors import InputError
 from trainer.util import console, hub
 
 _MLFLOW_LOGINS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_AWS_SIGV4")
+_CREDENTIAL = re.compile(
+    r"://[^\s/:@]*:\S+@"  # A password in an address.
+    r"|(?i:(token|key|secret|password|signature)=\S|\b(bearer|basic)( |%20)\S{16})"  # In a query, a flag or a header.
+    r"|\b(hf_|gh[pousr]_|wandb_v1_|AKIA|ASIA)[A-Za-z0-9]{16}"  # How some issuers begin their keys.
+)
 _YAML_PAIR = re.compile(r"""(\w+)["']?: +(\S.*)""")
 
 
@@ -83,7 +87,7 @@ def _inputs(request: Request) -> list[str]:
 def warn_of_written_secrets(request: Request) -> None:
     """Covers the variables in the patch's own objects. Those of `--env` and `env` are checked for all platforms."""
     for name, value in dict(_written_variables(request.site.patch)).items():
-        if name != secret.VARIABLE and (looks_secret(name) or holds_credential(value)):
+        if name != secret.VARIABLE and (looks_secret(name) or _CREDENTIAL.search(value)):
             console.warn(f"The value of {name} is written into the file. A secret is safer in --secret.")
 
 

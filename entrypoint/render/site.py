@@ -8,9 +8,8 @@ from typing import Any
 import yaml
 
 from entrypoint.render.kubernetes import fields
-from trainer.config.values import TextLoader, looks_secret, parse_yaml
+from trainer.config.values import TextLoader, parse_yaml
 from trainer.errors import InputError, hint
-from trainer.util import console
 from trainer.util.paths import expand_home
 from trainer.util.textfile import read_text
 
@@ -39,11 +38,6 @@ _BOOLEAN = {"bool": r"(?i)true|false|yes|no|on|off"}
 _INTEGER = {"int": r"-?[1-9]\d*|0"}
 _FILE_MODE = {"int": r"[1-9]\d*|0|0o?[0-7]+"}
 _FRACTION = {"float": r"-?\d*\.\d+"}
-_CREDENTIAL = re.compile(
-    r"://[^\s/:@]*:\S+@"  # A password in an address.
-    r"|(?i:(token|key|secret|password|signature)=\S|\b(bearer|basic)( |%20)\S{16})"  # In a query, a flag or a header.
-    r"|\b(hf_|gh[pousr]_|wandb_v1_|AKIA|ASIA)[A-Za-z0-9]{16}"  # How some issuers begin their keys.
-)
 
 
 @dataclass(frozen=True)
@@ -62,14 +56,8 @@ class Site:
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) or not isinstance(value, str) or "\0" in value:
                 raise InputError(f"{name!r} is no variable's name, or its value is not text.")
-            if holds_credential(value) and not looks_secret(name):  # `render` warns of the others by their names.
-                console.warn(f"The value of {name} seems to hold a password or a token, and is written into the file.")
         ours = SECTIONS[platform] if platform in SECTIONS else content.keys() - _KINDS.keys()
         return cls({key: value for key, value in content.items() if key in ours}, variables)
-
-
-def holds_credential(value: str) -> bool:
-    return bool(_CREDENTIAL.search(value))
 
 
 def merge(ours: Any, patch: Any) -> Any:

@@ -123,8 +123,7 @@ def test_offline_tracking_needs_no_key(kuberay, render):
 def test_a_secret_that_is_written_into_the_manifest_is_named_but_not_repeated(kuberay, render, name, value):
     in_a_pod = {"worker": {"spec": {"containers": [{"name": "ray-worker", "env": [{"name": name, "value": value}]}]}}}
     for_ray = {"job": {"runtimeEnvYAML": yaml.safe_dump({"env_vars": {name: value}})}}
-    ways = [([f"--env={name}={value}"], None), ([], {"env": {name: value}}), ([], in_a_pod), ([], for_ray)]
-    for options, patch in ways:
-        kuberay(*options, "--env=PLAIN=http://proxy:3128", patch=patch)
+    for patch in (in_a_pod, for_ray):
+        kuberay("--env=PLAIN=http://proxy:3128", patch=patch)
         assert render.warnings.count("written into the file") == 1
         assert name in render.warnings and "hunter2" not in render.warnings
