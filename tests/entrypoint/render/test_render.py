@@ -55,7 +55,7 @@ def test_the_image_is_pushed_to_the_account_and_region_of_the_aws_cli():
         (["docker", "parallel.tp=2"], "will not fit.*Set parallel.tp="),
         (["docker", "--spot"], "--spot means nothing for docker"),
         (["slurm", "--claim=x"], "--claim means nothing for slurm"),
-        (["kuberay", "--max-hours=1"], "--max-hours means nothing for kuberay"),
+        (["docker", "--max-hours=1"], "--max-hours means nothing for docker"),
         (["sagemaker", *SAGEMAKER, "--grace-s=9"], "--grace-s means nothing for sagemaker"),
         (["docker", "parallel.nodes=1", "--efa-interfaces=2"], "--efa-interfaces means nothing"),
         (["kuberay", "model.init_from=meta-llama/Llama-3.1-8B"], "is gated, and the job has no HF_TOKEN"),
