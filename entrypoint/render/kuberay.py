@@ -56,7 +56,6 @@ def render(request: Request) -> str:
     else:
         manifests = _queued_parts(request) if _is_queued(request) else _parts_on_one_cluster(request)
         header = _parts_header(request, manifests)
-    pod_access.warn_of_written_secrets(request)
     text = yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
     return "\n".join([*header, text.rstrip()])
 

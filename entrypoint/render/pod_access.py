@@ -1,24 +1,13 @@
-"""Whether a Ray cluster's pods can reach the job's folders and services, and whether a secret is in the manifest."""
+"""Whether a Ray cluster's pods can reach the job's folders and services."""
 
-import re
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from entrypoint import secret
 from entrypoint.render import job_script, pods
 from entrypoint.render.request import Request
-from trainer.config.values import looks_secret
 from trainer.errors import InputError
 from trainer.util import console, hub
 
 _MLFLOW_LOGINS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_AWS_SIGV4")
-_CREDENTIAL = re.compile(
-    r"://[^\s/:@]*:\S+@"  # A password in an address.
-    r"|(?i:(token|key|secret|password|signature)=\S|\b(bearer|basic)( |%20)\S{16})"  # In a query, a flag or a header.
-    r"|\b(hf_|gh[pousr]_|wandb_v1_|AKIA|ASIA)[A-Za-z0-9]{16}"  # How some issuers begin their keys.
-)
-_YAML_PAIR = re.compile(r"""(\w+)["']?: +(\S.*)""")
 
 
 def check_access(request: Request) -> None:
@@ -82,23 +71,3 @@ def _remedy(variables: str) -> str:
 
 def _inputs(request: Request) -> list[str]:
     return [name for names in job_script.inputs_by_source(request).values() for name in names]
-
-
-def warn_of_written_secrets(request: Request) -> None:
-    """Covers the variables in the patch's own objects. Those of `--env` and `env` are checked for all platforms."""
-    for name, value in dict(_written_variables(request.site.patch)).items():
-        if name != secret.VARIABLE and (looks_secret(name) or _CREDENTIAL.search(value)):
-            console.warn(f"The value of {name} is written into the file. A secret is safer in --secret.")
-
-
-def _written_variables(patch: Any) -> Iterator[tuple[str, str]]:
-    """Yields each name with a value, at any depth."""
-    if isinstance(patch, list):
-        for item in patch:
-            yield from _written_variables(item)
-    elif isinstance(patch, dict):
-        if patch.get("name") and patch.get("value"):
-            yield str(patch["name"]), str(patch["value"])
-        if patch.get("runtimeEnvYAML"):
-            yield from _YAML_PAIR.findall(str(patch["runtimeEnvYAML"]))
-        yield from _written_variables(list(patch.values()))
