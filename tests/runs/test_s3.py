@@ -5,9 +5,13 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import faults
 from tests.support.command import trainer
+from tests.support.directory_bucket import directory_bucket
+from tests.support.s3 import error
 from tests.support.small import assert_same_curve
 from trainer.checkpoint.store import CheckpointStore
+from trainer.errors import TrainerError
 from trainer.util.storage import open_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
@@ -45,3 +49,30 @@ def test_the_newest_checkpoint_is_found_past_a_thousand_keys(train, s3, unbroken
 def test_a_missing_bucket_is_refused_before_any_rank_starts(start, s3):
     assert "The S3 bucket absent does not exist" in start("checkpoint.dir=s3://absent/run").expect(2)
     assert not list(Path().iterdir())
+
+
+def test_a_run_resumes_and_prunes_under_the_rules_of_a_directory_bucket(train, s3, unbroken):
+    settings = [f"checkpoint.dir={directory_bucket(s3)}/run", "checkpoint.keep=2"]
+    train(*settings, "train.stop_after_steps=9")
+    train(*settings)
+    assert_same_curve("run", unbroken, tolerance=0)
+    assert saved_in(s3) == [9, 12] and s3.uploads() == []
+
+
+def test_the_last_save_begins_anew_after_a_conflict(train, s3):
+    conflicts = [error(409, "ConditionalRequestConflict")]
+    s3.answers = lambda request: request.name == "CompleteMultipartUpload" and conflicts and conflicts.pop()
+    train(f"checkpoint.dir={s3.url}/run", "train.stop_after_steps=1")
+    assert not conflicts and saved_in(s3) == [1]
+
+
+def test_keys_that_expire_end_the_run_with_their_cause_and_no_restart(train, s3, monkeypatch, capsys):
+    def expire(step, *_):
+        if step == 2:
+            s3.answers = lambda request: error(400, "ExpiredToken")
+
+    monkeypatch.setenv("AWS_SESSION_TOKEN", "made-up")
+    faults.before_step(expire, monkeypatch.setattr)
+    with pytest.raises(TrainerError, match="cannot be saved.*keys in AWS_SESSION_TOKEN have expired") as raised:
+        train(f"checkpoint.dir={s3.url}/run")
+    assert not raised.value.retry and "Step 4 was not saved" in capsys.readouterr().err

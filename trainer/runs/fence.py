@@ -25,7 +25,7 @@ from trainer.util.storage import Folder, LocalFolder, S3Folder
 
 OWNER = ".owner.json"
 _PRIVATE = ".owner-"
-_OUR_KEYS = {"step-": re.compile(r"step-\d{8,}/[^/]+"), "rollback-": re.compile(r"rollback-\d+\.\w+")}
+_OUR_KEYS = re.compile(r"step-\d{8,}/[^/]+|rollback-\d+\.\w+")
 
 # The files of a checkpoint that two jobs can write alike: its mark, and those such as config.yaml and the tokenizer's.
 # Shards and their hidden index hold an id of the start that wrote them, and the manifest has their checksums.
@@ -252,7 +252,9 @@ class S3Fence(Fence):
         return True
 
     def _abort_uploads(self) -> None:
-        bucket, uploads = self.root.bucket, [upload for start in _OUR_KEYS for upload in self._uploads(start)]
+        bucket = self.root.bucket
+        prefix = self.root.prefix
+        uploads = [upload for upload in bucket.uploads(prefix) if _OUR_KEYS.fullmatch(upload["Key"], len(prefix))]
         self.confirm()  # So none of them is a successor's.
 
         def abort(upload: dict[str, str]) -> None:
@@ -261,17 +263,6 @@ class S3Fence(Fence):
 
         with ThreadPoolExecutor(32, "abort") as pool:
             list(pool.map(abort, uploads))
-
-    def _uploads(self, start: str) -> Iterator[dict[str, str]]:
-        prefix, after = self.root.prefix, dict[str, str]()
-        while True:
-            page = self.root.bucket.call("list_multipart_uploads", Prefix=prefix + start, **after)
-            yield from (
-                item for item in page.get("Uploads", []) if _OUR_KEYS[start].fullmatch(item["Key"], len(prefix))
-            )
-            if not page.get("IsTruncated"):
-                return
-            after = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
 class FencedS3Folder(S3Folder):

@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import errno
 import functools
 import io
 import os
@@ -14,19 +13,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.errors import InputError
+from trainer.util import s3_errors
+from trainer.util.s3_errors import ConditionError, UnavailableError, UploadConflictError
 
 ATTEMPTS = 10  # With their pauses, they outlast about 20 s of errors.
 _PART_BYTES, _PARTS_IN_FLIGHT = 2**24, 8
-_BUSY = ("SlowDown", "RequestTimeout", "InternalError", "ExpiredToken", "BadDigest", "ConditionalRequestConflict")
 _connecting = threading.Lock()
-
-
-class UnavailableError(OSError):
-    """S3 did not answer, or asked for patience."""
-
-
-class ConditionError(OSError):
-    """The object is not as a conditional request demanded."""
 
 
 def max_attempts() -> int:
@@ -47,7 +39,7 @@ class Bucket:
         import tenacity
 
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(UnavailableError),
+            retry=tenacity.retry_if_exception(_is_worth_repeating),
             stop=tenacity.stop_after_attempt(self.attempts or max_attempts()),
             wait=tenacity.wait_random_exponential(multiplier=0.25, max=10),
             reraise=True,
@@ -62,10 +54,24 @@ class Bucket:
                 return
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
+    def uploads(self, prefix: str) -> Iterator[dict[str, Any]]:
+        """Yields the unfinished uploads in a folder. A directory bucket takes only a prefix that ends in a slash."""
+        arguments = {"Prefix": prefix}
+        while True:
+            page = self.call("list_multipart_uploads", **arguments)
+            yield from page.get("Uploads", [])
+            if not page.get("IsTruncated"):
+                return
+            arguments = {"Prefix": prefix, "KeyMarker": page["NextKeyMarker"]}
+            if page.get("NextUploadIdMarker"):  # A directory bucket has no such marker.
+                arguments["UploadIdMarker"] = page["NextUploadIdMarker"]
+
     def delete(self, objects: list[dict[str, str]]) -> None:
         """Deletes objects by `Key`, a thousand to a request. One that has another `ETag` than is given stays."""
-        for first in range(0, len(objects), 1000):
-            self.call("delete_objects", Delete={"Objects": objects[first : first + 1000], "Quiet": True})
+        # S3 lists an ETag in quotes. AWS's example of this request has none, and it has refused them as MalformedXML.
+        unquoted = [item | {"ETag": item["ETag"].strip('"')} if "ETag" in item else item for item in objects]
+        for first in range(0, len(unquoted), 1000):
+            self.call("delete_objects", Delete={"Objects": unquoted[first : first + 1000], "Quiet": True})
 
     def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
         from botocore import UNSIGNED, exceptions
@@ -78,14 +84,15 @@ class Bucket:
             answer = getattr(client, operation)(Bucket=self.name, **arguments)
             for failure in answer.get("Errors", []):  # A deletion of many answers 200 although some have failed.
                 if failure["Code"] != "NoSuchKey":
-                    kind = UnavailableError if failure["Code"] in _BUSY else OSError
-                    raise kind(f"s3://{self.name}/{failure['Key']} was not deleted: {failure['Code']}")
+                    raise s3_errors.of_failed_deletion(failure, self.name)
             return answer | {"Body": answer["Body"].read()} if "Body" in answer else answer
         except exceptions.ClientError as error:
-            ours = _translated(error.response, self.name, place)
+            if error.response["Error"].get("Code") in s3_errors.EXPIRED:
+                _client.cache_clear()  # boto3 reads a file of keys only once, and it may hold new ones by now.
+            ours = s3_errors.of_answer(error.response, error.operation_name, self.name, place)
             if isinstance(ours, PermissionError) and client.meta.config.signature_version is UNSIGNED:
                 _client.cache_clear()  # A busy metadata service may have withheld the credentials.
-                raise UnavailableError(f"{ours}, and no AWS credentials were found") from error
+                raise s3_errors.of_missing_credentials(place) from error
             raise ours from error
         except (
             exceptions.ConnectionError,
@@ -94,23 +101,19 @@ class Bucket:
             exceptions.CredentialRetrievalError,
             HTTPError,
         ) as error:
-            raise UnavailableError(f"S3 cannot be reached for {place}: {error}") from error
+            raise s3_errors.of_no_answer(error, self.name, place) from error
         except (exceptions.ParamValidationError, ValueError) as error:
             raise InputError(f"{place} cannot be asked for: {' '.join(str(error).split())}") from error
         except exceptions.BotoCoreError as error:
             raise OSError(f"{place} cannot be used: {error}") from error
+        except RuntimeError as error:
+            if "credentials are still expired" not in str(error):  # botocore 1.45 has no class for this error.
+                raise
+            raise s3_errors.of_expired_keys(place) from error
 
 
-def _translated(answer: dict[str, Any], bucket: str, place: str) -> Exception:
-    status, code = answer["ResponseMetadata"].get("HTTPStatusCode", 500), answer["Error"].get("Code")
-    text = f"S3 answered {status} ({answer['Error'].get('Message') or code}) for {place}"
-    if code == "NoSuchBucket":
-        return InputError(f"The S3 bucket {bucket} does not exist. Create it with: aws s3 mb s3://{bucket}")
-    if code in _BUSY or status == 429 or (status >= 500 and status != 501):
-        return UnavailableError(text)
-    if status == 404:
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place)
-    return {403: PermissionError, 412: ConditionError}.get(status, OSError)(text)
+def _is_worth_repeating(error: BaseException) -> bool:
+    return isinstance(error, UnavailableError) and not isinstance(error, UploadConflictError)
 
 
 @functools.cache
