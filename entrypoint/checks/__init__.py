@@ -1,13 +1,15 @@
 """Checks of a host against a job. `doctor` shows them all, and the quick ones run before every start."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 
-from entrypoint.checks import data, host, lasting, storage
+from entrypoint.checks import data, host, lasting, operations, storage
 from entrypoint.checks.finding import Check, Finding
 from entrypoint.platforms.base import Platform
 from trainer.errors import InputError, TrainerError
 from trainer.job import Job
 from trainer.util import console
+from trainer.util.s3_errors import NoCredentialsError, UnavailableError
 
 
 def preflight(job: Job, platform: Platform, warn: Callable[[str], None] = console.warn) -> None:
@@ -19,11 +21,23 @@ def preflight(job: Job, platform: Platform, warn: Callable[[str], None] = consol
     for check in (*QUICK.values(), *before_precompile):
         if check is data.check_token_files and (leave_data or platform.local_rank):
             continue
-        for finding in check(job, platform):
+        for finding in _despite_an_outage(check, job, platform):
             if finding.level == "fail":
                 raise InputError(finding.text)
             if finding.level == "warn":
                 warn(finding.text)
+
+
+def _despite_an_outage(check: Check, job: Job, platform: Platform) -> Iterator[Finding]:
+    """Lets a start go on while S3 is out. It may be a restart, which the ranks and their retries see through."""
+    try:
+        yield from check(job, platform)
+    except UnavailableError as error:
+        has_no_metadata_service = os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true"
+        if isinstance(error, NoCredentialsError) and has_no_metadata_service:
+            yield Finding("fail", f"{error}.")
+        else:
+            yield Finding("warn", f"{error}. The start goes on without this check, and will try S3 again.")
 
 
 def findings(check: Check, job: Job, platform: Platform) -> list[Finding]:
@@ -44,9 +58,11 @@ QUICK: dict[str, Check] = {
     "host memory": host.check_host_memory,
     "open files": host.check_open_files,
     "graph size": host.check_graph_size,
+    "S3": operations.check_s3,
     "data": data.check_token_files,
     "lasting": lasting.check_lasting,
     "folders": storage.check_folders,
+    "file systems": operations.check_file_systems,
     "disk": storage.check_disk,
 }
 THOROUGH: dict[str, Check] = {
@@ -55,6 +71,5 @@ THOROUGH: dict[str, Check] = {
     "defaults": data.check_defaults_and_held_out_data,
     "weights": data.check_first_weights,
     "sharing": storage.check_sharing,
-    "S3": storage.check_s3,
     "compile cache": storage.check_compile_cache,
 }

@@ -1,11 +1,8 @@
 """Checks of the folders and buckets that a job writes to."""
 
-import contextlib
 import os
 import shutil
-import uuid
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from entrypoint.checks.finding import Finding
@@ -13,9 +10,8 @@ from entrypoint.platforms.base import Platform
 from entrypoint.stacks import precompile, stack_of
 from trainer.checkpoint.store import CheckpointStore
 from trainer.job import Job
-from trainer.runs.fence import OWNER, no_right_to_abort
 from trainer.runs.folder import RunFolder
-from trainer.util.storage import S3Folder, open_folder
+from trainer.util.storage import open_folder
 
 MOUNTS = Path("/proc/mounts")
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "fuse", "cifs", "ceph", "gpfs", "beegfs", "wekafs", "virtiofs")
@@ -54,8 +50,6 @@ def _has_checkpoints(job: Job) -> bool:
 def check_folders(job: Job, _: Platform) -> Iterator[Finding]:
     for key, url in _written_folders(job).items():
         if url.startswith("s3://"):
-            with contextlib.suppress(OSError):  # Refuses a bucket that does not exist. The ranks wait for an outage.
-                replace((folder := S3Folder(url)).bucket, attempts=1).call("get_object", Key=folder.prefix + OWNER)
             continue
         existing = _nearest_existing(url)
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
@@ -98,31 +92,6 @@ def check_sharing(job: Job, _: Platform) -> Iterator[Finding]:
     text = f"checkpoint.dir is on {kind}."
     fix = "All nodes must share it: use FSx, EFS or s3://."
     yield Finding("ok", text) if kind.startswith(_NETWORK_FILE_SYSTEMS) else Finding("warn", f"{text} {fix}")
-
-
-def check_s3(job: Job, _: Platform) -> Iterator[Finding]:
-    for key, url in _written_folders(job).items():
-        if url.startswith("s3://"):
-            probe = f".doctor-{uuid.uuid4().hex}"
-            try:
-                (folder := open_folder(url)).write(probe, b"probe")
-                folder.read(probe), folder.files(), folder.delete(probe)
-            except OSError as error:
-                rights = "s3:ListBucket, GetObject, PutObject and DeleteObject"
-                yield Finding("fail", f"{key} ({url}) cannot be used. Allow {rights}. S3 said: {error}")
-            else:
-                yield Finding("ok", f"{key} ({url}) can be listed, read, written and deleted from.")
-                if key == "checkpoint.dir":
-                    yield from _check_uploads(S3Folder(url), probe)
-
-
-def _check_uploads(folder: S3Folder, probe: str) -> Iterator[Finding]:
-    call, key = folder.bucket.call, folder.prefix + probe
-    try:
-        call("list_multipart_uploads", Prefix=key)
-        call("abort_multipart_upload", Key=key, UploadId=call("create_multipart_upload", Key=key)["UploadId"])
-    except PermissionError:
-        yield Finding("warn", no_right_to_abort(folder))
 
 
 def check_compile_cache(job: Job, _: Platform) -> Iterator[Finding]:

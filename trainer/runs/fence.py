@@ -20,7 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
-from trainer.util import console, s3
+from trainer.util import s3
 from trainer.util.storage import Folder, LocalFolder, S3Folder
 
 OWNER = ".owner.json"
@@ -190,13 +190,6 @@ class FencedLocalFolder(LocalFolder):
                     raise
 
 
-def no_right_to_abort(folder: Folder) -> str:
-    return (
-        f"Unfinished uploads to {folder} cannot be aborted, so S3 bills them, and a frozen job may still finish its "
-        "own. Allow s3:ListBucketMultipartUploads and s3:AbortMultipartUpload."
-    )
-
-
 class S3Fence(Fence):
     root: S3Folder
 
@@ -215,10 +208,8 @@ class S3Fence(Fence):
         # A retry fails the condition too, where the first try succeeded and only its answer was lost.
         if not (self._write(self.root.bucket, record, etag) or self.is_ours(self.root.read(OWNER))):
             return False
-        try:
+        with contextlib.suppress(PermissionError):  # The start has warned of that, in its rehearsal.
             self._abort_uploads()
-        except PermissionError:
-            console.warn(no_right_to_abort(self.root))
         return True
 
     def renew(self, record: bytes) -> bool:

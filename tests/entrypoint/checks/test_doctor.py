@@ -118,6 +118,12 @@ def test_s3_access_is_tried(doctor, s3):
     assert status == 2 and re.match("fail +S3 .*PutObject", line)
 
 
+def test_a_compile_cache_on_s3_is_tried_before_training(doctor, s3):
+    s3.deny("s3:PutObject")
+    status, [line] = doctor(f"precompile.cache={s3.url}/cache", command="train")
+    assert status == 2 and re.match("error: precompile.cache .*Allow s3:PutObject ", line)
+
+
 def test_the_quick_checks_run_before_training(doctor):
     Path("driver").write_text("2.29.0.0")
     status, [line] = doctor(command="train")
