@@ -6,11 +6,13 @@ from entrypoint.commands.trained import base_of
 from trainer.checkpoint.locate import find_averaged, find_checkpoint
 from trainer.config.load import absolute
 from trainer.errors import InputError, Status
+from trainer.runs.disk_rehearsal import require_usable_output
 from trainer.tokens.tokenizer import read_tokenizer
 from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
+    require_usable_output("--out", options.out)
     tokenizer_files = read_tokenizer(options.tokenizer).files() if options.tokenizer else None
     checkpoint, *earlier = find_averaged(find_checkpoint(absolute(options.run)), options.average_last)
     if options.adapter and not checkpoint.manifest.base:

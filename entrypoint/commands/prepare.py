@@ -22,6 +22,7 @@ from trainer.prepare.inputs import Input, find_inputs
 from trainer.prepare.options import FieldNames, Options
 from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark
+from trainer.runs.disk_rehearsal import require_usable_output
 from trainer.tokens.token_manifest import TokenManifest
 from trainer.tokens.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
@@ -32,6 +33,8 @@ def run(flags: argparse.Namespace) -> int:
     if flags.workers:
         os.environ["RAYON_NUM_THREADS"] = str(flags.workers)
     asked = _options(flags)
+    if not TokenManifest.read(flags.out):  # Finished token files are only read.
+        require_usable_output("--out", flags.out, appends=True)
     inputs = find_inputs(flags.inputs, flags.out, split=flags.split, subset=flags.subset, format_name=flags.format)
     tokenizer = _with_named_template(_tokenizer(flags), flags)
     options = settle_kind(inputs, tokenizer, flags.out, asked)
