@@ -1,14 +1,18 @@
 """torchrun, as the entrypoint needs it: `python -m trainer.torchrun TORCHRUN_ARGUMENTS NODE_FOLDER`.
 
 On a signal, plain torchrun kills its workers after 30 s, saved or not. On a failure, it prints each worker's error.
+And its store listens on every interface, even where the job's address is loopback.
 """
 
+import argparse
 import gc
 import logging
 import os
+import socket
 import sys
 import threading
 import traceback
+import uuid
 from pathlib import Path
 
 from trainer.distributed.control import NodeFolder, on_stop_signal
@@ -17,6 +21,7 @@ from trainer.util import console
 from trainer.util.storage import LocalFolder
 
 LAUNCHER = -1  # torchrun's own failure is reported as this rank's.
+_LOOPBACK = "127.0.0.1"
 
 
 def main() -> None:
@@ -40,8 +45,10 @@ def _launch(folder: NodeFolder) -> None:
 
         gc.freeze()
         gc.enable()
+        options = run.parse_args(sys.argv[1:])
+        _store = _open_store_on_loopback(options)  # It serves for as long as this name refers to it.
         try:
-            run.run(run.parse_args(sys.argv[1:]))
+            run.run(options)
             status = Status.DONE
         except ChildFailedError as error:
             for rank, failure in error.failures.items():
@@ -54,6 +61,30 @@ def _launch(folder: NodeFolder) -> None:
         folder.report(LAUNCHER, status, f"torchrun failed{cause}", retry=True)
     finally:
         os._exit(status)
+
+
+def _open_store_on_loopback(options: argparse.Namespace) -> object:
+    """Starts the store of a job that stays on this host, and writes its port into `options`. Otherwise does nothing.
+
+    torchrun has no option for the address on which it listens. But its static rendezvous asks for a `multi_tenant`
+    store, and so shares one that this process already runs on that port.
+    """
+    from torch.distributed import TCPStore
+
+    if options.node_rank != 0 or options.master_addr not in (_LOOPBACK, "localhost"):
+        return None
+    if options.master_port == 0:
+        options.rdzv_id = str(uuid.uuid4())  # As with --standalone, so that two jobs on one host differ.
+    server = socket.create_server((_LOOPBACK, options.master_port), backlog=socket.SOMAXCONN)
+    options.master_port = server.getsockname()[1]
+    return TCPStore(
+        _LOOPBACK,
+        options.master_port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=server.detach(),
+    )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The variables that ranks get, under every launcher. Those that the user has set win."""
+"""The variables that ranks get, under every launcher. Those that the user has set win, with few exceptions."""
 
 from collections.abc import Mapping
 
@@ -28,9 +28,16 @@ def rank_environment(job: Job, platform: Platform, user: Mapping[str, str]) -> d
     if layout.device != "cpu" and layout.nodes > 1 and has_efa():
         variables |= _EFA
     variables |= stack.default_variables(job, platform)
-    if layout.nodes == 1 and (loopback := interface_of("127.0.0.1")):
-        variables["GLOO_SOCKET_IFNAME"] = loopback  # Otherwise gloo needs the host's name to resolve.
+    loopback = interface_of("127.0.0.1") if layout.nodes == 1 else None
+    if loopback:
+        # The user's own value wins here, as a way out: Neuron's collectives are closed, and have not run with this.
+        variables |= dict.fromkeys(stack.interface_variables, loopback)
     chosen = {name: user.get(name, value) for name, value in (variables | platform.variables).items()}
     if "LD_PRELOAD" in platform.variables:  # The user's own is part of it.
         chosen["LD_PRELOAD"] = platform.variables["LD_PRELOAD"]
+    if loopback:
+        # Images and sites set these for jobs of several nodes. On one node, their values would only open ports.
+        chosen["GLOO_SOCKET_IFNAME"] = loopback
+        if layout.device == "cuda":
+            chosen["NCCL_SOCKET_IFNAME"] = loopback
     return chosen | stack.merged_variables(job, user)

@@ -25,9 +25,10 @@ PYTHON = [sys.executable, "-P", "-u", "-m"]
 
 def command(job: Job, platform: Platform, folder: str) -> list[str]:
     layout = job.layout
-    rendezvous = ["--standalone", "--local-addr=127.0.0.1"]
+    # Static, because c10d rendezvous unpickles what it finds in a store that anyone can write to. It also trusts host
+    # names, which containers often get wrong. trainer.torchrun turns port 0 into a free port.
+    rendezvous = ["--node-rank=0", "--master-addr=127.0.0.1", "--master-port=0"]
     if layout.nodes > 1:
-        # Static, because c10d rendezvous trusts host names, which containers often get wrong.
         rendezvous = [
             f"--node-rank={'NODE_RANK' if platform.node_rank is None else platform.node_rank}",
             f"--master-addr={platform.master_addr or 'MASTER_ADDR'}",
