@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import secrets
 import sys
 import traceback
 import warnings
@@ -13,6 +14,7 @@ from trainer.distributed.control import NodeFolder, RankLink
 from trainer.errors import InputError, Status, TrainerError, is_lost_connection
 from trainer.job import Job
 from trainer.util import console
+from trainer.util.storage import open_folder
 
 if TYPE_CHECKING:
     from trainer.backends.base import Backend
@@ -49,11 +51,19 @@ def _run(job: Job, link: RankLink) -> Status:
         warnings.simplefilter("ignore")
     for name in job.layout.kind.not_inherited:
         os.environ.pop(name, None)
+    is_supervised = link.folder.supervised
+    # The user's own torchrun gives the ranks no key. Until they agree on one, random keys make them refuse all objects.
+    key = link.folder.key.read_bytes() if is_supervised else secrets.token_bytes(32)
     # The imports make millions of objects that live for good. Each pass of the collector over them stalls a step.
     gc.disable()
     import torch.distributed as dist
 
+    from trainer.distributed.signed_objects import agree_on_key, sign_objects_with
+
+    sign_objects_with(key)
     backend = _join(job)
+    if not is_supervised and job.layout.world_size > 1:
+        sign_objects_with(agree_on_key(backend.cpu_group, open_folder(job.config.checkpoint.dir)))
     from trainer.loop.precompile import precompile_steps
     from trainer.loop.timed import time_steps
     from trainer.loop.train import train

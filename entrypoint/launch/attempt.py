@@ -46,15 +46,20 @@ def run_attempt(
     environment: Mapping[str, str],
     stop: StopRequest,
     *,
+    key: bytes,
     on_output: Callable[[bytes], None] | None,
     lifeline: Lifeline,
     on_history: Callable[[History], None] = lambda history: None,
 ) -> Result:
-    """Runs the node's ranks until they end. `command` gets the node's folder, and `on_output` each printed line."""
+    """Runs the node's ranks until they end. `command` gets the node's folder, and `on_output` each printed line.
+
+    The ranks sign their messages with `key`.
+    """
     with contextlib.ExitStack() as stack:
         stack.callback(shutil.rmtree, scratch := make_scratch("trainer-"), ignore_errors=True)
         folder = NodeFolder(Path(scratch))
         folder.job.write_text(job.to_json())
+        folder.key.write_bytes(key)
         stack.enter_context(folder.claim())
         # In a session of its own, so that a terminal's Ctrl-C reaches the entrypoint alone.
         launcher = subprocess.Popen(

@@ -1,9 +1,12 @@
 """The nodes' entrypoints meet before each attempt, on the port after torchrun's.
 
 Restarting on their own, a quick node would join the dying attempt of a slow one, and none would learn why another quit.
+Only a node that has the job's token is heard.
 """
 
+import concurrent.futures
 import contextlib
+import functools
 import json
 import socket
 import time
@@ -11,7 +14,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from entrypoint.launch import handshake
 from entrypoint.launch.lifeline import Lifeline, keep_alive
+from entrypoint.launch.stopping import in_background
+from trainer.distributed import job_token
+from trainer.distributed.job_token import JobToken
 from trainer.errors import InputError, TrainerError
 from trainer.util import console
 
@@ -34,6 +41,8 @@ class _Wait:
     leaving: bool
     began: float = field(default_factory=time.monotonic)
     announced: bool = False
+    obstacles: dict[str, str] = field(default_factory=dict)  # By their kind.
+    first_missed: dict[bytes, float] = field(default_factory=dict)  # When a published token was first not found.
 
     @property
     def left_s(self) -> float:
@@ -43,30 +52,41 @@ class _Wait:
         if not self.leaving:
             self.timeout_s += max(0, left_s - self.left_s)
 
+    def note_obstacle(self, kind: str, text: str) -> None:
+        """Keeps a likely cause for the error at the end of the wait. It warns once, however often a stranger knocks."""
+        if kind not in self.obstacles and not self.leaving:
+            console.warn(text)
+        self.obstacles[kind] = text
+
     def go_on(self, whom: str) -> None:
         waited, meeting = time.monotonic() - self.began, self.meeting
         if self.left_s < 0 or self.give_up():
-            raise NotMetError(
+            message = (
                 f"Waited {waited:.0f} s for {whom}. Check that all {meeting.nodes} nodes run, each with its own "
                 f"NODE_RANK, and can reach {meeting.host}:{meeting.port}."
             )
+            raise NotMetError(" ".join([message, *self.obstacles.values()]))
         if waited > 5 and not self.announced:
             console.say(f"Waiting for {whom}.")
             self.announced = True
 
 
-@dataclass(frozen=True)
+@dataclass
 class Meeting:
     host: str
     port: int
     nodes: int
     node_rank: int
+    token: JobToken
+    has_met: bool = False
 
     def exchange(
         self, note: Note, timeout_s: float, give_up: Callable[[], bool], *, lifeline: Lifeline
     ) -> tuple[list[Note], str]:
         """Returns every node's note in order, and this node's address on the network that they share."""
-        return self._meet(note, _Wait(self, timeout_s, give_up, leaving=False), lifeline)
+        result = self._meet(note, _Wait(self, timeout_s, give_up, leaving=False), lifeline)
+        self.has_met = True
+        return result
 
     def leave(self, note: Note, timeout_s: float, give_up: Callable[[], bool]) -> None:
         """Gets the note to as many nodes as come in time. They see empty notes from the others."""
@@ -89,7 +109,11 @@ class Meeting:
             tell(ordered := [notes.get(node, {}) for node in range(self.nodes)])
             return ordered
 
-        with self._listen() as server, contextlib.ExitStack() as connections:
+        with (
+            self._listen() as server,
+            handshake.Gate(server, self.token) as gate,
+            contextlib.ExitStack() as connections,
+        ):
             while absent := [str(node) for node in range(self.nodes) if node not in notes]:
                 try:
                     wait.go_on(f"node {', '.join(absent)}")
@@ -97,8 +121,12 @@ class Meeting:
                     if wait.leaving:
                         answer()
                     raise
-                with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # Nobody yet, or a stranger.
-                    guest = connections.enter_context(server.accept()[0])
+                guest = gate.admit(_POLL_S)
+                self._note_obstacles(gate, wait)
+                if guest is None:
+                    continue
+                connections.enter_context(guest)
+                with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # It may go at any moment.
                     guest.settimeout(5)
                     hello = json.loads(guest.makefile("rb").readline(_MAX_BYTES))
                     if 0 < hello["node"] < self.nodes:
@@ -110,17 +138,24 @@ class Meeting:
                     lifeline.keep(node, guest)
             return answer(), _own_address(guests[self.nodes - 1])
 
+    def _note_obstacles(self, gate: handshake.Gate, wait: _Wait) -> None:
+        """Node 0 goes on waiting, since it cannot tell a node with a wrong token from a stranger."""
+        if gate.refused:
+            text = f"Node 0 has refused {gate.refused}, which does not have the job's token. {self.token.advice()}"
+            wait.note_obstacle("token", text)
+        if gate.publish_error:
+            text = f"{gate.publish_error}. A new node can join once that works, or if all have {job_token.VARIABLE}."
+            wait.note_obstacle("storage", text)
+
     def _listen(self) -> socket.socket:
         options: dict[str, Any] = {"backlog": 1024}
         address = self.host if self.host in ("127.0.0.1", "localhost") else ""
         if not address and socket.has_dualstack_ipv6():
             options |= {"family": socket.AF_INET6, "dualstack_ipv6": True}
         try:
-            server = socket.create_server((address, self.port), **options)
+            return socket.create_server((address, self.port), **options)
         except OSError as error:
             raise InputError(f"Cannot listen on port {self.port}: {error.strerror}. Change MASTER_PORT.") from error
-        server.settimeout(_POLL_S)
-        return server
 
     def _visit(self, note: Note, wait: _Wait, lifeline: Lifeline | None) -> tuple[list[Note], str]:
         while True:
@@ -130,15 +165,52 @@ class Meeting:
                 contextlib.suppress(OSError, ValueError, KeyError, TypeError),
                 socket.create_connection((self.host, self.port), 5) as host,
             ):
-                host.sendall(json.dumps({"node": self.node_rank, "note": note, "left_s": wait.left_s}).encode() + b"\n")
                 host.settimeout(_POLL_S)
                 keep_alive(host)  # Node 0 may vanish, and its replacement listens on a new connection.
+                self._shake_hands(host, wait)
+                host.settimeout(5)
+                host.sendall(json.dumps({"node": self.node_rank, "note": note, "left_s": wait.left_s}).encode() + b"\n")
+                host.settimeout(_POLL_S)
                 while not isinstance(message := json.loads(_read_line(host, wait)), list):
                     wait.extend_to(message["left_s"])
                 if lifeline:
                     lifeline.keep(0, host)
                 return message, _own_address(host)
             time.sleep(_POLL_S)
+
+    def _shake_hands(self, host: socket.socket, wait: _Wait) -> None:
+        """Raises an OSError where another try may succeed."""
+        go_on = functools.partial(wait.go_on, "node 0")
+        greeting = handshake.read_greeting(host, go_on)
+        if greeting.token_name != self.token.name:
+            self._fetch_token(greeting, wait)
+        # Also with a wrong token, so that node 0 can tell its own user.
+        if handshake.answer(host, greeting, self.token, go_on):
+            return
+        text = f"Node {self.node_rank} does not have the token of the job at {self.host}:{self.port}."
+        text += f" {self.token.advice()}"
+        if not self.has_met:
+            raise InputError(text)
+        # This node's token has worked, so the fault is with whoever has taken node 0's place.
+        wait.note_obstacle("token", text)
+        raise ConnectionError(text)
+
+    def _fetch_token(self, greeting: handshake.Greeting, wait: _Wait) -> None:
+        """Returns once this node has node 0's token, or will not get it. Until then, it raises an OSError."""
+        if not greeting.is_published:
+            raise ConnectionError("Node 0 has not published its token yet.")
+        fetching = in_background(lambda: self.token.fetch(greeting.token_name))  # A stop must not wait for storage.
+        while not concurrent.futures.wait([fetching], _POLL_S).done:
+            wait.go_on("node 0's token")
+        try:
+            if fetching.result():
+                return
+        except OSError as error:
+            wait.note_obstacle("storage", f"The job's token cannot be read: {error}.")
+            raise
+        first_missed = wait.first_missed.setdefault(greeting.token_name, time.monotonic())
+        if time.monotonic() - first_missed < job_token.VISIBLE_AFTER_S:
+            raise ConnectionError("Node 0's token does not show here yet.")
 
 
 def _read_line(host: socket.socket, wait: _Wait) -> bytes:

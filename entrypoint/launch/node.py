@@ -39,10 +39,10 @@ def run(
     tuning: TuneOptions | None = None,
 ) -> Status:
     """Returns DONE or STOPPED, or raises the cause of a failure. Ray's driver passes what it knows in a `policy`."""
-    with failing_together(config, platform, stop):
+    with failing_together(config, platform, stop, tuning=bool(tuning)):
         jobs = stop.run(lambda: _jobs_for_tuning(config, platform) if tuning else _checked_jobs(config, platform))
     if jobs is None:
-        Peers(platform.nodes or config.parallel.nodes or 1, platform, stop).leave(Outcome(Status.STOPPED))
+        Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
         console.say("Stopped before the first step. Run the same command to continue.")
         return Status.STOPPED
     _raise_open_file_limit()

@@ -1,6 +1,7 @@
 """What the nodes of a job tell each other between attempts: that they run one job, or why one of them leaves."""
 
 import contextlib
+import secrets
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -10,6 +11,7 @@ from entrypoint.launch.lifeline import Lifeline
 from entrypoint.launch.meeting import Meeting, Note, NotMetError
 from entrypoint.launch.restarts import fullest
 from entrypoint.launch.stopping import StopRequest
+from entrypoint.launch.token_source import token_for
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import stack_of
 from trainer.config.schema import Config
@@ -21,6 +23,7 @@ from trainer.job import History, Job
 _FAREWELL_S = 30
 _STOP_FAREWELL_S = 5  # Well within any platform's grace period.
 _QUICK_FAREWELL_S = 1  # A config error is reported at once. This reaches nodes that are already waiting.
+_QUICK_FAREWELL_ON_S3_S = 5  # The token has to get to them first.
 
 
 class TrainingHasBegunError(TrainerError):
@@ -28,10 +31,19 @@ class TrainingHasBegunError(TrainerError):
 
 
 class Peers:
-    def __init__(self, nodes: int, platform: Platform, stop: StopRequest, objection: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        platform: Platform,
+        stop: StopRequest,
+        objection: str | None = None,
+        *,
+        tuning: bool = False,
+    ) -> None:
         """An `objection` ends the job, but only if a meeting shows that this is its first attempt."""
         self._stop, self._objection, self._meeting = stop, objection, None
         self.history, self.lifeline = History(), Lifeline()
+        nodes = platform.nodes or config.parallel.nodes or 1
         if nodes == 1:
             return
         if platform.master_addr is None or platform.node_rank is None:
@@ -39,7 +51,12 @@ class Peers:
                 f"parallel.nodes is {nodes}, so each node needs NODE_RANK, counted from 0, "
                 "and node 0's address in MASTER_ADDR."
             )
-        self._meeting = Meeting(platform.master_addr, platform.master_port + 1, nodes, platform.node_rank)
+        token = token_for(config, platform, tuning=tuning)
+        self._meeting = Meeting(platform.master_addr, platform.master_port + 1, nodes, platform.node_rank, token)
+
+    def ranks_key(self) -> bytes:
+        """Returns the key for the attempt that follows a meeting. The ranks sign their messages with it."""
+        return self._meeting.token.ranks_key() if self._meeting else secrets.token_bytes(32)
 
     def meet(self, job: Job, timeout_s: float) -> dict[str, str] | None:
         """Waits for all nodes. Returns the variables that name their network, or None if any node is to stop.
@@ -100,15 +117,16 @@ class Peers:
 
 
 @contextlib.contextmanager
-def failing_together(config: Config, platform: Platform, stop: StopRequest) -> Iterator[None]:
+def failing_together(config: Config, platform: Platform, stop: StopRequest, *, tuning: bool = False) -> Iterator[None]:
     """Tells the other nodes of an error that only this one may have met, so that they do not wait for it."""
     try:
         yield
     except (TrainerError, OSError) as error:
         if platform.local_rank is None:
             with contextlib.suppress(TrainerError):
-                peers = Peers(platform.nodes or config.parallel.nodes or 1, platform, stop)
-                peers.leave(Outcome(getattr(error, "status", Status.FAILED), str(error)), _QUICK_FAREWELL_S)
+                outcome = Outcome(getattr(error, "status", Status.FAILED), str(error))
+                timeout_s = _QUICK_FAREWELL_ON_S3_S if config.checkpoint.dir.startswith("s3://") else _QUICK_FAREWELL_S
+                Peers(config, platform, stop, tuning=tuning).leave(outcome, timeout_s)
         raise
 
 

@@ -14,6 +14,7 @@ from entrypoint.launch.restarts import RestartPolicy, replacement_wait_s, resumi
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import precompile
+from trainer.distributed import job_token
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Job
@@ -42,6 +43,7 @@ def command(job: Job, platform: Platform, folder: str) -> list[str]:
 def whole_environment(job: Job, platform: Platform, network: dict[str, str]) -> dict[str, str]:
     # torchrun would take any option that we do not pass from a PET_ variable.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
+    inherited.pop(job_token.VARIABLE, None)  # The ranks get a key of their own, in the node's folder.
     return network | inherited | rank_environment(job, platform, os.environ)
 
 
@@ -54,7 +56,8 @@ def supervise(
     objection: str | None = None,
 ) -> Status:
     """Returns DONE or STOPPED, or raises the cause of a failure. `Peers` explains `objection`."""
-    peers, run = Peers(job.layout.nodes, platform, stop, objection), job.config.run
+    peers = Peers(job.config, platform, stop, objection)
+    run = job.config.run
     policy, patience_s = policy or RestartPolicy(run.max_restarts), job.config.parallel.join_timeout_s
     locks: set[str] = set()
     with (
@@ -68,7 +71,14 @@ def supervise(
             job = replace(job, history=policy.history, config=resuming(job.config) if has_trained else job.config)
             launch, environment = functools.partial(command, job, platform), whole_environment(job, platform, network)
             result = run_attempt(
-                job, launch, environment, stop, on_output=on_output, lifeline=peers.lifeline, on_history=policy.learn
+                job,
+                launch,
+                environment,
+                stop,
+                key=peers.ranks_key(),
+                on_output=on_output,
+                lifeline=peers.lifeline,
+                on_history=policy.learn,
             )
             outcome = result.outcome
             if not outcome.failed:

@@ -41,7 +41,7 @@ class _StoppedError(Exception):
 
 
 def tune(job: Job, platform: Platform, stop: StopRequest, options: TuneOptions) -> Status:
-    peers = Peers(job.layout.nodes, platform, stop)
+    peers = Peers(job.config, platform, stop, tuning=True)
     if (network := peers.meet(job, job.config.parallel.join_timeout_s)) is None:
         return Status.STOPPED
     peers.lifeline.close(Status.DONE)
@@ -176,7 +176,10 @@ class _Tuner:
     def _launch(self, limit: StopRequest, job: Job, on_output: Callable[[bytes], None] | None) -> Status:
         command = functools.partial(supervisor.command, job, self.platform)
         environment = supervisor.whole_environment(job, self.platform, self.network)
-        result = run_attempt(job, command, environment, limit, on_output=on_output, lifeline=self.peers.lifeline)
+        key = self.peers.ranks_key()
+        result = run_attempt(
+            job, command, environment, limit, key=key, on_output=on_output, lifeline=self.peers.lifeline
+        )
         result.outcome.raise_if_failed()
         return Status(result.outcome.status)
 

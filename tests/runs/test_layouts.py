@@ -127,8 +127,10 @@ def test_the_entrypoint_is_a_rank_under_the_users_own_torchrun(small_config, unb
 
 
 def test_nodes_that_share_no_checkpoint_folder_are_told_at_the_start(start, forked):
+    token = {"TRAINER_JOB_TOKEN": "a secret"}  # Without it they would not even meet, as test_meeting.py shows.
     nodes = [
-        start(f"run.dir=disk-{node['NODE_RANK']}", "run.max_restarts=3", env=node) for node in node_environments(2)
+        start(f"run.dir=disk-{node['NODE_RANK']}", "run.max_restarts=3", env=node | token)
+        for node in node_environments(2)
     ]
     for node in nodes:
         output = node.expect(2)

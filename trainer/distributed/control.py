@@ -64,6 +64,7 @@ class NodeFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.job = path / "job.json"
+        self.key = path / "key"  # For the ranks' signatures. Only the entrypoint's user can enter its folder.
         self._stop, self._owner = path / "stop", path / "entrypoint"
         self._open: dict[Path, IO[bytes]] = {}
         self._outcomes: dict[int, Outcome] = {}

@@ -5,6 +5,8 @@ before torch-xla is imported, and precompiling, signals and restarts work as the
 """
 
 import contextlib
+import os
+import secrets
 import socket
 import threading
 import time
@@ -22,6 +24,7 @@ from entrypoint.launch.restarts import RestartPolicy, fullest
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import DEFAULT_PORT, Platform
 from trainer.config.schema import Config
+from trainer.distributed import job_token
 from trainer.distributed.control import Outcome
 from trainer.errors import TrainerError
 from trainer.job import History
@@ -42,7 +45,7 @@ class NodeConfig(TorchConfig):
 
 @ray.remote(num_cpus=0)
 class Switchboard:
-    """Carries a stop request to the workers, and their outcomes back to the driver.
+    """Carries the job's token and a stop request to the workers, and their outcomes back to the driver.
 
     Ray Train has no way to ask workers to stop, and it would retry every exception.
     """
@@ -51,6 +54,10 @@ class Switchboard:
         self._stop_reason: str | None = None
         self._endings: list[tuple[Outcome, bool]] = []
         self._histories: dict[int, History] = {}
+        self._token = secrets.token_hex(32)  # Not in the workers' config, which Ray Train records.
+
+    def token(self) -> str:
+        return self._token
 
     def note_history(self, node: int, history: History) -> None:
         self._histories[node] = history
@@ -74,6 +81,7 @@ class Switchboard:
 def run_node(arguments: dict[str, Any]) -> None:
     config: Config = arguments["config"]
     switchboard, context = arguments["switchboard"], ray.train.get_context()
+    os.environ[job_token.VARIABLE] = ray.get(switchboard.token.remote())
     here = (ray.util.get_node_ip_address(), _free_ports()) if context.get_world_rank() == 0 else None
     address, port = broadcast_from_rank_zero(here)
     platform = Platform("Ray", context.get_world_size(), context.get_world_rank(), address, port)

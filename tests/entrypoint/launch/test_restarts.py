@@ -17,12 +17,14 @@ from entrypoint.platforms.base import Platform
 from tests.support.command import free_port
 from tests.support.in_process import job_for
 from trainer.distributed.control import NodeFolder, Outcome, RankLink
+from trainer.distributed.job_token import JobToken
 from trainer.errors import Status, TrainerError
 from trainer.job import History
 from trainer.util.storage import open_folder
 
 pytestmark = pytest.mark.heavy
 CRASH = Outcome(Status.FAILED, "Rank 0 died.", retry=True)
+TOKEN = JobToken("a secret")
 TRN1 = Devices("neuron", 32, "trn1")
 
 
@@ -115,7 +117,9 @@ def test_a_replacement_waits_for_another_as_long_as_the_old_nodes_do(new_node):
     def meet(node):
         time.sleep(2 if node == 2 else 0)
         timeout_s = 1.5 if node == new_node else 60
-        return Meeting("127.0.0.1", port, 3, node).exchange({"me": node}, timeout_s, bool, lifeline=Lifeline())[0]
+        return Meeting("127.0.0.1", port, 3, node, TOKEN).exchange({"me": node}, timeout_s, bool, lifeline=Lifeline())[
+            0
+        ]
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(meet, range(3))) == [[{"me": 0}, {"me": 1}, {"me": 2}]] * 3
@@ -128,7 +132,7 @@ def test_all_nodes_hear_at_once_how_one_has_ended(ending, heard):
     port, lifelines = free_port(), [Lifeline() for _ in range(3)]
 
     def meet(node):
-        Meeting("127.0.0.1", port, 3, node).exchange({}, 60, bool, lifeline=lifelines[node])
+        Meeting("127.0.0.1", port, 3, node, TOKEN).exchange({}, 60, bool, lifeline=lifelines[node])
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(meet, range(3)))
