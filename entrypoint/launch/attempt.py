@@ -27,6 +27,7 @@ from trainer.util.storage import LocalFolder
 
 _POLL_S = 0.1
 _EXIT_WAIT_S = 60
+_OTHER_NODES_WAIT_S = 5  # Once this node's ranks have ended well, its torchrun gets this long to see the others end.
 _STARTUP_STOP_S = 10  # Ranks that have not begun to train have nothing to save, and get this long to obey a stop.
 _OWN_VERDICT_S = 3  # After another node's failure, this node's ranks get this long to give their own cause.
 _LONGEST_TICK_S = 5  # A longer gap means that the watch itself was frozen, and the ranks most likely with it.
@@ -172,9 +173,7 @@ class _Watch:
                 process.kill()
         self.launcher.kill()
         self.launcher.wait()
-        deadline = time.monotonic() + _EXIT_WAIT_S  # A rank holds its device until it is gone.
-        while any(map(self.folder.is_alive, self.pulses)) and time.monotonic() < deadline:
-            time.sleep(_POLL_S)
+        self._wait_for_ranks()  # A rank holds its device until it is gone.
         if os.getpid() == 1:  # Orphans are handed to PID 1.
             with contextlib.suppress(ChildProcessError):
                 while os.waitpid(-1, os.WNOHANG)[0]:
@@ -194,13 +193,20 @@ class _Watch:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pulse.pid, number)
 
+    def _wait_for_ranks(self) -> None:
+        deadline = time.monotonic() + _EXIT_WAIT_S
+        while any(map(self.folder.is_alive, self.pulses)) and time.monotonic() < deadline:
+            time.sleep(_POLL_S)
+
     def _wait_for_launcher(self, seconds: float) -> None:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.launcher.wait(seconds)
 
     def _after_success(self, outcome: Outcome) -> Outcome:
         if not self.job.precompiling:
-            self._wait_for_launcher(_EXIT_WAIT_S)
+            self._wait_for_ranks()
+            # torchrun now waits for every other node. One that has gone after the save would keep this one idle.
+            self._wait_for_launcher(_OTHER_NODES_WAIT_S)
             return outcome
         # On Trainium, the compiling starts only now.
         self.lifeline.close(outcome.status)

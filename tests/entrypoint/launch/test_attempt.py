@@ -1,0 +1,41 @@
+"""How an attempt ends, with a script in the place of torchrun and its rank."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from entrypoint.launch import attempt
+from entrypoint.launch.lifeline import Lifeline
+from entrypoint.launch.stopping import StopRequest
+from tests.support.in_process import job_for
+from trainer.errors import Status
+
+LAUNCHER_THAT_OUTLIVES_ITS_RANK = """
+import os, pathlib, sys, time
+from trainer.distributed.control import NodeFolder, RankLink
+from trainer.errors import Status
+
+if os.fork():
+    time.sleep(3600)  # As torchrun waits for a node that is gone.
+link = RankLink(NodeFolder(pathlib.Path(sys.argv[1])), 0)
+link.end(Status.STOPPED)
+time.sleep(0.5)
+pathlib.Path("ended-by-itself").touch()
+"""
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(300)
+def test_after_the_save_a_node_waits_for_its_own_ranks_but_not_for_a_lost_node(monkeypatch):
+    monkeypatch.setattr(attempt, "_EXIT_WAIT_S", 3600)
+    monkeypatch.setattr(attempt, "_OTHER_NODES_WAIT_S", 0)
+
+    def command(folder):
+        return [sys.executable, "-c", LAUNCHER_THAT_OUTLIVES_ITS_RANK, folder]
+
+    with StopRequest() as stop:
+        options = {"key": b"", "on_output": None, "lifeline": Lifeline()}
+        result = attempt.run_attempt(job_for("tiny"), command, os.environ, stop, **options)
+    assert result.outcome.status == Status.STOPPED and Path("ended-by-itself").exists()
