@@ -13,7 +13,7 @@ from ray.train import FailureConfig, RunConfig, ScalingConfig, TrainingFailedErr
 from ray.train.torch import TorchTrainer
 
 from entrypoint.host import devices
-from entrypoint.launch.ray import cluster, worker
+from entrypoint.launch.ray import USUAL_PRIORITY, cluster, worker
 from entrypoint.launch.ray.cluster import Allotment
 from entrypoint.launch.restarts import RestartPolicy, replacement_wait_s
 from entrypoint.launch.stopping import StopRequest, in_background
@@ -90,7 +90,9 @@ def _fit(
 ) -> list[tuple[Outcome, bool]]:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-    switchboard: Any = worker.Switchboard.options(label_selector=here).remote()  # type: ignore[attr-defined]
+    runtime_env = {"env_vars": USUAL_PRIORITY}  # For the switchboard too, since busy ranks must not delay a stop.
+    actor: Any = worker.Switchboard
+    switchboard = actor.options(label_selector=here, runtime_env=runtime_env).remote()
     scaling = ScalingConfig(
         num_workers=allotment.nodes,
         use_gpu=allotment.device == "cuda",
@@ -111,7 +113,7 @@ def _fit(
             },
             torch_config=worker.NodeConfig(),
             scaling_config=scaling,
-            run_config=RunConfig(storage_path=scratch, failure_config=failures),
+            run_config=RunConfig(storage_path=scratch, failure_config=failures, worker_runtime_env=runtime_env),
         )
         fitting = in_background(trainer.fit)  # Off the main thread, where it would take over SIGINT.
         _watch(fitting, switchboard, stop, policy)

@@ -20,6 +20,7 @@ from ray.train.collective import broadcast_from_rank_zero
 from ray.train.torch import TorchConfig
 
 from entrypoint.launch import node
+from entrypoint.launch.ray.inheritance import undo_rays_changes
 from entrypoint.launch.restarts import RestartPolicy, fullest
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import DEFAULT_PORT, Platform
@@ -79,6 +80,7 @@ class Switchboard:
 
 
 def run_node(arguments: dict[str, Any]) -> None:
+    undo_rays_changes()
     config: Config = arguments["config"]
     switchboard, context = arguments["switchboard"], ray.train.get_context()
     os.environ[job_token.VARIABLE] = ray.get(switchboard.token.remote())
