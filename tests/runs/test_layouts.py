@@ -15,6 +15,7 @@ from tests.support import faults
 from tests.support.command import BIN, TRAINER, Started, node_environments, with_hooks
 from tests.support.peer import assert_follows_transformers, one_process
 from tests.support.small import assert_same_curve, metrics, stored_tensors
+from tests.support.sockets import watched
 
 pytestmark = pytest.mark.slow
 LAST = "checkpoints/step-00000012"
@@ -143,7 +144,7 @@ def test_nodes_with_different_settings_are_refused(start):
 
 
 def test_precompile_fills_the_cache_that_training_then_uses(start, unbroken):
-    assert "Precompiled into" in start("mode=precompile", "data.path=", "train.recompute=selective").expect(0)
+    assert "Precompiled into" in watched(start("mode=precompile", "data.path=", "train.recompute=selective")).expect(0)
     assert not Path("run").exists()
     compiled = set(Path("compile-cache").rglob("*.so"))
     output = start("train.compile=true", "train.recompute=selective").expect(0)

@@ -6,6 +6,7 @@ import functools
 import itertools
 import json
 import os
+import pickle
 import signal
 import time
 from pathlib import Path
@@ -331,6 +332,16 @@ def record_launch(folder="."):
             Path(folder, f"{module.backend.job.config.mode}.json").write_text(json.dumps(launch))
 
     before_step(record)
+
+
+def unsigned_objects(step, rank):
+    """From this step on, the rank pickles as plain torch does, and so as a stranger would."""
+
+    def forget_key(number, *_):
+        if number == step and _is_rank(rank):
+            torch.distributed.distributed_c10d._pickler = pickle.Pickler
+
+    before_step(forget_key)
 
 
 def quick_trials():
