@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from trainer.distributed.control import NodeFolder, RankLink
+from trainer.distributed.job_token import StoredToken
 from trainer.errors import InputError, Status, TrainerError, is_lost_connection
 from trainer.job import Job
 from trainer.util import console
@@ -58,12 +59,12 @@ def _run(job: Job, link: RankLink) -> Status:
     gc.disable()
     import torch.distributed as dist
 
-    from trainer.distributed.signed_objects import agree_on_key, sign_objects_with
+    from trainer.distributed.signed_objects import sign_objects_with
 
     sign_objects_with(key)
     backend = _join(job)
     if not is_supervised and job.layout.world_size > 1:
-        sign_objects_with(agree_on_key(backend.cpu_group, open_folder(job.config.checkpoint.dir)))
+        sign_objects_with(_agreed_key(backend))
     from trainer.loop.precompile import precompile_steps
     from trainer.loop.timed import time_steps
     from trainer.loop.train import train
@@ -92,6 +93,14 @@ def _join(job: Job) -> "Backend":
     from trainer.backends.native.backend import NativeBackend
 
     return NativeBackend(job)
+
+
+def _agreed_key(backend: "Backend") -> bytes:
+    from trainer.checkpoint.full_disk import make_room
+    from trainer.distributed.signed_objects import agree_on_key
+
+    checkpoints = open_folder(backend.job.config.checkpoint.dir)
+    return agree_on_key(backend.cpu_group, StoredToken([checkpoints], make_room=lambda: make_room(checkpoints)))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

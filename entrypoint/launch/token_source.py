@@ -4,11 +4,10 @@ import os
 
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks.neuron.rules import chosen_cache
-from trainer.checkpoint.store import CheckpointStore
+from trainer.checkpoint.full_disk import make_room
 from trainer.config.schema import Config
 from trainer.distributed.job_token import VARIABLE, JobToken, StoredToken
-from trainer.runs.lease import is_held
-from trainer.util.storage import Folder, open_folder
+from trainer.util.storage import open_folder
 
 
 def token_for(config: Config, platform: Platform, *, tuning: bool = False) -> JobToken:
@@ -27,14 +26,8 @@ def token_for(config: Config, platform: Platform, *, tuning: bool = False) -> Jo
         return JobToken(f"{os.environ.get('TRAINING_JOB_ARN')} {os.environ.get('TRAINING_JOB_NAME')}")
     folders = [open_folder(url) for url in urls]
     if trains:
-        return StoredToken(folders, make_room=lambda: _make_room(folders[0]))
+        return StoredToken(folders, make_room=lambda: make_room(folders[0]))
     return StoredToken(folders, leave_no_folder=True)
-
-
-def _make_room(checkpoints: Folder) -> None:
-    """A save that was killed may have filled the disk. The ranks would remove it, but they start only after this."""
-    if not is_held(checkpoints):
-        CheckpointStore(checkpoints).remove_cut_off(after=-1)
 
 
 def _is_shared_on_sagemaker(url: str) -> bool:

@@ -19,7 +19,6 @@ from trainer.distributed import job_token
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.distributed.job_token import JobToken, StoredToken
 from trainer.errors import InputError, TrainerError
-from trainer.util.storage import Folder
 
 _SIGNATURE_BYTES = 32
 
@@ -63,13 +62,14 @@ def sign_objects_with(key: bytes) -> None:
     c10d._unpickler = functools.partial(_Unpickler, key)
 
 
-def agree_on_key(cpu_group: CpuGroup, shared: Folder) -> bytes:
+def agree_on_key(cpu_group: CpuGroup, stored: StoredToken) -> bytes:
     """Returns the ranks' key under the user's own torchrun, where no entrypoint has met the others.
 
-    All ranks call it. It sends only numbers, since no object can be trusted yet.
+    All ranks call it. `stored` serves unless the user has given a token. It sends only numbers, since no object
+    can be trusted yet.
     """
     given = os.environ.get(job_token.VARIABLE)
-    token = JobToken(given) if given else StoredToken([shared])
+    token = JobToken(given) if given else stored
     is_first = cpu_group.rank == 0
     try:
         if is_first:
