@@ -106,7 +106,7 @@ class StoredToken(JobToken):
     def advice(self) -> str:
         places = " or ".join(map(str, self._folders))
         return (
-            f"Node 0 leaves the token in {places}. Either the nodes do not share that folder, or they run as different "
+            f"The token goes by way of {places}. Either the nodes do not share that folder, or they run as different "
             f"users, or only some have {VARIABLE}. Use a file system that all nodes mount, or an s3:// address. "
             f"Where the nodes share no folder or no user, set {VARIABLE} to one secret on all of them."
         )
