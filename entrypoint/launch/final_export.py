@@ -24,7 +24,7 @@ def hand_over_model(config: Config, platform: Platform, *, stop: StopRequest) ->
     """Node 0 exports, and the others wait for it. The SDK's local mode ends all containers once one has exited."""
     if platform.model_dir is None or config.mode == "precompile":
         return Status.DONE
-    peers = Peers(platform.nodes or 1, platform, stop)
+    peers = Peers(config, platform, stop)
     if platform.node_rank:
         with contextlib.suppress(NotMetError):  # Node 0's own status says whether there is a model.
             peers.share("waiting for the export", config.run.compile_timeout_s)

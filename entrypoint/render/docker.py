@@ -157,7 +157,7 @@ def _callers_variables(request: Request) -> list[str]:
     if log.wandb_project:
         names += _WANDB_VARIABLES
     if request.nodes > 1:
-        names += ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT"]
+        names += ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "TRAINER_JOB_TOKEN"]
     return names
 
 

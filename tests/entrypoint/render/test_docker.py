@@ -38,7 +38,7 @@ def test_docker_gets_every_device_and_the_users_text_as_it_is(render, tmp_path, 
         ("checkpoint.dir=s3://bucket/run", {"AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL"}),
         ("log.mlflow_uri=https://mlflow.example", {"MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN"}),
         ("log.wandb_project=team/llama", {"WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"}),
-        ("parallel.nodes=2", {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT"}),
+        ("parallel.nodes=2", {"NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "TRAINER_JOB_TOKEN"}),
     ],
 )
 def test_docker_passes_on_a_variable_by_name_and_only_where_it_is_needed(render, setting, variables):
