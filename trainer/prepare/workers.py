@@ -49,6 +49,8 @@ def _in_processes(tokenizer: Tokenizer, chunks: Iterable[Chunk], processes: int)
     try:
         yield from prefetch(lambda chunk: pool.submit(_encode, chunk), chunks, 2 * processes)
     except BrokenProcessPool as error:
+        # Before Python 3.11.5, the pool would wait for ever to send a chunk that no worker reads: cpython issue 94777.
+        pool._call_queue._reader.close()  # type: ignore[attr-defined]
         raise TrainerError("A worker was killed, perhaps for lack of memory. Continue with fewer --workers.") from error
     finally:
         pool.shutdown(cancel_futures=True)
