@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 
 from entrypoint import sample_flags
 from trainer.errors import InputError, Status, TrainerError, hint
+from trainer.storage.paths import expand_home
 from trainer.util import console
-from trainer.util.paths import expand_home
 
 _TAKE_SAMPLE_FLAGS = ("train", "plan", "doctor", "render", "tune")
 _EPILOG = """\

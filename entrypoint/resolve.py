@@ -17,9 +17,9 @@ from trainer.checkpoint.locate import newest_manifest, saved_model
 from trainer.config import sources
 from trainer.config.catalog import BUILT_IN
 from trainer.config.load import changed_settings, load_config, same_path
+from trainer.config.phases import naming_the_phase, phases_from
 from trainer.config.recipe_rates import is_recipe, suiting_the_job
 from trainer.config.schema import Config
-from trainer.config.stages import naming_the_stage, stages_from
 from trainer.config.validate import check_config
 from trainer.errors import InputError
 from trainer.job import Job
@@ -27,8 +27,9 @@ from trainer.job.layout import derive_layout
 from trainer.model.hf_config import resolve_shape, resolve_shape_offline, shape_from_hf
 from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
-from trainer.util import console, hub
-from trainer.util.paths import expand_home
+from trainer.storage import hub
+from trainer.storage.paths import expand_home
+from trainer.util import console
 
 
 def resolve_config(
@@ -164,8 +165,8 @@ def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Dev
     if platform.node_rank is not None and platform.node_rank >= nodes:
         raise InputError(f"This is node {platform.node_rank}, counted from 0, but parallel.nodes is {nodes}.")
     backend = choose_backend(parallel.backend, devices.kind, devices.chip)
-    first = stages_from(config, after_step + 1)[0]
-    with naming_the_stage(first.after_step):
+    first = phases_from(config, after_step + 1)[0]
+    with naming_the_phase(first.after_step):
         layout = derive_layout(
             first.config,
             shape,

@@ -14,8 +14,8 @@ from trainer.distributed.control import NodeFolder, RankLink
 from trainer.distributed.job_token import StoredToken
 from trainer.errors import InputError, Status, TrainerError, is_lost_connection
 from trainer.job import Job
+from trainer.storage.folder import open_folder
 from trainer.util import console
-from trainer.util.storage import open_folder
 
 if TYPE_CHECKING:
     from trainer.backends.base import Backend

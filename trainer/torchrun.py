@@ -17,8 +17,8 @@ from pathlib import Path
 
 from trainer.distributed.control import NodeFolder, on_stop_signal
 from trainer.errors import Status, is_lost_connection
+from trainer.storage.folder import LocalFolder
 from trainer.util import console
-from trainer.util.storage import LocalFolder
 
 LAUNCHER = -1  # torchrun's own failure is reported as this rank's.
 _LOOPBACK = "127.0.0.1"

@@ -8,8 +8,8 @@ from entrypoint.checks.finding import Check, Finding
 from entrypoint.platforms.base import Platform
 from trainer.errors import InputError, TrainerError
 from trainer.job import Job
+from trainer.storage.s3_errors import NoCredentialsError, UnavailableError
 from trainer.util import console
-from trainer.util.s3_errors import NoCredentialsError, UnavailableError
 
 
 def preflight(job: Job, platform: Platform, warn: Callable[[str], None] = console.warn) -> None:

@@ -10,23 +10,23 @@ from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.locate import holds_checkpoints, newest_folder, newest_start_point
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.load import same_path
-from trainer.config.stages import sources_of
+from trainer.config.phases import sources_of
+from trainer.data.local_copies import find_in_s3, find_mds, needs_local_copy
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
-from trainer.data.staging import find_in_s3, find_mds, needs_staging
 from trainer.data.suitability import check_suitability
 from trainer.data.tokenizer_checks import models_tokenizer, require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
-from trainer.loop.settle import settle_job
+from trainer.plan.settle import settle_job
+from trainer.storage import hub
+from trainer.storage.folder import Folder, open_folder
 from trainer.tokens.tokenizer import PUBLISHED_FILES, read_tokenizer
-from trainer.util import hub
-from trainer.util.storage import Folder, open_folder
 
 
 def is_present(job: Job) -> bool:
     """Whether something is there for each source. That needs no scan."""
-    local = [path for path in _sources(job) if not needs_staging(path)]
+    local = [path for path in _sources(job) if not needs_local_copy(path)]
     return bool(job.config.data.path) and all(Path(path).exists() or Path(f"{path}.bin").exists() for path in local)
 
 
@@ -42,7 +42,7 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
             yield Finding("ok", f"{path} holds {sum(shards.sizes.values()) / 1e9:,.2f} GB of MDS shards with tokens.")
         elif path.startswith("s3://"):
             yield Finding("ok", f"{path} holds {sum(find_in_s3(path)[1].values()) / 1e9:,.2f} GB of token files.")
-    if not any(map(needs_staging, paths)):
+    if not any(map(needs_local_copy, paths)):
         opened = RunData(job.config, job.shape.vocab_size, shape=job.shape, from_step=job.steps_done + 1)
         for source in (samples.source for samples in opened.training):
             yield Finding("ok", f"{source.name} has {source.length:,} tokens, within the model's vocabulary.")
@@ -90,7 +90,7 @@ def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
         sizes = f"{tokenizer.vocab_size:,} tokens, and the model only {job.shape.vocab_size:,}"
         yield Finding("fail", f"data.tokenizer has {sizes}. Set model.overrides.vocab_size={tokenizer.vocab_size}.")
         return
-    if any(map(needs_staging, _sources(job))):
+    if any(map(needs_local_copy, _sources(job))):
         yield Finding("ok", f"{data.tokenizer} fits the model. A run compares it with the data, once that is fetched.")
         return
     opened = RunData(job.config, tokenizer.vocab_size, from_step=job.steps_done + 1)
@@ -115,7 +115,7 @@ def _sources(job: Job) -> list[str]:
 
 
 def _is_on_a_disk(job: Job) -> bool:
-    return is_present(job) and not any(map(needs_staging, _sources(job)))
+    return is_present(job) and not any(map(needs_local_copy, _sources(job)))
 
 
 def _lacks_tokenizer(job: Job) -> bool:

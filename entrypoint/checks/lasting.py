@@ -9,14 +9,14 @@ from pathlib import Path
 from entrypoint.checks.finding import Finding
 from entrypoint.host.mounts import mount_of
 from entrypoint.planning.duration import planned_hours
-from entrypoint.planning.stages import local_start_point
+from entrypoint.planning.phases import local_start_point
 from entrypoint.platforms.base import IMAGE_VARIABLE, Platform, in_container, in_own_image
 from entrypoint.stacks import stack_of
 from trainer.checkpoint.store import CheckpointStore
-from trainer.config.stages import sources_of
-from trainer.data.staging import PYDOC
+from trainer.config.phases import sources_of
+from trainer.data.local_copies import PYDOC
 from trainer.job import Job, hardware
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 # A run that is shorter loses no more than a crash would with the default of checkpoint.every_minutes.
 SHORT_RUN_MINUTES = 30

@@ -8,13 +8,13 @@ from entrypoint.checks.finding import Finding
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import stack_of
 from trainer.checkpoint.store import CheckpointStore
-from trainer.config.stages import sources_of
+from trainer.config.phases import sources_of
 from trainer.data.mds_tokens import is_local_mds
 from trainer.job import Job
 from trainer.runs import disk_rehearsal, s3_rehearsal
 from trainer.runs.rehearsal import Harm, RehearsalError
-from trainer.util import hub, s3_errors
-from trainer.util.storage import S3Folder, open_folder
+from trainer.storage import hub, s3_errors
+from trainer.storage.folder import S3Folder, open_folder
 
 _RUN_KEYS = ("run.dir", "checkpoint.dir")
 _DATA = "The data"  # It stands in for a key, since several name sources.

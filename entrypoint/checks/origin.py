@@ -10,8 +10,8 @@ from trainer.checkpoint.manifest import Manifest
 from trainer.model import peft_config, peft_files
 from trainer.model.shape import ModelShape
 from trainer.model.weight_files import match_tensors
-from trainer.util.paths import expand_home
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
+from trainer.storage.paths import expand_home
 
 
 def check_origin(name: str, shape: ModelShape) -> Iterator[Finding]:

@@ -11,7 +11,7 @@ from entrypoint.stacks import precompile, stack_of
 from trainer.checkpoint.store import CheckpointStore
 from trainer.job import Job
 from trainer.runs.folder import RunFolder
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 MOUNTS = Path("/proc/mounts")
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "fuse", "cifs", "ceph", "gpfs", "beegfs", "wekafs", "virtiofs")

@@ -10,17 +10,17 @@ from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.upgrade import upgraded
+from trainer.config.phases import sources_of
 from trainer.config.schema import Config
-from trainer.config.stages import sources_of
 from trainer.config.validate import check_lists
 from trainer.data.corpus import Corpus, loss_fields
+from trainer.data.local_copies import make_local_copies
 from trainer.data.opened import OpenSources
 from trainer.data.padding_check import check_padding
 from trainer.data.samples import Samples
-from trainer.data.staging import stage_all
 from trainer.data.tokenizer_checks import check_against_model, check_one_tokenizer, models_tokenizer
 from trainer.errors import InputError, Status
-from trainer.loop.leaks import refuse_leaks
+from trainer.plan.leaks import refuse_leaks
 from trainer.tokens.text_sizes import count_bytes, text_sizes
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
@@ -60,7 +60,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _held_out_data(trained: Trained, config: Config) -> Corpus:
     """Opens the data. A run's sources keep the held-out parts that it gave them, and its training text is refused."""
-    opened = OpenSources(stage_all(config))
+    opened = OpenSources(make_local_copies(config))
     if not isinstance(trained.origin, Checkpoint):
         return Corpus(config, trained.shape.vocab_size, opened, trained.shape)
 

@@ -15,7 +15,7 @@ from entrypoint.launch import supervisor
 from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
 from entrypoint.planning.memory import mask_cost, memory_by_stage, memory_needed
-from entrypoint.planning.stages import StagePlan, describe_stages, local_start_point
+from entrypoint.planning.phases import StagePlan, describe_stages, local_start_point
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.platforms.base import Platform
@@ -24,7 +24,7 @@ from trainer.config.load import to_yaml
 from trainer.errors import InputError, Status
 from trainer.job import Job, hardware
 from trainer.job.attention import flash_obstacle
-from trainer.loop.schedule_changes import schedule_warnings
+from trainer.plan.schedule_changes import schedule_warnings
 from trainer.util import console
 
 Plan = dict[str, Any]

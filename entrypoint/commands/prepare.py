@@ -15,6 +15,7 @@ from entrypoint.report.prepared import report
 from entrypoint.resolve import in_ray_cluster
 from trainer.chat.template import with_template
 from trainer.errors import Status, require_extra
+from trainer.formats.token_manifest import TokenManifest
 from trainer.prepare.conversations.forms import plain_name
 from trainer.prepare.encode import Encoder, prepare, settle_kind
 from trainer.prepare.files.file_names import format_of
@@ -23,10 +24,9 @@ from trainer.prepare.options import FieldNames, Options
 from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark
 from trainer.runs.disk_rehearsal import require_usable_output
-from trainer.tokens.token_manifest import TokenManifest
+from trainer.storage.folder import open_folder
 from trainer.tokens.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
-from trainer.util.storage import open_folder
 
 
 def run(flags: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 from entrypoint.host import devices
 from entrypoint.planning import graph_size, layouts
 from entrypoint.planning.duration import planned_hours
-from entrypoint.planning.stages import local_start_point
+from entrypoint.planning.phases import local_start_point
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.platforms.sagemaker import GRACE_S as SAGEMAKER_GRACE_S

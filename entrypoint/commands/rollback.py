@@ -14,8 +14,8 @@ from trainer.data.segments import Segment, until
 from trainer.errors import InputError, Status
 from trainer.runs.folder import CONFIG, DATA_ORDER
 from trainer.runs.lease import Lease
+from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 
 def run(options: argparse.Namespace) -> int:

@@ -14,22 +14,22 @@ from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.start_point import StartPoint
 from trainer.config import sources
 from trainer.config.load import absolute, load_config
+from trainer.config.phases import phases_of, sources_of
 from trainer.config.schema import Config
-from trainer.config.stages import sources_of, stages_of
 from trainer.data.held_out import cut_for
+from trainer.data.local_copies import make_local_copies, make_local_copy
 from trainer.data.opened import OpenSources
 from trainer.data.packing import Packing
 from trainer.data.samples import Samples, open_samples
 from trainer.data.segments import Segment, Stream
 from trainer.data.source import Source
-from trainer.data.staging import stage_all, stage_one
 from trainer.errors import InputError, Status
-from trainer.loop.course import Course
-from trainer.loop.settle import settle
+from trainer.plan.run_plan import Course
+from trainer.plan.settle import settle
 from trainer.runs.folder import read_saved_config
+from trainer.storage.folder import Folder, open_folder
 from trainer.tokens.tokenizer import Tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 _ANY_VOCABULARY = 2**63
 
@@ -99,7 +99,7 @@ class _Run:
 
     def _planned(self) -> list[Segment]:
         point = StartPoint(self.saved, self.is_branch, self.pending)
-        opened = OpenSources(stage_all(self.config, from_step=point.step))
+        opened = OpenSources(make_local_copies(self.config, from_step=point.step))
         # The run's stored config has the mask wherever the run uses it.
         settled = settle(
             self.config, point, opened, vocab_size=_ANY_VOCABULARY, shape=None, can_mask=False, from_step=point.step
@@ -110,7 +110,7 @@ class _Run:
         """Finds a source by its tokens, since it may have moved."""
         for path in dict.fromkeys([stream.path, *sources_of(self.config)]):
             with contextlib.suppress(InputError):
-                source = Source(stage_one(self.config, path), path)
+                source = Source(make_local_copy(self.config, path), path)
                 if source.fingerprint == stream.fingerprint:
                     break
         else:
@@ -147,5 +147,5 @@ def _marked(ids: list[int], counted: list[bool], tokenizer: Tokenizer | None, is
 
 
 def _name_of(path: str, config: Config) -> str:
-    named = (zip(stage.config.data.path, stage.config.data.names, strict=False) for stage in stages_of(config))
+    named = (zip(stage.config.data.path, stage.config.data.names, strict=False) for stage in phases_of(config))
     return next((name for pairs in named for its_path, name in pairs if its_path == path), path)

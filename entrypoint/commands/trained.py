@@ -12,15 +12,15 @@ from trainer.checkpoint.upgrade import has_chosen_its_mask
 from trainer.config import sources
 from trainer.config.interpolation import escape
 from trainer.config.load import absolute, load_config
+from trainer.config.phases import MASK, phases_from
 from trainer.config.schema import Config, ModelConfig
-from trainer.config.stages import MASK, stages_from
 from trainer.errors import InputError
 from trainer.model import peft_config, peft_files, published
 from trainer.model.hf_config import read_config, resolve_shape
 from trainer.model.shape import ModelShape
-from trainer.util import hub
-from trainer.util.paths import expand_home
-from trainer.util.storage import Folder, open_folder
+from trainer.storage import hub
+from trainer.storage.folder import Folder, open_folder
+from trainer.storage.paths import expand_home
 
 if TYPE_CHECKING:
     from trainer.model.llama import Llama
@@ -43,7 +43,7 @@ class Trained:
             return cls._published(options.run, base_of(options), load_config("default", later))
         checkpoint = find_checkpoint(absolute(options.run))
         used = Config().select("used_by_eval")
-        stage = stages_from(checkpoint.manifest.run_config, checkpoint.manifest.step)[0]
+        stage = phases_from(checkpoint.manifest.run_config, checkpoint.manifest.step)[0]
         saved = {key: value for key, value in stage.config.flat().items() if key in used}
         if not has_chosen_its_mask(checkpoint.manifest) and not saved[MASK]:
             del saved[MASK]

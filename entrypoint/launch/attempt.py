@@ -22,8 +22,8 @@ from trainer.errors import Status
 from trainer.job import History, Job
 from trainer.runs.folder import EVENTS
 from trainer.runs.lease import read_owner
+from trainer.storage.folder import LocalFolder
 from trainer.util import console
-from trainer.util.storage import LocalFolder
 
 _POLL_S = 0.1
 _EXIT_WAIT_S = 60

@@ -11,7 +11,7 @@ from trainer.errors import OutageError
 from trainer.job import History, Job
 from trainer.runs.lease import Lease
 from trainer.runs.standby import Standby
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 
 def standing_by(job: Job, platform: Platform, job_id: Callable[[], str]) -> contextlib.AbstractContextManager:

@@ -17,8 +17,8 @@ from entrypoint.stacks import precompile
 from trainer.distributed.control import NodeFolder
 from trainer.errors import InputError, TrainerError
 from trainer.job import Job
+from trainer.storage.folder import LocalFolder
 from trainer.util import console
-from trainer.util.storage import LocalFolder
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.token_source import token_for
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import stack_of
+from trainer.config.phases import without_paths
 from trainer.config.schema import Config
-from trainer.config.stages import without_paths
 from trainer.distributed.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import History, Job

@@ -7,7 +7,7 @@ from entrypoint.stacks.neuron.rules import chosen_cache
 from trainer.checkpoint.full_disk import make_room
 from trainer.config.schema import Config
 from trainer.distributed.job_token import VARIABLE, JobToken, StoredToken
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 
 def token_for(config: Config, platform: Platform, *, tuning: bool = False) -> JobToken:

@@ -21,8 +21,8 @@ from entrypoint.stacks import precompile, stack_of
 from trainer.distributed.control import TRIAL_RESULT, Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Job
+from trainer.storage.folder import open_folder
 from trainer.util import console
-from trainer.util.storage import open_folder
 
 _OUT_OF_MEMORY, _NOT_COMPILED = "out of memory", "does not compile"
 _LAST_WAIT_S = 120  # Beyond the budget, for a node that is ending its trial.

@@ -3,7 +3,7 @@
 import contextlib
 import io
 
-from entrypoint.planning.stages import StagePlan
+from entrypoint.planning.phases import StagePlan
 from entrypoint.planning.stop_time import ASSUMED_MFU
 from trainer.checkpoint.start_point import StartPoint
 from trainer.errors import InputError

@@ -5,14 +5,14 @@ from dataclasses import replace
 
 from trainer.checkpoint.locate import newest_start_point
 from trainer.checkpoint.start_point import StartPoint
+from trainer.config.phases import MASK
 from trainer.config.schema import Config
-from trainer.config.stages import MASK
 from trainer.data import source
-from trainer.data.staging import find_in_s3, find_mds, needs_staging, stage_one
+from trainer.data.local_copies import find_in_s3, find_mds, make_local_copy, needs_local_copy
 from trainer.errors import InputError
+from trainer.formats.megatron import MASK_SUFFIX
 from trainer.job import Job
-from trainer.loop.settle import settle_without_data
-from trainer.tokens.megatron import MASK_SUFFIX
+from trainer.plan.settle import settle_without_data
 
 
 def foreseen(job: Job, must_know: bool = False) -> Job:
@@ -45,16 +45,16 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
 def holds_examples_here(path: str) -> bool:
     """Whether a source is on this machine, and holds examples."""
     with contextlib.suppress(OSError, InputError):
-        return not needs_staging(path) and source.holds_examples(path)
+        return not needs_local_copy(path) and source.holds_examples(path)
     return False
 
 
 def _holds_examples(path: str, config: Config, may_fetch: bool) -> bool:
-    if not needs_staging(path):
+    if not needs_local_copy(path):
         return source.holds_examples(path)
     if not path.startswith("s3://") or find_mds(path):  # The built-in data and MDS are always text.
         return False
     _, files = find_in_s3(path)
     if may_fetch and any(name.endswith(".arrow") for name in files):  # Only its rows can tell.
-        return source.holds_examples(stage_one(config, path))
+        return source.holds_examples(make_local_copy(config, path))
     return any(name.endswith(MASK_SUFFIX) for name in files)

@@ -6,7 +6,7 @@ from typing import Any
 
 from entrypoint.planning import graph_size, layouts
 from entrypoint.stacks import stack_of
-from trainer.config.stages import stages_of
+from trainer.config.phases import phases_of
 from trainer.errors import InputError
 from trainer.job import Job
 
@@ -65,7 +65,7 @@ class Search:
     def job_with(self, settings: Settings) -> Job:
         """Raises an InputError for settings that the model, a stage or the devices rule out."""
         config = self.job.config.updated(settings)
-        layout = self.job.layout.on_same_devices(stages_of(config)[0].config, self.job.shape)
+        layout = self.job.layout.on_same_devices(phases_of(config)[0].config, self.job.shape)
         job = Job(config, self.job.shape, layout)
         job.stage_jobs()
         return job

@@ -15,8 +15,8 @@ from entrypoint.platforms.model_archive import model_folder
 from trainer.config.interpolation import escape
 from trainer.config.sources import from_mapping
 from trainer.errors import InputError
+from trainer.storage.textfile import read_json_object
 from trainer.util import console
-from trainer.util.textfile import read_json_object
 
 _CHANNEL_KEYS = {"train": "data.path", "training": "data.path", "validation": "data.val_path"}
 HOSTNAME_LIBRARY = Path("/opt/trainer/libhostname.so")

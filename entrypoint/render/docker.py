@@ -10,7 +10,8 @@ from pathlib import Path
 from entrypoint.render import arguments, shell
 from entrypoint.render.request import Request
 from trainer.errors import Status
-from trainer.util import console, hub
+from trainer.storage import hub
+from trainer.util import console
 
 _AWS_VARIABLES = [
     "AWS_REGION",

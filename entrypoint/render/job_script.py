@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from entrypoint.render.request import Request
-from trainer.config.stages import sources_of
+from trainer.config.phases import sources_of
 from trainer.errors import InputError, Status
 
 # bash runs a trap once its command has ended, so a stop waits for the save, and begins no further part.

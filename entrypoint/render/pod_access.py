@@ -5,7 +5,8 @@ from pathlib import Path
 from entrypoint.render import job_script, pods
 from entrypoint.render.request import Request
 from trainer.errors import InputError
-from trainer.util import console, hub
+from trainer.storage import hub
+from trainer.util import console
 
 _MLFLOW_LOGINS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_AWS_SIGV4")
 

@@ -12,11 +12,12 @@ from typing import Any
 from entrypoint.render.site import Site
 from entrypoint.stacks import choose_backend
 from trainer.config.load import changed_settings
+from trainer.config.phases import values_of
 from trainer.config.schema import PATHS, Config
-from trainer.config.stages import values_of
 from trainer.errors import InputError
 from trainer.job import hardware
-from trainer.util import console, hub
+from trainer.storage import hub
+from trainer.util import console
 
 _READ_KEYS = tuple(key for key, use in PATHS.items() if not use.written)
 # The data cache is written only for S3 and the hub, so `folders` decides on that one.

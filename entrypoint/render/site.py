@@ -10,8 +10,8 @@ import yaml
 from entrypoint.render.kubernetes import fields
 from trainer.config.values import TextLoader, parse_yaml
 from trainer.errors import InputError, hint
-from trainer.util.paths import expand_home
-from trainer.util.textfile import read_text
+from trainer.storage.paths import expand_home
+from trainer.storage.textfile import read_text
 
 # The object of Kubernetes or KubeRay that each section patches.
 _KUBERAY_OBJECTS = {

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from entrypoint.report import samples
+from trainer.formats.megatron import TokenFile
+from trainer.formats.token_manifest import PREFIX, SKIPPED, TokenManifest
 from trainer.prepare.conversations.forms import forms_within, plain_name
 from trainer.prepare.options import FieldNames
 from trainer.prepare.tally import Event, Tally, describe_left_out
-from trainer.tokens.megatron import TokenFile
-from trainer.tokens.token_manifest import PREFIX, SKIPPED, TokenManifest
 from trainer.tokens.tokenizer import Tokenizer
 from trainer.util import console
 

@@ -21,8 +21,8 @@ from trainer.runs import lease
 from trainer.runs.folder import CONFIG, EVENTS, METRICS, read_saved_config
 from trainer.runs.records import RecordFile, parse_records
 from trainer.runs.spikes import Spike, spikes_in
-from trainer.util.ranges import ALONE
-from trainer.util.storage import Folder, LocalFolder, open_folder
+from trainer.storage.folder import Folder, LocalFolder, open_folder
+from trainer.storage.ranges import ALONE
 
 Record = dict[str, Any]
 _ALL_POINTS_UP_TO = 50_000  # Logged steps. Parsing a million would take seconds and a gigabyte.

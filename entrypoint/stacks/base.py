@@ -9,7 +9,7 @@ from trainer.config.schema import Config
 from trainer.errors import Status
 from trainer.job import Job
 from trainer.job.layout import Layout
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 # Runs a job's ranks to their end. The second argument, if given, sees each line of their output.
 Launch = Callable[[Job, Callable[[bytes], None] | None], Status]

@@ -13,8 +13,8 @@ from trainer.config.schema import Config
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
 from trainer.job.layout import Layout
+from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 INDUCTOR_FOLDER = "inductor"
 # By default glibc hands big blocks back to the system, and each step pays to fault them in again.

@@ -10,8 +10,8 @@ from entrypoint.stacks.base import Launch
 from entrypoint.stacks.receipts import Receipt, job_settings, read_receipts, write_receipt
 from trainer.errors import Status
 from trainer.job import Job
+from trainer.storage.folder import open_folder
 from trainer.util import console
-from trainer.util.storage import open_folder
 
 
 def wrapper(job: Job, folder: str) -> list[str]:

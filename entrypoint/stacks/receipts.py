@@ -9,9 +9,9 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from trainer.config.stages import stages_of
+from trainer.config.phases import phases_of
 from trainer.job import Job
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 _PACKAGES = ("torch", "torch-xla", "torch-neuronx", "neuronx-cc", "neuronx-distributed")
 _TRACED_CODE = ("loop/step.py", "model/*.py", "optim/*.py", "backends/**/*.py")  # Graphs are traced from these files.
@@ -53,7 +53,7 @@ def job_settings(job: Job) -> dict[str, Any]:
 
 
 def _shapes_of_later_stages(job: Job) -> dict[str, Any]:
-    first, *later = (stage.config.graph_shapes() for stage in stages_of(job.config))
+    first, *later = (stage.config.graph_shapes() for stage in phases_of(job.config))
     changed = {" ".join(f"{key}={value}" for key, value in each.items() if first[key] != value) for each in later}
     return {"what later stages set": sorted(changed - {""})} if any(changed) else {}
 

@@ -13,8 +13,8 @@ from trainer.config.schema import Config
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
 from trainer.job.layout import Layout
+from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 _COMPILE_ONLY, _NEFFS = "TORCH_NEURONX_COMPILE_ONLY", "TORCH_NEURONX_NEFF_CACHE_DIR"
 _DOCUMENTED_TP = (1, 4)  # All of AWS's recipes have 4: the cores of one chip.

@@ -22,7 +22,7 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from trainer.tokens.token_manifest import TokenManifest
+from trainer.formats.token_manifest import TokenManifest
 
 
 @dataclass(frozen=True)

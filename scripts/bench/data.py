@@ -15,7 +15,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 
-from trainer.tokens import megatron
+from trainer.formats import megatron
 from trainer.tokens.tokenizer import load_tokenizer
 
 
@@ -88,7 +88,7 @@ from trainer.config.schema import ModelConfig
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 shape, folder = resolve_shape(ModelConfig("llama3.2-1b")), open_folder("checkpoint")
 whole = [Tile(name, (0,) * len(size), torch.zeros(1).expand(size)) for name, size in shape.weight_shapes().items()]

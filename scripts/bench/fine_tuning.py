@@ -20,7 +20,7 @@ import probed
 
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
-from trainer.tokens import megatron
+from trainer.formats import megatron
 
 NAMES = ["Ana", "Ben", "Chen", "Dara", "Eli", "Farah", "Gus", "Hana", "Ivo", "Jun"]
 THINGS = ["hat", "key", "book", "phone", "ring", "bag", "pen", "coat", "map", "cup"]

@@ -68,9 +68,9 @@ def bench_start() -> None:
 def bench_loader() -> None:
     from peers import write_tokens
 
+    from trainer.batches import TrainingBatches
     from trainer.config.load import load_config
     from trainer.config.sources import from_arguments
-    from trainer.data.batches import TrainingBatches
     from trainer.data.corpus import Corpus
 
     write_tokens(128256, 2**27)

@@ -23,8 +23,8 @@ import numpy as np
 import psutil
 
 from entrypoint.stacks.native import KEEP_MEMORY
+from trainer.formats import megatron
 from trainer.job.hardware import peak_flops_per_rank
-from trainer.tokens import megatron
 
 ONE_SAMPLE = ["train.global_batch_size=1", "train.micro_batch_size=1"]
 ON_GPU = ["--config=llama3.1-8b-gpu", "parallel.instance_type=null", "parallel.procs_per_node=1", *ONE_SAMPLE]

@@ -34,15 +34,15 @@ from trainer.checkpoint.store import CheckpointStore, open_verified
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index, stored_name
 from trainer.checkpoint.writer import TileWriter, write_file
 from trainer.config.schema import Config, ModelConfig
-from trainer.data.staging import stage_all
+from trainer.data.local_copies import make_local_copies
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Partition, Tile
 from trainer.model.shape import ModelShape
 from trainer.optim.adamw import MOMENTS
+from trainer.storage.folder import open_folder
+from trainer.storage.ranges import reading_among
 from trainer.tools.export import export
 from trainer.util import console
-from trainer.util.ranges import reading_among
-from trainer.util.storage import open_folder
 
 TP, KINDS, STEP = 32, (WEIGHT, *MOMENTS), "step-00000001"
 STREAM_BYTES_PER_S = 2e6  # Far below S3's 90 MB/s, so that two cores can serve and take 64 streams.
@@ -194,7 +194,7 @@ class Bench:
             config = Config().updated(
                 {"data.path": [f"s3://bench/{len(sizes)}"], "data.cache": str(self.root / "cache")}
             )
-            yield f"{name}: " + self.against_one_stream(sum(sizes), lambda config=config: stage_all(config))
+            yield f"{name}: " + self.against_one_stream(sum(sizes), lambda config=config: make_local_copies(config))
 
     def history(self) -> Iterator[str]:
         run, steps = self.root / "run", 10**6

@@ -22,8 +22,8 @@ ROUNDS, MICRO_BATCHES = 9, 2
 def contend(settings: list[str]) -> None:
     """Traces a step for each line on stdin, and prints the seconds of one of its micro-batches."""
     from tests.neuron import trace
-    from trainer.backends.schedule import StepWork
-    from trainer.data.batches import Batch
+    from trainer.backends.runner import StepWork
+    from trainer.batches import Batch
 
     sys.argv[1:] = ["configs/llama3.1-8b-trn1.yaml", "run.dir=/nowhere", *settings]
     job = trace.begin()
@@ -37,7 +37,7 @@ def contend(settings: list[str]) -> None:
     batch = Batch.of_zeros(MICRO_BATCHES, job.config.train.micro_batch_size, job.config.data.seq_len, masked=False)
     for _ in sys.stdin:
         began = time.process_time()
-        backend.schedule.train(StepWork(batch, 0.5, lambda _: True, lambda: None))
+        backend.runner.train(StepWork(batch, 0.5, lambda _: True, lambda: None))
         print(f"seconds {(time.process_time() - began) / MICRO_BATCHES}", flush=True)
     os._exit(0)
 

@@ -16,8 +16,8 @@ from tests.neuron import trace
 from tests.support import faults
 from trainer.backends.neuron.backend import NeuronBackend
 from trainer.backends.pipeline import Pipeline
-from trainer.backends.schedule import StepWork
-from trainer.data.batches import Batch
+from trainer.backends.runner import StepWork
+from trainer.batches import Batch
 
 # isort: split
 from neuronx_distributed.parallel_layers import parallel_state
@@ -94,10 +94,10 @@ def theirs(layout, count):
 
 def ours(backend, count):
     batch = Batch.of_zeros(count, 1, backend.job.config.data.seq_len, masked=False)
-    found = {"train": recorded(lambda: backend.schedule.train(StepWork(batch, 1.0, lambda _: True, lambda: None)))}
+    found = {"train": recorded(lambda: backend.runner.train(StepWork(batch, 1.0, lambda _: True, lambda: None)))}
     if backend.job.layout.virtual_stages == 1:
         with torch.no_grad():
-            found["evaluate"] = recorded(lambda: backend.schedule.evaluate(list(batch), lambda: None))
+            found["evaluate"] = recorded(lambda: backend.runner.evaluate(list(batch), lambda: None))
     return found
 
 

@@ -40,7 +40,7 @@ def test_adamw_equals_pytorchs_with_one_graph_for_a_whole_schedule():
 import torch, torch_xla, torch_xla.debug.metrics
 from trainer.backends.neuron.adamw import DeviceAdamW, settings_vector
 from trainer.config.schema import OptimConfig
-from trainer.optim.schedule import learning_rate
+from trainer.plan.schedule import learning_rate
 
 torch.manual_seed(0)
 config, device = OptimConfig(lr=3e-4, min_lr=0, warmup_steps=10), torch_xla.device()

@@ -29,7 +29,7 @@ from tests.support.command import (
 from tests.support.small import assert_same_curve, metrics, saved_steps
 from trainer.errors import TrainerError
 from trainer.runs import lease
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.slow
 TWO_RANKS = "parallel.procs_per_node=2"

@@ -12,7 +12,7 @@ from tests.support.s3 import error
 from tests.support.small import assert_same_curve
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import TrainerError
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 

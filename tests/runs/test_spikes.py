@@ -13,7 +13,7 @@ from tests.support.in_process import job_for, train_here
 from tests.support.small import metrics
 from tests.support.stages import stages
 from trainer.data.corpus import Corpus
-from trainer.data.staging import PYDOC, stage_all
+from trainer.data.local_copies import PYDOC, make_local_copies
 from trainer.runs.folder import RunFolder
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ SMALL += ["data.path=prose", "data.val_fraction=0.03", "eval.every_steps=0", "lo
 
 @pytest.fixture(autouse=True)
 def _prose():
-    shutil.copytree(stage_all(job_for("tiny").config)[PYDOC], "prose")
+    shutil.copytree(make_local_copies(job_for("tiny").config)[PYDOC], "prose")
 
 
 def test_a_run_that_meets_garbage_rolls_back_through_a_kill_and_ends_as_well_as_a_clean_one(forked):

@@ -14,8 +14,8 @@ from tests.support.command import Started, held_at, reached, wait_until
 from tests.support.servers import own_network, program
 from tests.support.small import assert_same_curve
 from trainer.runs.fence import fence_for
-from trainer.util import s3 as s3_requests
-from trainer.util.storage import open_folder
+from trainer.storage import s3 as s3_requests
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.servers
 

@@ -17,7 +17,7 @@ import torch
 from tests.support import peak_memory
 from trainer.backends.base import Backend
 from trainer.checkpoint.store import CheckpointStore
-from trainer.data import staging
+from trainer.data import local_copies
 from trainer.data.corpus import Corpus
 from trainer.data.source import Source
 from trainer.job.device_kinds import DEVICE_KINDS, DeviceKind
@@ -221,7 +221,7 @@ def slow_fetch(rank, seconds):
             time.sleep(1)
             on_progress()
 
-    before(staging, "fetch_files", crawl)
+    before(local_copies, "fetch_files", crawl)
 
 
 def slow_steps(seconds):

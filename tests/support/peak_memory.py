@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.backends.pipeline import Pipeline
-from trainer.backends.schedule import Schedule
+from trainer.backends.runner import Schedule
 
 
 class PeakMemory(TorchDispatchMode):

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from entrypoint.cli import main
 from tests.support.published import BEGIN, END, TURN, write_tokenizer
-from trainer.tokens.megatron import TokenFile
+from trainer.formats.megatron import TokenFile
 
 HEAD = "<|head|>"
 TEMPLATES = {

@@ -8,6 +8,7 @@ _VERSION_SENSITIVE = (
     "tests/trainer/backends/",
     "tests/trainer/checkpoint/",
     "tests/trainer/config/",
+    "tests/trainer/formats/",
     "tests/trainer/loop/test_training.py",
     "tests/trainer/model/",
     "tests/trainer/prepare/",

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 import torch
 
-from trainer.backends.schedule import Schedule
+from trainer.backends.runner import MicroBatchRunner
 from trainer.checkpoint.tensors import WEIGHT, stored_name
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.distributed.stop_agreement import LockstepGroup
@@ -59,7 +59,7 @@ class Backend(RankStrategy):
         self.global_rank = self.cpu_group.rank
         self.dtype = torch.bfloat16 if job.layout.precision == "bf16" else torch.float32
         self.clock = Stopwatch()  # Where this rank's time has gone. `trainer.loop.timing` lists the names.
-        self.schedule = Schedule(self)  # `set_up_passes` replaces it with a pipeline, where the layout has one.
+        self.runner = MicroBatchRunner(self)  # `set_up_passes` replaces it with a pipeline, where the layout has one.
 
     @abstractmethod
     def build(self) -> None:

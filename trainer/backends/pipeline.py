@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from trainer.backends.schedule import Schedule, StepWork
-from trainer.data.batches import MicroBatch
+from trainer.backends.runner import MicroBatchRunner, StepWork
+from trainer.batches import MicroBatch
 from trainer.model.stages import Stage
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Place = tuple[Stage, int]  # A stage, and the number of a micro-batch.
 
 
-class Pipeline(Schedule, ABC):
+class Pipeline(MicroBatchRunner, ABC):
     work: StepWork
 
     def __init__(self, backend: "Backend") -> None:

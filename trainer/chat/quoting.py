@@ -13,7 +13,7 @@ import tokenizers
 
 from trainer.chat.conversation import THINK_END, THINK_START, Conversation, Message, Part, ToolCall, UnusableError
 from trainer.chat.special_text import SpecialMode, SpecialText
-from trainer.util.textfile import bad_character
+from trainer.storage.textfile import bad_character
 
 QUOTED = "\ufdd2"
 REAL = "\ufdd3"

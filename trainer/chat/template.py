@@ -12,10 +12,10 @@ import jinja2
 from trainer.chat import sandbox
 from trainer.chat.conversation import UnusableError
 from trainer.errors import InputError
+from trainer.storage import hub
+from trainer.storage.textfile import read_json_object, read_text
 from trainer.tokens.settings import SETTINGS_FILES, Settings, read_settings
 from trainer.tokens.tokenizer import TOKENIZER_FILES, Tokenizer
-from trainer.util import hub
-from trainer.util.textfile import read_json_object, read_text
 
 # For a base model. It needs no token that the model has not seen in its pretraining.
 _INSTRUCTION = """\

@@ -1,7 +1,7 @@
 """The sources that a stored run already has. The checks of new data must not strand a run that is under way."""
 
 from trainer.checkpoint.manifest import Manifest
-from trainer.config.stages import sources_of
+from trainer.config.phases import sources_of
 
 
 def accepted_sources(saved: Manifest | None, is_same_run: bool) -> set[str]:

@@ -2,7 +2,7 @@
 
 from trainer.checkpoint.store import CheckpointStore
 from trainer.runs.lease import is_held
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 
 def make_room(checkpoints: Folder) -> None:

@@ -20,7 +20,7 @@ from torch.distributed.checkpoint.metadata import (
 )
 
 from trainer.checkpoint.manifest import DamagedError
-from trainer.util.ranges import Range
+from trainer.storage.ranges import Range
 
 METADATA = ".metadata"
 Shape = tuple[int, ...]

@@ -1,4 +1,4 @@
-"""Finds the checkpoint that a command such as `export` means by a path. Needs no torch."""
+"""Finds the checkpoint that a command such as `export` means by a path."""
 
 import contextlib
 import itertools
@@ -13,8 +13,8 @@ from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.runs.folder import read_saved_config
 from trainer.runs.spikes import SpikeWatch
+from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 
 def find_checkpoint(path: str) -> Checkpoint:

@@ -1,4 +1,4 @@
-"""What a LoRA checkpoint's manifest says of the frozen weights, and where they are now. Needs no torch."""
+"""What a LoRA checkpoint's manifest says of the frozen weights, and where they are now."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,8 @@ from pathlib import Path
 from trainer.checkpoint.manifest import MANIFEST, Manifest
 from trainer.model.peft_files import WEIGHTS_FILE
 from trainer.model.weight_files import holds_model
-from trainer.util import hub
-from trainer.util.storage import open_folder
+from trainer.storage import hub
+from trainer.storage.folder import open_folder
 
 
 def holds_weights(folder: str) -> bool:

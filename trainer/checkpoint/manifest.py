@@ -1,4 +1,4 @@
-"""A checkpoint's manifest. It is written last, so a checkpoint exists once its manifest does. Needs no torch."""
+"""A checkpoint's manifest. It is written last, so a checkpoint exists once its manifest does."""
 
 import hashlib
 import json
@@ -12,8 +12,8 @@ from trainer.errors import InputError
 from trainer.model.hf_config import shape_from_hf
 from trainer.model.shape import ModelShape
 from trainer.runs.progress import Progress
-from trainer.util.ranges import ALONE, Reading
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
+from trainer.storage.ranges import ALONE, Reading
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 3

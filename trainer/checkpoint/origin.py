@@ -20,8 +20,8 @@ from trainer.model.merging import MergedWeights
 from trainer.model.shape import ModelShape
 from trainer.model.weight_files import refuse_unused, require_shapes
 from trainer.model.weights import PretrainedWeights
-from trainer.util.storage import Folder, open_folder
-from trainer.util.textfile import read_json_object
+from trainer.storage.folder import Folder, open_folder
+from trainer.storage.textfile import read_json_object
 
 T = TypeVar("T")
 

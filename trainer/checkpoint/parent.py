@@ -1,11 +1,11 @@
-"""The checkpoint that a branch has begun from. Needs no torch."""
+"""The checkpoint that a branch has begun from."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from trainer.checkpoint import readers
 from trainer.checkpoint.manifest import MANIFEST
-from trainer.util.storage import Folder, open_folder
+from trainer.storage.folder import Folder, open_folder
 
 
 @dataclass

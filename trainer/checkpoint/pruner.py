@@ -1,4 +1,4 @@
-"""Decides when old checkpoints go, and removes them in the background. Needs no torch.
+"""Decides when old checkpoints go, and removes them in the background.
 
 Weights can be ruined and still finite. So a checkpoint pushes out an older one only once it is proven: once the run has
 made a healthy step from it.

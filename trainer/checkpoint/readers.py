@@ -1,4 +1,4 @@
-"""Keeps a checkpoint from being pruned while another process reads it. Needs no torch.
+"""Keeps a checkpoint from being pruned while another process reads it.
 
 A reader writes a note into the checkpoint, and then looks for the mark of a removal. Pruning writes that mark, and then
 looks for notes. So at least one of the two sees the other.
@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from trainer.runs.lease import seems_alive, this_process
-from trainer.util.storage import Folder, open_folder
+from trainer.storage.folder import Folder, open_folder
 
 NOTE = ".reader-"
 _RENEW_EVERY_S = 60

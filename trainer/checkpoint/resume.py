@@ -6,22 +6,22 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.manifest import FILE_DIGESTS, DamagedError, Manifest
+from trainer.checkpoint.phase_checks import refuse_dropped_stages, require_same_stages
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
-from trainer.checkpoint.stage_checks import refuse_dropped_stages, require_same_stages
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_checkpoint, open_held
 from trainer.config.load import same_path
+from trainer.config.phases import phases_from
 from trainer.config.schema import Config
-from trainer.config.stages import stages_from
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.model.shape import LABEL_FIELDS
 from trainer.runs.folder import RunFolder
 from trainer.runs.progress import Progress
+from trainer.storage.folder import Folder, open_folder
+from trainer.storage.ranges import SMALL, reading_among
 from trainer.util import console
-from trainer.util.ranges import SMALL, reading_among
-from trainer.util.storage import Folder, open_folder
 
 ChangedFile = Callable[[Any], str | None]  # `Corpus.changed_file`.
 
@@ -190,7 +190,7 @@ def _model_changes(job: Job, manifest: Manifest) -> list[str]:
 def _mask_change(job: Job, manifest: Manifest) -> list[str]:
     """The mask changes what the model learns, but not which tokens it reads. So a branch keeps its position."""
     configs = manifest.run_config, job.config
-    before, now = (stages_from(config, manifest.step)[0].config.data.document_mask for config in configs)
+    before, now = (phases_from(config, manifest.step)[0].config.data.document_mask for config in configs)
     return [] if before == now else [f"data.document_mask was {before}, is {now}"]
 
 

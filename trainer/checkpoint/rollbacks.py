@@ -1,7 +1,7 @@
 """Decisions to go back to an earlier checkpoint. Each is a file beside the checkpoints, so it outlives any process.
 
 Writing that file is the whole decision. A checkpoint counts the rollbacks before it, so a start can tell which it has
-yet to carry out, and which checkpoints they have retired. Needs no torch.
+yet to carry out, and which checkpoints they have retired.
 """
 
 import json
@@ -11,7 +11,7 @@ from typing import Any
 
 from trainer.data.segments import Segment
 from trainer.errors import InputError
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 PREFIX = "rollback-"
 _RECORD = re.compile(rf"{PREFIX}(\d+)\.json")

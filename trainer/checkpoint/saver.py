@@ -14,7 +14,7 @@ from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, stored_name
 from trainer.checkpoint.writer import TileWriter, write_file
-from trainer.config.stages import stages_from
+from trainer.config.phases import phases_from
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import OutageError, TrainerError
 from trainer.job import Job
@@ -22,7 +22,8 @@ from trainer.job.grace import grace_warning
 from trainer.model.partition import Tile
 from trainer.optim.adamw import MOMENTS
 from trainer.runs.progress import Progress
-from trainer.util import console, s3
+from trainer.storage import s3
+from trainer.util import console
 
 MAX_FAILURES_IN_A_ROW = 3
 _UNKNOWN_GRACE_S = 60.0
@@ -192,7 +193,7 @@ class Saver:
             files[name] = write_file(
                 self.store.folder(step), name, [content] if isinstance(content, bytes) else content
             )
-        shape, settings = self.job.shape_at(step), stages_from(self.job.config, step)[0].config.checkpoint
+        shape, settings = self.job.shape_at(step), phases_from(self.job.config, step)[0].config.checkpoint
         manifest = Manifest(
             **asdict(snapshot.progress),
             milestone=is_multiple(step, settings.keep_every_steps),

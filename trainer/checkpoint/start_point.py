@@ -1,4 +1,4 @@
-"""What a start goes on from. Needs no torch."""
+"""What a start goes on from."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""The folder of a run's checkpoints: what it holds, and how one is begun, committed and removed. Needs no torch."""
+"""The folder of a run's checkpoints: what it holds, and how one is begun, committed and removed."""
 
 import contextlib
 import re
@@ -11,8 +11,8 @@ from trainer.checkpoint import readers
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.errors import InputError
+from trainer.storage.folder import Folder
 from trainer.util import console
-from trainer.util.storage import Folder
 
 # Stands in a folder while it is written or removed. It tells a save that was cut off from a checkpoint that was harmed.
 UNFINISHED = "unfinished"

@@ -10,8 +10,8 @@ import torch
 
 from trainer.checkpoint.index import METADATA, Overlap, TileIndex
 from trainer.model.partition import Tile
-from trainer.util.ranges import ALONE, Range, Reading
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
+from trainer.storage.ranges import ALONE, Range, Reading
 
 WEIGHT = "weight"
 _GAP_BYTES = 2**21  # Reading through a gap up to this size is quicker than another request.

@@ -1,4 +1,4 @@
-"""Fills in what the checkpoints of earlier releases lack, so that the loop sees one format. Needs no torch."""
+"""Fills in what the checkpoints of earlier releases lack, so that the loop sees one format."""
 
 from dataclasses import replace
 

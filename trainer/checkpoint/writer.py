@@ -14,7 +14,7 @@ from trainer.checkpoint.tensors import StoredTensors
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import TrainerError
 from trainer.model.partition import Tile
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 
 class TileWriter:

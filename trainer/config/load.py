@@ -13,12 +13,12 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.catalog import BUILT_IN
 from trainer.config.interpolation import check_references, check_resolvers, escape
+from trainer.config.phases import read_stages
 from trainer.config.schema import AUTO, KEYS, KEYS_BY_JOB, PATHS, Config, PathUse
 from trainer.config.sources import OVERRIDES, Setting
-from trainer.config.stages import read_stages
 from trainer.config.values import is_null, read_value
 from trainer.errors import InputError
-from trainer.util.paths import expand_home
+from trainer.storage.paths import expand_home
 
 # In an address: before its host, or in its query.
 _CREDENTIALS = re.compile(

@@ -6,7 +6,7 @@ from typing import Any
 
 from trainer.config.sources import Setting, recipes
 from trainer.config.values import is_null
-from trainer.util.textfile import read_text
+from trainer.storage.textfile import read_text
 
 _RATE_KEYS = ("optim.lr", "optim.min_lr", "optim.warmup_steps", "optim.weight_decay")
 

@@ -11,9 +11,9 @@ from typing import Any, get_origin
 from trainer.config.schema import KEYS, SECTIONS
 from trainer.config.values import looks_secret, parse_yaml, read_mapping
 from trainer.errors import InputError, hint
+from trainer.storage.paths import expand_home
+from trainer.storage.textfile import read_text
 from trainer.util import console
-from trainer.util.paths import expand_home
-from trainer.util.textfile import read_text
 
 OVERRIDES = "model.overrides"
 _VARIABLE = re.compile(r"TRAINER_(MODE|STAGES|[A-Z]+__\w+)")

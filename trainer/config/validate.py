@@ -5,8 +5,8 @@ import math
 from collections.abc import Iterator
 
 from trainer.config.load import with_default_min_lr
+from trainer.config.phases import AFTER_STEP, Phase, keys_beyond_the_schedule, naming_the_phase, phases_of
 from trainer.config.schema import LORA_TARGETS, Config, LoraConfig, OptimConfig
-from trainer.config.stages import AFTER_STEP, TrainingStage, keys_beyond_the_schedule, naming_the_stage, stages_of
 from trainer.errors import InputError, hint
 from trainer.util import console
 
@@ -22,9 +22,9 @@ def check_config(config: Config) -> None:
             f"With train.epochs, a stage can change only the schedule, and not {other_keys[0]}. Set train.max_steps."
         )
     _check_lora(config)
-    stages = stages_of(with_default_min_lr(config))
+    stages = phases_of(with_default_min_lr(config))
     for stage in stages:
-        with naming_the_stage(stage.after_step):
+        with naming_the_phase(stage.after_step):
             _check_stage(stage)
     for warning in (*_idle_settings(config, stages), *_idle_in_stages(stages)):
         console.warn(warning)
@@ -73,7 +73,7 @@ def _check_lora(config: Config) -> None:
         raise InputError(f"lora.rank is {lora.rank}, but there are no weights to adapt. Set model.init_from.")
 
 
-def _check_stage(stage: TrainingStage) -> None:
+def _check_stage(stage: Phase) -> None:
     data = stage.config.data
     check_lists(stage.config)
     if stage.changes.get("data.path") == []:
@@ -83,7 +83,7 @@ def _check_stage(stage: TrainingStage) -> None:
     check_min_lr(stage.config)
 
 
-def _idle_settings(config: Config, stages: list[TrainingStage]) -> Iterator[str]:
+def _idle_settings(config: Config, stages: list[Phase]) -> Iterator[str]:
     configs = [stage.config for stage in stages]
     if config.eval.at_start and not (config.data.val_path or config.data.val_fraction):
         yield "eval.at_start has no effect, because no data is held out. Set data.val_path or data.val_fraction."
@@ -101,7 +101,7 @@ def _idle_settings(config: Config, stages: list[TrainingStage]) -> Iterator[str]
         yield "optim.min_lr has no effect, because optim.schedule is constant."
 
 
-def _idle_in_stages(stages: list[TrainingStage]) -> Iterator[str]:
+def _idle_in_stages(stages: list[Phase]) -> Iterator[str]:
     for before, stage in itertools.pairwise(stages):
         old, schedule, where = (
             before.config.flat(),
@@ -126,7 +126,7 @@ def _idle_in_stages(stages: list[TrainingStage]) -> Iterator[str]:
 
 def _idle_warm_ups(config: Config, steps_done: int) -> Iterator[str]:
     """Finds each warm-up that the next schedule, or the run's end, cuts short."""
-    stages = stages_of(config)
+    stages = phases_of(config)
     schedules = [stages[0], *(stage for stage in stages[1:] if stage.begins_a_schedule)]
     for stage, later in itertools.zip_longest(schedules, schedules[1:]):
         end = later.after_step if later else stages[-1].last_step

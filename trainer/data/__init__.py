@@ -1,1 +1,1 @@
-"""Reads token files for training: sources, their order, and each rank's batches."""
+"""Reads token files for training: sources, their samples, and the order of those."""

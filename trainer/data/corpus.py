@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from trainer.config.phases import MASK
 from trainer.config.schema import Config
-from trainer.config.stages import MASK
 from trainer.data.boundaries import Boundaries
 from trainer.data.opened import OpenSources
 from trainer.data.order import SampleOrder
@@ -19,8 +19,8 @@ from trainer.data.samples import PackedSamples, Samples
 from trainer.data.source import Source
 from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.errors import InputError
+from trainer.formats import arrow
 from trainer.model.shape import ModelShape
-from trainer.tokens import arrow
 
 
 class Corpus:

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from trainer.util.ranges import ALONE, Range
-from trainer.util.storage import S3Folder, modified_ns
+from trainer.storage.folder import S3Folder, modified_ns
+from trainer.storage.ranges import ALONE, Range
 
 _SILENCE_S = 600  # Another process that holds a file's lock and writes nothing for this long has hung.
 _POLL_S = 0.5

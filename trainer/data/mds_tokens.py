@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from trainer.errors import InputError, TrainerError
-from trainer.tokens import arrow_masks, mds, megatron
+from trainer.formats import arrow_masks, mds, megatron
+from trainer.storage.folder import Folder, LocalFolder, S3Folder, modified_ns
 from trainer.util import console
-from trainer.util.storage import Folder, LocalFolder, S3Folder, modified_ns
 
 _COLUMNS = ("tokens", "input_ids")
 _THREADS = 16  # Each holds a shard, of 64 MB by default, a few times over.

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable
 
 from trainer.data.samples import Samples
 from trainer.errors import InputError
-from trainer.tokens.arrow_padding import find_padding
-from trainer.tokens.megatron import TokenFile
+from trainer.formats.arrow_padding import find_padding
+from trainer.formats.megatron import TokenFile
 
 
 def check_padding(sources: Iterable[Samples], accepted: Collection[str] = ()) -> list[str]:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from trainer.config.phases import naming_the_phase, phases_from
 from trainer.config.schema import Config
-from trainer.config.stages import naming_the_stage, stages_from
 from trainer.data.corpus import Corpus
 from trainer.data.opened import OpenSources
 from trainer.data.samples import Samples
@@ -23,10 +23,10 @@ class RunData:
     ) -> None:
         """Opens each source once. Stages that end before `from_step` are over, and their data may be gone."""
         sources = opened or OpenSources()
-        self.stages = stages_from(config, from_step)
+        self.stages = phases_from(config, from_step)
         self.corpora: list[Corpus] = []
         for stage in self.stages:
-            with naming_the_stage(stage.after_step):
+            with naming_the_phase(stage.after_step):
                 for path in stage.config.data.path:  # A new source is cut at the run's first length, in any stage.
                     sources.cut(sources.open(path), config.data)
                 self.corpora.append(Corpus(stage.config, vocab_size, sources, shape, auto_is_masked=False))
@@ -34,7 +34,7 @@ class RunData:
 
     def follow(self, config: Config, from_step: int) -> None:
         """Takes the stages of a config that differs from the first one only in its length and its schedule."""
-        stages = stages_from(config, from_step)
+        stages = phases_from(config, from_step)
         self.corpora = [self.at(stage.after_step + 1) for stage in stages]
         self.stages = stages
 

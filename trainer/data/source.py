@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from trainer.errors import InputError
+from trainer.formats import arrow, mds
+from trainer.formats.data_file import DataFile
+from trainer.formats.megatron import MASK_SUFFIX, TokenFile
+from trainer.formats.token_manifest import PREFIX, TokenManifest
 from trainer.prepare.writer import TokenWriter
-from trainer.tokens import arrow, mds
-from trainer.tokens.data_file import DataFile
-from trainer.tokens.megatron import MASK_SUFFIX, TokenFile
-from trainer.tokens.token_manifest import PREFIX, TokenManifest
+from trainer.storage.walk import list_below
 from trainer.util import console
-from trainer.util.walk import list_below
 
 _PROBES, _PROBE_TOKENS = 64, 1024
 # A source's files share out these tokens and windows for their digests. A file within its share is read whole.

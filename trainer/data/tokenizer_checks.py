@@ -10,11 +10,11 @@ import numpy as np
 from trainer.data.samples import Samples
 from trainer.data.source import Source
 from trainer.errors import InputError
+from trainer.formats.token_manifest import TokenManifest
+from trainer.storage.folder import Folder, open_folder
 from trainer.tokens.comparison import find_difference
-from trainer.tokens.token_manifest import TokenManifest
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, stored_tokenizer
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 _SAMPLED_WINDOWS = 16
 _WINDOW_TOKENS = 2048

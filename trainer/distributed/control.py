@@ -1,4 +1,4 @@
-"""The scratch folder through which a node's entrypoint and its ranks talk. Needs no torch.
+"""The scratch folder through which a node's entrypoint and its ranks talk.
 
 Files rather than signals or sockets: a request made before a rank starts is not lost, and a lock shows who is alive.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer.errors import InputError, Status, TrainerError
-from trainer.util.storage import LocalFolder
+from trainer.storage.folder import LocalFolder
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 DUMP_SIGNAL = signal.SIGUSR2

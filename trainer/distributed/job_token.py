@@ -1,4 +1,4 @@
-"""The secret by which a job's nodes tell each other from strangers. Needs no torch.
+"""The secret by which a job's nodes tell each other from strangers.
 
 Either every node is given it, or node 0 makes one up and leaves it for a moment in storage that all nodes can read.
 It never travels over the job's sockets.
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from trainer.errors import InputError
-from trainer.util.storage import Folder, LocalFolder
+from trainer.storage.folder import Folder, LocalFolder
 
 VARIABLE = "TRAINER_JOB_TOKEN"
 NAME_BYTES = 16

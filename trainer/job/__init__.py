@@ -1,11 +1,11 @@
-"""The job: all that the entrypoint has decided, as it is handed to the ranks. This package needs no torch."""
+"""The job: all that the entrypoint has decided, as it is handed to the ranks."""
 
 import functools
 import json
 from dataclasses import asdict, dataclass, field
 
+from trainer.config.phases import Phase, naming_the_phase, phases_of
 from trainer.config.schema import Config
-from trainer.config.stages import TrainingStage, naming_the_stage, stages_of
 from trainer.job.layout import Layout
 from trainer.model.hf_config import overridden_shape, shape_from_hf
 from trainer.model.shape import ModelShape
@@ -59,17 +59,17 @@ class Job:
         shape = self.shape
         for stage in self._stages:
             if stage.after_step < step and stage.overrides:
-                with naming_the_stage(stage.after_step):
+                with naming_the_phase(stage.after_step):
                     shape = overridden_shape(shape.to_hf(), stage.overrides, "model.overrides")
         return shape.with_lora(self.config.lora)
 
     @functools.cached_property
-    def _stages(self) -> list[TrainingStage]:
-        return stages_of(self.config)
+    def _stages(self) -> list[Phase]:
+        return phases_of(self.config)
 
-    def _job_of(self, stage: TrainingStage) -> "Job":
+    def _job_of(self, stage: Phase) -> "Job":
         shape = self.shape_at(stage.after_step + 1)
-        with naming_the_stage(stage.after_step):
+        with naming_the_phase(stage.after_step):
             layout = self.layout.on_same_devices(stage.config, shape)
         return Job(stage.config, shape, layout, self.history, whole=self)
 

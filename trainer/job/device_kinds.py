@@ -1,4 +1,4 @@
-"""What differs between the devices of the native backend. It needs no torch."""
+"""What differs between the devices of the native backend."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""Whether a stop fits between the platform's signal and its kill. Needs no torch."""
+"""Whether a stop fits between the platform's signal and its kill."""
 
 # Trainium's runtime takes this many graphs before it makes the host wait, and they all run before a save.
 NEURON_QUEUED_GRAPHS = 3

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from trainer.data.batches import Batch, held_out_batches
+from trainer.batches import Batch, held_out_batches
 from trainer.data.corpus import loss_fields
 from trainer.data.samples import Samples
 from trainer.loop.step import Pretraining

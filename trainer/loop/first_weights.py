@@ -15,8 +15,8 @@ from trainer.loop.ranks_reader import RanksReader
 from trainer.model.growth import GrownWeights, Weights, mean_rows
 from trainer.model.merging import ContinuedFactors
 from trainer.model.weights import SeededWeights
+from trainer.storage.folder import Folder
 from trainer.util import console
-from trainer.util.storage import Folder
 
 _BY_EXPORT = "to trainer export --base, and give that export as model.init_from"
 

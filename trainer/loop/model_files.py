@@ -8,20 +8,20 @@ from trainer.chat.turn_ends import naming_turn_end, turn_end_id
 from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.resume import Start
 from trainer.config.load import same_path
-from trainer.config.stages import sources_of
+from trainer.config.phases import sources_of
 from trainer.data.chat_format import answers_end_id, template_of
+from trainer.data.local_copies import needs_local_copy
 from trainer.data.run_data import RunData
 from trainer.data.source import Source
-from trainer.data.staging import needs_staging
 from trainer.data.suitability import check_suitability
 from trainer.data.tokenizer_checks import belongs_to_weights, misfit, require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.model.shape import ModelShape
+from trainer.storage.folder import Folder, open_folder
 from trainer.tokens.generation import GENERATION_FILE, end_ids, read_generation_config, translate_ids
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 
 def model_files(job: Job, data: RunData, start: Start, origin: Folder | None) -> dict[str, bytes]:
@@ -92,7 +92,7 @@ def _check_data(job: Job, data: RunData, start: Start, of_model: Tokenizer | Non
         of_model = None
     warnings = check_suitability(data, of_model, vocab_size, named, accepted)
     # On one node, the entrypoint has already said this of data that needed no fetching.
-    is_unseen = job.layout.nodes > 1 or any(map(needs_staging, sources_of(job.config)))
+    is_unseen = job.layout.nodes > 1 or any(map(needs_local_copy, sources_of(job.config)))
     if job.config.model.init_from and not (of_model or saved) and is_unseen:
         warnings += filter(None, [tokenizer_mismatch(data.training + data.held_out, job.shape.bos_token_id)])
     for warning in warnings:

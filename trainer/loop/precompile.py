@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.backends.base import Backend
-from trainer.data.batches import Batch
+from trainer.batches import Batch
 from trainer.distributed.control import RankLink
 from trainer.errors import Status
 from trainer.lightning import Callback, Trainer

@@ -22,9 +22,9 @@ from trainer.job import Job
 from trainer.model import published
 from trainer.model.checksum import checksum_term
 from trainer.model.growth import Weights
-from trainer.util import hub
-from trainer.util.ranges import reading_among
-from trainer.util.storage import Folder, LocalFolder, open_folder
+from trainer.storage import hub
+from trainer.storage.folder import Folder, LocalFolder, open_folder
+from trainer.storage.ranges import reading_among
 
 T = TypeVar("T")
 

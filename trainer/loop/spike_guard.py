@@ -11,9 +11,9 @@ from trainer.checkpoint.parent import ParentCheckpoint
 from trainer.checkpoint.rollbacks import Rollback
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import open_checkpoint
-from trainer.config.stages import sources_of
+from trainer.config.phases import sources_of
+from trainer.data.local_copies import is_gone
 from trainer.data.segments import Segment, until
-from trainer.data.staging import is_gone
 from trainer.errors import InputError, OutageError, TrainerError
 from trainer.loop.metrics import StepResult
 from trainer.runs.spikes import SpikeWatch

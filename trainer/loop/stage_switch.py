@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.backends.base import Backend
-from trainer.config.stages import TrainingStage
+from trainer.config.phases import Phase
 from trainer.data.run_data import RunData
-from trainer.loop.course import Course
 from trainer.loop.spike_guard import SpikeGuard
+from trainer.plan.run_plan import Course
 from trainer.util import console
 
 Evaluate = Callable[[Callable[[], bool]], dict[str, Any]]
@@ -24,7 +24,7 @@ class StageSwitch:
     guard: SpikeGuard
     evaluate: Callable[..., dict[str, Any]]  # `evaluation.evaluate`, without its sources and `stopping`.
 
-    def after(self, step: int) -> TrainingStage | None:
+    def after(self, step: int) -> Phase | None:
         """Returns the stage that begins after a step, if one does."""
         return next((stage for stage in self.data.stages if step and stage.after_step == step), None)
 

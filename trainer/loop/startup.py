@@ -9,22 +9,22 @@ from trainer.checkpoint.resume import Start
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
-from trainer.config.stages import sources_of
+from trainer.config.phases import sources_of
+from trainer.data.local_copies import PYDOC, make_local_copies, make_local_copy, needs_local_copy
 from trainer.data.opened import OpenSources
-from trainer.data.sharing import open_shared
-from trainer.data.staging import PYDOC, needs_staging, stage_all, stage_one
 from trainer.distributed.control import RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.distributed.slow_work import wait_for_all
 from trainer.errors import InputError, OutageError, TrainerError
 from trainer.job import Job
 from trainer.loop.first_weights import FirstWeights
-from trainer.loop.settle import Settled, settle_job
+from trainer.loop.shared_data import open_shared
 from trainer.model.weights import SeededWeights
 from trainer.optim.adamw import MOMENTS
+from trainer.plan.settle import Settled, settle_job
 from trainer.runs.lease import Lease, sees_token
-from trainer.util.ranges import reading_among
-from trainer.util.storage import Folder, open_folder
+from trainer.storage.folder import Folder, open_folder
+from trainer.storage.ranges import reading_among
 
 
 @contextlib.contextmanager
@@ -62,11 +62,11 @@ def open_data(job: Job, point: StartPoint, cpu_group: CpuGroup, link: RankLink, 
     paths, staged = sources_of(job.config, from_step), dict[str, str]()
 
     def stage(on_progress: Callable[[], None]) -> dict[str, str]:
-        return stage_all(job.config, on_progress, from_step) if local_rank() == 0 else {}
+        return make_local_copies(job.config, on_progress, from_step) if local_rank() == 0 else {}
 
     if PYDOC in cpu_group.broadcast(paths):  # It is made in run.dir, which the nodes may share.
-        cpu_group.on_first(lambda: stage_one(job.config, PYDOC))
-    if cpu_group.sum([any(map(needs_staging, paths))])[0]:
+        cpu_group.on_first(lambda: make_local_copy(job.config, PYDOC))
+    if cpu_group.sum([any(map(needs_local_copy, paths))])[0]:
         staged = wait_for_all(cpu_group, stage, link.beat, collective_timeout(job))
 
     open_and_settle = functools.partial(settle_job, job, point, OpenSources(staged), from_step)

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 
 from trainer.backends.base import Backend, collective_timeout
-from trainer.backends.schedule import StepWork
+from trainer.backends.runner import StepWork
+from trainer.batches import Batch, MicroBatch
 from trainer.checkpoint.saver import Saver, Snapshot, is_multiple
-from trainer.data.batches import Batch, MicroBatch
 from trainer.distributed.control import RankLink
 from trainer.distributed.stop_agreement import StopAgreement
 from trainer.job.grace import micro_batches_in_a_stop
@@ -27,7 +27,7 @@ from trainer.loop.profiling import profiling
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.loop.stage_switch import Evaluate, StageSwitch
 from trainer.loop.timing import CollectiveSampler, StragglerWatch
-from trainer.optim.schedule import Rates
+from trainer.plan.schedule import Schedule
 from trainer.runs.progress import Progress
 from trainer.util import console
 
@@ -40,14 +40,14 @@ class Pretraining(StepModule):
     backend: Backend
 
     def __init__(
-        self, backend: Backend, steps_done: int, on_micro_batch: Callable[[], None], rates: Rates | None = None
+        self, backend: Backend, steps_done: int, on_micro_batch: Callable[[], None], rates: Schedule | None = None
     ) -> None:
         super().__init__()
         self.backend = backend
         self.model = backend.model_part
         self.steps_done = steps_done
         self.on_micro_batch = on_micro_batch
-        self.rates = rates or Rates(backend.job.config)
+        self.rates = rates or Schedule(backend.job.config)
         self.boundary: StepBoundary | None = None
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Update]:
@@ -80,7 +80,7 @@ class Pretraining(StepModule):
                 votes = self._start_vote(batch)
             return admitted
 
-        loss = backend.schedule.train(StepWork(batch, scale, may_begin, self.on_micro_batch))
+        loss = backend.runner.train(StepWork(batch, scale, may_begin, self.on_micro_batch))
 
         # 3. Vote. It has run in the background of the last micro-batch, so only a rank that is far ahead waits for it.
         # That rank could otherwise begin the update, and commit the others to a long step in spite of a stop.
@@ -109,7 +109,7 @@ class Pretraining(StepModule):
                 yield from (batch[number] for number in range(len(batch.tokens)))
 
         waited = backend.clock["device"]
-        loss = backend.schedule.evaluate(micro_batches(), self.on_micro_batch)
+        loss = backend.runner.evaluate(micro_batches(), self.on_micro_batch)
         backend.clock["device"] = waited  # That is for the waits within steps.
         backend.end_evaluation()
         total, count = backend.cpu_group.sum([backend.read([loss])[0][0], counted])

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import torch
 
 from trainer.backends.base import FROZEN, Backend
+from trainer.batches import Batch
 from trainer.checkpoint.tensors import WEIGHT
-from trainer.data.batches import Batch
 from trainer.distributed.control import TRIAL_RESULT, RankLink
 from trainer.errors import Status
 from trainer.job import Job

@@ -8,21 +8,19 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from trainer.backends.base import Backend, collective_timeout
+from trainer.batches import Batch, TrainingBatches
 from trainer.checkpoint.parent import ParentCheckpoint
 from trainer.checkpoint.resume import check_start, locate_start
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import CheckpointStore
+from trainer.config.phases import sources_of
 from trainer.config.schema import Config
-from trainer.config.stages import sources_of
-from trainer.data.batches import Batch, TrainingBatches
-from trainer.data.staging import is_gone
+from trainer.data.local_copies import is_gone
 from trainer.distributed.control import RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
 from trainer.loop import startup
-from trainer.loop.announcement import announce
-from trainer.loop.course import Course
 from trainer.loop.evaluation import check_ids, evaluate
 from trainer.loop.first_weights import FirstWeights, find_first_weights, find_frozen_weights
 from trainer.loop.metrics import Metrics
@@ -31,14 +29,16 @@ from trainer.loop.spike_guard import SpikeGuard
 from trainer.loop.stage_switch import StageSwitch
 from trainer.loop.step import Pretraining, StepBoundary
 from trainer.loop.turn_tokens import refuse_unlearnt_tokens
+from trainer.plan.announcement import announce
+from trainer.plan.run_plan import Course
 from trainer.runs.folder import RunFolder
 from trainer.runs.lease import Lease
 from trainer.runs.spikes import SpikeWatch
+from trainer.storage.folder import LocalFolder
 from trainer.tokens.text_sizes import text_sizes_in
-from trainer.tracking.outlets import publishing
+from trainer.tracking.loggers import publishing
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch
-from trainer.util.storage import LocalFolder
 
 _SAME_IN_ALL_STAGES = Config().select("data_identity").keys() - Config().select("in_stages").keys()
 

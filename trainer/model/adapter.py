@@ -1,4 +1,4 @@
-"""What an adapter changes in a model, whether PEFT wrote it or a LoRA run of ours. It needs no torch."""
+"""What an adapter changes in a model, whether PEFT wrote it or a LoRA run of ours."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING

@@ -11,9 +11,10 @@ from trainer.config.values import read_mapping, read_value
 from trainer.errors import InputError, hint
 from trainer.model import peft_config, peft_files, published
 from trainer.model.shape import HF_FIELDS, ModelShape, RopeScaling
-from trainer.util import console, hub
-from trainer.util.paths import expand_home
-from trainer.util.textfile import read_json_object
+from trainer.storage import hub
+from trainer.storage.paths import expand_home
+from trainer.storage.textfile import read_json_object
+from trainer.util import console
 
 # Settings that would change the mathematics, with the one value of each that is implemented.
 _FIXED: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""Which rectangles of the Hugging Face weights each rank holds. It needs no torch.
+"""Which rectangles of the Hugging Face weights each rank holds.
 
 Initialising, importing, saving and loading all go through this one map, so they agree on every layout and backend.
 """

@@ -1,4 +1,4 @@
-"""Reads PEFT's adapter_config.json by the rules of PEFT 0.22, and refuses what is not implemented. Needs no torch."""
+"""Reads PEFT's adapter_config.json by the rules of PEFT 0.22, and refuses what is not implemented."""
 
 import math
 import re
@@ -9,8 +9,8 @@ from typing import Any
 from trainer.config.values import read_value
 from trainer.errors import InputError
 from trainer.model.adapter import Update
-from trainer.util import hub
-from trainer.util.textfile import read_json_object
+from trainer.storage import hub
+from trainer.storage.textfile import read_json_object
 
 CONFIG_FILE = "adapter_config.json"
 MERGE_IT = "Merge the adapter with PEFT's merge_and_unload, and give that model."

@@ -1,4 +1,4 @@
-"""Reads a PEFT adapter's folder, and accounts for every tensor in it. It needs no torch."""
+"""Reads a PEFT adapter's folder, and accounts for every tensor in it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -12,10 +12,10 @@ from trainer.model.peft_config import CONFIG_FILE, MERGE_IT, AdapterConfig
 from trainer.model.shape import ModelShape
 from trainer.model.spec import EMBEDDING, HEAD, factor_name
 from trainer.model.weight_files import StoredTensor, holds_model, read_slices, refuse_quantized, tensors_in
+from trainer.storage import hub
+from trainer.storage.folder import Folder, LocalFolder
 from trainer.tokens.generation import GENERATION_FILE
 from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
-from trainer.util import hub
-from trainer.util.storage import Folder, LocalFolder
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 PREFIX = "base_model.model."

@@ -6,10 +6,10 @@ from pathlib import Path
 from trainer.errors import InputError
 from trainer.model import peft_config, peft_files
 from trainer.model.weight_files import entry_file, files_behind
+from trainer.storage import hub
+from trainer.storage.paths import expand_home
+from trainer.storage.textfile import read_json_object
 from trainer.tokens.tokenizer import PUBLISHED_FILES
-from trainer.util import hub
-from trainer.util.paths import expand_home
-from trainer.util.textfile import read_json_object
 
 CONFIG_FILES = ["config.json", peft_config.CONFIG_FILE]  # A repository has at least one of them.
 

@@ -1,4 +1,4 @@
-"""A Llama's sizes and constants. It needs no torch."""
+"""A Llama's sizes and constants."""
 
 import functools
 import itertools

@@ -1,4 +1,4 @@
-"""The one table of the model's weights. It needs no torch.
+"""The one table of the model's weights.
 
 The model's layers, the ranks' tiles, initialisation, weight decay, checkpoints and `plan` all follow from it.
 """

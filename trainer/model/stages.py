@@ -1,4 +1,4 @@
-"""How a pipeline divides the model into stages of blocks. It needs no torch."""
+"""How a pipeline divides the model into stages of blocks."""
 
 import functools
 import itertools

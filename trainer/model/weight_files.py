@@ -1,4 +1,4 @@
-"""Which files of a Hugging Face folder hold its weights, and which tensor is which. It needs no torch."""
+"""Which files of a Hugging Face folder hold its weights, and which tensor is which."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -11,9 +11,9 @@ from safetensors import SafetensorError, safe_open
 from trainer.errors import InputError
 from trainer.model.shape import INDEX_FILE, ModelShape
 from trainer.model.spec import EMBEDDING, HEAD
+from trainer.storage.filekind import refuse_lfs_pointer
+from trainer.storage.textfile import read_json_object
 from trainer.util import console
-from trainer.util.filekind import refuse_lfs_pointer
-from trainer.util.textfile import read_json_object
 
 if TYPE_CHECKING:
     import torch

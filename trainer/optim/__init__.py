@@ -1,1 +1,1 @@
-"""The update: AdamW, gradient clipping and the learning rate."""
+"""The update: AdamW and gradient clipping."""

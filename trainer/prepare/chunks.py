@@ -10,10 +10,10 @@ import numpy as np
 from trainer.errors import InputError
 from trainer.prepare.documents import Document, encode_documents, is_empty
 from trainer.prepare.examples import encode_examples
-from trainer.prepare.formats.records import Record
 from trainer.prepare.inputs import Input
 from trainer.prepare.lookup import find_field
 from trainer.prepare.options import Options
+from trainer.prepare.readers.records import Record
 from trainer.prepare.tally import Tally
 from trainer.tokens.tokenizer import Tokenizer
 

@@ -7,15 +7,15 @@ import numpy as np
 
 from trainer.chat.special_text import SpecialText
 from trainer.errors import InputError
-from trainer.prepare.formats import read_records
-from trainer.prepare.formats.records import Passage, Record, is_too_long, too_long
 from trainer.prepare.inputs import Input
 from trainer.prepare.kinds import KindFinder
 from trainer.prepare.lookup import NoSuchFieldError, find_field, look_up
 from trainer.prepare.options import Options
+from trainer.prepare.readers import read_records
+from trainer.prepare.readers.records import Passage, Record, is_too_long, too_long
 from trainer.prepare.tally import Event
+from trainer.storage.textfile import bad_character
 from trainer.tokens.tokenizer import Tokenizer
-from trainer.util.textfile import bad_character
 
 _NO_IDS = np.empty(0, dtype=np.int32)
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from trainer.chat.turn_ends import with_ended_answers
 from trainer.errors import InputError
+from trainer.formats import megatron
+from trainer.formats.token_manifest import OUTPUT_FILES, TokenManifest
 from trainer.prepare.chunks import Chunk, EncodedChunk, Position, ReadInput, read_chunks
 from trainer.prepare.documents import DocumentReader
 from trainer.prepare.examples import check_template, read_conversation_records
@@ -18,10 +20,8 @@ from trainer.prepare.options import Options
 from trainer.prepare.tally import Tally, describe_left_out
 from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark, TokenWriter
-from trainer.tokens import megatron
-from trainer.tokens.token_manifest import OUTPUT_FILES, TokenManifest
+from trainer.storage.folder import LocalFolder
 from trainer.tokens.tokenizer import MODEL_FILE, Tokenizer
-from trainer.util.storage import LocalFolder
 
 _BOOKMARK_EVERY_S = 2.0
 _RULES = 2  # Raise this when the same input gives other ids, so that unfinished work is not continued under new rules.

@@ -7,6 +7,7 @@ from trainer.chat.conversation import Conversation, UnusableError
 from trainer.chat.encoder import ChatEncoder
 from trainer.chat.token_mask import EncodedExample
 from trainer.errors import InputError
+from trainer.formats import arrow_masks
 from trainer.prepare.conversations import forms
 from trainer.prepare.conversations.fields import HOW_TO_NAME, Fields
 from trainer.prepare.conversations.forms import plain_name
@@ -14,13 +15,12 @@ from trainer.prepare.conversations.reader import is_marked_not_to_learn, read_co
 from trainer.prepare.conversations.tokenized import read_tokenized
 from trainer.prepare.conversations.values import as_structure
 from trainer.prepare.files.file_names import format_of
-from trainer.prepare.formats import read_records
-from trainer.prepare.formats.records import Passage, Record
 from trainer.prepare.inputs import Input
 from trainer.prepare.lookup import NoSuchFieldError, find_field, listed
 from trainer.prepare.options import Options
+from trainer.prepare.readers import read_records
+from trainer.prepare.readers.records import Passage, Record
 from trainer.prepare.tally import Event, Tally
-from trainer.tokens import arrow_masks
 from trainer.tokens.tokenizer import Tokenizer
 
 

@@ -11,11 +11,11 @@ from trainer.prepare.conversations.fields import Fields
 from trainer.prepare.conversations.forms import plain_name
 from trainer.prepare.conversations.stored import is_blank
 from trainer.prepare.files.file_names import format_of
-from trainer.prepare.formats import read_records
-from trainer.prepare.formats.csv_rows import TitleError
-from trainer.prepare.formats.records import Record
 from trainer.prepare.inputs import Input
 from trainer.prepare.options import FieldNames, Options
+from trainer.prepare.readers import read_records
+from trainer.prepare.readers.csv_rows import TitleError
+from trainer.prepare.readers.records import Record
 from trainer.tokens.tokenizer import Tokenizer
 
 _RECORDS_SAMPLED = 100

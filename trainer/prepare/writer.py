@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from trainer.errors import TrainerError
-from trainer.tokens import megatron
-from trainer.tokens.token_manifest import PREFIX, SKIPPED
+from trainer.formats import megatron
+from trainer.formats.token_manifest import PREFIX, SKIPPED
+from trainer.storage.folder import LocalFolder
 from trainer.util import console
-from trainer.util.storage import LocalFolder
 
 _TOKENS, _SEQUENCES, _BOOKMARK = f".{PREFIX}.partial", ".sequences.partial", ".bookmark.json"
 _SKIPPED, _MASK = f".{SKIPPED}.partial", ".mask.partial"

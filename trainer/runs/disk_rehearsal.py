@@ -10,7 +10,7 @@ from pathlib import Path
 from trainer.errors import InputError
 from trainer.runs.fence import LocalFence
 from trainer.runs.rehearsal import STEP, Harm, RehearsalError, abandoned_scratch_names, new_scratch_name
-from trainer.util.storage import LocalFolder
+from trainer.storage.folder import LocalFolder
 
 # How a file system says that it lacks an operation. Any other error, such as that of a full disk, may pass.
 _LACKING = {errno.EPERM, errno.EACCES, errno.EROFS, errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EBADF, errno.EXDEV}

@@ -20,8 +20,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
-from trainer.util import s3
-from trainer.util.storage import Folder, LocalFolder, S3Folder
+from trainer.storage import s3
+from trainer.storage.folder import Folder, LocalFolder, S3Folder
 
 OWNER = ".owner.json"
 _PRIVATE = ".owner-"

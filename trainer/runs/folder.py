@@ -1,4 +1,4 @@
-"""A run's own files: its config, its metrics and its history. Each checkpoint carries a copy. Needs no torch."""
+"""A run's own files: its config, its metrics and its history. Each checkpoint carries a copy."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from trainer.config.values import parse_yaml
 from trainer.errors import InputError
 from trainer.runs.journal import Journal
 from trainer.runs.records import Record, RecordFile, parse_records
-from trainer.util.storage import Folder, LocalFolder
+from trainer.storage.folder import Folder, LocalFolder
 
 CONFIG, METRICS, EVENTS = "config.yaml", "metrics.jsonl", "events.jsonl"
 RESOLVED_CONFIG = "config.resolved.yaml"  # Takes CONFIG's place where the user has a file of that name.

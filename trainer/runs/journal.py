@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from trainer.storage.folder import LocalFolder
 from trainer.util import console
-from trainer.util.storage import LocalFolder
 
 _BLOCK_BYTES = 2**22
 

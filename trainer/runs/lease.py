@@ -20,8 +20,8 @@ import psutil
 
 from trainer.errors import OutageError, TrainerError
 from trainer.runs.fence import OWNER, Fence, fence_for
+from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
-from trainer.util.storage import Folder, open_folder
 
 STANDBY = ".standby.json"  # Beside the checkpoints. `standby` explains it.
 RENEW_EVERY_S = 2.0

@@ -9,7 +9,7 @@ import time
 import uuid
 from enum import Enum, auto
 
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 STEP = "step-00000000"  # The fences know a checkpoint's files by their names.
 _SCRATCH = re.compile(r"\.rehearsal-(\d+)-[0-9a-f]+")

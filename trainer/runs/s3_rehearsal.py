@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from trainer.runs.fence import OWNER, FencedError, S3Fence
 from trainer.runs.rehearsal import STEP, Harm, RehearsalError, abandoned_scratch_names, new_scratch_name
-from trainer.util import s3
-from trainer.util.s3_errors import ConditionError, UnavailableError
-from trainer.util.storage import S3Folder
+from trainer.storage import s3
+from trainer.storage.folder import S3Folder
+from trainer.storage.s3_errors import ConditionError, UnavailableError
 
 _FIRST_ATTEMPTS = 2  # So that an outage does not hold up the start here. The ranks wait for it.
 _DATA_SUFFIXES = (".bin", ".arrow", ".mds", ".mds.zstd")

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from trainer.errors import TrainerError
 from trainer.runs import lease
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 _LAST_REQUEST_S = 2.0  # A stop does not wait longer for storage that is out. A record that stays just expires.
 

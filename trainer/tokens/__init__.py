@@ -1,1 +1,1 @@
-"""Tokenizers, and the formats of token files. Preparing data and reading it both use them."""
+"""Tokenizers, and the files that go with them."""

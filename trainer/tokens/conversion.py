@@ -8,7 +8,7 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from trainer.errors import InputError
-from trainer.util.filekind import refuse_lfs_pointer
+from trainer.storage.filekind import refuse_lfs_pointer
 
 LLAMA3_BOS_EOS = ("<|begin_of_text|>", "<|end_of_text|>")
 # Neither the pattern that splits words nor the special tokens are in Llama 3's file.

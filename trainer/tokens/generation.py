@@ -5,8 +5,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from trainer.storage.folder import Folder
 from trainer.util import console
-from trainer.util.storage import Folder
 
 GENERATION_FILE = "generation_config.json"
 ID_KEYS = ("bos_token_id", "eos_token_id", "pad_token_id")

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
 
 from trainer.errors import InputError
-from trainer.util.textfile import read_json_object, read_text
+from trainer.storage.textfile import read_json_object, read_text
 
 _TEMPLATES = "additional_chat_templates"
 SETTINGS_FILES = ["special_tokens_map.json", "added_tokens.json", "chat_template.jinja", f"{_TEMPLATES}/*.jinja"]

@@ -15,6 +15,9 @@ import numpy as np
 import tokenizers
 
 from trainer.errors import InputError
+from trainer.storage import hub
+from trainer.storage.folder import Folder, LocalFolder
+from trainer.storage.textfile import read_text
 from trainer.tokens import conversion, document_tokens
 from trainer.tokens.generation import GENERATION_FILE, end_ids, read_generation_config
 from trainer.tokens.settings import (
@@ -27,9 +30,7 @@ from trainer.tokens.settings import (
     read_settings,
     special_tokens,
 )
-from trainer.util import console, hub
-from trainer.util.storage import Folder, LocalFolder
-from trainer.util.textfile import read_text
+from trainer.util import console
 
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 MODEL_FILE = "tokenizer.model"

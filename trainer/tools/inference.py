@@ -8,10 +8,10 @@ import torch
 
 from trainer.backends.native.attention import DocumentList
 from trainer.backends.native.ops import NativeOps
+from trainer.batches import held_out_batches
 from trainer.checkpoint.lora_base import whole_weights
 from trainer.checkpoint.origin import Reader, open_origin
 from trainer.checkpoint.store import Checkpoint
-from trainer.data.batches import held_out_batches
 from trainer.data.samples import Samples
 from trainer.errors import InputError
 from trainer.job.device_kinds import device_kind

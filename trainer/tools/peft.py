@@ -19,7 +19,8 @@ from trainer.model import peft_config, peft_files
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
 from trainer.model.shape import HF_FIELDS, LABEL_FIELDS
-from trainer.util import console, hub
+from trainer.storage import hub
+from trainer.util import console
 
 CONFIG_FILE = peft_config.CONFIG_FILE
 _COMPUTING_FIELDS = [name for name in HF_FIELDS if name not in LABEL_FIELDS]

@@ -9,8 +9,8 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from trainer.config.phases import without_paths
 from trainer.config.schema import Config
-from trainer.config.stages import without_paths
 from trainer.runs.folder import RunFolder
 from trainer.runs.records import Record
 

@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of training: messages, files, S3 and the hub."""
+"""Small tools that know nothing of training: the console, a stopwatch and reading ahead."""

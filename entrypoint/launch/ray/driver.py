@@ -24,8 +24,8 @@ from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.runs.standby import Standby
+from trainer.storage.folder import open_folder
 from trainer.util import console
-from trainer.util.storage import open_folder
 
 _DRAIN_S = 10  # Time for a node that has asked for a save to leave the cluster, so that it is not chosen again.
 _SILENCE_S = 300  # For this long, the driver's own node of the cluster may fail to answer.

@@ -12,7 +12,7 @@ from trainer.config.schema import Config
 from trainer.errors import Status
 from trainer.job import Job
 from trainer.job.layout import Layout
-from trainer.util.storage import Folder, open_folder
+from trainer.storage.folder import Folder, open_folder
 
 
 class NeuronStack(Stack):

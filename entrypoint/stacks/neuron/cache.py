@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from entrypoint.stacks.receipts import package_version
 from trainer.errors import TrainerError
-from trainer.util.storage import Folder
+from trainer.storage.folder import Folder
 
 TOOL = "neuron_parallel_compile"
 GRAPH_NAME = re.compile(r"MODULE_\w+\+[0-9a-f]+")

@@ -8,7 +8,7 @@ from entrypoint.stacks.base import Launch
 from entrypoint.stacks.neuron.cache import GRAPH_NAME, TOOL, explain_failures, refuse_locks, retries_failures, scan
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
-from trainer.util.storage import Folder, open_folder
+from trainer.storage.folder import Folder, open_folder
 
 
 def run(trial: Job, cache: Folder, launch: Launch, graphs: set[str], stopping: Callable[[], bool]) -> Status:

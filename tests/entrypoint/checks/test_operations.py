@@ -18,7 +18,7 @@ from tests.support.s3 import RIGHTS, error
 from tests.support.small import write_tokens
 from trainer.runs import disk_rehearsal, s3_rehearsal
 from trainer.runs.lease import Lease
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 A_CHECKPOINT = "run/step-00000004/manifest.json"
 

@@ -23,7 +23,7 @@ from trainer.distributed import job_token
 from trainer.distributed.job_token import JobToken, StoredToken
 from trainer.errors import InputError
 from trainer.runs.lease import Lease
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 BOTH_NOTES = [{"node": 0}, {"node": 1}]
 

@@ -20,7 +20,7 @@ from trainer.distributed.control import NodeFolder, Outcome, RankLink
 from trainer.distributed.job_token import JobToken
 from trainer.errors import Status, TrainerError
 from trainer.job import History
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
 CRASH = Outcome(Status.FAILED, "Rank 0 died.", retry=True)

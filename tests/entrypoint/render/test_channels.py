@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support.launch_files import SAGEMAKER, TRN1
-from trainer.data.staging import find_in_s3
+from trainer.data.local_copies import find_in_s3
 
 PAIR = ["corpus_text_document.bin", "corpus_text_document.idx"]
 KEYS = [*(f"tokens/{name}" for name in PAIR), "tokens_val/a.bin", "job/model.tar.gz", "job/base.tgz", "hf/config.json"]

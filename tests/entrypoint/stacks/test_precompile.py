@@ -13,7 +13,7 @@ from tests.support.examples import some_examples, write_examples
 from tests.support.in_process import job_for
 from tests.support.small import write_tokens
 from trainer.errors import InputError, Status, TrainerError
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
 

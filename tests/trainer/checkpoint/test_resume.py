@@ -20,7 +20,7 @@ from tests.support.small import (
 from trainer.checkpoint.tensors import StoredTensors
 from trainer.errors import InputError, Status
 from trainer.loop.step import Pretraining
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 LAST = "checkpoints/step-00000012"
 EIGHTH = Path("run/checkpoints/step-00000008")

@@ -19,8 +19,8 @@ from trainer.backends import base
 from trainer.checkpoint import index, writer
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import OutageError, Status, TrainerError
-from trainer.util.s3 import UnavailableError
-from trainer.util.storage import LocalFolder
+from trainer.storage.folder import LocalFolder
+from trainer.storage.s3 import UnavailableError
 
 
 def test_the_manifest_lists_every_file_with_size_and_checksum(unbroken):

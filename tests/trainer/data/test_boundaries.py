@@ -14,7 +14,7 @@ from tests.support.in_process import job_for
 from tests.support.small import metrics, write_tokens
 from trainer.data.corpus import Corpus
 from trainer.errors import InputError
-from trainer.tokens import data_file
+from trainer.formats import data_file
 
 DOCUMENTS = some_documents(90, seed=0)
 MARKED = {

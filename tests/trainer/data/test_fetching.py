@@ -11,9 +11,9 @@ import pytest
 
 from trainer.config.schema import Config
 from trainer.data import fetching
-from trainer.data.staging import stage_all
+from trainer.data.local_copies import make_local_copies
 from trainer.errors import TrainerError
-from trainer.util.ranges import Reading
+from trainer.storage.ranges import Reading
 
 FILES = {"a.bin": random.Random(0).randbytes(10_500), "a.idx": b"", "b/c.bin": random.Random(1).randbytes(3000)}
 
@@ -25,7 +25,7 @@ def fetch(s3, monkeypatch):
         s3.put(f"data/{name}", content)
 
     def fetch(**options):
-        [local] = stage_all(
+        [local] = make_local_copies(
             Config().updated({"data.path": [f"{s3.url}/data"], "data.cache": "cache"}), **options
         ).values()
         return {str(path.relative_to(local)): path.read_bytes() for path in Path(local).rglob("*") if path.is_file()}

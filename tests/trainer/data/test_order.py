@@ -5,7 +5,7 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainer.data.batches import TrainingBatches
+from trainer.batches import TrainingBatches
 from trainer.data.order import Mix, SampleOrder, shuffled
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)

@@ -7,8 +7,8 @@ from tests.support.arrow import save_to_disk
 from tests.support.in_process import job_for
 from tests.support.small import assert_same_curve, write_index, write_tokens
 from trainer.data.corpus import Corpus, Samples
+from trainer.data.local_copies import find_in_s3
 from trainer.data.source import Source
-from trainer.data.staging import find_in_s3
 from trainer.errors import InputError
 
 

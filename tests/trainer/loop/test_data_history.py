@@ -19,7 +19,7 @@ from tests.support.stages import stages
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import InputError, Status
 from trainer.loop.step import Pretraining
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
 _WINDOW = 6  # So many random tokens stand at only one place.

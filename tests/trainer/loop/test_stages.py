@@ -18,7 +18,7 @@ from tests.support.small import assert_same_curve, learnable_tokens, metrics, sa
 from tests.support.stages import assert_follows_a_loop_by_hand, staged_run, stages
 from trainer.checkpoint.manifest import Manifest
 from trainer.errors import InputError, Status
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 
 @pytest.fixture

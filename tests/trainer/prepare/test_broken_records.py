@@ -14,12 +14,12 @@ from entrypoint.cli import main
 from tests.trainer.prepare.test_documents import as_parquet
 from tests.trainer.prepare.test_prepare import prepare, written
 from trainer.errors import InputError
+from trainer.formats.token_manifest import TokenManifest
 from trainer.prepare import chunks
 from trainer.prepare import encode as preparing
-from trainer.prepare.formats import records
 from trainer.prepare.inputs import find_inputs
 from trainer.prepare.options import Options
-from trainer.tokens.token_manifest import TokenManifest
+from trainer.prepare.readers import records
 from trainer.tokens.tokenizer import load_tokenizer
 
 ONE, TWO = b'{"text": "one"}\n', b'{"text": "two"}\n'

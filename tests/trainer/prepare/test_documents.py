@@ -18,9 +18,9 @@ from xopen import zstd as zstandard
 
 from trainer.errors import InputError
 from trainer.prepare.documents import DocumentReader
-from trainer.prepare.formats import records
 from trainer.prepare.inputs import find_inputs
 from trainer.prepare.options import Options
+from trainer.prepare.readers import records
 from trainer.tokens.tokenizer import load_tokenizer
 
 TEXTS = ['One, "quoted"; and\ta tab.\nA second line.', "ภาษาไทย ] \u2028 0123", "  spaces  "]

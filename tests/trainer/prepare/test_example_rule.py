@@ -18,7 +18,7 @@ from tokenizers import Tokenizer
 from entrypoint.cli import main
 from tests.support.chat_templates import OPEN_THINK_BLOCK, OWN_FOLDER, Template, template_paths
 from tests.support.chats import MARK, Chat, ChatMaker, Shape, byte_level_tokenizer, metaspace_tokenizer
-from trainer.tokens.megatron import TokenFile
+from trainer.formats.megatron import TokenFile
 
 SEED = 30
 ANSWERS_PER_CHAT = [1] * 10 + [2] * 6 + [3, 3, 4, 5, 8, 40]

@@ -16,12 +16,12 @@ from tests.support.small import write_index
 from trainer.data.corpus import Corpus
 from trainer.data.source import Source
 from trainer.errors import InputError
+from trainer.formats import megatron
+from trainer.formats.token_manifest import TokenManifest
 from trainer.prepare import chunks
 from trainer.prepare import encode as preparing
 from trainer.prepare.inputs import find_inputs
 from trainer.prepare.writer import TokenWriter
-from trainer.tokens import megatron
-from trainer.tokens.token_manifest import TokenManifest
 from trainer.tokens.tokenizer import load_tokenizer
 
 TEXTS = ["First, a line.\nAnd a second; with “quotes”.", "ภาษาไทย and <|end_of_text|> as text", "  spaces  "]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.arrow import save_columns
-from tests.trainer.tokens.test_mds import FIXTURES as MDS_FIXTURES
+from tests.trainer.formats.test_mds import FIXTURES as MDS_FIXTURES
 from trainer.errors import InputError
 from trainer.prepare.inputs import find_inputs
 

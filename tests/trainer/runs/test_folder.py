@@ -13,7 +13,7 @@ from tests.support.small import assert_same_curve, metrics
 from trainer.errors import InputError
 from trainer.runs.folder import RunFolder
 from trainer.runs.records import RecordFile
-from trainer.util.storage import open_folder
+from trainer.storage.folder import open_folder
 
 
 @pytest.mark.parametrize(

@@ -21,8 +21,8 @@ from trainer.job import History
 from trainer.runs import lease
 from trainer.runs.fence import LocalFence, fence_for
 from trainer.runs.standby import Standby
-from trainer.util import s3 as s3_requests
-from trainer.util.storage import open_folder
+from trainer.storage import s3 as s3_requests
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
 

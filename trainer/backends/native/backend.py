@@ -94,7 +94,7 @@ class NativeBackend(Backend):
         if self.job.config.data.document_mask:
             self._make_mask = choose_mask(self.job, self.device, self.dtype)
         if self.job.layout.pp > 1:
-            self.schedule = NativePipeline(self, self.mesh.get_group("pp"))
+            self.runner = NativePipeline(self, self.mesh.get_group("pp"))
         if self.job.config.train.compile:  # Each stage's shapes count against a limit, beyond which blocks run eagerly.
             torch._dynamo.config.recompile_limit += 4
 

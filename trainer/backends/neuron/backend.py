@@ -110,7 +110,7 @@ class NeuronBackend(Backend):
         self.ops.recompute_mode = self.job.config.train.recompute
         self.model_part.set_positions(self.job.config.data.seq_len, self.device)
         if self.job.layout.pp > 1:
-            self.schedule = NeuronPipeline(self)
+            self.runner = NeuronPipeline(self)
 
     def documents(self, starts: torch.Tensor) -> DocumentBias | torch.Tensor:
         return self.ops.documents(starts.to(self.device))

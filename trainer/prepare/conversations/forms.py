@@ -4,9 +4,9 @@ import functools
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
+from trainer.formats import arrow_masks
 from trainer.prepare.conversations import marks
 from trainer.prepare.options import FieldNames
-from trainer.tokens import arrow_masks
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 from trainer.chat.conversation import UnusableError
 from trainer.chat.token_mask import EncodedExample
 from trainer.errors import InputError
-from trainer.tokens import arrow_masks
+from trainer.formats import arrow_masks
 
 Columns = dict[str, np.ndarray]
 

@@ -9,8 +9,8 @@ from posixpath import basename, dirname
 from typing import IO
 
 from trainer.errors import InputError
+from trainer.formats import arrow, mds
 from trainer.prepare.files.listing import StoredFile
-from trainer.tokens import arrow, mds
 
 SAVED_SPLITS = "dataset_dict.json"  # `save_to_disk` writes it beside a folder for each split.
 _SAVED_STATE = "state.json"

@@ -15,11 +15,12 @@ from typing import IO
 
 from trainer.config.load import absolute
 from trainer.errors import InputError
-from trainer.tokens.token_manifest import OUTPUT_FILES
-from trainer.util import console, hub
-from trainer.util.paths import expand_home
-from trainer.util.storage import Folder, open_folder
-from trainer.util.walk import is_hidden, list_below, refuse_broken_link
+from trainer.formats.token_manifest import OUTPUT_FILES
+from trainer.storage import hub
+from trainer.storage.folder import Folder, open_folder
+from trainer.storage.paths import expand_home
+from trainer.storage.walk import is_hidden, list_below, refuse_broken_link
+from trainer.util import console
 
 _HUB = "hf://datasets/"
 _WILDCARD = re.compile(r"[*?\[]")

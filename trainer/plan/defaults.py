@@ -1,0 +1,112 @@
+"""The learning rate, warm-up, weight decay and length that a job gets where the user has set none."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from trainer.checkpoint.start_point import StartPoint
+from trainer.config.load import with_default_min_lr
+from trainer.config.phases import keys_beyond_the_schedule
+from trainer.config.schema import Config
+from trainer.errors import InputError
+
+_EPOCHS_OF_EXAMPLES = 3.0
+_LONGEST_WARM_UP = 0.1  # As a share of the run's steps.
+
+
+@dataclass(frozen=True)
+class JobKind:
+    name: str
+    lr: float
+    warmup_steps: int
+    weight_decay: float
+    steps_on_text: int
+
+
+# The values are those of the recipes for Llama 3.1 8B. Only the length from scratch is that of a trial.
+FROM_SCRATCH = JobKind("pretraining from scratch", lr=3e-4, warmup_steps=2000, weight_decay=0.1, steps_on_text=1000)
+CONTINUING = JobKind(
+    "continuing from trained weights", lr=1.5e-5, warmup_steps=100, weight_decay=0.1, steps_on_text=2000
+)
+FINE_TUNING = JobKind("full fine-tuning", lr=2e-5, warmup_steps=10, weight_decay=0.0, steps_on_text=2000)
+LORA = JobKind("LoRA", lr=2e-4, warmup_steps=10, weight_decay=0.0, steps_on_text=2000)
+
+
+def kind_of(config: Config, point: StartPoint, only_examples: bool) -> JobKind:
+    """`only_examples` says whether all sources of the next step hold examples."""
+    if config.lora.rank:
+        return LORA
+    if not (config.model.init_from or point.is_branch):
+        return FROM_SCRATCH
+    return FINE_TUNING if only_examples else CONTINUING
+
+
+def goes_on_with_its_job(point: StartPoint, only_examples: bool) -> bool:
+    """Whether a start keeps the checkpoint's values. A branch from text to examples, or back, is another job."""
+    assert point.saved
+    return point.is_resume or point.saved.trains_only_on_examples == only_examples
+
+
+def with_stored_values(config: Config, point: StartPoint, only_examples: bool) -> Config:
+    """Gives the undecided keys the values that they have in the checkpoint."""
+    assert point.saved
+    stored = point.saved.run_config
+    values: dict[str, Any] = {
+        "optim.lr": stored.optim.lr,
+        "optim.warmup_steps": stored.optim.warmup_steps,
+        "optim.weight_decay": stored.optim.weight_decay,
+    }
+    values = {key: value for key, value in values.items() if key in config.undecided}
+    keeps_its_rate = "optim.lr" in values or config.optim.lr == stored.optim.lr
+    if config.optim.min_lr is None and keeps_its_rate:
+        values["optim.min_lr"] = stored.optim.min_lr
+
+    counts_epochs_anew = point.is_branch and only_examples
+    if _length_is_open(config) and not counts_epochs_anew:
+        values["train.max_steps"] = stored.train.max_steps
+        if not keys_beyond_the_schedule(config):
+            values["train.epochs"] = stored.train.epochs
+    return config.updated(values)
+
+
+def with_default_rate(config: Config, kind: JobKind) -> Config:
+    """Decides the keys that do not depend on the size of the data."""
+    values = {"optim.lr": kind.lr, "optim.weight_decay": kind.weight_decay}
+    config = config.updated({key: value for key, value in values.items() if key in config.undecided})
+    return with_default_min_lr(config)
+
+
+def with_default_length(
+    config: Config, point: StartPoint, kind: JobKind, only_examples: bool, samples: int | None
+) -> Config:
+    """Sets `train.epochs` or `train.max_steps`, if neither is set. `samples` is an epoch's size, where it is known."""
+    if not _length_is_open(config):
+        return config
+    other_keys = keys_beyond_the_schedule(config)
+    if only_examples and other_keys:
+        raise InputError(
+            f"A stage changes {other_keys[0]}, so the run's length cannot be counted in epochs. Set train.max_steps."
+        )
+    if only_examples:
+        return config.updated({"train.epochs": _EPOCHS_OF_EXAMPLES})
+
+    steps = kind.steps_on_text
+    if kind is not FROM_SCRATCH and samples and not other_keys:  # Trained weights soon learn repeated text by heart.
+        one_pass = max(1, samples // config.train.global_batch_size)
+        steps = min(steps, one_pass)
+    return config.updated({"train.max_steps": point.step + steps})
+
+
+def with_default_warm_up(config: Config, point: StartPoint, kind: JobKind) -> Config:
+    if "optim.warmup_steps" not in config.undecided:
+        return config
+    steps = max(0, config.train.max_steps - point.step)
+    return config.updated({"optim.warmup_steps": warm_up_within(steps, kind.warmup_steps)})
+
+
+def warm_up_within(steps: int, warmup_steps: int) -> int:
+    """Shortens a warm-up that was meant for a longer run."""
+    return min(warmup_steps, int(_LONGEST_WARM_UP * steps))
+
+
+def _length_is_open(config: Config) -> bool:
+    return "train.max_steps" in config.undecided and not config.train.epochs

@@ -1,0 +1,55 @@
+"""The learning rate is a function of the step alone, so a resume has no scheduler state to lose."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from trainer.config.phases import phases_of
+from trainer.config.schema import Config, OptimConfig
+
+
+def learning_rate(optim: OptimConfig, step: int, max_steps: int) -> float:
+    """Returns the rate of a step, counted from 1. It peaks at the end of the warm-up, and ends at `min_lr`."""
+    if step <= optim.warmup_steps:
+        return optim.lr * step / optim.warmup_steps
+    decay_start = optim.warmup_steps
+    if optim.schedule == "wsd":
+        decay_start = max(decay_start, max_steps - max(1, round(optim.decay_fraction * max_steps)))
+    if optim.schedule == "constant" or step <= decay_start:
+        return optim.lr
+    if step >= max_steps:
+        return optim.min_lr or 0.0
+    progress = (step - decay_start) / (max_steps - decay_start)
+    remaining = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
+    floor = optim.min_lr or 0.0
+    return floor + (optim.lr - floor) * remaining
+
+
+class Schedule:
+    """The rates of a whole run. A stage that sets a key of the schedule begins one of its own."""
+
+    def __init__(self, config: Config, reached: Mapping[int, float] | None = None) -> None:
+        """`reached` has the rates that steps really had, where an earlier config may have decided them."""
+        self.reached, self._max_steps = dict(reached or {}), config.train.max_steps
+        self._schedules = {0: config.optim}  # By the step after which each begins.
+        for stage in phases_of(config):
+            if stage.begins_a_schedule:
+                optim = stage.config.optim
+                peak = stage.changes.get("optim.lr", self.at(stage.after_step))
+                warm_up, floor = stage.changes.get("optim.warmup_steps", 0), min(optim.min_lr or 0.0, peak)
+                self._schedules[stage.after_step] = replace(optim, lr=peak, min_lr=floor, warmup_steps=warm_up)
+
+    def at(self, step: int) -> float:
+        if step in self.reached:
+            return self.reached[step]
+        after_step = self.schedule_of(step)
+        return learning_rate(self._schedules[after_step], step - after_step, self._max_steps - after_step)
+
+    def schedule_of(self, step: int) -> int:
+        """Returns the step after which this step's schedule has begun."""
+        return max((after_step for after_step in self._schedules if after_step < step), default=0)
+
+    def peak_in(self, steps: range) -> float:
+        """Returns the highest rate among steps that have one schedule."""
+        after_step = self.schedule_of(steps[0])
+        return self.at(min(max(steps[0], after_step + self._schedules[after_step].warmup_steps), steps[-1]))

@@ -1,0 +1,132 @@
+"""Settles what a config leaves to the job: from the checkpoint if there is one, and else from the weights and the data.
+
+The ranks do this at each start. The commands that only look ahead, such as `plan`, do the same.
+"""
+
+import json
+from dataclasses import dataclass, replace
+
+from trainer.checkpoint.start_point import StartPoint
+from trainer.checkpoint.upgrade import upgraded
+from trainer.config.phases import AFTER_STEP, MASK, SCHEDULE_KEYS, naming_the_phase, phases_from, phases_of, sources_of
+from trainer.config.schema import AUTO, KEYS_BY_JOB, Config
+from trainer.config.validate import check_min_lr
+from trainer.data.opened import OpenSources
+from trainer.data.run_data import RunData
+from trainer.job import Job
+from trainer.model.shape import ModelShape
+from trainer.plan import defaults
+from trainer.plan.auto_mask import HoldsExamples, with_masks
+from trainer.plan.leaks import keep_held_out_apart
+from trainer.plan.run_plan import config_for_epochs
+from trainer.plan.schedule_changes import refuse_a_rate_of_zero, with_schedule_from
+
+
+@dataclass(frozen=True)
+class Decided:
+    config: Config
+    kind: defaults.JobKind
+    stored_in: str | None  # The `run.dir` of the checkpoint from which the values come, if they do.
+
+    def applied_to(self, given: Config) -> Config:
+        """Returns a config with these decisions, and with its own paths. Those may differ between nodes."""
+        values = self.config.flat()
+        stages = {entry[AFTER_STEP]: entry for entry in given.stages}
+        for entry in self.config.stages:
+            decided = {key: value for key, value in entry.items() if key in (AFTER_STEP, MASK, *SCHEDULE_KEYS)}
+            stages[entry[AFTER_STEP]] = stages.get(entry[AFTER_STEP], {}) | decided
+        decisions = {key: values[key] for key in (*KEYS_BY_JOB, "optim.min_lr", "train.epochs")}
+        return given.updated(decisions | {"stages": [stages[step] for step in sorted(stages)]})
+
+    def describe_choices(self, given: Config) -> str | None:
+        """Says which values the keys have got that were `auto` in the config as it was given."""
+        values = self.config.flat()
+        keys = [key for key in values if key in given.undecided and values[key] != AUTO]
+        if self.config.train.epochs:  # The start says at which step they end.
+            keys = [key for key in keys if key != "train.max_steps"]
+        if self.config.train.epochs and not given.train.epochs:
+            keys.append("train.epochs")
+        if not keys:
+            return None
+        settings = " ".join(f"{key}={json.dumps(values[key])}" for key in keys)
+        if self.stored_in:
+            return f"Kept from the run in {self.stored_in}: {settings}"
+        return f"Chosen for {self.kind.name}: {settings}"
+
+
+@dataclass(frozen=True)
+class Settled(Decided):
+    point: StartPoint  # With its manifest in the newest format.
+    data: RunData
+
+
+def settle_job(job: Job, point: StartPoint, opened: OpenSources, from_step: int) -> Settled:
+    return settle(
+        job.config,
+        point,
+        opened,
+        vocab_size=job.shape.vocab_size,
+        shape=job.shape,
+        can_mask=job.layout.kind.has_document_mask,
+        from_step=from_step,
+    )
+
+
+def settle(
+    config: Config,
+    point: StartPoint,
+    opened: OpenSources,
+    *,
+    vocab_size: int,
+    shape: ModelShape | None,
+    can_mask: bool,
+    from_step: int,
+) -> Settled:
+    """Opens the data of the stages from `from_step` on, and decides all keys."""
+    for path in sources_of(config, from_step):
+        opened.open(path)
+    if point.saved:
+        point = replace(point, saved=upgraded(point.saved, opened))
+    opened.cuts.update(point.cuts)
+
+    def holds_examples(path: str) -> bool:
+        return opened.open(path).has_examples
+
+    config = with_masks(config, point, holds_examples, can_mask, from_step)
+    data = RunData(config, vocab_size, opened, shape, from_step)
+    decided = _with_schedule(config, point, holds_examples, data)
+    data.follow(decided.config, from_step)
+    keep_held_out_apart(data, point)
+    return Settled(decided.config, decided.kind, decided.stored_in, point, data)
+
+
+def settle_without_data(config: Config, point: StartPoint, holds_examples: HoldsExamples, can_mask: bool) -> Decided:
+    """Decides all that shapes the graphs and the memory, as `settle` will. A length in epochs remains a stand-in."""
+    config = with_masks(config, point, holds_examples, can_mask, point.step + 1)
+    return _with_schedule(config, point, holds_examples, data=None)
+
+
+def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamples, data: RunData | None) -> Decided:
+    next_step = point.step + 1
+    paths = phases_from(config, next_step)[0].config.data.path
+    only_examples = bool(paths) and all(map(holds_examples, paths))
+    kind = defaults.kind_of(config, point, only_examples)
+    stored_in = None
+    if point.saved and defaults.goes_on_with_its_job(point, only_examples):
+        stored_in = point.saved.config["run.dir"]
+        config = defaults.with_stored_values(config, point, only_examples)
+
+    config = defaults.with_default_rate(config, kind)
+    samples = sum(map(len, data.at(next_step).training)) if data else None
+    config = defaults.with_default_length(config, point, kind, only_examples, samples)
+    if config.train.epochs and data:
+        config = config_for_epochs(config, data, point.saved)
+    config = defaults.with_default_warm_up(config, point, kind)
+    for stage in phases_of(config):
+        with naming_the_phase(stage.after_step):
+            check_min_lr(stage.config)
+
+    if data or config.knows_its_length:
+        config = with_schedule_from(config, point)
+        refuse_a_rate_of_zero(config, point)
+    return Decided(config, kind, stored_in)

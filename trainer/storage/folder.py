@@ -1,0 +1,210 @@
+"""A folder on a disk or in S3, behind one interface. Every failure is an OSError."""
+
+import contextlib
+import io
+import os
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+from trainer.storage import s3
+
+
+def open_folder(url: str | Path) -> "Folder":
+    return S3Folder(str(url)) if str(url).startswith("s3://") else LocalFolder(str(url))
+
+
+class Folder(ABC):
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/") or "/"
+
+    def __str__(self) -> str:
+        return self.url
+
+    def __truediv__(self, name: str) -> "Folder":
+        return type(self)(f"{self.url}/{name}")
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            with self.open(name) as stream:
+                return stream.read()
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        """Returns that many bytes of a file, or fewer where it ends before."""
+        with self.open(name) as stream:
+            stream.seek(start)
+            return stream.read(length)
+
+    def delete_all(self, names: Collection[str]) -> None:
+        for name in names:
+            self.delete(name)
+
+    @abstractmethod
+    def files(self, recursive: bool = False) -> dict[str, int]:
+        """Returns the files' sizes, by relative name. A folder that does not exist is empty."""
+
+    @abstractmethod
+    def folders(self) -> list[str]: ...
+
+    @abstractmethod
+    def version(self, name: str) -> str:
+        """Returns a text that changes when the file is written again."""
+
+    @abstractmethod
+    def open(self, name: str) -> IO[bytes]: ...
+
+    @abstractmethod
+    def create(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """Opens a new file for writing. Its content is durable once the block ends."""
+
+    @abstractmethod
+    def write(self, name: str, content: bytes, durable: bool = True) -> None:
+        """Replaces a file in one step: readers see the old content or the new, never a part."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Deletes a file, if it exists."""
+
+    @abstractmethod
+    def delete_if_empty(self) -> None: ...
+
+
+class LocalFolder(Folder):
+    def files(self, recursive: bool = False) -> dict[str, int]:
+        sizes = {}
+        for entry in self._entries():
+            with contextlib.suppress(FileNotFoundError):  # Deleted since it was listed.
+                if not entry.is_dir():
+                    sizes[entry.name] = entry.stat().st_size
+                elif recursive:
+                    sizes |= {f"{entry.name}/{name}": size for name, size in (self / entry.name).files(True).items()}
+        return sizes
+
+    def folders(self) -> list[str]:
+        return [entry.name for entry in self._entries() if entry.is_dir()]
+
+    def version(self, name: str) -> str:
+        return str(Path(self.url, name).stat().st_mtime_ns)
+
+    def open(self, name: str) -> IO[bytes]:
+        return Path(self.url, name).open("rb")
+
+    def open_new(self, name: str) -> IO[bytes]:
+        Path(self.url).mkdir(parents=True, exist_ok=True)
+        return Path(self.url, name).open("wb")
+
+    @contextlib.contextmanager
+    def create(self, name: str, durable: bool = True) -> Iterator[IO[bytes]]:
+        with self.open_new(name) as stream:
+            yield stream
+            if durable:
+                _sync(stream)
+
+    @contextlib.contextmanager
+    def draft(self, name: str) -> Iterator[Path]:
+        """Gives a path to write to. That file takes the name when the block ends."""
+        Path(self.url).mkdir(parents=True, exist_ok=True)
+        path = Path(self.url, f".{name}.{uuid.uuid4().hex[:8]}.draft")
+        try:
+            yield path
+            path.replace(Path(self.url, name))
+        finally:
+            path.unlink(missing_ok=True)
+
+    def write(self, name: str, content: bytes, durable: bool = True) -> None:
+        with self.draft(name) as path, path.open("wb") as stream:
+            stream.write(content)
+            if durable:
+                _sync(stream)
+        if durable:
+            self._sync_names()
+
+    def require_writable(self) -> None:
+        """Raises an error if this process may no longer add to a file that it has open here."""
+
+    def delete(self, name: str) -> None:
+        Path(self.url, name).unlink(missing_ok=True)
+
+    def delete_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            Path(self.url).rmdir()
+
+    def _entries(self) -> list[os.DirEntry[str]]:
+        try:
+            with os.scandir(self.url) as entries:
+                return list(entries)
+        except (FileNotFoundError, NotADirectoryError):
+            return []
+
+    def _sync_names(self) -> None:
+        with contextlib.suppress(OSError):  # Some network file systems cannot sync a folder.
+            descriptor = os.open(self.url, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+def _sync(stream: IO[bytes]) -> None:
+    stream.flush()
+    os.fsync(stream.fileno())
+
+
+class S3Folder(Folder):
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        bucket, _, path = self.url.removeprefix("s3://").partition("/")
+        self.bucket, self.prefix = s3.Bucket(bucket), f"{path}/" if path else ""
+
+    def objects(self, recursive: bool = False) -> dict[str, dict[str, Any]]:
+        """Returns what S3 lists of each file, by relative name. Other tools mark folders with keys that end in /."""
+        listed = (item for page in self.bucket.pages(self.prefix, recursive) for item in page.get("Contents", []))
+        return {item["Key"].removeprefix(self.prefix): item for item in listed if not item["Key"].endswith("/")}
+
+    def files(self, recursive: bool = False) -> dict[str, int]:
+        return {name: item["Size"] for name, item in self.objects(recursive).items()}
+
+    def folders(self) -> list[str]:
+        listed = (item for page in self.bucket.pages(self.prefix, False) for item in page.get("CommonPrefixes", []))
+        return [item["Prefix"].removeprefix(self.prefix).rstrip("/") for item in listed]
+
+    def version(self, name: str) -> str:
+        return str(modified_ns(self.bucket.call("head_object", Key=self.prefix + name)))
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return self.bucket.call("get_object", Key=self.prefix + name)["Body"]
+        except FileNotFoundError:
+            return None
+
+    def read_range(self, name: str, start: int, length: int) -> bytes:
+        wanted = f"bytes={start}-{start + length - 1}"
+        return self.bucket.call("get_object", Key=self.prefix + name, Range=wanted)["Body"] if length else b""
+
+    def open(self, name: str) -> IO[bytes]:
+        return io.BufferedReader(s3.Download(self.bucket, self.prefix + name), 2**23)
+
+    def create(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
+        return s3.Upload(self.bucket, self.prefix + name)  # type: ignore[return-value]
+
+    def write(self, name: str, content: bytes, durable: bool = True) -> None:
+        with self.create(name) as stream:
+            stream.write(content)
+
+    def delete(self, name: str) -> None:
+        self.bucket.call("delete_object", Key=self.prefix + name)
+
+    def delete_all(self, names: Collection[str]) -> None:
+        self.bucket.delete([{"Key": self.prefix + name} for name in names])
+
+    def delete_if_empty(self) -> None:
+        self.bucket.call("delete_object", Key=self.prefix)  # A folder is only a prefix, but may have a marker.
+
+
+def modified_ns(s3_object: Mapping[str, Any]) -> int:
+    """Returns when an object was written, in whole seconds: a listing may be more exact than a HEAD request."""
+    return int(s3_object["LastModified"].timestamp()) * 10**9

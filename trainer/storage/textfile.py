@@ -1,0 +1,52 @@
+"""Reads text files however an editor saved them: UTF-8, UTF-16 or UTF-32, with any line ending."""
+
+import io
+import json
+import re
+from pathlib import Path
+from typing import IO, Any
+
+from trainer.errors import InputError
+from trainer.storage.filekind import refuse_lfs_pointer
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def open_text(stream: IO[bytes]) -> io.TextIOWrapper:
+    """Decodes a stream. Bytes that are not UTF-8 stay in the text, so that `bad_character` can find their place."""
+    buffered = io.BufferedReader(stream)  # type: ignore[type-var]
+    return io.TextIOWrapper(buffered, json.detect_encoding(buffered.peek()), errors="surrogateescape")
+
+
+def bad_character(text: str) -> str | None:
+    if text.isascii() or not (found := _SURROGATE.search(text)):
+        return None
+    if 0x80 <= (byte := ord(found.group()) - 0xDC00) <= 0xFF:
+        return f"byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8."
+    return "the text has half of a surrogate pair, which is no character."
+
+
+def read_text(path: Path) -> str:
+    try:
+        refuse_lfs_pointer(content := path.read_bytes(), path)
+        text = open_text(io.BytesIO(content)).read()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    for number, line in enumerate(text.split("\n"), 1):
+        if problem := bad_character(line):
+            raise InputError(f"{path}, line {number}: {problem}")
+    return text
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
+    except RecursionError as error:
+        raise InputError(f"{path} is nested too deeply to be read.") from error
+    except ValueError as error:
+        raise InputError(f"{path} holds a number of thousands of digits.") from error
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, but holds a {type(content).__name__}.")
+    return content
