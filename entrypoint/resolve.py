@@ -5,6 +5,7 @@ import contextlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -14,7 +15,9 @@ from entrypoint.host.devices import Devices, assume
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import choose_backend, stack_of
 from trainer.checkpoint.locate import newest_manifest, saved_model
+from trainer.checkpoint.manifest import MANIFEST
 from trainer.config import sources
+from trainer.config.callback_entries import CALLBACKS, CLASS_PATH
 from trainer.config.catalog import BUILT_IN
 from trainer.config.load import changed_settings, load_config, same_path
 from trainer.config.phases import naming_the_phase, phases_from
@@ -27,6 +30,7 @@ from trainer.job.layout import derive_layout
 from trainer.model.hf_config import resolve_shape, resolve_shape_offline, shape_from_hf
 from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
+from trainer.runs.folder import CONFIG
 from trainer.storage import hub
 from trainer.storage.paths import expand_home
 from trainer.util import console
@@ -36,7 +40,8 @@ def resolve_config(
     named: str | None, arguments: Sequence[str], platform: Platform, flags: Mapping[str, str] | None = None
 ) -> Config:
     """Merges the file, the platform's settings, variables and arguments. `flags` are those of AWS's samples."""
-    path = sources.find_config(name) if (name := named or os.environ.get("TRAINER_CONFIG") or platform.config) else None
+    name = named or os.environ.get("TRAINER_CONFIG") or platform.config
+    path = sources.find_config(name) if name else None
     of_file = sources.from_file(path) if path else []
     middle = [*platform.settings, *sources.from_environment(os.environ)]
     last = sources.from_arguments(arguments)
@@ -54,11 +59,23 @@ def resolve_config(
 
     config = _load_with_flags(load, flags, platform, beside_config=bool(path)) if flags else load({}, {})
     check_config(config)
+    if path and config.train.callbacks and not any(setting.key == CALLBACKS for setting in middle + last):
+        _refuse_a_checkpoints_callbacks(path, config)
     if sum(setting.key == "stages" and bool(setting.value) for setting in of_file + middle + last) > 1:
         console.warn(
             "stages is set more than once, and the last list replaces the others. To add a stage, list them all."
         )
     return config
+
+
+def _refuse_a_checkpoints_callbacks(path: Path, config: Config) -> None:
+    """Callbacks are code, and a checkpoint may be a stranger's. So only the user's own settings can name them."""
+    if path.name == CONFIG and (path.parent / MANIFEST).exists():
+        named = ", ".join(entry[CLASS_PATH] for entry in config.train.callbacks)
+        raise InputError(
+            f"{path} belongs to a checkpoint, and names code to import: {named}. If you trust that code, set "
+            f"{CALLBACKS} yourself. To go on without it, add '{CALLBACKS}=[]'."
+        )
 
 
 def _with_one_length(settings: list[sources.Setting]) -> list[sources.Setting]:
@@ -182,7 +199,7 @@ def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Dev
         "checkpoint.grace_s": config.checkpoint.grace_s or platform.grace_s,
     }
     job = Job(config.updated(decided | stack_of(layout).check(config, layout)), shape, layout, steps_done=after_step)
-    job.stage_jobs()
+    job.check_workloads()
     return job
 
 

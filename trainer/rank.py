@@ -18,11 +18,12 @@ from trainer.storage.folder import open_folder
 from trainer.util import console
 
 if TYPE_CHECKING:
-    from trainer.backends.base import Backend
+    from trainer.backends.groups import RankGroups
 
 
 def main() -> NoReturn:
-    folder, rank = NodeFolder(Path(sys.argv[1])), int(os.environ["RANK"])
+    folder = NodeFolder(Path(sys.argv[1]))
+    rank = int(os.environ["RANK"])
     link = RankLink(folder, rank)  # Before the slow imports, so that a signal during them is kept.
     console.set_muted(rank != 0)
     console.guard_streams()
@@ -62,9 +63,9 @@ def _run(job: Job, link: RankLink) -> Status:
     from trainer.distributed.signed_objects import sign_objects_with
 
     sign_objects_with(key)
-    backend = _join(job)
+    groups = _join(job)
     if not is_supervised and job.layout.world_size > 1:
-        sign_objects_with(_agreed_key(backend))
+        sign_objects_with(_agreed_key(job, groups))
     from trainer.loop.precompile import precompile_steps
     from trainer.loop.timed import time_steps
     from trainer.loop.train import train
@@ -74,33 +75,38 @@ def _run(job: Job, link: RankLink) -> Status:
     for name in ("pytorch_lightning", "lightning_fabric"):
         logging.getLogger(name).setLevel(logging.ERROR)
 
-    status = (time_steps if job.is_timed else precompile_steps if job.precompiling else train)(backend, link)
-    backend.cpu_group.barrier()
+    if job.is_timed:
+        status = time_steps(job, groups, link)
+    elif job.precompiling:
+        status = precompile_steps(job, groups, link)
+    else:
+        status = train(job, groups, link)
+    groups.cpu_group.barrier()
     dist.destroy_process_group()
     return status
 
 
-def _join(job: Job) -> "Backend":
+def _join(job: Job) -> "RankGroups":
     if job.layout.backend == "neuron":
         try:
-            from trainer.backends.neuron.backend import NeuronBackend
+            from trainer.backends.neuron.groups import NeuronGroups
         except ModuleNotFoundError as error:
             raise InputError(
                 f"The neuron backend needs {error.name}, which is not installed. Use the image on its default base, "
                 "or parallel.backend=native."
             ) from error
-        return NeuronBackend(job)
-    from trainer.backends.native.backend import NativeBackend
+        return NeuronGroups(job)
+    from trainer.backends.native.groups import NativeGroups
 
-    return NativeBackend(job)
+    return NativeGroups(job)
 
 
-def _agreed_key(backend: "Backend") -> bytes:
+def _agreed_key(job: Job, groups: "RankGroups") -> bytes:
     from trainer.checkpoint.full_disk import make_room
     from trainer.distributed.signed_objects import agree_on_key
 
-    checkpoints = open_folder(backend.job.config.checkpoint.dir)
-    return agree_on_key(backend.cpu_group, StoredToken([checkpoints], make_room=lambda: make_room(checkpoints)))
+    checkpoints = open_folder(job.config.checkpoint.dir)
+    return agree_on_key(groups.cpu_group, StoredToken([checkpoints], make_room=lambda: make_room(checkpoints)))
 
 
 def _is_out_of_memory(error: Exception) -> bool:

@@ -43,7 +43,7 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
         elif path.startswith("s3://"):
             yield Finding("ok", f"{path} holds {sum(find_in_s3(path)[1].values()) / 1e9:,.2f} GB of token files.")
     if not any(map(needs_local_copy, paths)):
-        opened = RunData(job.config, job.shape.vocab_size, shape=job.shape, from_step=job.steps_done + 1)
+        opened = RunData.open(job.config, job.shape.vocab_size, shape=job.shape, from_step=job.steps_done + 1)
         for source in (samples.source for samples in opened.training):
             yield Finding("ok", f"{source.name} has {source.length:,} tokens, within the model's vocabulary.")
         mismatch = tokenizer_mismatch(opened.training + opened.held_out, job.shape.bos_token_id)
@@ -57,7 +57,7 @@ def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
     vocab_size = job.shape.vocab_size
     if not _is_on_a_disk(job):
         return
-    opened = RunData(config, vocab_size, shape=job.shape, from_step=job.steps_done + 1)
+    opened = RunData.open(config, vocab_size, shape=job.shape, from_step=job.steps_done + 1)
     point = newest_start_point(config)
     accepted = accepted_sources(point.saved, is_same_run=point.is_resume)
     of_model = models_tokenizer(_weights_folder(job), vocab_size)
@@ -93,7 +93,7 @@ def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
     if any(map(needs_local_copy, _sources(job))):
         yield Finding("ok", f"{data.tokenizer} fits the model. A run compares it with the data, once that is fetched.")
         return
-    opened = RunData(job.config, tokenizer.vocab_size, from_step=job.steps_done + 1)
+    opened = RunData.open(job.config, tokenizer.vocab_size, from_step=job.steps_done + 1)
     require_made_with(opened.training, tokenizer)
     yield Finding("ok", f"{data.tokenizer} fits the data and the model.")
 

@@ -50,7 +50,7 @@ def check_attention(job: Job, _: Platform) -> Iterator[Finding]:
     """Checks that TorchNeuron will use its flash kernel, since it falls back to plain attention in silence."""
     if (job.layout.device, job.layout.backend) != ("neuron", "native"):
         return
-    stages = job.stage_jobs()
+    stages = job.workloads()
     obstacle = next(filter(None, map(flash_obstacle, stages)), None)
     if obstacle:
         yield Finding("warn", f"The flash kernel needs {obstacle}. Without it, attention keeps all its scores.")
@@ -171,5 +171,5 @@ def check_open_files(job: Job, _: Platform) -> Iterator[Finding]:
 
 def check_graph_size(job: Job, _: Platform) -> Iterator[Finding]:
     if job.layout.backend == "neuron":
-        largest = graph_size.largest_stage(job)
+        largest = graph_size.largest_workload(job)
         yield Finding("ok" if graph_size.should_compile(largest) else "warn", graph_size.describe(largest))

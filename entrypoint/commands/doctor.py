@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
         with contextlib.suppress(InputError):  # The other checks still tell something.
             job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), done)
     if job:
-        if layouts.fits(fullest := layouts.fullest_stage(job)) is False:
+        if layouts.fits(fullest := layouts.fullest_workload(job)) is False:
             advice = layouts.advice(fullest, layouts.fitting_layouts(fullest))
             results["memory"] = [Finding("warn", f"By its estimate, the job will not fit the devices. {advice}")]
         results |= {

@@ -15,7 +15,7 @@ from entrypoint.launch import supervisor
 from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
 from entrypoint.planning.memory import mask_cost, memory_by_stage, memory_needed
-from entrypoint.planning.phases import StagePlan, describe_stages, local_start_point
+from entrypoint.planning.phases import Outlook, describe_stages, local_start_point
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.platforms.base import Platform
@@ -24,6 +24,7 @@ from trainer.config.load import to_yaml
 from trainer.errors import InputError, Status
 from trainer.job import Job, hardware
 from trainer.job.attention import flash_obstacle
+from trainer.job.workload import Workload
 from trainer.plan.schedule_changes import schedule_warnings
 from trainer.util import console
 
@@ -47,64 +48,67 @@ def run(options: argparse.Namespace) -> int:
     # A plain run is planned as a whole. A branch, or a run with stages, is planned from where it stands.
     steps_done = point.step if config.stages or config.checkpoint.resume != "auto" else 0
     job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done)
-    stage_plan = StagePlan.of(job, point)
-    job = stage_plan.job
-    plan = _plan(stage_plan, platform, options.mfu, options.price)
+    outlook = Outlook.of(job, point)
+    job = outlook.job
+    plan = _plan(outlook, platform, options.mfu, options.price)
     plan["launcher"] = launcher(config, platform, os.environ)
     console.say(json.dumps(plan, indent=2) if options.json else "\n".join(_describe(job, plan)))
-    for warning in filter(None, [*schedule_warnings(job.config, stage_plan.point), plan["stop"]["warning"]]):
+    for warning in filter(None, [*schedule_warnings(job.config, outlook.point), plan["stop"]["warning"]]):
         console.warn(warning)
     if options.check:
-        fullest = layouts.fullest_stage(job)
+        fullest = layouts.fullest_workload(job)
         if not _passes_check(fullest):
             raise InputError(layouts.verdict(fullest))
     return Status.DONE
 
 
-def _passes_check(job: Job) -> bool:
+def _passes_check(workload: Workload) -> bool:
     """A job on CPUs is compared with this host's memory. One on a device of unknown size cannot be checked."""
-    if job.layout.device == "cpu":
-        return memory_needed(job).total * job.layout.procs_per_node <= psutil.virtual_memory().total
-    return bool(layouts.fits(job))
+    if workload.layout.device == "cpu":
+        return memory_needed(workload).total * workload.layout.procs_per_node <= psutil.virtual_memory().total
+    return bool(layouts.fits(workload))
 
 
-def _plan(stage_plan: StagePlan, platform: Platform, mfu: float, price: float | None) -> Plan:
+def _plan(outlook: Outlook, platform: Platform, mfu: float, price: float | None) -> Plan:
     """Returns the plan as `--json` prints it. What cannot be known on this machine is None.
 
     What differs between stages is that of the one which needs the most memory, but for the totals and the layout.
     """
-    whole = stage_plan.job
-    saved = stage_plan.point.saved
-    job, largest = layouts.fullest_stage(whole), graph_size.largest_stage(whole)
-    config, layout, (stages, passes) = job.config, job.layout, stage_plan.stages()
+    job = outlook.job
+    saved = outlook.point.saved
+    workload, largest = layouts.fullest_workload(job), graph_size.largest_workload(job)
+    config = workload.config
+    layout = workload.layout
+    stages = outlook.phases()
+    passes = outlook.passes()
     tokens_left, flops = sum(s["tokens"] for s in stages), sum(s["tokens"] * s["flops_per_token"] for s in stages)
-    memory, candidates, fits = memory_needed(job), layouts.fitting_layouts(job), layouts.fits(job)
+    memory, candidates, fits = memory_needed(workload), layouts.fitting_layouts(workload), layouts.fits(workload)
     peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc)
     hours = peak and flops / (mfu * peak * layout.world_size) / 3600
-    stop, grace_s = StopTime.of(whole, mfu), config.checkpoint.grace_s
+    stop, grace_s = StopTime.of(job, mfu), config.checkpoint.grace_s
     return {
-        "config": whole.config.flat(),
-        "choices": stage_plan.choices,
-        "model": job.shape.to_hf(),
-        "parameters": job.shape.parameter_count,
-        "trained_parameters": job.shape.trained_count,
-        "flops_per_token": job.shape.flops_per_token(config.data.seq_len),
-        "layout": asdict(whole.layout) | {"dp": layout.dp},
+        "config": job.config.flat(),
+        "choices": outlook.choices,
+        "model": workload.shape.to_hf(),
+        "parameters": workload.shape.parameter_count,
+        "trained_parameters": workload.shape.trained_count,
+        "flops_per_token": workload.shape.flops_per_token(config.data.seq_len),
+        "layout": asdict(job.layout) | {"dp": layout.dp},
         "memory_bytes": asdict(memory) | {"total": memory.total},
-        "pipeline": _pipeline(job),
+        "pipeline": _pipeline(workload),
         "bubble": layout.bubble,
-        "document_mask_bytes": mask_cost(job),
+        "document_mask_bytes": mask_cost(workload),
         "device_bytes": hardware.memory_capacity(layout.chip, layout.lnc),
         "fits": fits,
-        "advice": layouts.advice(job, candidates) if fits is False else None,
+        "advice": layouts.advice(workload, candidates) if fits is False else None,
         "matrix_instructions": graph_size.matrix_instructions(largest),
         "should_compile": graph_size.should_compile(largest),
-        "traffic_bytes_per_token": layouts.traffic_per_token(job),
-        "traffic_by_axis": traffic_by_axis(job),
+        "traffic_bytes_per_token": layouts.traffic_per_token(workload),
+        "traffic_by_axis": traffic_by_axis(workload),
         "layouts": [asdict(candidate) for candidate in candidates],
         "checkpoint_bytes": job.checkpoint_bytes,
         "stop": asdict(stop) | {"total_s": stop.total_s, "grace_s": grace_s, "warning": stop.warning(grace_s)},
-        "steps_done": whole.steps_done,
+        "steps_done": job.steps_done,
         "stages": stages,
         "tokens": tokens_left + (saved.tokens if saved else 0),
         "passes": passes,
@@ -114,16 +118,16 @@ def _plan(stage_plan: StagePlan, platform: Platform, mfu: float, price: float | 
             "price": price,
             "cost": hours and price and hours * price * layout.nodes,
         },
-        "command": supervisor.command(whole, platform, "NODE_FOLDER"),
-        "environment": rank_environment(whole, platform, os.environ),
+        "command": supervisor.command(job, platform, "NODE_FOLDER"),
+        "environment": rank_environment(job, platform, os.environ),
     }
 
 
-def _pipeline(job: Job) -> list[dict[str, Any]]:
+def _pipeline(workload: Workload) -> list[dict[str, Any]]:
     """Returns the layers and the memory of each rank of a pipeline."""
     return [
         {"layers": [len(stage.layers) for stage in stages], "memory_bytes": asdict(memory) | {"total": memory.total}}
-        for stages, memory in zip(job.layout.stages(job.shape), memory_by_stage(job), strict=True)
+        for stages, memory in zip(workload.layout.stages(workload.shape), memory_by_stage(workload), strict=True)
     ]
 
 
@@ -166,14 +170,14 @@ def _describe_stop(stop: dict[str, Any]) -> str:
     return f"A stop and its save take an estimated {stop['total_s']:,.0f} s. The grace period {allowed}."
 
 
-def _describe(whole: Job, plan: Plan) -> list[str]:
-    job, layout, estimate = layouts.fullest_stage(whole), whole.layout, plan["estimate"]
-    lines = [layouts.verdict(job)]
-    obstacle = flash_obstacle(job)
+def _describe(job: Job, plan: Plan) -> list[str]:
+    workload, layout, estimate = layouts.fullest_workload(job), job.layout, plan["estimate"]
+    lines = [layouts.verdict(workload)]
+    obstacle = flash_obstacle(workload)
     if obstacle:
         lines.append(f"The flash kernel needs {obstacle}. Without it, attention keeps all its scores.")
     if plan["matrix_instructions"] is not None:
-        lines.append(graph_size.describe(graph_size.largest_stage(whole)))
+        lines.append(graph_size.describe(graph_size.largest_workload(job)))
     if estimate["hours"] is None:
         lines.append("Time and cost are not known, because this device's peak speed is not.")
     else:
@@ -181,7 +185,7 @@ def _describe(whole: Job, plan: Plan) -> list[str]:
         if estimate["cost"] is not None:
             cost = f"At {estimate['price']:g} for a node-hour, that is an estimated {estimate['cost']:,.0f}."
         lines.append(f"At {estimate['mfu']:.0%} MFU it takes an estimated {estimate['hours']:,.1f} hours. {cost}")
-        if job.config.data.document_mask and layout.device != "neuron":
+        if workload.config.data.document_mask and layout.device != "neuron":
             lines.append("That takes each sample for one document. With shorter ones, the mask saves time.")
     if plan["steps_done"]:
         lines.append(
@@ -190,7 +194,7 @@ def _describe(whole: Job, plan: Plan) -> list[str]:
     if plan["choices"]:
         lines.append(plan["choices"])
     lines += ["", *describe_stages(plan["stages"]), ""]
-    lines.append("The stage that needs the most memory: " * (len(plan["stages"]) > 1) + job.describe())
+    lines.append("The stage that needs the most memory: " * (len(plan["stages"]) > 1) + workload.describe())
     if layout.kv_copies > 1:
         lines.append(f"Each KV head is held by {layout.kv_copies} ranks.")
     if sent := [f"{size / 1e6:,.2f} MB for {axis}" for axis, size in plan["traffic_by_axis"].items() if size]:
@@ -207,4 +211,4 @@ def _describe(whole: Job, plan: Plan) -> list[str]:
     lines.append(_describe_stop(plan["stop"]))
     variables = [f"{name}={shlex.quote(value)} \\" for name, value in plan["environment"].items()]
     intro = "Ray starts one worker on each node, which runs:" if plan["launcher"] == "ray" else "Each node runs:"
-    return [*lines, "", "The config:", to_yaml(whole.config), intro, *variables, shlex.join(plan["command"])]
+    return [*lines, "", "The config:", to_yaml(job.config), intro, *variables, shlex.join(plan["command"])]

@@ -123,9 +123,9 @@ def _checked_job(request: Request, platform: Platform) -> Job | None:
         return None
     found = devices.assume(config.parallel, request.site.variables) if request.instance else devices.Devices("cpu")
     job = make_job(config, shape, platform, found)
-    if layouts.fits(fullest := layouts.fullest_stage(job)) is False:
+    if layouts.fits(fullest := layouts.fullest_workload(job)) is False:
         console.warn(layouts.verdict(fullest))
-    if not graph_size.should_compile(largest := graph_size.largest_stage(job)):
+    if not graph_size.should_compile(largest := graph_size.largest_workload(job)):
         console.warn(graph_size.describe(largest))
     if warning := StopTime.of(job).warning(SAGEMAKER_GRACE_S if options.platform == "sagemaker" else options.grace_s):
         console.warn(warning)

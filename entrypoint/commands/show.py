@@ -24,7 +24,7 @@ from trainer.data.samples import Samples, open_samples
 from trainer.data.segments import Segment, Stream
 from trainer.data.source import Source
 from trainer.errors import InputError, Status
-from trainer.plan.run_plan import Course
+from trainer.plan.run_plan import RunPlan
 from trainer.plan.settle import settle
 from trainer.runs.folder import read_saved_config
 from trainer.storage.folder import Folder, open_folder
@@ -104,7 +104,7 @@ class _Run:
         settled = settle(
             self.config, point, opened, vocab_size=_ANY_VOCABULARY, shape=None, can_mask=False, from_step=point.step
         )
-        return Course.of(settled.config, settled.data, settled.point).segments
+        return RunPlan.of(settled.config, settled.point, settled.data).samples.history
 
     def _open(self, stream: Stream, seq_len: int) -> tuple[Samples, Tokenizer | None]:
         """Finds a source by its tokens, since it may have moved."""

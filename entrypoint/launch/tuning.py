@@ -198,7 +198,7 @@ def _changes(search: Search, settings: Settings) -> str:
 
 
 def _report(search: Search, trials: Sequence[Trial], stopped: bool) -> None:
-    config, lines = search.job.at(1).config, []
+    config, lines = search.job.workload_at(1).config, []
     trials = search.allowed(trials)
     rows = [[*(key.partition(".")[2] for key in KEYS), "step s", "tokens/s", "peak GiB", ""]]
     for trial in ranked(trials):

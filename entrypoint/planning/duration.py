@@ -3,7 +3,7 @@
 import contextlib
 import io
 
-from entrypoint.planning.phases import StagePlan
+from entrypoint.planning.phases import Outlook
 from entrypoint.planning.stop_time import ASSUMED_MFU
 from trainer.checkpoint.start_point import StartPoint
 from trainer.errors import InputError
@@ -34,22 +34,22 @@ def _with_its_length(job: Job, point: StartPoint) -> Job | None:
     try:
         # Its remarks and refusals are for `plan` and the start, which make them in their own place.
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            plan = StagePlan.of(job, point)
+            plan = Outlook.of(job, point)
     except (InputError, OSError):
         return None
     depends_on_data = job.config.train.epochs or job.config.model.init_from or job.config.checkpoint.resume != "auto"
-    if depends_on_data and not plan.data:
+    if depends_on_data and not plan.has_data:
         return None
     return plan.job
 
 
 def _flops(job: Job, after_step: int, last_step: int) -> float:
     total = 0.0
-    stage_starts = sorted({after_step, *(entry["after_step"] for entry in job.config.stages)})
-    stage_starts = [step for step in stage_starts if after_step <= step < last_step]
-    for start, end in zip(stage_starts, [*stage_starts[1:], last_step], strict=False):
-        stage = job.at(start + 1)
-        seq_len = stage.config.data.seq_len
-        tokens = (end - start) * stage.config.train.global_batch_size * seq_len
-        total += tokens * stage.shape.flops_per_token(seq_len)
+    phase_starts = sorted({after_step, *(entry["after_step"] for entry in job.config.stages)})
+    phase_starts = [step for step in phase_starts if after_step <= step < last_step]
+    for start, end in zip(phase_starts, [*phase_starts[1:], last_step], strict=False):
+        workload = job.workload_at(start + 1)
+        seq_len = workload.config.data.seq_len
+        tokens = (end - start) * workload.config.train.global_batch_size * seq_len
+        total += tokens * workload.shape.flops_per_token(seq_len)
     return total

@@ -9,6 +9,7 @@ from entrypoint.planning.traffic import gathers_each_micro_batch, traffic_by_axi
 from entrypoint.stacks import stack_of
 from trainer.errors import InputError
 from trainer.job import Job, hardware
+from trainer.job.workload import Workload
 
 USABLE_SHARE = 0.9  # Of a device's memory. The runtime, its buffers and compiled code take the rest.
 # Parameter count, chip, backend, tp and pp.
@@ -44,70 +45,79 @@ class Candidate:
     step_s: float  # A rough estimate, to compare with other candidates'.
 
     @classmethod
-    def of(cls, job: Job) -> "Candidate":
-        layout = job.layout
-        published = (job.shape.parameter_count, layout.chip, layout.backend, layout.tp, layout.pp) in _PUBLISHED_BY_AWS
+    def of(cls, workload: Workload) -> "Candidate":
+        layout = workload.layout
+        published = (
+            workload.shape.parameter_count,
+            layout.chip,
+            layout.backend,
+            layout.tp,
+            layout.pp,
+        ) in _PUBLISHED_BY_AWS
         return cls(
             tp=layout.tp,
             dp=layout.dp,
-            recompute=job.config.train.recompute,
-            memory_bytes=memory_needed(job).total,
-            traffic_bytes_per_token=traffic_per_token(job),
+            recompute=workload.config.train.recompute,
+            memory_bytes=memory_needed(workload).total,
+            traffic_bytes_per_token=traffic_per_token(workload),
             published_by_aws=published and layout.cp == 1,
-            matrix_instructions=matrix_instructions(job),
-            should_compile=should_compile(job),
+            matrix_instructions=matrix_instructions(workload),
+            should_compile=should_compile(workload),
             pp=layout.pp,
             virtual_stages=layout.virtual_stages,
             cp=layout.cp,
             bubble=layout.bubble,
-            step_s=_step_s(job),
+            step_s=_step_s(workload),
         )
 
 
-def fullest_stage(job: Job) -> Job:
-    """Returns the job of the stage that needs the most memory. All else here takes the job of one stage."""
-    return max(job.stage_jobs(), key=lambda each: memory_needed(each).total)
+def fullest_workload(job: Job) -> Workload:
+    """Returns the workload of the phase that needs the most memory."""
+    return max(job.workloads(), key=lambda workload: memory_needed(workload).total)
 
 
-def fits(job: Job) -> bool | None:
+def fits(workload: Workload) -> bool | None:
     """Whether the job should fit in the device's memory. Returns None where that memory's size is not known."""
-    capacity = hardware.memory_capacity(job.layout.chip, job.layout.lnc)
-    return None if capacity is None else memory_needed(job).total <= USABLE_SHARE * capacity
+    capacity = hardware.memory_capacity(workload.layout.chip, workload.layout.lnc)
+    return None if capacity is None else memory_needed(workload).total <= USABLE_SHARE * capacity
 
 
-def verdict(job: Job) -> str:
+def verdict(workload: Workload) -> str:
     """Says whether the job should fit, and what to change if not."""
-    needed, capacity = memory_needed(job).total / 2**30, hardware.memory_capacity(job.layout.chip, job.layout.lnc)
+    needed, capacity = (
+        memory_needed(workload).total / 2**30,
+        hardware.memory_capacity(workload.layout.chip, workload.layout.lnc),
+    )
     if capacity is None:
         return f"A rank needs an estimated {needed:.2f} GiB. Set parallel.instance_type to learn whether that fits."
     sizes = f"a rank needs an estimated {needed:.2f} GiB, and has {USABLE_SHARE:.0%} of {capacity / 2**30:.2f} GiB"
-    if fits(job):
+    if fits(workload):
         return f"The job should fit: {sizes}."
-    return f"The job will not fit: {sizes}. {advice(job, fitting_layouts(job))}"
+    return f"The job will not fit: {sizes}. {advice(workload, fitting_layouts(workload))}"
 
 
-def traffic_per_token(job: Job) -> int:
+def traffic_per_token(workload: Workload) -> int:
     """Estimates the bytes that all ranks together send for one token of a step."""
-    return sum(traffic_by_axis(job).values())
+    return sum(traffic_by_axis(workload).values())
 
 
-def fitting_layouts(job: Job) -> list[Candidate]:
+def fitting_layouts(workload: Workload) -> list[Candidate]:
     """Lists each legal tp, pp and cp with the least recompute that fits.
 
     Those that should compile come first, from the fastest.
     """
-    found, layout = [], job.layout
+    found, layout = [], workload.layout
     for tp in _divisors(layout.procs_per_node):
         for cp in {*_CP_SIZES, layout.cp} & set(_divisors(layout.world_size // tp)):
             for pp in _divisors(layout.world_size // (tp * cp)):
-                if fitting := next((each for each in _variants(job, tp, pp, cp) if fits(each) is not False), None):
+                if fitting := next((each for each in _variants(workload, tp, pp, cp) if fits(each) is not False), None):
                     found.append(Candidate.of(fitting))
     return sorted(found, key=lambda candidate: (not candidate.should_compile, candidate.step_s))
 
 
-def advice(job: Job, candidates: list[Candidate]) -> str:
+def advice(workload: Workload, candidates: list[Candidate]) -> str:
     """Returns what to change in a job that does not fit."""
-    now = job.layout
+    now = workload.layout
     if candidates:
 
         def objections(item: Candidate) -> tuple[bool, ...]:
@@ -118,7 +128,7 @@ def advice(job: Job, candidates: list[Candidate]) -> str:
         axes = ["tp", *(axis for axis in ("pp", "virtual_stages", "cp") if getattr(best, axis) != getattr(now, axis))]
         sizes = " ".join(f"parallel.{axis}={getattr(best, axis)}" for axis in axes)
         return f"Set {sizes} train.recompute={best.recompute}."
-    memory = memory_needed(job)
+    memory = memory_needed(workload)
     if memory.activations + memory.workspace > memory.total / 2:
         return "Lower train.micro_batch_size or data.seq_len."
     if now.replicas > 1:
@@ -128,12 +138,14 @@ def advice(job: Job, candidates: list[Candidate]) -> str:
     return "Raise parallel.nodes, which splits the state further."
 
 
-def _step_s(job: Job) -> float:
-    layout, traffic = job.layout, traffic_by_axis(job)
+def _step_s(workload: Workload) -> float:
+    layout, traffic = workload.layout, traffic_by_axis(workload)
     peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc) or _UNKNOWN_PEAK
-    compute_s = layout.accumulation * flops_per_micro_batch(job) / (_COMPUTE_SHARE * peak)
-    s_per_byte = job.config.train.global_batch_size * job.config.data.seq_len / (layout.world_size * _BYTES_PER_S)
-    if gathers_each_micro_batch(job):  # FSDP does that in the background.
+    compute_s = layout.accumulation * flops_per_micro_batch(workload) / (_COMPUTE_SHARE * peak)
+    s_per_byte = (
+        workload.config.train.global_batch_size * workload.config.data.seq_len / (layout.world_size * _BYTES_PER_S)
+    )
+    if gathers_each_micro_batch(workload):  # FSDP does that in the background.
         compute_s = max(compute_s, traffic.pop("dp") * s_per_byte)
     return (compute_s + sum(traffic.values()) * s_per_byte) / (1 - layout.bubble)
 
@@ -142,15 +154,15 @@ def _divisors(number: int) -> list[int]:
     return [size for size in range(1, min(number, 2**10) + 1) if number % size == 0]
 
 
-def _variants(job: Job, tp: int, pp: int, cp: int) -> Iterator[Job]:
+def _variants(workload: Workload, tp: int, pp: int, cp: int) -> Iterator[Workload]:
     """Yields the job with each amount of recompute, if the layout is legal. Only the job's own pp is interleaved."""
-    now, config = job.layout, job.config
+    now, config = workload.layout, workload.config
     parallel = replace(config.parallel, tp=tp, pp=pp, cp=cp, virtual_stages=now.virtual_stages if pp == now.pp else 1)
     config = replace(config, parallel=parallel)
     try:
-        layout = now.on_same_devices(config, job.shape)
+        layout = now.on_same_devices(config, workload.shape)
     except InputError:
         return
     if stack_of(layout).is_documented_layout(layout):
         for recompute in ("none", "selective", "full"):
-            yield Job(replace(config, train=replace(config.train, recompute=recompute)), job.shape, layout)
+            yield Workload(replace(config, train=replace(config.train, recompute=recompute)), workload.shape, layout)

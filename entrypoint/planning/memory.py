@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from trainer.job import Job
 from trainer.job.attention import flash_obstacle
 from trainer.job.layout import Layout
+from trainer.job.workload import Workload
 from trainer.model.kernels import loss_chunk_tokens
 from trainer.model.partition import Partition
 from trainer.model.stages import Stage
@@ -38,27 +38,29 @@ class _Activations(NamedTuple):
     loss: float  # Likewise.
 
 
-def memory_needed(job: Job) -> Memory:
+def memory_needed(workload: Workload) -> Memory:
     """Returns the memory of the rank that needs the most."""
-    return max(memory_by_stage(job), key=lambda memory: memory.total)
+    return max(memory_by_stage(workload), key=lambda memory: memory.total)
 
 
-def memory_by_stage(job: Job) -> list[Memory]:
+def memory_by_stage(workload: Workload) -> list[Memory]:
     """Returns the memory of each rank of a pipeline."""
-    partition, each = Partition(job.shape, job.layout.tp), _activations(job)
-    shapes = {module: partition.local_shape(module) for module in ("embed_tokens", "norm", *job.shape.block_modules)}
-    return [_memory_of_rank(job, stages, shapes, each) for stages in job.layout.stages(job.shape)]
+    partition, each = Partition(workload.shape, workload.layout.tp), _activations(workload)
+    shapes = {
+        module: partition.local_shape(module) for module in ("embed_tokens", "norm", *workload.shape.block_modules)
+    }
+    return [_memory_of_rank(workload, stages, shapes, each) for stages in workload.layout.stages(workload.shape)]
 
 
 def _memory_of_rank(
-    job: Job, stages: Sequence[Stage], shapes: dict[str, tuple[int, ...]], each: _Activations
+    workload: Workload, stages: Sequence[Stage], shapes: dict[str, tuple[int, ...]], each: _Activations
 ) -> Memory:
-    layout, size, is_last = job.layout, value_bytes(job), stages[-1].is_last
-    counts = dict.fromkeys(job.shape.block_modules, sum(len(stage.layers) for stage in stages))
-    has_head = is_last and not job.shape.tie_word_embeddings  # It has the embedding's shape.
+    layout, size, is_last = workload.layout, value_bytes(workload), stages[-1].is_last
+    counts = dict.fromkeys(workload.shape.block_modules, sum(len(stage.layers) for stage in stages))
+    has_head = is_last and not workload.shape.tie_word_embeddings  # It has the embedding's shape.
     counts |= {"embed_tokens": stages[0].is_first + has_head, "norm": is_last}
     sizes = {module: math.prod(shape) for module, shape in shapes.items()}
-    trained = {name for name in shapes if job.shape.weights_by_module[name][0].name in job.shape.trained}
+    trained = {name for name in shapes if workload.shape.weights_by_module[name][0].name in workload.shape.trained}
     local, local_trained = (sum(counts[name] * sizes[name] for name in names) for names in (shapes, trained))
     # Both backends split a parameter's rows over the data-parallel ranks, and the first rank has the most.
     shards = {
@@ -82,10 +84,10 @@ def _memory_of_rank(
         largest = max(sizes[module] for module in trained if counts[module])
         gathered = size * (local_trained + largest)
     elif layout.shards > 1:
-        one = sum(sizes[module] for module in job.shape.block_modules)
-        one_trained = sum(sizes[module] for module in job.shape.block_modules if module in trained)
+        one = sum(sizes[module] for module in workload.shape.block_modules)
+        one_trained = sum(sizes[module] for module in workload.shape.block_modules if module in trained)
         # FSDP holds the root and two blocks, and a block's gradients. Or it holds all, with fp32 sums.
-        gathered = size * local + 4 * local_trained if job.gathers_once_a_step else size * (root + 2 * one)
+        gathered = size * local + 4 * local_trained if workload.gathers_once_a_step else size * (root + 2 * one)
         gathered += (size + 4) * max(one_trained, root * ("norm" in trained))
     return Memory(4 * shard + size * frozen_shard, 4 * shard, 8 * shard, activations, moment + gathered)
 
@@ -108,47 +110,49 @@ def _most_under_way(layout: Layout, pp_rank: int, kept: list[float]) -> float:
     return most
 
 
-def mask_cost(job: Job) -> int | None:
+def mask_cost(workload: Workload) -> int | None:
     """Returns the bytes that the document mask adds where it is a bias for the flash kernel, or else None."""
-    if not _bias_bytes(job):
+    if not _bias_bytes(workload):
         return None
-    unmasked = replace(job, config=job.config.updated({"data.document_mask": False}))
+    unmasked = replace(workload, config=workload.config.updated({"data.document_mask": False}))
     # Not by the totals, which hide what fits into the scratchpad that the update needs anyway.
-    masked_bytes, plain_bytes = (each.activations + each.workspace for each in map(memory_needed, (job, unmasked)))
+    masked_bytes, plain_bytes = (each.activations + each.workspace for each in map(memory_needed, (workload, unmasked)))
     return masked_bytes - plain_bytes
 
 
-def _bias_bytes(job: Job) -> int:
+def _bias_bytes(workload: Workload) -> int:
     """Returns the size of a micro-batch's document mask in the neuron backend's flash kernel: [seq, seq] a sample."""
-    data = job.config.data
-    if not data.document_mask or job.layout.backend != "neuron" or flash_obstacle(job):
+    data = workload.config.data
+    if not data.document_mask or workload.layout.backend != "neuron" or flash_obstacle(workload):
         return 0
-    return job.config.train.micro_batch_size * data.seq_len**2 * value_bytes(job)
+    return workload.config.train.micro_batch_size * data.seq_len**2 * value_bytes(workload)
 
 
-def value_bytes(job: Job) -> int:
-    return 2 if job.layout.precision == "bf16" else 4
+def value_bytes(workload: Workload) -> int:
+    return 2 if workload.layout.precision == "bf16" else 4
 
 
-def local_widths(job: Job) -> tuple[int, int, int, int]:
+def local_widths(workload: Workload) -> tuple[int, int, int, int]:
     """Returns a rank's share of the queries, of the keys, of the MLP and of the vocabulary."""
-    partition = Partition(job.shape, job.layout.tp)
+    partition = Partition(workload.shape, workload.layout.tp)
     ffn = partition.local_shape("layers.0.mlp.down_proj")[1]
     return partition.query_width, partition.kv_width, ffn, partition.vocab_rows
 
 
-def _activations(job: Job) -> _Activations:
-    shape, train, layout = job.shape, job.config.train, job.layout
-    seq_len, size, neuron = job.config.data.seq_len, value_bytes(job), layout.backend == "neuron"
-    queries, keys, ffn, vocab = local_widths(job)
+def _activations(workload: Workload) -> _Activations:
+    shape, train, layout = workload.shape, workload.config.train, workload.layout
+    seq_len, size, neuron = workload.config.data.seq_len, value_bytes(workload), layout.backend == "neuron"
+    queries, keys, ffn, vocab = local_widths(workload)
     # For one token. Between layers a rank has only its part of the sequence.
     between = shape.hidden_size / layout.tp
     # A GPU's fused norm keeps only its input, and so does one whose backward pass is another graph.
     norm = size * between if layout.device == "cuda" or (neuron and layout.pp > 1) else 2 * 4 * between
-    regathers = neuron and not job.config.parallel.keep_gathered  # NxD then keeps only its part of a layer's input.
+    regathers = (
+        neuron and not workload.config.parallel.keep_gathered
+    )  # NxD then keeps only its part of a layer's input.
     column_input = size * (between if regathers else shape.hidden_size)
-    masked = job.config.data.document_mask
-    obstacle = flash_obstacle(job)
+    masked = workload.config.data.document_mask
+    obstacle = flash_obstacle(workload)
     scores = (4 + size) * seq_len * queries // shape.head_dim if obstacle else 0
     if neuron:
         heads = 5 * size * queries
@@ -180,7 +184,7 @@ def _activations(job: Job) -> _Activations:
     return _Activations(
         block=tokens * kept,
         last_stage=last_stage,
-        mask=_bias_bytes(job),
+        mask=_bias_bytes(workload),
         between_blocks=tokens * size * between,
         recompute=tokens * (recomputed + mlp),
         loss=loss,

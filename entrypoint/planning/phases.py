@@ -1,5 +1,6 @@
-"""What each stage of a run will read and cost, from where its next start would begin."""
+"""What each phase of a run will read and cost, from where its next start would begin."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,17 +10,15 @@ from entrypoint.planning.memory import memory_needed
 from trainer.checkpoint.locate import newest_start_point
 from trainer.checkpoint.phase_checks import refuse_dropped_stages
 from trainer.checkpoint.start_point import StartPoint
-from trainer.config.phases import phases_from, values_of
+from trainer.config.phases import Phase, values_of
 from trainer.config.schema import Config
 from trainer.config.validate import length_warnings
 from trainer.data.local_copies import needs_local_copy
 from trainer.data.opened import OpenSources
-from trainer.data.run_data import RunData
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.plan.announcement import advise_on_few_steps
-from trainer.plan.run_plan import Course
-from trainer.plan.schedule_changes import schedule_after
+from trainer.plan.run_plan import RunPlan
 from trainer.plan.settle import Decided, Settled, settle_job, settle_without_data
 from trainer.util import console
 
@@ -40,14 +39,17 @@ def local_start_point(config: Config) -> StartPoint:
 
 
 @dataclass(frozen=True)
-class StagePlan:
+class Outlook:
+    """What a job would do from its next start on."""
+
     job: Job  # With its `auto` keys decided.
     point: StartPoint  # Where the plan begins.
-    data: RunData | None  # If it is at hand.
+    plan: RunPlan
+    has_data: bool  # Whether the data is on this machine. Otherwise the plan knows no samples.
     choices: str | None  # What was decided, in words.
 
     @classmethod
-    def of(cls, job: Job, point: StartPoint) -> "StagePlan":
+    def of(cls, job: Job, point: StartPoint) -> "Outlook":
         """Decides what a start from `point` would. The plan itself begins after the job's `steps_done`."""
         given = job.config
         settled = _settled(job, point)
@@ -74,33 +76,52 @@ class StagePlan:
         if choices and not settled and not point.is_resume:
             choices += "\nThe data is not at hand. If it is small or holds examples, a start may choose otherwise."
         first = point if job.steps_done else StartPoint()
-        return cls(replace(job, config=config), first, settled.data if settled else None, choices)
+        plan = RunPlan.of(config, first, settled.data if settled else None)
+        return cls(replace(job, config=config), first, plan, has_data=bool(settled), choices=choices)
 
-    def stages(self) -> tuple[list[dict[str, Any]], dict[str, float] | None]:
-        """Returns each stage that is yet to run, and the passes over each source by the run's end, if it is at hand."""
-        config, done = self.job.config, self.job.steps_done
-        rates, data, found = schedule_after(config, self.point.saved), self.data, []
-        course = data and Course.of(config, data, self.point)
-        for stage in phases_from(config, done + 1):
-            if not (steps := range(max(done, stage.after_step) + 1, stage.last_step + 1)):
-                continue
-            job, passes = self.job.at(steps[0]), None
-            if course and data:
-                before, after = (course.usage(data, step) for step in (steps[0] - 1, steps[-1]))
-                last_names = {each.source.name: each.name for each in data.training}
-                names = {each.name: last_names[each.source.name] for each in data.at(steps[0]).training}
-                passes = {name: after[last][1] - before[last][1] for name, last in names.items()}
-            batch, seq_len = job.config.train.global_batch_size, job.config.data.seq_len
-            found.append(
-                {
-                    **{"after_step": steps[0] - 1, "last_step": steps[-1], "changes": stage.changes},
-                    **{"global_batch_size": batch, "seq_len": seq_len, "tokens": len(steps) * batch * seq_len},
-                    "flops_per_token": job.shape.flops_per_token(seq_len),
-                    **{"passes": passes, "memory_bytes": memory_needed(job).total, "fits": fits(job)},
-                    "lr": {"first": rates.at(steps[0]), "peak": rates.peak_in(steps), "last": rates.at(steps[-1])},
-                }
-            )
-        return found, {name: used[1] for name, used in course.usage(data).items()} if course and data else None
+    def phases(self) -> list[dict[str, Any]]:
+        """Returns each phase that is yet to run, as `plan --json` prints it."""
+        steps_done = self.job.steps_done
+        ahead = [phase for phase in self.plan.phases if phase.last_step > steps_done]
+        return [self._describe(phase, passes) for phase, passes in zip(ahead, self._passes_in_each(ahead), strict=True)]
+
+    def passes(self) -> dict[str, float] | None:
+        """Returns the passes over each source by the run's end, if the data is at hand."""
+        if not self.has_data:
+            return None
+        return {name: usage.passes for name, usage in self.plan.samples.usage().items()}
+
+    def _passes_in_each(self, phases: list[Phase]) -> Iterator[dict[str, float] | None]:
+        if not self.has_data:
+            yield from [None] * len(phases)
+            return
+        bounds = [self.job.steps_done, *(phase.last_step for phase in phases)]
+        for phase, by_path in zip(phases, self.plan.samples.passes_between(bounds), strict=True):
+            sources = self.plan.samples.data.at(phase.last_step).training
+            yield {samples.name: by_path.get(samples.source.name, 0.0) for samples in sources}
+
+    def _describe(self, phase: Phase, passes: dict[str, float] | None) -> dict[str, Any]:
+        steps = phase.steps_between(self.job.steps_done, phase.last_step)
+        workload = self.job.workload_at(steps[0])
+        batch_size = phase.config.train.global_batch_size
+        seq_len = phase.config.data.seq_len
+        return {
+            "after_step": steps[0] - 1,
+            "last_step": steps[-1],
+            "changes": phase.changes,
+            "global_batch_size": batch_size,
+            "seq_len": seq_len,
+            "tokens": len(steps) * batch_size * seq_len,
+            "flops_per_token": workload.shape.flops_per_token(seq_len),
+            "passes": passes,
+            "memory_bytes": memory_needed(workload).total,
+            "fits": fits(workload),
+            "lr": {
+                "first": self.plan.lr_at(steps[0]),
+                "peak": self.plan.schedule.peak_in(steps),
+                "last": self.plan.lr_at(steps[-1]),
+            },
+        }
 
 
 def _settled(job: Job, point: StartPoint) -> Settled | None:

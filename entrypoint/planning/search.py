@@ -67,7 +67,7 @@ class Search:
         config = self.job.config.updated(settings)
         layout = self.job.layout.on_same_devices(phases_of(config)[0].config, self.job.shape)
         job = Job(config, self.job.shape, layout)
-        job.stage_jobs()
+        job.check_workloads()
         return job
 
     def allowed(self, trials: Sequence[Trial]) -> list[Trial]:
@@ -99,7 +99,7 @@ class Search:
         With `grown`, each has the largest micro-batch that may be tried.
         """
         found = []
-        for each in layouts.fitting_layouts(self.job.at(1)):
+        for each in layouts.fitting_layouts(self.job.workload_at(1)):
             axes = {f"parallel.{axis}": getattr(each, axis) for axis in ("tp", "pp", "virtual_stages", "cp")}
             start = (
                 settings
@@ -125,7 +125,7 @@ class Search:
 
     def _neighbours(self, settings: Settings) -> Iterator[Settings]:
         """Changes one key at a time, from the likeliest gain to the slowest trial."""
-        job = self.job_with(settings).at(1)
+        job = self.job_with(settings).workload_at(1)
         layout, size = job.layout, settings["train.micro_batch_size"]
         share = job.config.train.global_batch_size // layout.dp
         sizes = [each for each in range(1, min(share, _GROWTH * size) + 1) if share % each == 0]
@@ -155,5 +155,5 @@ class Search:
         except InputError:
             return False
         is_documented = stack_of(job.layout).is_documented_layout(job.layout)
-        runs = is_documented and graph_size.should_compile(graph_size.largest_stage(job))
-        return runs and layouts.fits(layouts.fullest_stage(job)) is not False
+        runs = is_documented and graph_size.should_compile(graph_size.largest_workload(job))
+        return runs and layouts.fits(layouts.fullest_workload(job)) is not False

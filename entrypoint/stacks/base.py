@@ -64,5 +64,5 @@ class Stack(ABC):
         """Returns the graphs of the cache that a compiler has locked."""
         return set()
 
-    def refuse_locks(self, cache: str) -> None:  # noqa: B027
+    def refuse_locks(self, cache: str) -> None:
         """Raises an error if a lock in the cache would make a compile wait for ever."""

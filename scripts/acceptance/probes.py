@@ -11,21 +11,21 @@ from typing import Any
 import torch
 
 from trainer.distributed.control import NodeFolder
-from trainer.loop.step import Pretraining
+from trainer.loop.step import TrainStep
 
 Original = Callable[[], Any]
-Wrapper = Callable[[Pretraining, Original], Any]
+Wrapper = Callable[[TrainStep, Original], Any]
 
 
 def nan_at(step: int) -> None:
     """Swaps the last rank's rotary table, an input of the graph, for NaN. That reaches every gradient."""
 
-    def poison(module: Pretraining, train: Original) -> Any:
-        sound = module.model.cos
-        if module.backend.cpu_group.rank == module.backend.cpu_group.size - 1:
-            module.model.cos = torch.full(sound.shape, torch.nan).to(sound.device)
+    def poison(train_step: TrainStep, train: Original) -> Any:
+        sound = train_step.backend.model_part.cos
+        if train_step.groups.cpu_group.rank == train_step.groups.cpu_group.size - 1:
+            train_step.backend.model_part.cos = torch.full(sound.shape, torch.nan).to(sound.device)
         outputs = train()
-        module.model.cos = sound
+        train_step.backend.model_part.cos = sound
         return outputs
 
     _around_step(step, poison)
@@ -34,7 +34,7 @@ def nan_at(step: int) -> None:
 def hold_inside(step: int, mark: str) -> None:
     """Keeps the ranks after the step's first micro-batch, until their entrypoint has passed on a stop."""
 
-    def hold(_module: Pretraining, end: Original) -> None:
+    def hold(_train_step: TrainStep, end: Original) -> None:
         end()
         Path(mark).touch()
         while not NodeFolder(Path(sys.argv[-1])).stop_requested:
@@ -47,12 +47,12 @@ def time_tracing(step: int, out: str) -> None:
     """Waits for the XLA device after each micro-batch of the step, so that its time and the host's lie apart."""
     idle_since = None
 
-    def measure(module: Pretraining, end: Original) -> None:
+    def measure(train_step: TrainStep, end: Original) -> None:
         nonlocal idle_since
         end()
         handed_over = time.perf_counter()
         # The runtime queues graphs, so only reading one of the graph's results shows when it has run.
-        module.backend.read([min(module.backend.gradient_sums, key=torch.numel)])
+        train_step.backend.read([min(train_step.backend.gradient_sums, key=torch.numel)])
         if idle_since and os.environ["RANK"] == "0":
             with Path(out).open("a") as stream:
                 times = {"host_s": handed_over - idle_since, "device_s": time.perf_counter() - handed_over}
@@ -63,24 +63,24 @@ def time_tracing(step: int, out: str) -> None:
 
 
 def _around_step(step: int, wrapper: Wrapper) -> None:
-    training_step = Pretraining.training_step
+    run = TrainStep.run
 
-    def wrapped(module: Pretraining, batch: Any, batch_idx: int) -> Any:
-        if module.steps_done + batch_idx + 1 != step:
-            return training_step(module, batch, batch_idx)
-        return wrapper(module, lambda: training_step(module, batch, batch_idx))
+    def wrapped(train_step: TrainStep, batch: Any, number: int, *others: Any) -> Any:
+        if number != step:
+            return run(train_step, batch, number, *others)
+        return wrapper(train_step, lambda: run(train_step, batch, number, *others))
 
-    Pretraining.training_step = wrapped
+    TrainStep.run = wrapped
 
 
 def _around_micro_batch_ends(wrapper: Wrapper) -> Wrapper:
     """Returns a wrapper for a step that puts `wrapper` around the end of each of its micro-batches."""
 
-    def during_step(module: Pretraining, train: Original) -> Any:
-        end = module.backend.end_micro_batch
-        module.backend.end_micro_batch = lambda: wrapper(module, end)
+    def during_step(train_step: TrainStep, train: Original) -> Any:
+        end = train_step.backend.end_micro_batch
+        train_step.backend.end_micro_batch = lambda: wrapper(train_step, end)
         outputs = train()
-        del module.backend.end_micro_batch
+        del train_step.backend.end_micro_batch
         return outputs
 
     return during_step

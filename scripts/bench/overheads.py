@@ -24,7 +24,7 @@ def bench_loop() -> None:
     if "LOCAL_RANK" not in os.environ:
         sys.exit(probed.launch([__file__, "loop"], ["--config=bench", "train.max_steps=10", "log.every_steps=1"]))
     from trainer.backends.native.backend import NativeBackend
-    from trainer.loop.step import Pretraining
+    from trainer.backends.runner import MicroBatchRunner
 
     spans: list[tuple[float, float]] = []
 
@@ -40,7 +40,8 @@ def bench_loop() -> None:
 
         return call
 
-    Pretraining._accumulate, NativeBackend.update = timed(Pretraining._accumulate), timed(NativeBackend.update)
+    MicroBatchRunner.train = timed(MicroBatchRunner.train)
+    NativeBackend.update = timed(NativeBackend.update)
     probed.run_rank()
 
 

@@ -17,28 +17,30 @@ SETTINGS += ["train.max_steps=7", "checkpoint.every_steps=1", "checkpoint.keep=1
 
 
 def measure() -> None:
-    from trainer.loop.step import StepBoundary
+    import torch.distributed as dist
 
-    save, finish = StepBoundary.save, StepBoundary.finish
+    from trainer.loop.checkpointer import Checkpointer
+
+    save, finish = Checkpointer.save, Checkpointer.finish
     stalls, copies = [], []
 
-    def timed_save(self: StepBoundary) -> None:
+    def timed_save(self: Checkpointer) -> None:
         # A real run saves minutes apart, so the last save has long finished.
         self.saver.wait()
         state = [tensor for shard in self.backend.shards() for tensor in shard.tensors.values()]
-        self.backend.barrier()
+        dist.barrier()
         started = time.perf_counter()
         copy = [tensor.detach().clone() for tensor in state]
         copies.append(time.perf_counter() - started)
         del copy
-        self.backend.barrier()
+        dist.barrier()
         started = time.perf_counter()
         save(self)
         stalls.append(time.perf_counter() - started)
 
-    def report(self: StepBoundary) -> None:
+    def report(self: Checkpointer) -> None:
         finish(self)
-        whole = 12 * self.backend.job.shape.parameter_count
+        whole = 12 * self.saver.job.shape.parameter_count
         held = sum(tile.values.nbytes for tile in self.backend.snapshot())
         ratio = statistics.median(stall / copy for stall, copy in zip(stalls[1:], copies[1:], strict=True))
         print(
@@ -47,7 +49,7 @@ def measure() -> None:
             f"peak memory {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.2f} GB"
         )
 
-    StepBoundary.save, StepBoundary.finish = timed_save, report
+    Checkpointer.save, Checkpointer.finish = timed_save, report
     probed.run_rank()
 
 

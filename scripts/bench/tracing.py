@@ -24,10 +24,11 @@ def contend(settings: list[str]) -> None:
     from tests.neuron import trace
     from trainer.backends.runner import StepWork
     from trainer.batches import Batch
+    from trainer.util.stopwatch import Stopwatch
 
     sys.argv[1:] = ["configs/llama3.1-8b-trn1.yaml", "run.dir=/nowhere", *settings]
     job = trace.begin()
-    (backend := trace.NeuronBackend(job)).build()
+    backend = trace.NeuronGroups(job).build_backend(job.workload_at(1), Stopwatch())
 
     def mark_step(*_: object, **__: object) -> None:  # As the real one, it walks the graph to find it in the cache.
         trace.XLA._get_graph_hash(backend.gradient_sums)

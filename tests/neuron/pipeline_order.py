@@ -14,10 +14,11 @@ from torch import nn
 
 from tests.neuron import trace
 from tests.support import faults
-from trainer.backends.neuron.backend import NeuronBackend
+from trainer.backends.neuron.groups import NeuronGroups
 from trainer.backends.pipeline import Pipeline
 from trainer.backends.runner import StepWork
 from trainer.batches import Batch
+from trainer.util.stopwatch import Stopwatch
 
 # isort: split
 from neuronx_distributed.parallel_layers import parallel_state
@@ -93,9 +94,9 @@ def theirs(layout, count):
 
 
 def ours(backend, count):
-    batch = Batch.of_zeros(count, 1, backend.job.config.data.seq_len, masked=False)
+    batch = Batch.of_zeros(count, 1, backend.runner.workload.config.data.seq_len, masked=False)
     found = {"train": recorded(lambda: backend.runner.train(StepWork(batch, 1.0, lambda _: True, lambda: None)))}
-    if backend.job.layout.virtual_stages == 1:
+    if backend.runner.workload.layout.virtual_stages == 1:
         with torch.no_grad():
             found["evaluate"] = recorded(lambda: backend.runner.evaluate(list(batch), lambda: None))
     return found
@@ -103,14 +104,15 @@ def ours(backend, count):
 
 def main():
     job = trace.begin()
-    backend, found = NeuronBackend(job), {"theirs": {}, "ours": {}}
+    groups = NeuronGroups(job)
+    found = {"theirs": {}, "ours": {}}
     watch()
     for virtual_stages in (1, 2):
-        backend.job = replace(job, layout=replace(job.layout, virtual_stages=virtual_stages))
-        backend.build()
+        layout = replace(job.layout, virtual_stages=virtual_stages)
+        backend = groups.build_backend(replace(job.workload_at(1), layout=layout), Stopwatch())
         for count in (job.layout.pp, 3 * job.layout.pp):
             name = f"{virtual_stages} virtual stages, {count} micro-batches"
-            found["ours"][name], found["theirs"][name] = ours(backend, count), theirs(backend.job.layout, count)
+            found["ours"][name], found["theirs"][name] = ours(backend, count), theirs(layout, count)
     print(json.dumps(found), flush=True)
     os._exit(0)
 

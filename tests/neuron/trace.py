@@ -35,12 +35,14 @@ from tests.neuron.hlo_proto import without_float64
 from tests.support import faults
 from tests.support.in_process import QuietLink, job_for
 from trainer.backends.neuron.backend import NeuronBackend
+from trainer.backends.neuron.groups import NeuronGroups
 from trainer.backends.neuron.pipeline import NeuronPipeline
 from trainer.checkpoint.saver import Saver
 from trainer.distributed import cpu_group
 from trainer.distributed.stop_agreement import LockstepGroup
-from trainer.loop import precompile, train
-from trainer.loop.step import Pretraining
+from trainer.loop import load_model, precompile, train
+from trainer.loop.step import TrainStep
+from trainer.loop.steps import TrainingLoop
 from trainer.model.weights import SeededWeights
 from trainer.util import console
 
@@ -121,12 +123,14 @@ def act_alone():
     )
     cpu_group.CpuGroup.__init__ = lambda group, timeout: vars(group).update(rank=0, size=1)
     cpu_group.CpuGroup.start_sum = lambda group, values: lambda: [value * WORLD for value in values]
-    NeuronBackend.lockstep = LockstepGroup(0, 1)
+    NeuronGroups.lockstep = LockstepGroup(0, 1)
     xr.global_ordinal = lambda: RANK
     xr.world_size = xr.global_device_count = lambda: WORLD
 
 
 def note_start(*_):
+    global phase
+    phase = "between steps"
     found["peak_bytes_at_start"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     metrics.clear_all()
 
@@ -147,25 +151,30 @@ def begin():
 
 def main():
     job = begin()
-    in_phase(Pretraining, "training_step", "micro-batch")
+    in_phase(TrainStep, "run", "micro-batch")
     in_phase(NeuronBackend, "update", "update")
-    in_phase(Pretraining, "held_out_loss", "evaluation")
+    in_phase(TrainStep, "held_out_loss", "evaluation")
     in_phase(NeuronBackend, "snapshot", "save")
-    in_phase(Pretraining, "fit", "between steps")
-    faults.before(Pretraining, "fit", note_start)
+    steps_begin = (precompile, "_reach_all_graphs") if job.precompiling else (TrainingLoop, "begin")
+    faults.before(*steps_begin, note_start)
+    built = []
+    faults.before(NeuronBackend, "load_state", lambda backend, *_, **__: built.append(backend))
 
     if os.environ.get("TEST_SKIP_WEIGHTS"):  # No graph depends on their values.
         SeededWeights.fill = lambda *_: None
-        train.find_first_weights, train.find_frozen_weights = lambda *_: None, lambda *_: (None, None)
+        load_model.find_first_weights = lambda *_: None
+        load_model.find_frozen_weights = lambda *_: (None, None)
 
     if os.environ.get("TEST_COUNT_KEPT"):
         count_kept_bytes()
 
     link, stop_at = QuietLink(), int(os.environ.get("TEST_STOP_AT", 0))
     faults.before_micro_batch(lambda step, _: setattr(link, "stop_requested", step == stop_at))
-    backend = NeuronBackend(job)
-    (precompile.precompile_steps if job.precompiling else train.train)(backend, link)
-    axes = {"tp": backend.tp_groups, "pp": backend.pp_groups}
+    rank_groups = NeuronGroups(job)
+    (precompile.precompile_steps if job.precompiling else train.train)(job, rank_groups, link)
+    [backend] = built
+    workload = job.workload_at(1)
+    axes = {"tp": rank_groups.tp_groups, "pp": rank_groups.pp_groups}
     groups = {axis: next(set(group) for group in of_axis if RANK in group) for axis, of_axis in axes.items()}
     logits = job.config.train.micro_batch_size * job.config.data.seq_len * backend.partition.vocab_rows
     seq_len = job.config.data.seq_len
@@ -173,12 +182,12 @@ def main():
     state = [*backend.model_part.parameters(), *backend.gradient_sums]
     state += [tensor for shard in backend.shards() for tensor in shard.tensors.values()]
     found["device_bytes"] = sum(tensor.numel() * tensor.element_size() for tensor in state)
-    planned = memory_by_stage(job)[backend.model_part.stages[0].index]
+    planned = memory_by_stage(workload)[backend.model_part.stages[0].index]
     found["planned_activations"] = planned.activations
     found["planned_bytes"] = planned.weights + planned.gradients + planned.optimizer
     found["planned_weight_bytes"] = planned.weights
-    found["planned_flops"] = flops_per_micro_batch(job)
-    found["planned_tp_bytes"] = traffic_by_axis(job)["tp"]
+    found["planned_flops"] = flops_per_micro_batch(workload)
+    found["planned_tp_bytes"] = traffic_by_axis(workload)["tp"]
     found["model_flops"] = job.shape.flops_per_token(job.config.data.seq_len)
     found["fallbacks"] = [name for name in metrics.counter_names() if name.startswith("aten::")]
     found["other_device_work"] = [

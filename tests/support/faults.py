@@ -8,6 +8,7 @@ import json
 import os
 import pickle
 import signal
+import threading
 import time
 from pathlib import Path
 
@@ -22,7 +23,8 @@ from trainer.data.corpus import Corpus
 from trainer.data.source import Source
 from trainer.job.device_kinds import DEVICE_KINDS, DeviceKind
 from trainer.loop import timed
-from trainer.loop.step import Pretraining
+from trainer.loop.step import TrainStep
+from trainer.loop.steps import TrainingLoop
 from trainer.model.llama import Block, Llama
 from trainer.model.ops import IGNORED
 from trainer.runs import lease
@@ -46,10 +48,14 @@ def before(owner, method, action, patch=setattr):
 
 
 def before_step(action, patch=setattr):
-    def call(module, batch, batch_idx):
-        action(module.steps_done + batch_idx + 1, module, batch)
+    """`action` gets the step's number, the `TrainStep` and the batch."""
+    before(TrainStep, "run", lambda train_step, batch, step, *_: action(step, train_step, batch), patch)
 
-    before(Pretraining, "training_step", call, patch)
+
+def wait_for_the_save():
+    for thread in threading.enumerate():
+        if thread.name == "saver":
+            thread.join()
 
 
 def nan_loss(steps, rank=None, patch=setattr):
@@ -69,11 +75,13 @@ def nan_activations(steps, rank=None, patch=setattr, once=False):
     """Swaps the rotary table, which is an input of the graph, so that every value of every gradient is NaN."""
     tables, seen = {}, set()
 
-    def swap(step, module, _batch):
-        sound = tables.setdefault("sound", module.model.cos)
+    def swap(step, train_step, _batch):
+        sound = tables.setdefault("sound", train_step.backend.model_part.cos)
         poisoned = step in steps and _is_rank(rank) and not (once and step in seen)
         seen.add(step)
-        module.model.cos = sound.cpu().clone().fill_(float("nan")).to(sound.device) if poisoned else sound
+        train_step.backend.model_part.cos = (
+            sound.cpu().clone().fill_(float("nan")).to(sound.device) if poisoned else sound
+        )
 
     before_step(swap, patch)
 
@@ -168,9 +176,9 @@ def record_peak_memory():
 def record_timeouts():
     """Writes the timeout, in seconds, of each group of the native backend's mesh."""
 
-    def record(_step, module, _batch):
-        groups = module.backend.mesh.get_all_groups()
-        seconds = [group._get_backend(module.backend.device).options._timeout.total_seconds() for group in groups]
+    def record(_step, train_step, _batch):
+        groups = train_step.groups.mesh.get_all_groups()
+        seconds = [group._get_backend(train_step.backend.device).options._timeout.total_seconds() for group in groups]
         Path(f"timeouts-{os.environ['RANK']}").write_text(json.dumps(seconds))
 
     before_step(record)
@@ -179,13 +187,13 @@ def record_timeouts():
 def gated():
     """Holds the ranks before any step beyond the number in the file `gate`, but not through a stop."""
 
-    def wait(step, module, _batch):
-        while step > int(Path("gate").read_text()) and module.boundary.stop_time() is None:
-            module.on_micro_batch()
-            module.boundary.check_ownership()
+    def wait(loop, _batch):
+        while loop.steps_done >= int(Path("gate").read_text()) and loop.stop.noticed_at() is None:
+            loop.link.beat()
+            loop.rank_checks.lease.check()
             time.sleep(0.05)
 
-    before_step(wait)
+    before(TrainingLoop, "run_step", wait)
 
 
 def on_its_own_host():
@@ -242,9 +250,9 @@ def slow_commit(seconds=0, by_step=None):
 def count_only(tokens_by_sample):
     """Ignores all but the first labels of each sample of the global batch."""
 
-    def mask(_step, module, batch):
+    def mask(_step, train_step, batch):
         rows = batch.labels.flatten(0, 1)
-        for row, counted in zip(rows, tokens_by_sample[module.backend.dp_rank * len(rows) :], strict=False):
+        for row, counted in zip(rows, tokens_by_sample[train_step.groups.dp_rank * len(rows) :], strict=False):
             row[counted:] = IGNORED
 
     before_step(mask)
@@ -253,9 +261,9 @@ def count_only(tokens_by_sample):
 def record_samples(folder):
     """Appends each step's samples, as the model gets them, to a file of this rank and process."""
 
-    def record(step, module, batch):
-        if module.backend.partition.rank == 0:
-            line = {"step": step, "dp_rank": module.backend.dp_rank, "samples": batch.tokens.flatten(0, 1).tolist()}
+    def record(step, train_step, batch):
+        if train_step.backend.partition.rank == 0:
+            line = {"step": step, "dp_rank": train_step.groups.dp_rank, "samples": batch.tokens.flatten(0, 1).tolist()}
             with Path(folder, f"{os.environ['TEST_START']}-{os.getpid()}.jsonl").open("a") as stream:
                 stream.write(json.dumps(line) + "\n")
 
@@ -265,10 +273,10 @@ def record_samples(folder):
 def crash_once_at(steps):
     """Kills the rank the first time that it comes to each of these steps, once the save before has ended."""
 
-    def crash(step, module, _batch):
+    def crash(step, *_):
         if step in steps and not (mark := Path(f"crashed-{step}")).exists():
             mark.touch()
-            module.boundary.saver.wait()
+            wait_for_the_save()
             os._exit(1)
 
     before_step(crash)
@@ -289,7 +297,7 @@ def high_loss(steps, patch=setattr):
     """Gives these steps random labels, for as long as they read the samples that they first had. That is bad data."""
     spoiled = {}
 
-    def spoil(step, _module, batch):
+    def spoil(step, _train_step, batch):
         if step in steps and spoiled.setdefault(step, batch.tokens.tolist()) == batch.tokens.tolist():
             batch.labels.copy_(batch.tokens * 31 % 67)
 
@@ -316,9 +324,9 @@ def record_compilations():
 
 
 def new_graph_at(step):
-    def compute(current, module, _batch):
+    def compute(current, train_step, _batch):
         if current == step:
-            module.backend.zero_loss().cos().cpu()
+            train_step.backend.zero_loss().cos().cpu()
 
     before_step(compute)
 
@@ -326,10 +334,10 @@ def new_graph_at(step):
 def record_launch(folder="."):
     """Writes the environment and the batches' shapes that rank 0 sees, to a file named after the mode."""
 
-    def record(_step, module, batch):
+    def record(_step, train_step, batch):
         if _is_rank(0):
             launch = {"environment": dict(os.environ), "micro_batch": batch.tokens.shape[1:]}
-            Path(folder, f"{module.backend.job.config.mode}.json").write_text(json.dumps(launch))
+            Path(folder, f"{train_step.backend.runner.workload.config.mode}.json").write_text(json.dumps(launch))
 
     before_step(record)
 

@@ -36,7 +36,7 @@ _PRELOADED = [
     "torch.distributed.fsdp",
     "torch.distributed.run",
     "torch.distributed.tensor",
-    "trainer.backends.native.backend",
+    "trainer.backends.native.groups",
     "trainer.loop.precompile",
     "trainer.loop.timed",
     "trainer.loop.train",

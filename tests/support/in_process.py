@@ -9,8 +9,9 @@ import torch.distributed as dist
 from entrypoint.host.devices import Devices
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job, resolve_config, shape_of
-from trainer.backends.native.backend import NativeBackend
+from trainer.backends.native.groups import NativeGroups
 from trainer.loop.train import train
+from trainer.util.stopwatch import Stopwatch
 
 
 class QuietLink:
@@ -35,18 +36,25 @@ def job_for(config, *settings, devices=None):
 
 
 @contextlib.contextmanager
-def single_rank(job, backend=NativeBackend):
+def single_rank(job):
     variables = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
     with mock.patch.dict(os.environ, variables):
         try:
-            yield backend(job)
+            yield NativeGroups(job)
         finally:
             dist.destroy_process_group()
 
 
+@contextlib.contextmanager
+def built_backend(job):
+    with single_rank(job) as groups:
+        yield groups.build_backend(job.workload_at(1), Stopwatch())
+
+
 def train_here(config, *settings, link=None):
-    with single_rank(job_for(config, *settings)) as backend:
-        return train(backend, link or QuietLink())
+    job = job_for(config, *settings)
+    with single_rank(job) as groups:
+        return train(job, groups, link or QuietLink())
 
 
 def without_data_checks():

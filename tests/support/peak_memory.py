@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from trainer.backends.pipeline import Pipeline
-from trainer.backends.runner import Schedule
+from trainer.backends.runner import MicroBatchRunner
 
 
 class PeakMemory(TorchDispatchMode):
@@ -37,7 +37,7 @@ def _storages(values):
 
 def record():
     """Writes each step's peak to the file peak-RANK."""
-    for schedule in (Schedule, Pipeline):
+    for schedule in (MicroBatchRunner, Pipeline):
 
         def train(self, work, original=schedule.train):
             with PeakMemory() as memory:

@@ -1,11 +1,9 @@
 """What every backend does alike, and what each must supply."""
 
-import os
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -13,18 +11,13 @@ import torch
 
 from trainer.backends.runner import MicroBatchRunner
 from trainer.checkpoint.tensors import WEIGHT, stored_name
-from trainer.distributed.cpu_group import CpuGroup
-from trainer.distributed.stop_agreement import LockstepGroup
-from trainer.job import Job
-from trainer.lightning import RankStrategy
+from trainer.job.workload import Workload
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
 from trainer.optim import clip
-from trainer.util.stopwatch import Stopwatch
 
 FROZEN = "frozen"  # Among the sources of `load_state`: that of the weights which LoRA leaves alone.
 _STORED_TILE_VALUES = 2**24  # DCP reads a whole stored tile to get any part of it, so none is large.
-_LONGEST_TIMEOUT_S = 2_000_000  # 23 days. Parts of torch count milliseconds in 32 bits.
 
 
 class TileSource(Protocol):
@@ -40,44 +33,44 @@ class Shard:
     tensors: Mapping[str, torch.Tensor]
 
 
-class Backend(RankStrategy):
-    """One rank's part of the model and of the optimizer, on its device."""
+class Backend(ABC):
+    """One rank's part of the model and of the optimizer, on its device. `RankGroups.build_backend` makes it."""
 
     reads_lag = 0  # How many steps the device may run ahead of the results that the host reads.
 
-    model_part: Llama
-    partition: Partition
-    dp_rank: int
-    _row_shares: torch.Tensor  # Set by `load_state`: each row's weight in the gradient's norm.
-
-    def __init__(self, job: Job, device: torch.device) -> None:
-        """Joins the CPU group. The default process group must exist."""
-        super().__init__()
-        self.job = job
+    def __init__(self, workload: Workload, partition: Partition, device: torch.device) -> None:
+        """Allocates the state. `load_state` then gives it values."""
+        self._workload = workload
+        self.partition = partition
         self.device = device
-        self.cpu_group = CpuGroup(collective_timeout(job))
-        self.global_rank = self.cpu_group.rank
-        self.dtype = torch.bfloat16 if job.layout.precision == "bf16" else torch.float32
-        self.clock = Stopwatch()  # Where this rank's time has gone. `trainer.loop.timing` lists the names.
-        self.runner = MicroBatchRunner(self)  # `set_up_passes` replaces it with a pipeline, where the layout has one.
+        self.dtype = torch.bfloat16 if workload.layout.precision == "bf16" else torch.float32
+        self.model_part = self._build_model()
+        self.runner = self._set_up_passes()
+        self.optimizer = self._build_optimizer()
+        self._row_shares = self._count_row_shares()
+
+    def enter(self, workload: Workload) -> None:
+        """Takes on the workload of another phase. The weights and the optimizer's state stay."""
+        before = self._workload
+        self._workload = workload
+        has_same_passes = workload.shape == before.shape and (
+            workload.config.graph_shapes() == before.config.graph_shapes()
+        )
+        if not has_same_passes:
+            self.model_part.reconfigure(workload.shape, workload.config.train.recompute)
+            self.runner = self._set_up_passes()
 
     @abstractmethod
-    def build(self) -> None:
-        """Allocates this rank's part of the model and optimizer. `load_state` then gives them values."""
-
-    def prepare_for(self, job: Job) -> None:
-        """Takes the job of a stage. The first call builds the model, and later ones keep its state."""
-        before, self.job = self.job, job
-        if not hasattr(self, "model_part"):
-            self.partition = replace(self.partition, shape=job.shape)
-            self.build()
-        elif _passes_of(job) != _passes_of(before):
-            self.model_part.reconfigure(job.shape, job.config.train.recompute)
-            self.set_up_passes()
+    def _build_model(self) -> Llama:
+        """Allocates this rank's part of the model."""
 
     @abstractmethod
-    def set_up_passes(self) -> None:
-        """Makes all that depends on a stage's length, RoPE, micro-batch size or recompute."""
+    def _set_up_passes(self) -> MicroBatchRunner:
+        """Makes all that depends on a phase's length, RoPE, micro-batch size or recompute."""
+
+    @abstractmethod
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        """Allocates the optimizer's state, after which `shards` works."""
 
     @abstractmethod
     def shards(self) -> list[Shard]:
@@ -111,11 +104,6 @@ class Backend(RankStrategy):
     def documents(self, starts: torch.Tensor) -> Any:
         """Turns a micro-batch's `Batch.starts` into what this backend's `Ops.attend` takes."""
 
-    @property
-    @abstractmethod
-    def lockstep(self) -> LockstepGroup:
-        """The ranks that share collectives with this one inside a micro-batch."""
-
     @abstractmethod
     def scale_gradients(self, factor: float) -> None:
         """Multiplies the gradients that the micro-batches have added up."""
@@ -130,10 +118,6 @@ class Backend(RankStrategy):
     @abstractmethod
     def profile(self, folder: Path) -> AbstractContextManager[None]:
         """Records the work that is handed to the device within the block, and writes the trace into a folder."""
-
-    @property
-    def pins_batches(self) -> bool:
-        return False
 
     def end_micro_batch(self) -> None:
         """Marks the end of a micro-batch. A lazy device then runs what has been traced."""
@@ -171,24 +155,25 @@ class Backend(RankStrategy):
         self._load_kind(self.frozen_shards(), WEIGHT, sources.get(FROZEN))
         for kind in shards[0].tensors:
             self._load_kind(shards, kind, sources.get(kind))
-        row_shares = [torch.zeros(len(shard.tensors[WEIGHT])) for shard in shards]
-        for tile in self._tiles(shards, row_shares):
-            tile.values.fill_(1 / (tile.copies * self.job.layout.replicas))
-        # A row that several ranks hold counts once in the gradient's norm.
-        self._row_shares = torch.cat(row_shares).to(self.device)
         self.after_load(updates)
 
     def _load_kind(self, shards: list[Shard], kind: str, source: TileSource | None) -> None:
         tensors = [shard.tensors[kind] for shard in shards]
-        on_host = [
-            each.detach().zero_() if each.is_cpu else torch.zeros(each.shape, dtype=each.dtype) for each in tensors
-        ]
+        on_host = [_zeros_on_host(tensor) for tensor in tensors]
         if source:
             source.fill(self._tiles(shards, on_host))  # In one call, so that a checkpoint can join its reads.
         for tensor in tensors:
-            values = on_host.pop(0)
+            values = on_host.pop(0)  # That frees each host copy once the device has it.
             if not tensor.is_cpu:
                 tensor.copy_(values)
+
+    def _count_row_shares(self) -> torch.Tensor:
+        """Returns each row's weight in the gradient's norm, so that a row which several ranks hold counts once."""
+        shards = self.shards()
+        row_shares = [torch.zeros(len(shard.tensors[WEIGHT])) for shard in shards]
+        for tile in self._tiles(shards, row_shares):
+            tile.values.fill_(1 / (tile.copies * self._workload.layout.replicas))
+        return torch.cat(row_shares).to(self.device)
 
     def _tiles(self, shards: list[Shard], tensors: list[torch.Tensor]) -> Iterator[Tile]:
         for shard, values in zip(shards, tensors, strict=True):
@@ -215,8 +200,9 @@ class Backend(RankStrategy):
         # Row by row, because one long fp32 sum loses digits, and a different number of them on each layout.
         rows = self._squares_by_row([grad.unsqueeze(-1).flatten(1) for grad in gradients])
         squares = (rows * self._row_shares).sum().reshape(1)
-        layout = self.job.layout  # Only a pipeline's last stage has a loss.
-        totals = self.sum_over_ranks(torch.cat([loss / (layout.world_size // layout.pp), squares]))
+        layout = self._workload.layout
+        ranks_with_a_loss = layout.world_size // layout.pp  # Those of a pipeline's last stage.
+        totals = self.sum_over_ranks(torch.cat([loss / ranks_with_a_loss, squares]))
         return clip.clip_and_check(totals, clip_norm)
 
     def _squares_by_row(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -225,21 +211,14 @@ class Backend(RankStrategy):
 
     @property
     def clip_norm(self) -> float:
-        return self.job.config.optim.clip_norm or torch.finfo(torch.float32).max
+        return self._workload.config.optim.clip_norm or torch.finfo(torch.float32).max
 
 
-def _passes_of(job: Job) -> tuple[Any, ...]:
-    return job.shape, job.config.graph_shapes()
-
-
-def local_rank() -> int:
-    return int(os.environ["LOCAL_RANK"])
-
-
-def collective_timeout(job: Job) -> timedelta:
-    """Returns how long a collective may wait. It is a backstop: the entrypoint notices a hang sooner."""
-    seconds = max(job.config.run.compile_timeout_s, job.config.run.hang_timeout_s) + 60
-    return timedelta(seconds=min(seconds, _LONGEST_TIMEOUT_S))
+def _zeros_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor that is on the host already is cleared in place."""
+    if tensor.is_cpu:
+        return tensor.detach().zero_()
+    return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
 
 def stored_parts(tile: Tile) -> Iterator[Tile]:

@@ -13,6 +13,7 @@ import torch
 
 from trainer.backends.runner import MicroBatchRunner, StepWork
 from trainer.batches import MicroBatch
+from trainer.job.workload import Workload
 from trainer.model.stages import Stage
 
 if TYPE_CHECKING:
@@ -24,13 +25,14 @@ Place = tuple[Stage, int]  # A stage, and the number of a micro-batch.
 class Pipeline(MicroBatchRunner, ABC):
     work: StepWork
 
-    def __init__(self, backend: "Backend") -> None:
-        super().__init__(backend)
-        config, layout = backend.job.config, backend.job.layout
+    def __init__(self, backend: "Backend", workload: Workload) -> None:
+        super().__init__(backend, workload)
+        config = workload.config
+        layout = workload.layout
         self.stages = backend.model_part.stages
         # The shape of all that is sent: hidden states, and their gradients.
         tokens = config.data.seq_len // (layout.cp * layout.tp)
-        self.shape = torch.Size([tokens, config.train.micro_batch_size, backend.job.shape.hidden_size])
+        self.shape = torch.Size([tokens, config.train.micro_batch_size, workload.shape.hidden_size])
         # Each holds only the micro-batches that are under way. A send takes its tensor from the second or the last.
         self.inputs: dict[Place, torch.Tensor] = {}
         self.outputs: dict[Place, torch.Tensor] = {}
@@ -50,7 +52,8 @@ class Pipeline(MicroBatchRunner, ABC):
         """Gives hidden states to the next rank. It may wait until that has taken them."""
 
     def train(self, work: StepWork) -> torch.Tensor:
-        self.work, self._loss = work, self.backend.zero_loss()
+        self.work = work
+        self._loss = self.backend.zero_loss()
         self.run_schedule()
         return self._loss
 
@@ -74,8 +77,9 @@ class Pipeline(MicroBatchRunner, ABC):
 
     def evaluate(self, micro_batches: Iterable[MicroBatch], on_progress: Callable[[], None]) -> torch.Tensor:
         # Interleaved stages make a ring, which must keep one rank free to receive.
-        at_once = 1 if len(self.stages) == 1 else self.backend.job.layout.pp - 1
-        loss, remaining = self.backend.zero_loss(), iter(micro_batches)
+        at_once = 1 if len(self.stages) == 1 else self.workload.layout.pp - 1
+        loss = self.backend.zero_loss()
+        remaining = iter(micro_batches)
         while wave := list(itertools.islice(remaining, at_once)):
             for stage, micro_batch in itertools.product(self.stages, wave):
                 output = self._forward(micro_batch, stage, None if stage.is_first else self.receive_hidden())

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from trainer.batches import Batch, MicroBatch
+from trainer.job.workload import Workload
 from trainer.model.stages import Stage
 
 if TYPE_CHECKING:
@@ -37,8 +38,9 @@ class StepWork:
 class MicroBatchRunner:
     """Runs each micro-batch through the whole model before the next begins."""
 
-    def __init__(self, backend: "Backend") -> None:
+    def __init__(self, backend: "Backend", workload: Workload) -> None:
         self.backend = backend
+        self.workload = workload
 
     def train(self, work: StepWork) -> torch.Tensor:
         """Adds up the gradients of the admitted micro-batches. Returns this rank's part of their scaled loss."""
@@ -50,7 +52,7 @@ class MicroBatchRunner:
             loss = loss + self._accumulate(work.batch[number], work.scale)
             self.backend.end_micro_batch()
             work.on_progress()
-        if self.backend.job.config.parallel.keep_gathered:
+        if self.workload.config.parallel.keep_gathered:
             self.backend.release_weights()
         return loss
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from trainer.checkpoint.manifest import Manifest
-from trainer.config.phases import AFTER_STEP, MASK, SCHEDULE_KEYS, phases_from
+from trainer.config.phases import AFTER_STEP, MASK, SCHEDULE_KEYS, config_at
 from trainer.config.schema import KEYS, Config
 from trainer.config.sources import OVERRIDES
 from trainer.errors import InputError
@@ -41,8 +41,8 @@ def refuse_dropped_stages(config: Config, parent: Manifest) -> None:
     own_steps = [entry[AFTER_STEP] for entry in config.stages if entry.keys() - {AFTER_STEP, *SCHEDULE_KEYS}]
     named = {key for entry in config.stages if entry[AFTER_STEP] <= parent.step for key in entry}
     at_first = parent.run_config.flat()
-    now = phases_from(config, parent.step + 1)[0].config.flat()
-    at_the_branch = phases_from(parent.run_config, parent.step)[0].config.flat()
+    now = config_at(config, parent.step + 1).flat()
+    at_the_branch = config_at(parent.run_config, parent.step).flat()
 
     def goes_back(key: str) -> bool:
         if key not in KEYS:  # One of `model.overrides`.

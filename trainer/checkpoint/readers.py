@@ -10,8 +10,7 @@ import json
 import threading
 import time
 import uuid
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from trainer.runs.lease import seems_alive, this_process
@@ -23,9 +22,14 @@ _EXPIRY_S = 600  # For a reader that was killed on another host. It allows for c
 _BRANCH_EXPIRY_S = 24 * 3600  # For a branch that was killed. It allows for the wait until the next start.
 
 
-def hold(folder: Folder) -> None:
-    """Holds a checkpoint for as long as this `folder` object is in use. A reader that cannot write goes without."""
-    weakref.finalize(folder, _keep_a_note(folder, NOTE + uuid.uuid4().hex, this_process()))
+@contextlib.contextmanager
+def holding(folder: Folder) -> Iterator[None]:
+    """Holds a checkpoint within the block. A reader that cannot write goes without."""
+    let_go = _keep_a_note(folder, NOTE + uuid.uuid4().hex, this_process())
+    try:
+        yield
+    finally:
+        let_go()
 
 
 def hold_for_a_branch(parent: Folder, branch_checkpoints: str) -> Callable[[], None]:

@@ -1,6 +1,7 @@
 """Decides where a start begins: at the run's newest checkpoint, at another run's, or at step 0."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_checkpoint, open_held
 from trainer.config.load import same_path
-from trainer.config.phases import phases_from
+from trainer.config.phases import config_at
 from trainer.config.schema import Config
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
@@ -26,8 +27,10 @@ from trainer.util import console
 ChangedFile = Callable[[Any], str | None]  # `Corpus.changed_file`.
 
 
-@dataclass
-class Start:
+@dataclass(frozen=True)
+class ResumePoint:
+    """The checkpoint that a start has found and verified, if any, with the run's rollbacks."""
+
     checkpoint: Checkpoint | None = None
     progress: Progress = field(default_factory=Progress)
     branched: bool = False
@@ -37,6 +40,11 @@ class Start:
     @property
     def folder(self) -> Folder | None:
         return self.checkpoint.folder if self.checkpoint else None
+
+    @property
+    def is_resume(self) -> bool:
+        """Whether the checkpoint is the run's own."""
+        return self.checkpoint is not None and not self.branched
 
     @property
     def point(self) -> StartPoint:
@@ -58,8 +66,11 @@ class Start:
         return self.checkpoint.manifest.rollbacks if self.checkpoint and not self.branched else 0
 
 
-def locate_start(job: Job, cpu_group: CpuGroup) -> Start:
-    """Finds the checkpoint to go on from. All ranks call it, and get the same answer."""
+def locate_start(job: Job, cpu_group: CpuGroup, holds: ExitStack) -> ResumePoint:
+    """Finds the checkpoint to go on from. All ranks call it, and get the same answer.
+
+    Another run's checkpoint is kept from being pruned until `holds` is closed.
+    """
     config = job.config
     store, run = CheckpointStore(open_folder(config.checkpoint.dir)), RunFolder(config.run.dir)
     resume = cpu_group.broadcast(config.checkpoint.resume)
@@ -77,15 +88,19 @@ def locate_start(job: Job, cpu_group: CpuGroup) -> Start:
                 f"checkpoint.resume is {resume}, but {store.root} already holds a run at step {own.manifest.step}. "
                 "Branch into a new run.dir and checkpoint.dir, or continue this run with checkpoint.resume=auto."
             )
-        return Start(own, own.manifest.progress, False, damaged, rollbacks)
+        return ResumePoint(own, own.manifest.progress, False, damaged, rollbacks)
 
-    start = Start() if resume in ("auto", "never") else _branch(open_folder(resume), cpu_group)
+    start = ResumePoint() if resume in ("auto", "never") else _branch(open_folder(resume), cpu_group, holds)
     cpu_group.on_first(lambda: _require_no_lost_checkpoints(store, run, rollbacks, start.progress.step))
     return replace(start, rollbacks=rollbacks)
 
 
 def check_start(
-    job: Job, start: Start, identity: dict[str, Any], cpu_group: CpuGroup, changed_file: ChangedFile = lambda _: None
+    job: Job,
+    start: ResumePoint,
+    identity: dict[str, Any],
+    cpu_group: CpuGroup,
+    changed_file: ChangedFile = lambda _: None,
 ) -> None:
     """Refuses a checkpoint that the job cannot go on from. `identity` is the data's, in the checkpoint's step."""
     if not (checkpoint := start.checkpoint):
@@ -132,14 +147,14 @@ def _warn_of_unread_weights(config: Config, manifest: Manifest) -> None:
         )
 
 
-def _branch(folder: Folder, cpu_group: CpuGroup) -> Start:
+def _branch(folder: Folder, cpu_group: CpuGroup, holds: ExitStack) -> ResumePoint:
     try:
-        parent = verify_together(folder, cpu_group, open_held)  # Its run may be running, and pruning.
+        parent = verify_together(folder, cpu_group, lambda found: open_held(found, holds))
     except DamagedError as error:
         raise InputError(
             f"checkpoint.resume is {folder}, but {error}. Give auto, never, or a whole step-NNNNNNNN folder."
         ) from error
-    return Start(parent, parent.manifest.progress, branched=True)
+    return ResumePoint(parent, parent.manifest.progress, branched=True)
 
 
 def verify_together(
@@ -190,7 +205,7 @@ def _model_changes(job: Job, manifest: Manifest) -> list[str]:
 def _mask_change(job: Job, manifest: Manifest) -> list[str]:
     """The mask changes what the model learns, but not which tokens it reads. So a branch keeps its position."""
     configs = manifest.run_config, job.config
-    before, now = (phases_from(config, manifest.step)[0].config.data.document_mask for config in configs)
+    before, now = (config_at(config, manifest.step).data.document_mask for config in configs)
     return [] if before == now else [f"data.document_mask was {before}, is {now}"]
 
 

@@ -14,7 +14,7 @@ from trainer.checkpoint.pruner import Pruner
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, stored_name
 from trainer.checkpoint.writer import TileWriter, write_file
-from trainer.config.phases import phases_from
+from trainer.config.phases import config_at
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import OutageError, TrainerError
 from trainer.job import Job
@@ -52,7 +52,7 @@ class Saver:
     on_committed: Callable[[int], None]
     base: dict[str, str] | None  # With LoRA: `Manifest.base`.
     # Returns when this rank learnt of a stop, if it has, by `time.monotonic`.
-    stop_time: Callable[[], float | None] = lambda: None
+    stop_time: Callable[[], float | None]
     _thread: threading.Thread | None = None
     _crash: BaseException | None = None
     _failures: list[str] = field(default_factory=list)
@@ -193,7 +193,7 @@ class Saver:
             files[name] = write_file(
                 self.store.folder(step), name, [content] if isinstance(content, bytes) else content
             )
-        shape, settings = self.job.shape_at(step), phases_from(self.job.config, step)[0].config.checkpoint
+        shape, settings = self.job.shape_at(step), config_at(self.job.config, step).checkpoint
         manifest = Manifest(
             **asdict(snapshot.progress),
             milestone=is_multiple(step, settings.keep_every_steps),

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import time
+import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from trainer.checkpoint import readers
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.errors import InputError
-from trainer.storage.folder import Folder
+from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
 
 # Stands in a folder while it is written or removed. It tells a save that was cut off from a checkpoint that was harmed.
@@ -141,16 +142,22 @@ def open_checkpoint(folder: Folder) -> Checkpoint:
 
 
 def open_verified(folder: Folder) -> Checkpoint:
-    """Makes all checks, and holds the checkpoint against pruning."""
-    checkpoint = open_held(folder)
+    """Makes all checks, and holds the checkpoint against pruning for as long as `folder` is in use.
+
+    The hold is no `with` block here, because `find_checkpoint` hands the checkpoint to users' programs.
+    """
+    holds = contextlib.ExitStack()
+    weakref.finalize(folder, holds.close)
+    checkpoint = open_held(folder, holds)
     checkpoint.manifest.verify_contents(folder, checkpoint.manifest.files)
     return checkpoint
 
 
-def open_held(folder: Folder) -> Checkpoint:
-    """Makes the quick checks. A running job does not prune the checkpoint for as long as `folder` is in use."""
+def open_held(folder: Folder, holds: contextlib.ExitStack) -> Checkpoint:
+    """Makes the quick checks. A running job does not prune the checkpoint until `holds` is closed."""
     if MANIFEST in folder.files():
-        readers.hold(folder)
+        # A folder object of its own, since a hold on the caller's would keep that in use for ever.
+        holds.enter_context(readers.holding(open_folder(folder.url)))
     for _ in range(20):  # A removal that has not seen the hold is about to delete the manifest.
         if not folder.files().keys() >= {UNFINISHED, MANIFEST}:
             break

@@ -11,11 +11,12 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainer.config.callback_entries import CALLBACKS, read_callbacks
 from trainer.config.catalog import BUILT_IN
 from trainer.config.interpolation import check_references, check_resolvers, escape
-from trainer.config.phases import read_stages
 from trainer.config.schema import AUTO, KEYS, KEYS_BY_JOB, PATHS, Config, PathUse
 from trainer.config.sources import OVERRIDES, Setting
+from trainer.config.stage_entries import read_stages
 from trainer.config.values import is_null, read_value
 from trainer.errors import InputError
 from trainer.storage.paths import expand_home
@@ -53,6 +54,8 @@ def load_config(name: str, settings: Iterable[Setting], runs_dir: str = "runs") 
         if key in KEYS_BY_JOB and str(value).strip().lower() == AUTO:
             return AUTO
         label = f"{key} (from {sources[key]})" if key in sources else key
+        if key == CALLBACKS:
+            return read_callbacks(label, value)
         typed = read_value(label, value, KEYS[key].type, KEYS[key].metadata.get("bounds"))
         return read_stages(label, typed) if key == "stages" else typed
 
@@ -133,7 +136,9 @@ def _with_derived_defaults(config: Config) -> Config:
     for key, value in (item for values in (flat, *stages) for item in values.items()):
         if _holds_credentials(value):  # The config is saved and logged.
             raise InputError(f"{key} holds credentials. Pass them in variables, such as MLFLOW_TRACKING_PASSWORD.")
-        if key not in (OVERRIDES, "log.mlflow_uri") and (scheme := re.search(r"\b(?!s3://)\w+://", str(value))):
+        if key not in (OVERRIDES, CALLBACKS, "log.mlflow_uri") and (
+            scheme := re.search(r"\b(?!s3://)\w+://", str(value))
+        ):
             raise InputError(f"{key} is {value!r}, but {scheme[0]} is not supported. Use a folder or s3://.")
         if key in PATHS and PATHS[key].local and str(value).startswith("s3://"):
             raise InputError(f"{key} is {value}, but must be a folder. Put the s3:// address in checkpoint.dir.")

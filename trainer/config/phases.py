@@ -1,38 +1,40 @@
-"""The `stages` key: changes to the config during one run."""
+"""A run's phases. Each entry of the `stages` key ends one phase and begins the next.
 
+Messages and the manual call a phase a stage, after that key. In the code, a stage is a part of a pipeline.
+"""
+
+import bisect
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.config.schema import AUTO, KEYS, PATHS, Config
-from trainer.config.sources import OVERRIDES, from_mapping
-from trainer.config.values import read_value
+from trainer.config.schema import KEYS, PATHS, Config
+from trainer.config.sources import OVERRIDES
 from trainer.errors import InputError
 
 AFTER_STEP = "after_step"
 MASK = "data.document_mask"
 SCHEDULE_KEYS = tuple(key for key in Config().select("in_stages") if key.startswith("optim."))
-# They change no weight's shape.
-_ROPE_KEYS = [
-    f"{OVERRIDES}.{name}" for name in ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
-]
-_NAMES = {"data.path": "data.names", "data.val_path": "data.val_names"}
-_MAX_STAGES = 256
+_NAMES_OF_PATHS = {"data.path": "data.names", "data.val_path": "data.val_names"}
 
 
 @dataclass(frozen=True)
 class Phase:
-    """The steps from one entry of `stages` to the next. A run's first stage has the config as it stands."""
+    """Steps that have one config. A run's first phase has the config as it stands."""
 
     after_step: int
     last_step: int
     changes: dict[str, Any]
-    config: Config  # With the changes of this and all earlier stages, and no `stages` of its own.
+    config: Config  # With the changes of this and all earlier phases, and no `stages` of its own.
 
     @property
     def steps(self) -> range:
         return range(self.after_step + 1, self.last_step + 1)
+
+    def steps_between(self, after_step: int, last_step: int) -> range:
+        """Returns the steps that this phase shares with a stretch of the run."""
+        return range(max(after_step, self.after_step) + 1, min(last_step, self.last_step) + 1)
 
     @property
     def begins_a_schedule(self) -> bool:
@@ -40,48 +42,78 @@ class Phase:
 
     @property
     def overrides(self) -> dict[str, Any]:
-        """What this stage changes in the model's config."""
-        return _overrides(self.changes)
+        """What this phase changes in the model's config."""
+        overrides: dict[str, Any] = {}
+        for key, value in self.changes.items():
+            if key in KEYS:
+                continue
+            name, _, leaf = key.removeprefix(f"{OVERRIDES}.").partition(".")
+            if not leaf:
+                overrides[name] = value
+                continue
+            earlier = overrides.get(name)
+            block = earlier if isinstance(earlier, dict) else {}
+            overrides[name] = block | {leaf: value}
+        return overrides
 
 
 def phases_of(config: Config) -> list[Phase]:
-    """Returns the stages that the run reaches, in order. While its length is undecided, it may reach them all."""
-    now = config.updated({"stages": []})
+    """Returns the phases that the run reaches, in order. While its length is undecided, it may reach them all."""
     max_steps = config.train.max_steps
     if config.stages and "train.max_steps" in config.undecided:
         max_steps = max(max_steps, config.stages[-1][AFTER_STEP] + 1)
-    entries = [{AFTER_STEP: 0}, *(entry for entry in config.stages if entry[AFTER_STEP] < max_steps)]
-    ends, stages = [*(entry[AFTER_STEP] for entry in entries[1:]), max_steps], []
-    names: dict[str, str] = {}  # By key and path. A name stays with its source, also through a pause.
-    for entry, last_step in zip(entries, ends, strict=True):
+    reached_entries = [entry for entry in config.stages if entry[AFTER_STEP] < max_steps]
+    entries = [{AFTER_STEP: 0}, *reached_entries]
+    last_steps = [entry[AFTER_STEP] for entry in reached_entries] + [max_steps]
+
+    phases = []
+    current = config.updated({"stages": []})
+    source_names: dict[tuple[str, str], str] = {}
+    for entry, last_step in zip(entries, last_steps, strict=True):
         changes = {key: value for key, value in entry.items() if key != AFTER_STEP}
-        now = _changed(now, changes, names)
-        stages.append(Phase(entry[AFTER_STEP], last_step, changes, now))
-    return stages
+        source_names |= _source_names(current)
+        current = _changed(current, changes, source_names)
+        phases.append(Phase(entry[AFTER_STEP], last_step, changes, current))
+    return phases
+
+
+def phase_index(phases: Sequence[Phase], step: int) -> int:
+    """Finds the phase that has a step. The first also gets any earlier step, and the last any later one."""
+    index = bisect.bisect_left(phases, step, key=lambda phase: phase.last_step)
+    return min(index, len(phases) - 1)
 
 
 def phases_from(config: Config, step: int) -> list[Phase]:
-    """Returns the stage that has this step, and all later ones."""
-    stages = phases_of(config)
-    return stages[sum(stage.last_step < step for stage in stages[:-1]) :]
+    """Returns the phase that has this step, and all later ones."""
+    phases = phases_of(config)
+    return phases[phase_index(phases, step) :]
+
+
+def config_at(config: Config, step: int) -> Config:
+    """Returns the config of the phase that has this step."""
+    return phases_from(config, step)[0].config
 
 
 def with_stage(config: Config, after_step: int, changes: dict[str, Any]) -> Config:
-    """Returns the config with these changes after a step. What the config's own stage sets there stays."""
+    """Returns the config with these changes after a step. What its own entry of `stages` sets there stays."""
     entries = {entry[AFTER_STEP]: entry for entry in config.stages}
     entries[after_step] = {AFTER_STEP: after_step} | changes | entries.get(after_step, {})
     return config.updated({"stages": [entries[step] for step in sorted(entries)]})
 
 
 def keys_beyond_the_schedule(config: Config) -> list[str]:
-    """Returns the keys that stages change, other than those of the learning rate's schedule."""
+    """Returns the keys that phases change, other than those of the learning rate's schedule."""
     return [key for entry in config.stages for key in entry if key not in (AFTER_STEP, *SCHEDULE_KEYS)]
 
 
 def values_of(config: Config, *keys: str, from_step: int = 0) -> list[str]:
-    """Returns each path or name that these keys hold in any stage, once."""
-    found = [stage.config.flat()[key] for stage in phases_from(config, from_step) for key in keys]
-    return list(dict.fromkeys(item for each in found for item in (each if isinstance(each, list) else [each]) if item))
+    """Returns each path or name that these keys hold in any phase, once."""
+    found: list[str] = []
+    for phase in phases_from(config, from_step):
+        values = phase.config.flat()
+        for key in keys:
+            found += values[key] if isinstance(values[key], list) else [values[key]]
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def sources_of(config: Config, from_step: int = 0) -> list[str]:
@@ -95,7 +127,7 @@ def without_paths(config: Config) -> list[dict[str, Any]]:
 
 @contextlib.contextmanager
 def naming_the_phase(after_step: int) -> Iterator[None]:
-    """Adds to an error which stage it is about."""
+    """Adds to an error which phase it is about."""
     try:
         yield
     except InputError as error:
@@ -104,56 +136,25 @@ def naming_the_phase(after_step: int) -> Iterator[None]:
         raise InputError(f"In the stage after step {after_step}: {error}") from error
 
 
-def read_stages(label: str, entries: tuple[dict[str, Any], ...]) -> tuple[dict[str, Any], ...]:
-    """Gives each entry dotted keys and typed values."""
-    if len(entries) > _MAX_STAGES:
-        raise InputError(f"{label} has {len(entries):,} entries, and the limit is {_MAX_STAGES}.")
-    stages: list[dict[str, Any]] = []
-    for number, entry in enumerate(entries, 1):
-        source = f"entry {number} of {label}"
-        if AFTER_STEP not in entry:
-            raise InputError(f"There is no {AFTER_STEP} in {source}. Write, say, {{after_step: 500, optim.lr: 1e-4}}.")
-        after_step = read_value(f"{AFTER_STEP} in {source}", entry[AFTER_STEP], int, {"at_least": 1})
-        if stages and after_step <= (before := stages[-1][AFTER_STEP]):
-            raise InputError(f"{AFTER_STEP} in {source} is {after_step}, but must be above the {before} before it.")
-        settings = from_mapping({key: value for key, value in entry.items() if key != AFTER_STEP}, source)
-        changes = dict(_read_change(setting.key, setting.value, source) for setting in settings)
-        stages.append({AFTER_STEP: after_step, **changes})
-    return tuple(stages)
+def _source_names(config: Config) -> dict[tuple[str, str], str]:
+    """Returns the names that a config gives its sources, by the key that lists a source and by its path."""
+    values = config.flat()
+    names = {}
+    for paths_key, names_key in _NAMES_OF_PATHS.items():
+        for path, name in zip(values[paths_key], values[names_key], strict=False):
+            names[paths_key, path] = name
+    return names
 
 
-def _read_change(key: str, value: Any, source: str) -> tuple[str, Any]:
-    block = key.rpartition(".")[0]
-    if key in _ROPE_KEYS or block in _ROPE_KEYS:  # The model's config reads these.
-        return key, value
-    if not (key in KEYS and KEYS[key].metadata.get("in_stages")):
-        allowed = ", ".join([*Config().select("in_stages"), *_ROPE_KEYS[:2]])
-        raise InputError(f"{key} is set in {source}, but cannot change during a run. A stage may set {allowed}.")
-    if key == MASK and str(value).strip().lower() == AUTO:
-        return key, AUTO
-    typed = read_value(f"{key} (in {source})", value, KEYS[key].type, KEYS[key].metadata["bounds"])
-    return key, list(typed) if isinstance(typed, tuple) else typed
-
-
-def _overrides(changes: dict[str, Any]) -> dict[str, Any]:
-    overrides: dict[str, Any] = {}
-    for key in (key for key in changes if key not in KEYS):
-        name, _, leaf = key.removeprefix(f"{OVERRIDES}.").partition(".")
-        earlier = overrides.get(name)
-        overrides[name] = (
-            (earlier if isinstance(earlier, dict) else {}) | {leaf: changes[key]} if leaf else changes[key]
-        )
-    return overrides
-
-
-def _changed(config: Config, changes: dict[str, Any], known: dict[str, str]) -> Config:
-    values, before = {key: value for key, value in changes.items() if key in KEYS}, config.flat()
-    for paths, names in _NAMES.items():
-        known.update(zip((f"{paths} {path}" for path in before[paths]), before[names], strict=False))
-        if paths in values and names not in values and before[names]:
-            values[names] = [known.get(f"{paths} {path}", path) for path in values[paths]]
+def _changed(config: Config, changes: dict[str, Any], source_names: dict[tuple[str, str], str]) -> Config:
+    """Applies a phase's changes, and what follows from them. A source keeps its name, also through a pause."""
+    values = {key: value for key, value in changes.items() if key in KEYS}
+    before = config.flat()
+    for paths_key, names_key in _NAMES_OF_PATHS.items():
+        if paths_key in values and names_key not in values and before[names_key]:
+            values[names_key] = [source_names.get((paths_key, path), path) for path in values[paths_key]]
     if len(values.get("data.path", [])) == 1:
         values.setdefault("data.weights", [])
-    if values.get("optim.min_lr", 0) is None:
+    if "optim.min_lr" in values and values["optim.min_lr"] is None:
         values["optim.min_lr"] = values.get("optim.lr", config.optim.lr) / 10
     return config.updated(values)

@@ -43,7 +43,7 @@ def key(
     same_on_nodes: Nodes with different values refuse to start. A path may always differ.
     data_identity: It decides which tokens stand at a position, so a resume needs the same value.
     used_by_eval: `eval` and `generate` take it from the checkpoint.
-    in_stages: A stage may change it, so read it from the job of the step: `Job.at`.
+    in_stages: An entry of `stages` may change it, so read it from the step's phase: `RunPlan.phase_at`.
     path: It names a file or a folder.
     by_job: Its default is `auto`, and the job decides the value. Until then, `default` stands in for it.
     bounds: `at_least`, `above`, `at_most` and `below`. Those of a list hold for each item.
@@ -199,6 +199,9 @@ class TrainConfig:
     epochs: float | None = key(None, "Passes over the data. It takes the place of `max_steps`.", above=0, at_most=2**20)
     profile_steps: tuple[int, ...] = key(
         (), "The steps to record with the profiler, in `RUN_DIR/profiles`.", at_least=1
+    )
+    callbacks: tuple[dict[str, Any], ...] = key(
+        (), "[Lightning callbacks](python.md#callbacks). Each is an import path, or a `class_path` with `init_args`."
     )
 
 

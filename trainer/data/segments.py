@@ -1,6 +1,6 @@
 """Which samples each step has read, or will read: a run's history, as segments of steps with one mix and batch size.
 
-A source goes on where an earlier segment has left it, through stages, branches and rollbacks. The history is in the
+A source goes on where an earlier segment has left it, through phases, branches and rollbacks. The history is in the
 order of time. So after a rollback, a later segment holds the same steps as an earlier one, and is the one that counts.
 """
 
@@ -95,7 +95,10 @@ class Segment:
         counts = Mix(self.weights or [stream.samples for stream in self.streams]).counts(self.position_after(step))
         return [stream.drawn + count for stream, count in zip(self.streams, counts, strict=True)]
 
-    def keys(self) -> list[StreamKey]:
+    def drawn_by_stream(self, step: int) -> dict[StreamKey, int]:
+        return dict(zip(self.stream_keys(), self.drawn_by(step), strict=True))
+
+    def stream_keys(self) -> list[StreamKey]:
         listed = collections.Counter[str]()
         keys = []
         for stream in self.streams:
@@ -106,29 +109,45 @@ class Segment:
 
 def reached(history: Sequence[Segment]) -> dict[StreamKey, Stream]:
     """Returns every stream that a history has used, as it stands at the end."""
-    return {
-        key: replace(stream, drawn=drawn)
-        for segment in history
-        for key, stream, drawn in zip(segment.keys(), segment.streams, segment.drawn_by(segment.last_step), strict=True)
-    }
+    streams = {}
+    for segment in history:
+        drawn = segment.drawn_by_stream(segment.last_step)
+        for key, stream in zip(segment.stream_keys(), segment.streams, strict=True):
+            streams[key] = replace(stream, drawn=drawn[key])
+    return streams
 
 
-def extended(history: Sequence[Segment], fresh: Segment) -> list[Segment]:
-    """Appends a segment that was made as if the run began with it, and lets its sources go on where they were."""
-    last = history[-1] if history else None
-    if not last or (last.keys(), last.weights, last.seed) != (fresh.keys(), fresh.weights, fresh.seed):
-        known = reached(history)
-        pairs = zip(fresh.keys(), fresh.streams, strict=True)
-        streams = tuple(known.get(key, new).going_on_as(new) for key, new in pairs)
-        return [*history, replace(fresh, streams=streams)]
+def extended(history: Sequence[Segment], *fresh_segments: Segment) -> list[Segment]:
+    """Appends segments that were made as if the run began with them, and lets their sources go on where they were."""
+    history = list(history)
+    streams = reached(history)
+    for fresh in fresh_segments:
+        if history and _is_same_mix(history[-1], fresh):
+            history[-1:] = _in_same_mix(history[-1], fresh)
+        else:
+            history.append(_in_new_mix(fresh, streams))
+        streams |= reached(history[-1:])
+    return history
 
-    # The mix is the same, so it goes on from its position.
-    streams = tuple(
-        replace(old, path=new.path, cut=new.cut) for old, new in zip(last.streams, fresh.streams, strict=True)
-    )
-    if (last.last_step, last.batch_size) == (fresh.after_step, fresh.batch_size):
-        return [*history[:-1], replace(last, last_step=fresh.last_step, streams=streams)]
-    return [*history, replace(fresh, position=last.position_after(last.last_step), streams=streams)]
+
+def _is_same_mix(last: Segment, fresh: Segment) -> bool:
+    return last.stream_keys() == fresh.stream_keys() and last.weights == fresh.weights and last.seed == fresh.seed
+
+
+def _in_new_mix(fresh: Segment, earlier: dict[StreamKey, Stream]) -> Segment:
+    """The mix begins at position 0, and each source that the run has read goes on where it was."""
+    pairs = zip(fresh.stream_keys(), fresh.streams, strict=True)
+    streams = tuple(earlier.get(key, new).going_on_as(new) for key, new in pairs)
+    return replace(fresh, streams=streams)
+
+
+def _in_same_mix(last: Segment, fresh: Segment) -> list[Segment]:
+    """Returns what takes the last segment's place: itself made longer, or itself and one from its last position."""
+    pairs = zip(last.streams, fresh.streams, strict=True)
+    streams = tuple(replace(old, path=new.path, cut=new.cut) for old, new in pairs)
+    if last.last_step == fresh.after_step and last.batch_size == fresh.batch_size:
+        return [replace(last, last_step=fresh.last_step, streams=streams)]
+    return [last, replace(fresh, position=last.position_after(last.last_step), streams=streams)]
 
 
 def segment_of(history: Sequence[Segment], step: int) -> Segment | None:
@@ -140,18 +159,23 @@ def until(history: Sequence[Segment], step: int) -> list[Segment]:
     kept = list(history)
     while kept and kept[-1].after_step > step:
         kept.pop()
-    if kept and (last := kept.pop()).after_step < step:
+    if not kept:
+        return []
+    last = kept.pop()
+    if last.after_step < step:
         kept.append(replace(last, last_step=min(step, last.last_step)))
     return kept
 
 
 def trained_on(history: Sequence[Segment]) -> collections.Counter[StreamKey]:
     """Returns how many samples each stream has given to the steps that no rollback has discarded."""
-    counts, end = collections.Counter[StreamKey](), history[-1].last_step if history else 0
-    for segment in (segment for segment in reversed(history) if not segment.skipped):
-        if segment.after_step < end:
-            counts.update(dict(zip(segment.keys(), segment.drawn_by(min(end, segment.last_step)), strict=True)))
-            if segment is not history[0]:
-                counts.subtract(dict(zip(segment.keys(), segment.drawn_by(segment.after_step), strict=True)))
-            end = segment.after_step
+    counts = collections.Counter[StreamKey]()
+    end = history[-1].last_step if history else 0
+    for segment in reversed(history):
+        if segment.skipped or segment.after_step >= end:
+            continue
+        counts.update(segment.drawn_by_stream(min(end, segment.last_step)))
+        if segment is not history[0]:
+            counts.subtract(segment.drawn_by_stream(segment.after_step))
+        end = segment.after_step
     return counts

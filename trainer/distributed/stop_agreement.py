@@ -9,9 +9,11 @@ and begins nothing more until it hears its limit. It runs up to that limit, and 
 import contextlib
 import json
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 import torch.distributed as dist
 
@@ -27,22 +29,48 @@ class LockstepGroup:
 
 
 class StopAgreement:
-    """One rank's part in the agreement. All ranks create it together, and ask it before each micro-batch and update."""
+    """One rank's part in the agreement. All ranks create it together, and ask it before each micro-batch and update.
+
+    It watches for other ranks' stops within its `with` block.
+    """
 
     def __init__(
         self, cpu_group: CpuGroup, lockstep: LockstepGroup, requested: Callable[[], bool], timeout: timedelta
     ) -> None:
-        self._store, self._ranks = own_store(cpu_group, timeout), cpu_group.size
-        self._lockstep, self._requested = lockstep, requested
-        self.wanted = False  # Whether this rank has heard of a stop.
+        self._store = own_store(cpu_group, timeout)
+        self._ranks = cpu_group.size
+        self._lockstep = lockstep
+        self._requested = requested
+        self._is_wanted = False  # By any rank, as far as this one has heard.
+        self._noticed_at: float | None = None
         # Places in the sequence: how much has been begun, and how much up to the last update and up to the next.
-        self._begun = self._last_update = self._next_update = 0
+        self._begun = 0
+        self._last_update = 0
+        self._next_update = 0
         self._limit: int | None = None
-        self._lock, self._closed = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
         self._watcher = threading.Thread(
             target=self._watch, args=[poll_interval_s(cpu_group)], name="stop watch", daemon=True
         )
+
+    def __enter__(self) -> "StopAgreement":
         self._watcher.start()
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        self._closed.set()
+        if error_type:  # Another rank may be dead, and the watcher would wait for it.
+            return
+        self._watcher.join()
+        if self._limit is None:
+            self._report()  # A peer's thread may be waiting for this rank's place.
+
+    def noticed_at(self) -> float | None:
+        """Returns when this rank learnt of a stop, by `time.monotonic`, if it has."""
+        if self._noticed_at is None and (self._is_wanted or self._requested()):
+            self._noticed_at = time.monotonic()
+        return self._noticed_at
 
     def expect_update(self, micro_batches: int) -> None:
         """Announces a step. It is finished in spite of a stop once all ranks have begun its last micro-batch."""
@@ -61,14 +89,6 @@ class StopAgreement:
                 self._last_update = self._begun
             return True
 
-    def close(self, wait: bool) -> None:
-        """Ends the watch. Give `wait` only once no rank will begin another micro-batch, and all of them are alive."""
-        self._closed.set()
-        if wait:
-            self._watcher.join()
-            if self._limit is None:
-                self._report()  # A peer's thread may be waiting for this rank's place.
-
     def _watch(self, poll_s: float) -> None:
         with contextlib.suppress(dist.DistError):  # The store's node is gone, which the next collective will report.
             while self._limit is None and not self._closed.wait(poll_s):
@@ -78,7 +98,8 @@ class StopAgreement:
     def _agree(self) -> None:
         with self._lock:
             if self._limit is None:
-                self.wanted = True
+                self._is_wanted = True
+                self.noticed_at()
                 self._store.set("wanted", "")
                 self._report()
                 self._limit = json.loads(self._store.get("limits"))[str(self._lockstep.index)]
@@ -86,16 +107,27 @@ class StopAgreement:
     def _report(self) -> None:
         self._store.append("places", f"{self._lockstep.index} {self._begun} {self._last_update} {self._next_update}\n")
         if self._store.add("reports", 1) == self._ranks:  # The last to report does the arithmetic.
-            places = [list(map(int, line.split())) for line in self._store.get("places").splitlines()]
+            places = [_Place(*map(int, line.split())) for line in self._store.get("places").splitlines()]
             self._store.set("limits", json.dumps(_limits(places)))
 
 
-def _limits(places: list[list[int]]) -> dict[int, int]:
-    """Returns how far each lockstep group has to run."""
-    last_update, next_update = (max(place[column] for place in places) for column in (2, 3))
+class _Place(NamedTuple):
+    """Where one rank stood in the sequence when it heard of the stop."""
+
+    lockstep_index: int
+    begun: int
+    last_update: int
+    next_update: int
+
+
+def _limits(places: list[_Place]) -> dict[int, int]:
+    """Returns how far each lockstep group has to run: as far as its furthest rank, and to any update that has begun."""
+    last_update = max(place.last_update for place in places)
+    next_update = max(place.next_update for place in places)
     limits: dict[int, int] = {}
-    for group, begun, *_ in places:
-        limits[group] = max(limits.get(group, last_update), begun)
-    if min(limits.values()) == next_update - 1:
-        return {group: max(limit, next_update) for group, limit in limits.items()}
+    for place in places:
+        limits[place.lockstep_index] = max(limits.get(place.lockstep_index, last_update), place.begun)
+    only_the_update_is_left = min(limits.values()) == next_update - 1
+    if only_the_update_is_left:
+        return {index: max(limit, next_update) for index, limit in limits.items()}
     return limits

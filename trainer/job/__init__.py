@@ -2,11 +2,12 @@
 
 import functools
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 
-from trainer.config.phases import Phase, naming_the_phase, phases_of
+from trainer.config.phases import Phase, naming_the_phase, phase_index, phases_of
 from trainer.config.schema import Config
 from trainer.job.layout import Layout
+from trainer.job.workload import Workload
 from trainer.model.hf_config import overridden_shape, shape_from_hf
 from trainer.model.shape import ModelShape
 
@@ -28,59 +29,52 @@ class Job:
     shape: ModelShape
     layout: Layout
     history: History = History()
-    steps_done: int = 0  # As far as the entrypoint knows. Stages that are over need not suit this job's devices.
-    whole: "Job | None" = field(default=None, compare=False, repr=False)  # If this is the job of one of its stages.
+    steps_done: int = 0  # As far as the entrypoint knows. Phases that are over need not suit this job's devices.
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
     checkpoints_last: bool = True  # False where they end with the container. No message then calls them saved.
-    _by_stage: dict[int, "Job"] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", self.shape.with_lora(self.config.lora))
 
-    def at(self, step: int) -> "Job":
-        """Returns the job as it is in a step, with that stage's config, RoPE and accumulation."""
-        if self.whole or not self.config.stages:
-            return self.whole.at(step) if self.whole else self
-        index = sum(stage.last_step < step for stage in self._stages[:-1])
-        if index not in self._by_stage:
-            self._by_stage[index] = self._job_of(self._stages[index])
-        return self._by_stage[index]
+    def workload_at(self, step: int) -> Workload:
+        """Returns what the devices compute in a step. It raises an InputError if that does not suit them."""
+        if not self.config.stages:
+            return Workload(self.config, self.shape, self.layout)
+        phase = self._phases[phase_index(self._phases, step)]
+        shape = self.shape_at(phase.after_step + 1)
+        with naming_the_phase(phase.after_step):
+            layout = self.layout.on_same_devices(phase.config, shape)
+        return Workload(phase.config, shape, layout)
 
-    def stage_jobs(self) -> list["Job"]:
-        """Returns the job of each stage that is yet to run."""
-        ahead = [stage for stage in self._stages if stage.last_step > self.steps_done] or self._stages[-1:]
-        return [self.at(stage.last_step) for stage in ahead]
+    def workloads(self) -> list[Workload]:
+        """Returns the workload of each phase that is yet to run, or that of the last phase if none is."""
+        first = phase_index(self._phases, self.steps_done + 1)
+        return [self.workload_at(phase.last_step) for phase in self._phases[first:]]
 
-    def distinct_shapes(self) -> list["Job"]:
-        """Returns one of those for each set of graphs."""
-        return list({str(job.config.graph_shapes()): job for job in self.stage_jobs()}.values())
+    def check_workloads(self) -> None:
+        """Refuses the job if a phase that is yet to run does not suit its devices."""
+        self.workloads()
+
+    def distinct_workloads(self) -> list[Workload]:
+        """Returns one of those workloads for each set of graphs."""
+        by_shapes = {str(workload.config.graph_shapes()): workload for workload in self.workloads()}
+        return list(by_shapes.values())
 
     def shape_at(self, step: int) -> ModelShape:
         shape = self.shape
-        for stage in self._stages:
-            if stage.after_step < step and stage.overrides:
-                with naming_the_phase(stage.after_step):
-                    shape = overridden_shape(shape.to_hf(), stage.overrides, "model.overrides")
+        for phase in self._phases:
+            if phase.after_step < step and phase.overrides:
+                with naming_the_phase(phase.after_step):
+                    shape = overridden_shape(shape.to_hf(), phase.overrides, "model.overrides")
         return shape.with_lora(self.config.lora)
 
     @functools.cached_property
-    def _stages(self) -> list[Phase]:
+    def _phases(self) -> list[Phase]:
         return phases_of(self.config)
-
-    def _job_of(self, stage: Phase) -> "Job":
-        shape = self.shape_at(stage.after_step + 1)
-        with naming_the_phase(stage.after_step):
-            layout = self.layout.on_same_devices(stage.config, shape)
-        return Job(stage.config, shape, layout, self.history, whole=self)
 
     @property
     def precompiling(self) -> bool:
         return self.config.mode == "precompile"
-
-    @property
-    def gathers_once_a_step(self) -> bool:
-        """Whether the weights stay whole, and their gradients unsummed, through a step's micro-batches."""
-        return self.layout.backend == "neuron" or self.layout.pp > 1 or self.config.parallel.keep_gathered
 
     @property
     def checkpoint_bytes(self) -> int:
@@ -113,14 +107,4 @@ class Job:
         )
 
     def describe(self) -> str:
-        if self.config.stages:
-            return self.at(self.steps_done + 1).describe()
-        layout, train = self.layout, self.config.train
-        backend = ", on the native backend" * (layout.device == "neuron" and layout.backend == "native")
-        adapters = f", frozen, and {self.shape.trained_count:,} of LoRA," * bool(self.shape.lora)
-        return (
-            f"{self.shape.parameter_count:,} parameters{adapters} in {layout.precision} on {layout.nodes} x "
-            f"{layout.procs_per_node} {layout.device} ranks ({layout.describe_axes()}){backend}. A step is "
-            f"{train.global_batch_size} samples of {self.config.data.seq_len} tokens: micro-batch "
-            f"{train.micro_batch_size} x accumulation {layout.accumulation} x dp {layout.dp}."
-        )
+        return self.workload_at(self.steps_done + 1).describe()

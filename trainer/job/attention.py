@@ -1,21 +1,21 @@
 """Whether a job on Trainium gets a flash kernel. The backends and `plan` both ask here."""
 
-from trainer.job import Job
+from trainer.job.workload import Workload
 
 NXD_LENGTH_MULTIPLE = 2048
 _LARGEST_HEAD_DIM = 128
 
 
-def flash_obstacle(job: Job) -> str | None:
-    """Returns what the flash kernel needs and does not get in this stage. With None, attention keeps no scores."""
-    layout = job.layout
+def flash_obstacle(workload: Workload) -> str | None:
+    """Returns what the flash kernel needs and does not get in this phase. With None, attention keeps no scores."""
+    layout = workload.layout
     multiple = NXD_LENGTH_MULTIPLE if layout.backend == "neuron" else layout.kind.flash_length_multiple
     if multiple is None:  # PyTorch's own kernels take any length.
         return None
     if layout.cp > 1:  # A rank's queries then need a mask.
         return "parallel.cp to be 1"
-    if job.config.data.seq_len % multiple:
+    if workload.config.data.seq_len % multiple:
         return f"data.seq_len to be a multiple of {multiple}"
-    if job.shape.head_dim > _LARGEST_HEAD_DIM:
+    if workload.shape.head_dim > _LARGEST_HEAD_DIM:
         return f"a head_dim of at most {_LARGEST_HEAD_DIM}"
     return None

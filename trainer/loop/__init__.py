@@ -1,1 +1,1 @@
-"""The training loop. `train` sets a start up, and `step` holds one step from top to bottom."""
+"""A rank's work. `train` leads from a checkpoint to the first step, `steps` is the loop, and `step` is one step."""

@@ -1,5 +1,6 @@
 """Opens the weights of `model.init_from` on every node, and decides what a LoRA run freezes of them."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from trainer.checkpoint.lora_base import keep_from_pruning
@@ -23,17 +24,17 @@ _BY_EXPORT = "to trainer export --base, and give that export as model.init_from"
 
 @dataclass(frozen=True)
 class FirstWeights:
-    folder: Folder  # Has the tokenizer and the generation config. A checkpoint is not pruned while this is in use.
+    folder: Folder  # Has the tokenizer and the generation config.
     weights: Weights  # With LoRA: those that are frozen.
     factors: Weights | None = None  # LoRA's own first values, where the run continues an adapter.
 
 
-def find_first_weights(job: Job, cpu_group: CpuGroup, link: RankLink) -> FirstWeights | None:
+def find_first_weights(job: Job, cpu_group: CpuGroup, link: RankLink, holds: ExitStack) -> FirstWeights | None:
     """Returns the pretrained weights, if the run has any. All ranks call it."""
     name = job.config.model.init_from
     if not name:
         return None
-    origin = open_origin(name, job.shape, RanksReader(job, cpu_group, link, _BY_EXPORT))
+    origin = open_origin(name, job.shape, RanksReader(job, cpu_group, link, holds, _BY_EXPORT))
     console.say(f"Starting from {_describe(origin)}.")
 
     rows = origin.vocab_size
@@ -45,15 +46,15 @@ def find_first_weights(job: Job, cpu_group: CpuGroup, link: RankLink) -> FirstWe
 
 
 def find_frozen_weights(
-    job: Job, saved: Manifest | None, cpu_group: CpuGroup, link: RankLink
+    job: Job, saved: Manifest | None, cpu_group: CpuGroup, link: RankLink, holds: ExitStack
 ) -> tuple[FirstWeights, dict[str, str]]:
     """Returns the weights beneath LoRA's adapters, and what a manifest says of them. All ranks call it."""
     if saved:
-        frozen = _frozen_again(job, saved, cpu_group, link)
+        frozen = _frozen_again(job, saved, cpu_group, link, holds)
         first = FirstWeights(frozen.files, frozen.weights)
         checksum = BaseRecord.of(saved).checksum
     else:
-        reader = RanksReader(job, cpu_group, link, _BY_EXPORT)
+        reader = RanksReader(job, cpu_group, link, holds, _BY_EXPORT)
         origin = open_origin(str(job.config.model.init_from), job.shape, reader)
         frozen, first = _split_for_lora(job, origin)
         checksum = checksum_of(frozen, job.shape, reader)
@@ -62,10 +63,10 @@ def find_frozen_weights(
     return first, record.for_manifest()
 
 
-def _frozen_again(job: Job, saved: Manifest, cpu_group: CpuGroup, link: RankLink) -> Origin:
+def _frozen_again(job: Job, saved: Manifest, cpu_group: CpuGroup, link: RankLink, holds: ExitStack) -> Origin:
     """Prefers where the run had them, which needs no hub, and is the same checkpoint of a living run."""
     name = str(job.config.model.init_from)
-    reader = RanksReader(job, cpu_group, link, "with model.init_from")
+    reader = RanksReader(job, cpu_group, link, holds, "with model.init_from")
     is_unchanged = cpu_group.broadcast(same_path(name, saved.config["model.init_from"]))
     is_still_there = is_unchanged and BaseRecord.of(saved).find(reader.holds_weights)
     frozen = open_frozen(saved, reader, None if is_still_there else name)

@@ -39,7 +39,9 @@ class HealthySteps:
         blind_guess = math.log(self.vocab_size)
         if result.skipped or abs(result.loss - blind_guess) < 1e-5:  # An overflow has made all logits equal.
             return False
-        self.blown_up = result.loss > (blind_guess if self.blown_up else 3 * blind_guess)
+        # A loss has blown up from when it exceeds three times a blind guess's, until it is better than a guess again.
+        limit = blind_guess if self.blown_up else 3 * blind_guess
+        self.blown_up = result.loss > limit
         return not self.blown_up
 
 
@@ -52,12 +54,14 @@ class CompileWatch:
     on_the_cpu: set[str] = field(default_factory=set)
 
     def check(self, step: int, expected: bool) -> None:
-        before, self.compiled = self.compiled, self.backend.compilations()
-        if self.compiled > before and not expected:
+        new_graphs = self.backend.compilations() - self.compiled
+        self.compiled += new_graphs
+        if new_graphs > 0 and not expected:
             console.warn(
-                f"Step {step} compiled {self.compiled - before} new graphs after the warm-up. "
+                f"Step {step} compiled {new_graphs} new graphs after the warm-up. "
                 "Precompiling cannot cover them, and training waits for each."
             )
-        if new := self.backend.operations_on_the_cpu() - self.on_the_cpu:
+        new = self.backend.operations_on_the_cpu() - self.on_the_cpu
+        if new:
             self.on_the_cpu |= new
             console.warn(f"These operations fell back to the CPU, which is slow: {', '.join(sorted(new))}.")

@@ -11,21 +11,11 @@ import torch
 from trainer.backends.base import Backend
 from trainer.job import Job
 from trainer.job.hardware import peak_flops_per_rank
+from trainer.loop.step import Update
 from trainer.loop.timing import host_seconds
-from trainer.runs.progress import Progress
-from trainer.tracking.display import format_lines
-from trainer.util import console
-from trainer.util.stopwatch import Laps
-
-
-@dataclass(kw_only=True)
-class Update:
-    """A step whose work has been handed to the device."""
-
-    step: int
-    lr: float
-    report: torch.Tensor  # [loss, gradient norm], still on the device.
-    attended: float  # The share of causal attention that the document mask leaves, in this rank's samples.
+from trainer.plan.run_plan import RunPlan
+from trainer.runs.records import Record
+from trainer.util.stopwatch import Laps, Stopwatch
 
 
 @dataclass
@@ -44,94 +34,104 @@ class StepResult:
         return not math.isfinite(self.loss + self.grad_norm)
 
 
-class Metrics:
-    """Collects and logs the steps' results. Every rank has one, but only rank 0's `publish` goes anywhere."""
+def is_logged(plan: RunPlan, step: int) -> bool:
+    """A phase's last step always is, so that no speed is a mean over two phases."""
+    config = plan.config
+    return step % config.log.every_steps == 0 or step == config.train.max_steps or plan.changes_phase_after(step)
 
-    def __init__(self, backend: Backend, progress: Progress, publish: Callable[[dict[str, Any]], None]) -> None:
-        self.backend, self.job = backend, backend.job
-        self.progress = progress
-        self.publish = publish
+
+class ResultReader:
+    """Reads results only when a logged step is due, because a read stalls the host until the device has caught up."""
+
+    def __init__(self, backend: Backend, plan: RunPlan) -> None:
+        self._backend = backend
+        self._plan = plan
         self._unread: list[tuple[StepResult, torch.Tensor]] = []
-        self._unlogged_seconds: list[float] = []
-        self.peak_of_all = 0  # The most memory that any rank is known to have held.
-        self._per_step: dict[str, float] = {}
-        self._attended, self._laps, self._timed_steps = 1.0, Laps(backend.clock), 0
-        self.restart_clock()
+        self._last_step_ended_at = time.perf_counter()
 
     def restart_clock(self) -> None:
-        """Leaves the time since the last step out of the throughput."""
-        self._clock = time.perf_counter()
+        self._last_step_ended_at = time.perf_counter()
 
-    def collect(self, update: Update, wait: bool) -> list[StepResult]:
-        """Takes a new step, and returns the steps that have been read now, oldest first.
-
-        With `wait` that is all of them. Otherwise it reads only when a logged step is due, because a read stalls the
-        host until the device has caught up.
-        """
-        newest = StepResult(update.step, update.lr, self.progress.tokens)
-        self._attended = update.attended
-        self._timed_steps += 1
+    def add(self, update: Update, tokens: int, wait: bool) -> list[StepResult]:
+        """Takes a new step, and returns the steps that have been read now, oldest first. With `wait` that is all."""
+        newest = StepResult(update.step, update.lr, tokens)
         self._unread.append((newest, update.report))
-        ready = len(self._unread) - (0 if wait else self.backend.reads_lag)
-        due = wait or any(self._is_logged(result.step) for result, _ in self._unread[:ready])
-        results = self._read(ready if due else 0)
+        results = self.read_all() if wait else self._read_if_due()
         now = time.perf_counter()
-        newest.seconds, self._clock = now - self._clock, now
+        newest.seconds = now - self._last_step_ended_at
+        self._last_step_ended_at = now
         return results
 
-    def collect_rest(self) -> list[StepResult]:
-        """Reads the steps that are still unread, before a save that follows no update."""
+    def read_all(self) -> list[StepResult]:
         return self._read(len(self._unread))
 
-    def log(self, result: StepResult, validation: dict[str, Any]) -> None:
-        """Publishes the step if it is due, was skipped or was evaluated. Call it for every step, in order."""
+    def _read_if_due(self) -> list[StepResult]:
+        ready = len(self._unread) - self._backend.reads_lag
+        is_due = any(is_logged(self._plan, result.step) for result, _ in self._unread[:ready])
+        return self._read(ready) if is_due else []
+
+    def _read(self, count: int) -> list[StepResult]:
+        if not count:
+            return []
+        results, reports = zip(*self._unread[:count], strict=True)
+        del self._unread[:count]
+        for result, values in zip(results, self._backend.read(reports), strict=True):
+            result.loss, result.grad_norm = values
+        return list(results)
+
+
+class Metrics:
+    """Adds the speed, the times and the memory to a step's result."""
+
+    def __init__(self, job: Job, plan: RunPlan, clock: Stopwatch, peak_memory: Callable[[], int]) -> None:
+        self._job = job
+        self._plan = plan
+        self._laps = Laps(clock)
+        self._peak_memory = peak_memory
+        self._attended = 1.0
+        self._steps_in_laps = 0
+        self._seconds_per_step: dict[str, float] = {}
+        self._unlogged_seconds: list[float] = []
+
+    def count_step(self, update: Update) -> None:
+        """Takes each step as it is handed to the device."""
+        self._attended = update.attended
+        self._steps_in_laps += 1
+
+    def record_of(self, result: StepResult, scores: dict[str, Any]) -> Record | None:
+        """Returns a record if the step is due, was skipped or was evaluated. Call it for every step, in order."""
         self._unlogged_seconds.append(result.seconds)
-        if not (result.skipped or validation or self._is_logged(result.step)):
-            return
+        if not (result.skipped or scores or is_logged(self._plan, result.step)):
+            return None
         record = {name: getattr(result, name) for name in ("step", "loss", "grad_norm", "lr", "tokens")}
         if result.skipped:
             record |= {"loss": None, "grad_norm": None, "skipped": True}
-            console.warn(
-                f"Step {result.step} was skipped: its loss is {result.loss:g} and its gradient norm "
-                f"{result.grad_norm:g}."
-            )
-        self.publish(record | self._throughput(self.job.at(result.step)) | self._times() | validation)
-
-    def log_first(self, validation: dict[str, Any]) -> None:
-        """Publishes an evaluation from before the first step. A branch only shows it, since that step has a record."""
-        if validation and self.progress.step:
-            console.say(format_lines({"step": self.progress.step} | validation))
-        elif validation:
-            self.publish({"step": 0, "loss": None, "grad_norm": None, "lr": 0.0, "tokens": 0} | validation)
-
-    def _read(self, count: int) -> list[StepResult]:
-        oldest, self._unread = self._unread[:count], self._unread[count:]
-        if oldest:
-            for (result, _), values in zip(oldest, self.backend.read([report for _, report in oldest]), strict=True):
-                result.loss, result.grad_norm = values
-        return [result for result, _ in oldest]
-
-    def _is_logged(self, step: int) -> bool:
-        ends_stage = self.job.at(step) is not self.job.at(step + 1)  # So that no speed is a mean over two stages.
-        return step % self.job.config.log.every_steps == 0 or step == self.job.config.train.max_steps or ends_stage
+        record |= self._throughput(result.step) | self._times()
+        peak_memory = self._peak_memory()
+        if peak_memory:
+            record["peak_memory_bytes"] = peak_memory
+        return record | scores
 
     def _times(self) -> dict[str, float]:
         """Returns this rank's seconds since the last record: for one step, and in all for evaluating and saving."""
-        laps, steps, self._timed_steps = self._laps.take(), self._timed_steps, 0
+        laps = self._laps.take()
+        steps = self._steps_in_laps
+        self._steps_in_laps = 0
         if steps:  # Steps that were read together share their means.
-            self._per_step = {"data_wait_s": laps["data"] / steps, "host_s": host_seconds(laps) / steps}
-        totals = {key: laps[name] for key, name in (("eval_s", "evaluation"), ("save_s", "saving")) if laps[name]}
-        times = self._per_step | totals
-        peak = max(self.backend.peak_memory() or 0, self.peak_of_all)
-        return {key: round(value, 6) for key, value in times.items()} | ({"peak_memory_bytes": peak} if peak else {})
+            self._seconds_per_step = {"data_wait_s": laps["data"] / steps, "host_s": host_seconds(laps) / steps}
+        totals = {"eval_s": laps["evaluation"], "save_s": laps["saving"]}
+        times = self._seconds_per_step | {key: seconds for key, seconds in totals.items() if seconds}
+        return {key: round(seconds, 6) for key, seconds in times.items()}
 
-    def _throughput(self, job: Job) -> dict[str, float]:
-        config, layout = job.config, job.layout
-        seconds = sum(self._unlogged_seconds) / len(self._unlogged_seconds)
+    def _throughput(self, step: int) -> dict[str, float]:
+        config = self._plan.phase_at(step).config
+        step_s = sum(self._unlogged_seconds) / len(self._unlogged_seconds)
         self._unlogged_seconds.clear()
-        rate = config.train.global_batch_size * config.data.seq_len / seconds
-        fields = {"tokens_per_s": rate}
-        if layout.precision == "bf16" and (peak := peak_flops_per_rank(layout.chip, layout.lnc)):
-            flops = self.job.shape.flops_per_token(round(self._attended * config.data.seq_len))
-            fields["mfu"] = rate * flops / (peak * layout.world_size)
-        return fields
+        tokens_per_s = config.train.global_batch_size * config.data.seq_len / step_s
+
+        layout = self._job.layout
+        peak_flops = peak_flops_per_rank(layout.chip, layout.lnc)
+        if layout.precision != "bf16" or not peak_flops:
+            return {"tokens_per_s": tokens_per_s}
+        flops_per_token = self._job.shape.flops_per_token(round(self._attended * config.data.seq_len))
+        return {"tokens_per_s": tokens_per_s, "mfu": tokens_per_s * flops_per_token / (peak_flops * layout.world_size)}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from trainer.chat.turn_ends import naming_turn_end, turn_end_id
 from trainer.checkpoint.accepted_sources import accepted_sources
-from trainer.checkpoint.resume import Start
+from trainer.checkpoint.resume import ResumePoint
 from trainer.config.load import same_path
 from trainer.config.phases import sources_of
 from trainer.data.chat_format import answers_end_id, template_of
@@ -24,7 +24,7 @@ from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_to
 from trainer.util import console
 
 
-def model_files(job: Job, data: RunData, start: Start, origin: Folder | None) -> dict[str, bytes]:
+def model_files(job: Job, data: RunData, start: ResumePoint, origin: Folder | None) -> dict[str, bytes]:
     """Returns those files, and refuses a job whose export would not be the model that it trains.
 
     `origin` holds the weights that this start loads: a checkpoint, or a model's folder.
@@ -83,7 +83,9 @@ def _warn_of_unusual_heads(shape: ModelShape) -> None:
         )
 
 
-def _check_data(job: Job, data: RunData, start: Start, of_model: Tokenizer | None, named: Tokenizer | None) -> None:
+def _check_data(
+    job: Job, data: RunData, start: ResumePoint, of_model: Tokenizer | None, named: Tokenizer | None
+) -> None:
     """Checks the training and the held-out data of all stages to come."""
     saved = start.checkpoint.manifest if start.checkpoint else None
     accepted = accepted_sources(saved, is_same_run=not start.branched)
@@ -107,7 +109,7 @@ def _with_generation(files: dict[str, bytes], generation: dict) -> dict[str, byt
     return files | ({GENERATION_FILE: json.dumps(generation, indent=2).encode()} if generation else {})
 
 
-def _of_data(job: Job, data: RunData, start: Start) -> Tokenizer | None:
+def _of_data(job: Job, data: RunData, start: ResumePoint) -> Tokenizer | None:
     if not (named := job.config.data.tokenizer):
         sources = _sources(data)
         # The tokenizer of the last examples leads, since it has the tokens of the template that the export gets.

@@ -4,24 +4,26 @@ import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
-from trainer.backends.base import Backend
 from trainer.distributed.control import RankLink
+from trainer.job import Job
+from trainer.loop.step import TrainStep
 from trainer.util import console
 
 
 @contextlib.contextmanager
-def profiling(backend: Backend, link: RankLink, step: int) -> Iterator[None]:
+def profiling(job: Job, train_step: TrainStep, link: RankLink, step: int) -> Iterator[None]:
     """A trace that cannot be written must not end the run, since each restart would come to the same step."""
-    config, layout = backend.job.config, backend.job.layout
+    config = job.config
+    ranks_in_a_stage = job.layout.world_size // job.layout.pp
     folder = Path(config.run.dir, "profiles", f"step-{step:08d}")
     with contextlib.ExitStack() as profiler:
         if step in config.train.profile_steps:
             link.begin(f"profiling step {step}", slow=True)
             console.say(f"Profiling step {step} into {folder}.")
-            if backend.global_rank % (layout.world_size // layout.pp) == 0:
+            if train_step.groups.cpu_group.rank % ranks_in_a_stage == 0:
                 with _warning_of_errors(step):
                     folder.mkdir(parents=True, exist_ok=True)
-                    profiler.enter_context(backend.profile(folder))
+                    profiler.enter_context(train_step.backend.profile(folder))
         yield
         with _warning_of_errors(step):
             profiler.close()

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TypeVar, cast
 
-from trainer.backends.base import collective_timeout, local_rank
+from trainer.backends.groups import collective_timeout, local_rank
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.lora_record import holds_weights
 from trainer.checkpoint.manifest import MANIFEST, DamagedError
@@ -32,11 +32,15 @@ T = TypeVar("T")
 class RanksReader(Reader):
     """All ranks make the same calls, in the same order."""
 
-    def __init__(self, job: Job, cpu_group: CpuGroup, link: RankLink, how_to_name_base: str) -> None:
+    def __init__(
+        self, job: Job, cpu_group: CpuGroup, link: RankLink, holds: contextlib.ExitStack, how_to_name_base: str
+    ) -> None:
+        """The checkpoints that it opens are not pruned until `holds` is closed."""
         super().__init__("model.init_from", how_to_name_base)
         self._job = job
         self._cpu_group = cpu_group
         self._link = link
+        self._holds = holds
 
     def agree(self, work: Callable[[], T]) -> T:
         return self._cpu_group.on_first(work)
@@ -71,7 +75,7 @@ class RanksReader(Reader):
         """Opens one checkpoint, or a run's newest."""
 
         def verify(folder: Folder) -> Checkpoint:
-            return verify_together(folder, self._cpu_group, open_held)
+            return verify_together(folder, self._cpu_group, lambda found: open_held(found, self._holds))
 
         folder = open_folder(name)
         try:

@@ -1,109 +1,148 @@
 """What a run does about a spike: it warns, rolls back or stops. All ranks see the same losses, and so act alike."""
 
 import contextlib
+import hashlib
 import shlex
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NoReturn
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple, NoReturn
 
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.parent import ParentCheckpoint
+from trainer.checkpoint.resume import ResumePoint
 from trainer.checkpoint.rollbacks import Rollback
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import open_checkpoint
 from trainer.config.phases import sources_of
+from trainer.data.corpus import Corpus
 from trainer.data.local_copies import is_gone
 from trainer.data.segments import Segment, until
+from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError, OutageError, TrainerError
+from trainer.job import Job
+from trainer.job.workload import Workload
 from trainer.loop.metrics import StepResult
 from trainer.runs.spikes import SpikeWatch
 from trainer.util import console
 
-# For each try: the steps of data that it skips beyond those that were read, and how many checkpoints further it goes
-# back. The bad data may go on, or the harm may be older than the rise.
-_TRIES = ((0, 0), (16, 0), (64, 1), (256, 1))
+
+class _Try(NamedTuple):
+    """How one rollback deals with a spike. The bad data may go on, or the harm may be older than the rise."""
+
+    further_steps: int  # Their data is skipped too, beyond the steps that ran.
+    older_checkpoints: int  # How far it goes back beyond the last checkpoint from before the spike.
 
 
-@dataclass
+_TRIES = (_Try(0, 0), _Try(16, 0), _Try(64, 1), _Try(256, 1))
+
+
+def watch_from(start: ResumePoint) -> SpikeWatch:
+    """Returns the watch as the checkpoint has stored it."""
+    watch = SpikeWatch(**start.checkpoint.manifest.watch) if start.checkpoint else SpikeWatch()
+    if start.branched:  # Its parent's checkpoints are not its own to go back to.
+        watch.began = None
+        watch.high = []
+    for rollback in start.pending_rollbacks:
+        watch.ceiling = rollback.ceiling or watch.ceiling
+    return watch
+
+
+@dataclass(kw_only=True)
 class SpikeGuard:
+    job: Job
     watch: SpikeWatch
     saver: Saver
+    cpu_group: CpuGroup
+    history: list[Segment]  # Of the data, as this start has planned it.
     rollbacks: list[Rollback]  # The run's, so far.
-    first_step: int | None  # Where the run began, if this start began there too. That needs no checkpoint.
-    note: Callable[..., None]  # `RunFolder.note`, on rank 0.
-    rollback_count: int  # `Start.rollback_count`.
-    segments: list[Segment]  # `Course.segments`.
+    rollback_count: int  # With those whose records are gone.
+    first_step: int | None  # Where the run began, if this start began there too. Going back there needs no checkpoint.
     parent: ParentCheckpoint
-    has_rolled_back: bool = False
+    note: Callable[..., None]  # Adds an event to the run's folder.
 
     def __post_init__(self) -> None:
-        self._spare()
+        self._spare_last_checkpoint()
 
-    def observe(self, result: StepResult, sane: bool) -> bool:
-        """Takes each step's result, and returns whether that step was healthy."""
-        watch, began, was_spike = self.watch, self.watch.began, self.watch.in_spike
-        if was_spike and self.must_act:  # Steps that were read together with the one that showed the spike.
+    def expect(self, workload: Workload, corpus: Corpus) -> None:
+        """Tells the watch what a phase trains on. A loss that rises with other data or another RoPE is no spike."""
+        shape = workload.shape
+        task = corpus.identity(), workload.config.data.document_mask, shape.rope_theta, shape.rope_scaling
+        digest = hashlib.sha256(repr(task).encode()).hexdigest()[:16]
+        self.watch.expect(digest, workload.config.train.global_batch_size)
+
+    def observe(self, result: StepResult, is_sane: bool) -> bool:
+        """Takes each step's result, and returns whether the loss is at its usual level."""
+        if self.must_act:  # Steps that were read together with the one that showed the spike.
             return False
-        watch.observe(result.step, result.loss, sane)
-        self._spare()
+        watch = self.watch
+        began_before = watch.began
+        was_in_spike = watch.in_spike
+        watch.observe(result.step, result.loss, is_sane)
+        self._spare_last_checkpoint()
+
         saved_step = self.saver.saved_step
         if watch.began is None and saved_step is not None and saved_step < result.step:
             self.parent.release()  # The branch now has a checkpoint of its own to go back to.
-        if watch.in_spike and not was_spike:
+        if watch.in_spike and not was_in_spike:
             console.warn(f"{self._describe()} The last checkpoint from before that is kept until the run recovers.")
             self.note("spike", step=watch.began, level=watch.level, losses=watch.high)
-        elif was_spike and not watch.in_spike:
-            console.say(f"By step {result.step}, the loss has recovered from the spike of step {began}.")
-            self.note("recovered", step=result.step, spike_step=began)
+        elif was_in_spike and not watch.in_spike:
+            console.say(f"By step {result.step}, the loss has recovered from the spike of step {began_before}.")
+            self.note("recovered", step=result.step, spike_step=began_before)
         return watch.began is None
 
     @property
     def must_act(self) -> bool:
-        return self.watch.in_spike and self.saver.job.config.train.on_spike != "warn"
+        return self.watch.in_spike and self.job.config.train.on_spike != "warn"
 
-    def act(self, step: int, on_first: Callable[[Callable[[], Rollback]], Rollback]) -> None:
-        """Stores the decision to roll back, or raises why the run ends. No save may be under way."""
-        rollback = on_first(lambda: self._decide(step))
-        self.has_rolled_back = True
+    def act(self, step: int) -> None:
+        """Stores the decision to roll back, or raises why the run ends. All ranks call it."""
+        self.saver.finish_in_background()
+        rollback = self.cpu_group.on_first(lambda: self._decide(step))
         console.warn(f"Rolling back to step {rollback.to_step}, past the data of {rollback.skip_steps} steps.")
 
-    def _spare(self) -> None:
-        self.saver.spare(self.watch.began and self.watch.began - 1)
+    def manifest_fields(self) -> dict[str, Any]:
+        return {"watch": asdict(self.watch), "rollbacks": self.rollback_count}
+
+    def _spare_last_checkpoint(self) -> None:
+        """Keeps the last checkpoint from before a rise of the loss from being pruned."""
+        began = self.watch.began
+        self.saver.spare(began - 1 if began else None)
 
     def _describe(self) -> str:
-        level, losses = self.watch.level, (f"{loss:.4g}" if loss is not None else "nan" for loss in self.watch.high)
-        before = "" if level is None else f" from about {level:.4g}"
-        return f"The loss has spiked at step {self.watch.began}:{before} to {', '.join(losses)}."
+        losses = ", ".join("nan" if loss is None else f"{loss:.4g}" for loss in self.watch.high)
+        before = "" if self.watch.level is None else f" from about {self.watch.level:.4g}"
+        return f"The loss has spiked at step {self.watch.began}:{before} to {losses}."
 
     def _decide(self, step: int) -> Rollback:
-        config, targets = self.saver.job.config, self._targets()
+        targets = self._targets()
         if not targets:
             self._end(
                 step,
                 "No checkpoint from before it is left to go on from. To go on regardless, set train.on_spike=warn.",
             )
-        if config.train.on_spike == "stop":
-            flags = f"--to {targets[0]} --skip-steps {step - targets[0]}"
-            by_hand = f"trainer rollback {shlex.quote(config.checkpoint.dir)} {flags}"
-            by_hand = by_hand if targets[0] in self.saver.store.steps() else "train.on_spike=rollback"
-            self._end(step, f"Stopping, as train.on_spike says. To go back: {by_hand}. To go on: train.on_spike=warn.")
-        if len(tried := self._tries_so_far(targets[0])) >= len(_TRIES):
+        if self.job.config.train.on_spike == "stop":
+            way_back = self._way_back(step, targets[0])
+            self._end(step, f"Stopping, as train.on_spike says. To go back: {way_back}. To go on: train.on_spike=warn.")
+        tried = self._tries_so_far(targets[0])
+        if len(tried) >= len(_TRIES):
             self._end(
                 step,
                 f"Giving up: {len(tried)} rollbacks have skipped the data of {sum(each.skip_steps for each in tried)} "
                 "steps, and it has come back each time. So a stretch of bad data is unlikely to be the cause. Lower "
                 "the learning rate, or look for a faulty device or source. trainer show prints what a step has read.",
             )
-        further, older = _TRIES[len(tried)]
-        target = targets[min(older, len(targets) - 1)]
+
+        this_try = _TRIES[len(tried)]
+        target = targets[min(this_try.older_checkpoints, len(targets) - 1)]
         rollback = Rollback(
             number=self.rollback_count + 1,
             to_step=target,
-            skip_steps=step - target + further,
+            skip_steps=step - target + this_try.further_steps,
             from_step=step,
             automatic=True,
             ceiling=self.watch.ceiling,
-            history=tuple(until(self.segments, step)),
+            history=tuple(until(self.history, step)),
         )
         try:
             rollback.write(self.saver.store.root)
@@ -111,9 +150,17 @@ class SpikeGuard:
             raise OutageError(f"The decision to roll back cannot be stored: {error}") from error
         return rollback
 
+    def _way_back(self, step: int, target: int) -> str:
+        """Says how the user can roll back. The command needs a checkpoint, which the run's first step may lack."""
+        if target not in self.saver.store.steps():
+            return "train.on_spike=rollback"
+        folder = shlex.quote(self.job.config.checkpoint.dir)
+        return f"trainer rollback {folder} --to {target} --skip-steps {step - target}"
+
     def _targets(self) -> list[int]:
         """Returns the steps to which the run can go back, newest first."""
-        store, steps = self.saver.store, []
+        store = self.saver.store
+        steps = []
         for step in store.current_steps():
             with contextlib.suppress(DamagedError):
                 if step < (self.watch.began or 0) and step not in self.saver.damaged_steps:
@@ -123,15 +170,14 @@ class SpikeGuard:
         return list(filter(self._can_go_on_from, steps))
 
     def _can_go_on_from(self, step: int) -> bool:
-        """A stage that was over at this start need not have its data any more, nor suit these nodes."""
-        job = self.saver.job
+        """A phase that was over at this start need not have its data any more, nor suit these nodes."""
         try:
-            replace(job, steps_done=step).stage_jobs()
+            replace(self.job, steps_done=step).check_workloads()
         except InputError:
             return False
-        return not any(
-            map(is_gone, set(sources_of(job.config, step + 1)) - set(sources_of(job.config, job.steps_done + 1)))
-        )
+        needed_then = set(sources_of(self.job.config, step + 1))
+        opened_now = set(sources_of(self.job.config, self.job.steps_done + 1))
+        return not any(map(is_gone, needed_then - opened_now))
 
     def _tries_so_far(self, target: int) -> list[Rollback]:
         """Returns the last rollbacks, as far as the run has not got past the trouble that they were for."""

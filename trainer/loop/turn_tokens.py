@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tokenizers import AddedToken, Tokenizer
 
-from trainer.checkpoint.resume import Start
+from trainer.checkpoint.resume import ResumePoint
 from trainer.data.samples import Samples
 from trainer.errors import InputError
 from trainer.loop.first_weights import FirstWeights
@@ -32,7 +32,11 @@ _NEAR_LOGITS = 8.0
 
 
 def refuse_unlearnt_tokens(
-    shape: ModelShape, first: FirstWeights | None, start: Start, sources: Sequence[Samples], files: Mapping[str, bytes]
+    shape: ModelShape,
+    first: FirstWeights | None,
+    start: ResumePoint,
+    sources: Sequence[Samples],
+    files: Mapping[str, bytes],
 ) -> None:
     """Checks a LoRA run that has not yet trained. `files` are those of its tokenizer, if it has one."""
     is_under_way = bool(start.rollbacks) or (start.checkpoint is not None and not start.branched)

@@ -5,7 +5,7 @@ from trainer.checkpoint.upgrade import warn_of_ignored_masks
 from trainer.config.schema import Config
 from trainer.config.validate import length_warnings
 from trainer.data.run_data import RunData
-from trainer.plan.run_plan import Course
+from trainer.plan.run_plan import RunPlan
 from trainer.plan.schedule_changes import schedule_warnings
 from trainer.plan.settle import Settled
 from trainer.util import console
@@ -14,16 +14,16 @@ _FEW_STEPS = 10
 _HARDLY_ANY_STEPS = 4
 
 
-def announce(course: Course, settled: Settled, given: Config) -> None:
+def announce(plan: RunPlan, settled: Settled, given: Config) -> None:
     """`given` is the config before its `auto` keys were decided."""
-    config = course.config
+    config = plan.config
     data = settled.data
     point = settled.point
     _describe_examples(data, point)
     _describe_choices(settled, given)
     if point.is_branch:
-        _describe_branch(course, data, point)
-    for name, (tokens, passes) in course.usage(data).items():
+        _describe_branch(plan, point)
+    for name, (tokens, passes) in plan.samples.usage().items():
         console.say(f"The run takes {tokens:,} tokens from {name}: {passes:.2f} passes.")
         if passes > 1 and not config.train.epochs:
             console.warn(f"The data in {name} repeats.")
@@ -73,10 +73,9 @@ def _describe_choices(settled: Settled, given: Config) -> None:
         console.warn(warning)
 
 
-def _describe_branch(course: Course, data: RunData, point: StartPoint) -> None:
+def _describe_branch(plan: RunPlan, point: StartPoint) -> None:
     """Says where each source goes on. At a length that the run has not read it at, it begins anew."""
-    first = course.segment_of(point.step + 1)
-    corpus = data.at(point.step + 1)
+    corpus, first, _ = plan.samples_at(point.step + 1)
     for samples, drawn in zip(corpus.training, first.drawn_by(point.step), strict=True):
         where = f"goes on after {drawn * first.seq_len:,} tokens" if drawn else "is read from its start"
         console.say(f"{samples.name} {where}.")

@@ -7,7 +7,7 @@ mask, so a sample holds only one example. That is also what a device that cannot
 from collections.abc import Callable
 
 from trainer.checkpoint.start_point import StartPoint
-from trainer.config.phases import AFTER_STEP, MASK, Phase, phases_from, phases_of, sources_of
+from trainer.config.phases import AFTER_STEP, MASK, Phase, config_at, phases_of, sources_of
 from trainer.config.schema import AUTO, Config
 
 HoldsExamples = Callable[[str], bool]  # Takes an item of `data.path`.
@@ -45,7 +45,7 @@ def _mask_for(stage: Phase, point: StartPoint, has_examples: bool, can_mask: boo
         return fresh
 
     step = min(max(stage.after_step + 1, point.step), stage.last_step)
-    stored = phases_from(point.saved.run_config, step)[0].config
+    stored = config_at(point.saved.run_config, step)
     has_begun = point.is_resume and stage.after_step < point.step
     has_its_data = has_begun or stored.data.path == stage.config.data.path
     masks_text = step == point.step and "examples" not in point.saved.data  # Only the user turns the mask on for text.

@@ -22,7 +22,7 @@ def keep_held_out_apart(data: RunData, point: StartPoint) -> None:
     earlier = point.saved.trained_files if point.saved else {}
     trained = trained_files([(samples.source, samples.tokens.stop) for samples in data.training], earlier)
     problems: list[str] = []
-    for stage, corpus in zip(data.stages, data.corpora, strict=True):
+    for stage, corpus in zip(data.phases, data.corpora, strict=True):
         if point.is_resume:
             problems += _drop_leaks(corpus, trained)
             continue

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.start_point import StartPoint
-from trainer.config.phases import AFTER_STEP, SCHEDULE_KEYS, phases_from, phases_of, with_stage
+from trainer.config.phases import AFTER_STEP, SCHEDULE_KEYS, config_at, phases_of, with_stage
 from trainer.config.schema import Config
 from trainer.errors import InputError
 from trainer.plan.defaults import warm_up_within
@@ -56,7 +56,7 @@ def _schedule_of_a_branch(config: Config, parent: Manifest, changes: dict[str, A
     if has_its_own_stage:
         return changes
 
-    stage = phases_from(config, parent.step + 1)[0].config.updated(changes)
+    stage = config_at(config, parent.step + 1).updated(changes)
     optim = stage.optim
     if _needs_the_whole_schedule(stage, parent, sets_the_rate="optim.lr" in changes):
         warm_up = warm_up_within(config.train.max_steps - parent.step, optim.warmup_steps)
@@ -70,7 +70,7 @@ def _schedule_of_a_branch(config: Config, parent: Manifest, changes: dict[str, A
 
 def _needs_the_whole_schedule(stage: Config, parent: Manifest, sets_the_rate: bool) -> bool:
     """Whether the parent's rate has decayed to its end, and the branch has more to learn than that rate allows."""
-    parents_stage = phases_from(parent.run_config, parent.step)[0].config
+    parents_stage = config_at(parent.run_config, parent.step)
     reached = _saved_schedule(parent).at(parent.step)
     has_decayed = parent.step >= parent.run_config.train.max_steps and reached < parents_stage.optim.lr
     anneals_further = not sets_the_rate and (stage.optim.min_lr or 0.0) < reached

@@ -8,7 +8,16 @@ from dataclasses import dataclass, replace
 
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.upgrade import upgraded
-from trainer.config.phases import AFTER_STEP, MASK, SCHEDULE_KEYS, naming_the_phase, phases_from, phases_of, sources_of
+from trainer.config.phases import (
+    AFTER_STEP,
+    MASK,
+    SCHEDULE_KEYS,
+    config_at,
+    naming_the_phase,
+    phases_from,
+    phases_of,
+    sources_of,
+)
 from trainer.config.schema import AUTO, KEYS_BY_JOB, Config
 from trainer.config.validate import check_min_lr
 from trainer.data.opened import OpenSources
@@ -17,8 +26,8 @@ from trainer.job import Job
 from trainer.model.shape import ModelShape
 from trainer.plan import defaults
 from trainer.plan.auto_mask import HoldsExamples, with_masks
+from trainer.plan.epochs import config_for_epochs
 from trainer.plan.leaks import keep_held_out_apart
-from trainer.plan.run_plan import config_for_epochs
 from trainer.plan.schedule_changes import refuse_a_rate_of_zero, with_schedule_from
 
 
@@ -93,9 +102,9 @@ def settle(
         return opened.open(path).has_examples
 
     config = with_masks(config, point, holds_examples, can_mask, from_step)
-    data = RunData(config, vocab_size, opened, shape, from_step)
+    data = RunData.open(config, vocab_size, opened, shape, from_step)
     decided = _with_schedule(config, point, holds_examples, data)
-    data.follow(decided.config, from_step)
+    data = data.with_phases(phases_from(decided.config, from_step))
     keep_held_out_apart(data, point)
     return Settled(decided.config, decided.kind, decided.stored_in, point, data)
 
@@ -108,7 +117,7 @@ def settle_without_data(config: Config, point: StartPoint, holds_examples: Holds
 
 def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamples, data: RunData | None) -> Decided:
     next_step = point.step + 1
-    paths = phases_from(config, next_step)[0].config.data.path
+    paths = config_at(config, next_step).data.path
     only_examples = bool(paths) and all(map(holds_examples, paths))
     kind = defaults.kind_of(config, point, only_examples)
     stored_in = None
@@ -120,7 +129,7 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     samples = sum(map(len, data.at(next_step).training)) if data else None
     config = defaults.with_default_length(config, point, kind, only_examples, samples)
     if config.train.epochs and data:
-        config = config_for_epochs(config, data, point.saved)
+        config = config_for_epochs(config, data, point)
     config = defaults.with_default_warm_up(config, point, kind)
     for stage in phases_of(config):
         with naming_the_phase(stage.after_step):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from trainer.config.phases import phases_from
+from trainer.config.phases import config_at
 from trainer.config.schema import Config
 from trainer.runs.folder import RunFolder
 from trainer.runs.progress import Progress
@@ -21,7 +21,7 @@ def publishing(
 ) -> Iterator[Callable[[Record], None]]:
     """Opens the outlets, and gives a function that sends a record to them all. Call `run.begin` first."""
     history, run_id = run.open_metrics(), run.run_id()
-    now = phases_from(config, progress.step + 1)[0].config
+    now = config_at(config, progress.step + 1)
     tokens_per_step = now.train.global_batch_size * now.data.seq_len
     with contextlib.ExitStack() as stack:
         outlets: list[Callable[[Record], None]] = [run.log]

@@ -8,7 +8,7 @@ from entrypoint.cli import main
 from entrypoint.host.devices import Devices
 from entrypoint.planning.layouts import Candidate
 from entrypoint.planning.memory import memory_needed
-from tests.support.in_process import job_for, single_rank
+from tests.support.in_process import built_backend, job_for
 from tests.support.small import write_tokens
 
 AS_AWS_RUNS_IT = ["parallel.keep_gathered=false", "train.recompute=selective"]
@@ -128,7 +128,7 @@ def test_the_ranking_reproduces_the_speeds_that_aws_publishes(plan):
     for recipe, nodes, mfu in (("llama3.1-8b-trn1", 32, 0.23), ("llama2-7b-trn1", 16, 0.37)):
         job = job_for(recipe, f"parallel.nodes={nodes}", *AS_AWS_RUNS_IT, devices=Devices("neuron", 32, "trn1"))
         flops = job.config.train.global_batch_size * job.config.data.seq_len * plan(recipe)["flops_per_token"]
-        assert flops / Candidate.of(job).step_s / (nodes * 16 * 190e12) == pytest.approx(mfu, rel=0.1)
+        assert flops / Candidate.of(job.workload_at(1)).step_s / (nodes * 16 * 190e12) == pytest.approx(mfu, rel=0.1)
 
 
 def test_the_mask_costs_one_bias_for_each_sample_and_the_8b_recipe_fits_with_it(plan, capsys):
@@ -190,8 +190,7 @@ def test_the_memory_plan_against_a_real_model(sizes, settings, recompute):
             kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
-    with single_rank(job) as backend:
-        backend.build()
+    with built_backend(job) as backend:
         backend.load_state({}, updates=0)
         model = backend.model_part
         tokens = torch.zeros(job.config.train.micro_batch_size, job.config.data.seq_len, dtype=torch.long)

@@ -74,7 +74,9 @@ def test_where_nothing_runs_it_tries_the_leanest_and_a_fixed_key_stays(small_con
 def test_on_trainium_it_tries_only_what_should_fit_in_every_stage(recipe):
     search = Search(job_for(recipe, "parallel.nodes=16", devices=Devices("neuron", 32, "trn1")))
     jobs = [search.job_with(trial.settings) for trial in search_through(search, lambda _: 1)]
-    assert len(jobs) > 3 and all(layouts.fits(layouts.fullest_stage(job)) and job.layout.tp in (8, 32) for job in jobs)
+    assert len(jobs) > 3 and all(
+        layouts.fits(layouts.fullest_workload(job)) and job.layout.tp in (8, 32) for job in jobs
+    )
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 
-from tests.support.in_process import job_for, single_rank
+from tests.support.in_process import built_backend, job_for
 from trainer.backends.native.master_weights import MasterWeights
 
 
@@ -18,8 +18,7 @@ def test_gradients_add_up_in_fp32():
 
 
 def test_one_rank_needs_no_fsdp_and_its_model_follows_the_masters(small_config):
-    with single_rank(job_for(small_config, "train.precision=bf16")) as backend:
-        backend.build()
+    with built_backend(job_for(small_config, "train.precision=bf16")) as backend:
         backend.load_state({}, updates=0)
         for master in backend.parameters.values():
             master.grad = torch.ones_like(master)

@@ -48,7 +48,7 @@ def test_a_stop_does_not_wait_for_pruning(train, monkeypatch):
     faults.before(CheckpointStore, "remove", lambda *_: (pruning.set(), go_on.wait(60)), monkeypatch.setattr)
 
     def stop_during_pruning(step, module, _batch):
-        module.boundary.saver.wait()
+        faults.wait_for_the_save()
         link.stop_requested = step == 11 and pruning.wait(60)
 
     faults.before_step(stop_during_pruning, monkeypatch.setattr)
@@ -88,7 +88,7 @@ def test_a_stops_own_checkpoint_pushes_nothing_out_and_a_failed_pruning_is_made_
             raise failures.pop()
 
     def stop_at_14(step, module, _batch):
-        module.boundary.saver.wait()
+        faults.wait_for_the_save()
         time.sleep(0.2 * (step == 14))  # For the pruning after step 13.
         link.stop_requested = step == 15
 

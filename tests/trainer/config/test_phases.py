@@ -87,7 +87,7 @@ def test_a_name_stays_with_its_source(small_config):
     job = job_for(
         small_config, "data.path=[a, b]", "data.names=[A, B]", stages({"after_step": 2, "data.path": ["c", "a"]})
     )
-    assert job.at(3).config.data.names == (str(Path("c").absolute()), "A")
+    assert job.workload_at(3).config.data.names == (str(Path("c").absolute()), "A")
 
 
 def test_launch_files_reach_a_late_stages_data(capsys):

@@ -18,7 +18,7 @@ from tests.support.small import VOCAB, assert_same_curve, learnable_tokens, metr
 from tests.support.stages import stages
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import InputError, Status
-from trainer.loop.step import Pretraining
+from trainer.loop.step import TrainStep
 from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
@@ -41,13 +41,13 @@ class Witness:
         def note_step(step, _module, batch):
             self.steps.append((step, self._samples_in(batch)))
 
-        def held_out_loss(module, batches, original=Pretraining.held_out_loss):
+        def held_out_loss(module, batches, original=TrainStep.held_out_loss):
             batches = list(batches)
             self.evaluated += [sample for batch in batches for sample in self._samples_in(batch)]
             return original(module, batches)
 
         faults.before_step(note_step, monkeypatch.setattr)
-        monkeypatch.setattr(Pretraining, "held_out_loss", held_out_loss)
+        monkeypatch.setattr(TrainStep, "held_out_loss", held_out_loss)
 
     def _samples_in(self, batch):
         rows = filter(any, batch.tokens.flatten(0, 1).tolist())  # Zeros fill an evaluation's last batch.
@@ -139,7 +139,7 @@ class Life:
         self.go_on()
 
     def fail_before_a_step(self):
-        with mock.patch.object(Pretraining, "fit", side_effect=MemoryError), pytest.raises(MemoryError):
+        with mock.patch.object(TrainStep, "run", side_effect=MemoryError), pytest.raises(MemoryError):
             self.go_on()
 
 

@@ -176,7 +176,7 @@ def test_a_run_that_is_going_on_is_not_rolled_back(train, command, monkeypatch):
 
     def try_it(step, module, _batch):
         if step == 12:
-            module.boundary.saver.wait()
+            faults.wait_for_the_save()
             refusals.append(command("rollback", "run", "--to=10", status=1))
 
     faults.before_step(try_it, monkeypatch.setattr)

@@ -38,7 +38,7 @@ def test_three_stages_follow_transformers_wherever_the_run_is_killed_or_stopped(
 
     def interrupt(step, module, _batch):
         if kills[:1] == [step]:
-            module.boundary.saver.wait()
+            faults.wait_for_the_save()
             raise ZeroDivisionError(kills.pop(0))
         link.stop_requested = stops[:1] == [step] and bool(stops.pop(0))
 

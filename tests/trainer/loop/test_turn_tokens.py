@@ -10,7 +10,7 @@ from entrypoint.cli import main
 from tests.support.published import BEGIN, END, PAD, TURN, write_model, write_tokenizer
 from tests.support.small import metrics
 from trainer.errors import InputError
-from trainer.loop import train as training
+from trainer.loop import load_model
 
 RESERVED = [f"<|reserved_{number}|>" for number in range(4)]
 TEMPLATE = (
@@ -62,7 +62,7 @@ def test_tokens_that_no_answer_holds_and_a_random_model_do_not_matter(train, cas
 def test_a_run_that_began_before_this_check_goes_on(train, monkeypatch):
     settings = lora_on_chats([TURN_ID])
     with monkeypatch.context() as patches:
-        patches.setattr(training, "refuse_unlearnt_tokens", lambda *_: None)
+        patches.setattr(load_model, "refuse_unlearnt_tokens", lambda *_: None)
         train(*settings, "train.stop_after_steps=1")
     train(*settings)
     assert len(metrics()) == 2

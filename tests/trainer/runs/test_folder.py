@@ -39,7 +39,7 @@ def test_metrics_that_no_disk_took_are_in_the_checkpoint_and_are_written_later(t
     full, write = os.open("/dev/full", os.O_WRONLY), os.pwrite
 
     def fill_in_steps_2_to_5(step, module, _batch):
-        module.boundary.saver.wait()
+        faults.wait_for_the_save()
         monkeypatch.setattr(os, "pwrite", (lambda _, *rest: write(full, *rest)) if 2 <= step <= 5 else write)
 
     faults.before_step(fill_in_steps_2_to_5, monkeypatch.setattr)

@@ -1,64 +1,48 @@
 """The native backend: FSDP2 over the data- and context-parallel ranks, around the tensor-parallel layers."""
 
 import contextlib
+import math
 import resource
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
-from trainer.backends.base import Backend, Shard, collective_timeout
-from trainer.backends.native.context import Context
-from trainer.backends.native.device import join, operations_on_the_cpu, set_timeout
+from trainer.backends.base import Backend, Shard
+from trainer.backends.native.device import operations_on_the_cpu
 from trainer.backends.native.document_mask import DocumentMask, choose_mask
 from trainer.backends.native.master_weights import MasterWeights
 from trainer.backends.native.ops import NativeOps
 from trainer.backends.native.pipeline import NativePipeline
+from trainer.backends.runner import MicroBatchRunner
 from trainer.checkpoint.tensors import WEIGHT
-from trainer.distributed.cpu_group import silent_stdout
-from trainer.distributed.stop_agreement import LockstepGroup
-from trainer.job import Job
+from trainer.job.workload import Workload
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
 from trainer.optim.adamw import MOMENTS, make_adamw, step_fused, step_portable
 
+if TYPE_CHECKING:
+    from trainer.backends.native.groups import NativeGroups
+
 
 class NativeBackend(Backend):
-    def __init__(self, job: Job) -> None:
-        layout = job.layout
-        # From the outermost axis. "dp" is all ranks that FSDP shards over: each cp group is a run of its neighbours.
-        sizes = {axis: size for axis, size in (("pp", layout.pp), ("replicas", layout.replicas)) if size > 1}
-        sizes |= {"dp": layout.shards, "tp": layout.tp}
-        with silent_stdout():
-            device = join(job)
-            self.mesh = init_device_mesh(device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-            self.context = self._join_context(job) if layout.cp > 1 else None
-        for group in self.mesh.get_all_groups():  # NCCL's have a default of their own, of 10 minutes.
-            set_timeout(collective_timeout(job), group)
-        super().__init__(job, device)
-        self.pp_rank, in_stage = divmod(self.global_rank, layout.world_size // layout.pp)
-        self.dp_rank, tp_rank = in_stage // (layout.cp * layout.tp), in_stage % layout.tp
-        self.replica, self.shard_rank = divmod(in_stage // layout.tp, layout.shards)
-        self.partition = Partition(job.shape, layout.tp, tp_rank, tp_rank)
+    def __init__(self, groups: "NativeGroups", workload: Workload) -> None:
+        self._groups = groups
+        partition = Partition(workload.shape, workload.layout.tp, groups.tp_rank, groups.tp_rank)
+        super().__init__(workload, partition, groups.device)
 
-    @property
-    def lockstep(self) -> LockstepGroup:
-        """This rank's replica. Replicas meet only in the update, so they can drift apart."""
-        return LockstepGroup(self.replica, self.job.layout.world_size // self.job.layout.replicas)
+    def _build_model(self) -> Llama:
+        config = self._workload.config
+        layout = self._workload.layout
+        tp_mesh = self._groups.mesh["tp"] if layout.tp > 1 else None
+        ops = NativeOps(self.partition, tp_mesh, self._groups.context)
+        stages = layout.stages(self._workload.shape)[self._groups.pp_rank]
+        model = Llama(ops, config.train.recompute, stages)
 
-    @property
-    def pins_batches(self) -> bool:
-        return self.job.layout.kind.has_pinned_memory
-
-    def build(self) -> None:
-        config, layout = self.job.config, self.job.layout
-        ops = NativeOps(self.partition, self.mesh["tp"] if layout.tp > 1 else None, self.context)
-        model = Llama(ops, config.train.recompute, layout.stages(self.job.shape)[self.pp_rank])
         uses_fsdp = layout.shards > 1
         for parameter in model.parameters():
             is_master = uses_fsdp and parameter.requires_grad  # FSDP casts those as it gathers them.
@@ -68,41 +52,49 @@ class NativeBackend(Backend):
             self._compile(model, ops)
         if uses_fsdp:
             self._shard(model)
-        model.to_empty(device=self.device)
-        self.model_part = model
-        self.set_up_passes()
+        return model.to_empty(device=self.device)
 
+    def _set_up_passes(self) -> MicroBatchRunner:
+        config = self._workload.config
+        seq_len = config.data.seq_len
+        context = self._groups.context
+        own_positions = None
+        if context:
+            context.seq_len = seq_len
+            own_positions = context.own_part(torch.arange(seq_len), 0)
+        self.model_part.set_positions(seq_len, self.device, own_positions)
+        if config.data.document_mask:
+            self._make_mask = choose_mask(self._workload, self.device, self.dtype)
+        if config.train.compile:  # Each phase's shapes count against a limit, beyond which blocks run eagerly.
+            torch._dynamo.config.recompile_limit += 4
+        if self._workload.layout.pp > 1:
+            return NativePipeline(self, self._workload, self._groups.mesh.get_group("pp"))
+        return MicroBatchRunner(self, self._workload)
+
+    def _build_optimizer(self) -> torch.optim.Optimizer:
+        layout = self._workload.layout
         # FSDP swaps gathered weights into the modules while they run; these are the shards that stay.
-        self.parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
-        self.frozen = {name: each for name, each in model.named_parameters() if not each.requires_grad}
+        named = dict(self.model_part.named_parameters())
+        self.parameters = {name: parameter for name, parameter in named.items() if parameter.requires_grad}
+        self.frozen = {name: parameter for name, parameter in named.items() if not parameter.requires_grad}
         self.masters = None
-        if not uses_fsdp and self.dtype != torch.float32:
+        if layout.shards == 1 and self.dtype != torch.float32:
             self.masters = MasterWeights(self.parameters)
             self.parameters = self.masters.by_name
-        specs = [(self.job.shape.weights_in(name)[0], parameter) for name, parameter in self.parameters.items()]
+
+        specs = [(self._workload.shape.weights_in(name)[0], parameter) for name, parameter in self.parameters.items()]
         self.replicated = [parameter for spec, parameter in specs if not spec.split]
         decayed = [parameter for spec, parameter in specs if spec.decay]
         undecayed = [parameter for spec, parameter in specs if not spec.decay]
-        self.optimizer = make_adamw(config.optim, decayed, undecayed, layout.kind.has_fused_adamw)
-
-    def set_up_passes(self) -> None:
-        seq_len, own = self.job.config.data.seq_len, None
-        if self.context:
-            self.context.seq_len = seq_len
-            own = self.context.own_part(torch.arange(seq_len), 0)
-        self.model_part.set_positions(seq_len, self.device, own)
-        if self.job.config.data.document_mask:
-            self._make_mask = choose_mask(self.job, self.device, self.dtype)
-        if self.job.layout.pp > 1:
-            self.runner = NativePipeline(self, self.mesh.get_group("pp"))
-        if self.job.config.train.compile:  # Each stage's shapes count against a limit, beyond which blocks run eagerly.
-            torch._dynamo.config.recompile_limit += 4
+        return make_adamw(self._workload.config.optim, decayed, undecayed, layout.kind.has_fused_adamw)
 
     def place(self, ids: torch.Tensor) -> torch.Tensor:
-        return (self.context.own_part(ids, 1) if self.context else ids).to(self.device, non_blocking=self.pins_batches)
+        if self._groups.context:
+            ids = self._groups.context.own_part(ids, 1)
+        return ids.to(self.device, non_blocking=self._workload.layout.kind.has_pinned_memory)
 
     def documents(self, starts: torch.Tensor) -> DocumentMask:
-        return self._make_mask(starts, self.device, self.context)
+        return self._make_mask(starts, self.device, self._groups.context)
 
     def zero_loss(self) -> torch.Tensor:
         return torch.zeros(1, device=self.device)  # A copy from the host would wait for the device's queue.
@@ -118,15 +110,19 @@ class NativeBackend(Backend):
         return [self._shard_of(name, {WEIGHT: parameter}) for name, parameter in self.frozen.items()]
 
     def _shard_of(self, name: str, tensors: dict[str, torch.Tensor]) -> Shard:
-        first_row = self.shard_rank * -(-len(tensors[WEIGHT]) // self.job.layout.shards)
+        rows_in_a_shard = math.ceil(len(tensors[WEIGHT]) / self._workload.layout.shards)
+        first_row = self._groups.shard_rank * rows_in_a_shard
         return Shard(name, first_row, {kind: _local(tensor) for kind, tensor in tensors.items()})
 
     def shards_to_save(self) -> list[Shard]:
         """Gives each replica some rows of each shard, so that all nodes write as much."""
-        parts, replicas = [], self.job.layout.replicas
+        replicas = self._workload.layout.replicas
+        parts = []
         for index, shard in enumerate(self.shards()):
-            rows, turn = len(shard.tensors[WEIGHT]), (self.replica + index) % replicas
-            start, stop = rows * turn // replicas, rows * (turn + 1) // replicas
+            rows = len(shard.tensors[WEIGHT])
+            turn = (self._groups.replica + index) % replicas
+            start = rows * turn // replicas
+            stop = rows * (turn + 1) // replicas
             tensors = {kind: tensor[start:stop] for kind, tensor in shard.tensors.items()}
             parts.append(Shard(shard.parameter, shard.first_row + start, tensors))
         return parts
@@ -139,16 +135,17 @@ class NativeBackend(Backend):
 
     @torch.no_grad()
     def update(self, loss: torch.Tensor, lr: float) -> torch.Tensor:
-        if self.job.layout.tp > 1:
+        if self._workload.layout.tp > 1:
             self._sum_replicated_gradients()
         gradients = [_local(parameter.grad) for parameter in self.parameters.values()]
-        if self.job.layout.replicas > 1:
+        if self._workload.layout.replicas > 1:
             self._average_over_replicas(gradients)
         report, divisor, finite = self.clip_and_check(loss, gradients, self.clip_norm)
-        if self.job.layout.kind.honours_fused_hooks:
+        if self._workload.layout.kind.honours_fused_hooks:
             step_fused(self.optimizer, lr, divisor, finite)
         else:  # While precompiling, a device may return anything, and the update has to be reached.
-            step_portable(self.optimizer, lr, gradients, divisor, apply=bool(finite) or self.job.precompiling)
+            applies = bool(finite) or self._workload.config.mode == "precompile"
+            step_portable(self.optimizer, lr, gradients, divisor, apply=applies)
         if self.masters:
             self.masters.copy_to_model()
         return report
@@ -159,7 +156,7 @@ class NativeBackend(Backend):
             _local(parameter.grad).mul_(factor)
 
     def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
-        if self.job.layout.world_size > 1:
+        if self._workload.layout.world_size > 1:
             dist.all_reduce(values)
         return values
 
@@ -174,7 +171,8 @@ class NativeBackend(Backend):
 
     def before_backward(self, is_last: bool) -> None:
         """Where FSDP keeps its weights, it also sums the gradients only in a step's last pass."""
-        if self.job.gathers_once_a_step and isinstance(model := self.model_part, FSDPModule):
+        model = self.model_part
+        if self._workload.gathers_once_a_step and isinstance(model, FSDPModule):
             model.set_requires_gradient_sync(is_last)
             model.set_is_last_backward(is_last)
 
@@ -189,20 +187,15 @@ class NativeBackend(Backend):
         with torch.profiler.profile(record_shapes=True) as profiler:
             yield
             self.synchronize()
-        profiler.export_chrome_trace(str(folder / f"rank-{self.global_rank}.pt.trace.json.gz"))
+        profiler.export_chrome_trace(str(folder / f"rank-{dist.get_rank()}.pt.trace.json.gz"))
 
     def release_weights(self) -> None:
         for module in self.model_part.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _join_context(self, job: Job) -> Context:
-        cp, tp = job.layout.cp, job.layout.tp
-        groups = torch.arange(job.layout.world_size).view(-1, cp, tp).transpose(1, 2).flatten(0, 1).tolist()
-        return Context(dist.new_subgroups_by_enumeration(groups, collective_timeout(job))[0], job.config.data.seq_len)
-
     def _compile(self, model: Llama, ops: NativeOps) -> None:
-        layout = self.job.layout
+        layout = self._workload.layout
         options: dict[str, Any] = {
             "backend": layout.kind.compile_backend,
             "dynamic": False,
@@ -214,13 +207,14 @@ class NativeBackend(Backend):
         ops.head_loss.compile(**options)
 
     def _shard(self, model: Llama) -> None:
-        layout = self.job.layout
+        layout = self._workload.layout
         policy = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        keeping: dict[str, Any] = {"reshard_after_forward": False} if self.job.gathers_once_a_step else {}
+        keeping: dict[str, Any] = {"reshard_after_forward": False} if self._workload.gathers_once_a_step else {}
         # The root takes the last norm and the head, and with it a tied embedding.
-        has_own_embedding = model.stages[0].is_first and not self.job.shape.tie_word_embeddings
-        for module in [*([model.embed_tokens] if has_own_embedding else []), *model.layers, model]:
-            fully_shard(module, mesh=self.mesh["dp"], mp_policy=policy, **keeping)
+        has_own_embedding = model.stages[0].is_first and not self._workload.shape.tie_word_embeddings
+        embedding = [model.embed_tokens] if has_own_embedding else []
+        for module in [*embedding, *model.layers, model]:
+            fully_shard(module, mesh=self._groups.mesh["dp"], mp_policy=policy, **keeping)
             if not layout.kind.has_mean_reduction:
                 cast(FSDPModule, module).set_force_sum_reduction_for_comms(True)
         if keeping:
@@ -228,8 +222,8 @@ class NativeBackend(Backend):
 
     def _average_over_replicas(self, gradients: list[torch.Tensor]) -> None:
         """FSDP's own replicas would meet in every micro-batch, or in a last one that a stop could leave half begun."""
-        group = self.mesh.get_group("replicas")
-        parts = [gradient.div_(self.job.layout.replicas) for gradient in gradients if gradient.numel()]
+        group = self._groups.mesh.get_group("replicas")
+        parts = [gradient.div_(self._workload.layout.replicas) for gradient in gradients if gradient.numel()]
         for work in [dist.all_reduce(part, group=group, async_op=True) for part in parts]:
             work.wait()
 
@@ -237,7 +231,7 @@ class NativeBackend(Backend):
         """Sums over the tensor-parallel ranks, which each have a part of the gradient of a weight that is not split."""
         gradients = [_local(parameter.grad) for parameter in self.replicated]
         summed = torch.cat([gradient.flatten() for gradient in gradients])
-        dist.all_reduce(summed, group=self.mesh.get_group("tp"))
+        dist.all_reduce(summed, group=self._groups.mesh.get_group("tp"))
         parts = zip(summed.split([gradient.numel() for gradient in gradients]), gradients, strict=True)
         torch._foreach_copy_(gradients, [part.view_as(gradient) for part, gradient in parts])
 

@@ -5,7 +5,7 @@ import sys
 import torch
 import torch.distributed as dist
 
-from trainer.backends.base import collective_timeout, local_rank
+from trainer.backends.groups import collective_timeout, local_rank
 from trainer.backends.native.collectives import avoid_coalesced_gathers_on_gloo
 from trainer.errors import InputError
 from trainer.job import Job

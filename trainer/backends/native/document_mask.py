@@ -9,8 +9,8 @@ from torch.nn import functional
 from trainer.backends.native import varlen
 from trainer.backends.native.attention import DocumentList
 from trainer.backends.native.context import Context
-from trainer.job import Job
 from trainer.job.attention import flash_obstacle
+from trainer.job.workload import Workload
 from trainer.util import console
 
 
@@ -27,17 +27,17 @@ class DocumentMask(Protocol):
 MakeMask = Callable[[torch.Tensor, torch.device, Context | None], DocumentMask]
 
 
-def choose_mask(job: Job, device: torch.device, dtype: torch.dtype) -> MakeMask:
+def choose_mask(workload: Workload, device: torch.device, dtype: torch.dtype) -> MakeMask:
     """Returns the fastest form that the device and the installed packages have."""
-    if job.layout.device == "neuron":
-        return _mask_on_torch_neuron(job)
-    if varlen.can_run(device, dtype, job.shape.head_dim):
+    if workload.layout.device == "neuron":
+        return _mask_on_torch_neuron(workload)
+    if varlen.can_run(device, dtype, workload.shape.head_dim):
         return varlen.DocumentOffsets
     return DocumentList
 
 
-def _mask_on_torch_neuron(job: Job) -> MakeMask:
-    if flash_obstacle(job):  # The entrypoint has warned of it.
+def _mask_on_torch_neuron(workload: Workload) -> MakeMask:
+    if flash_obstacle(workload):  # The entrypoint has warned of it.
         return DenseMask
     try:
         from trainer.backends.native import nki_attention

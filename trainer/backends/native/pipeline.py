@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B, schedules
 
 from trainer.backends.pipeline import Pipeline
+from trainer.job.workload import Workload
 from trainer.model.stages import Stage
 
 if TYPE_CHECKING:
@@ -15,8 +16,8 @@ if TYPE_CHECKING:
 
 
 class NativePipeline(Pipeline):
-    def __init__(self, backend: "Backend", group: dist.ProcessGroup) -> None:
-        super().__init__(backend)
+    def __init__(self, backend: "Backend", workload: Workload, group: dist.ProcessGroup) -> None:
+        super().__init__(backend, workload)
         self.group = group
         ranks, rank = dist.get_process_group_ranks(group), group.rank()
         self.previous, self.next = ranks[rank - 1], ranks[(rank + 1) % len(ranks)]
@@ -82,7 +83,8 @@ class _Stage(PipelineStage):
     """
 
     def __init__(self, pipeline: NativePipeline, stage: Stage) -> None:
-        layout, device = pipeline.backend.job.layout, pipeline.backend.device
+        layout = pipeline.workload.layout
+        device = pipeline.backend.device
         self.pipeline, self.stage = pipeline, stage
         self.nothing = torch.empty(0, device=device, requires_grad=True)
         place = stage.index, layout.pp * layout.virtual_stages, device

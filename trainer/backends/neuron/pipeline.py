@@ -27,7 +27,9 @@ class NeuronPipeline(Pipeline):
         self._send(hidden, to_next=True)
 
     def _schedule(self) -> scheduler.PipeSchedule:
-        count, ranks, rank = len(self.work), self.backend.job.layout.pp, self.stages[0].index
+        count = len(self.work)
+        ranks = self.workload.layout.pp
+        rank = self.stages[0].index
         if len(self.stages) == 1:
             return scheduler.Train1F1BSchedule(count, ranks, rank)
         return scheduler.TrainInterleavedSchedule(

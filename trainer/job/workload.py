@@ -1,0 +1,36 @@
+"""What a job's devices compute in one phase of the run."""
+
+from dataclasses import dataclass
+
+from trainer.config.schema import Config
+from trainer.job.layout import Layout
+from trainer.model.shape import ModelShape
+
+
+@dataclass(frozen=True)
+class Workload:
+    """It decides the graphs, the memory and the speed. The backends and `plan`'s estimates take nothing else."""
+
+    config: Config  # The phase's, with no `stages`.
+    shape: ModelShape  # With the phase's RoPE.
+    layout: Layout  # With the phase's accumulation.
+
+    @property
+    def gathers_once_a_step(self) -> bool:
+        """Whether the weights stay whole, and their gradients unsummed, through a step's micro-batches."""
+        return self.layout.backend == "neuron" or self.layout.pp > 1 or self.config.parallel.keep_gathered
+
+    def describe(self) -> str:
+        layout = self.layout
+        train = self.config.train
+        model = f"{self.shape.parameter_count:,} parameters"
+        if self.shape.lora:
+            model += f", frozen, and {self.shape.trained_count:,} of LoRA,"
+        ranks = f"{layout.nodes} x {layout.procs_per_node} {layout.device} ranks ({layout.describe_axes()})"
+        if layout.device == "neuron" and layout.backend == "native":
+            ranks += ", on the native backend"
+        return (
+            f"{model} in {layout.precision} on {ranks}. "
+            f"A step is {train.global_batch_size} samples of {self.config.data.seq_len} tokens: "
+            f"micro-batch {train.micro_batch_size} x accumulation {layout.accumulation} x dp {layout.dp}."
+        )

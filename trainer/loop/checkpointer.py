@@ -1,0 +1,64 @@
+"""Gathers a run's state for a checkpoint, and hands it to the saver."""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+from trainer.backends.base import Backend
+from trainer.checkpoint.saver import Saver, Snapshot
+from trainer.distributed.control import RankLink
+from trainer.loop.spike_guard import SpikeGuard
+from trainer.plan.run_plan import RunPlan
+from trainer.runs.progress import Progress
+from trainer.util.stopwatch import Stopwatch
+
+RunFiles = Mapping[str, bytes | Iterable[bytes]]
+
+
+@dataclass(kw_only=True)
+class Checkpointer:
+    """All ranks make the same calls."""
+
+    saver: Saver
+    plan: RunPlan
+    progress: Progress
+    backend: Backend
+    spike_guard: SpikeGuard
+    run_files: Callable[[], RunFiles]  # What a checkpoint carries beside its tensors. Only rank 0 has any.
+    link: RankLink
+    clock: Stopwatch
+    _last_snapshot_at: float = field(default_factory=time.monotonic)
+
+    def is_overdue(self) -> bool:
+        """Whether `checkpoint.every_minutes` have passed, by this rank's clock."""
+        minutes = self.plan.phase_at(self.progress.step + 1).config.checkpoint.every_minutes
+        return bool(minutes and time.monotonic() - self._last_snapshot_at >= 60 * minutes)
+
+    def save(self) -> None:
+        """Begins to save the last whole step, once any earlier save has ended."""
+        self.link.begin(f"saving step {self.progress.step}", slow=True)
+        with self.clock.timing("saving"):
+            self.saver.save(self._snapshot)
+
+    def save_unless_saved(self) -> None:
+        self.saver.wait()
+        if self.saver.saved_step != self.progress.step:
+            self.save()
+
+    def finish(self) -> None:
+        """Waits for the last save and its pruning. It raises an error if that save cannot be made."""
+        self.link.begin(f"saving step {self.progress.step}", slow=True)
+        self.saver.require_saved()
+        self.saver.finish_pruning()
+
+    def _snapshot(self) -> Snapshot:
+        self._last_snapshot_at = time.monotonic()
+        rates = {str(step): lr for step, lr in self.plan.schedule.reached.items()}
+        data_fields = self.plan.samples.manifest_fields(self.progress.step)
+        return Snapshot(
+            progress=replace(self.progress),
+            tiles=self.backend.snapshot(),
+            run_files=self.run_files(),
+            started_at=self._last_snapshot_at,
+            state=data_fields | {"rates": rates} | self.spike_guard.manifest_fields(),
+        )

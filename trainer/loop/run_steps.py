@@ -1,0 +1,213 @@
+"""Puts the training loop together from its parts, and has Lightning run it."""
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from trainer.backends.groups import collective_timeout
+from trainer.checkpoint.saver import Saver
+from trainer.distributed.cpu_group import CpuGroup
+from trainer.distributed.stop_agreement import StopAgreement
+from trainer.errors import TrainerError
+from trainer.lightning import Callback, Verdict, fit
+from trainer.loop.callbacks import callback_files
+from trainer.loop.checkpointer import Checkpointer, RunFiles
+from trainer.loop.evaluation import Evaluator
+from trainer.loop.health import CompileWatch, HealthySteps, SkippedSteps
+from trainer.loop.load_model import LoadedModel
+from trainer.loop.metrics import Metrics, ResultReader
+from trainer.loop.open_run import OpenRun
+from trainer.loop.rank_batches import RankBatches
+from trainer.loop.rank_checks import RankChecks
+from trainer.loop.rank_state import Rank
+from trainer.loop.recorder import Recorder
+from trainer.loop.spike_guard import SpikeGuard, watch_from
+from trainer.loop.step import TrainStep
+from trainer.loop.steps import TrainingLoop
+from trainer.loop.timing import StragglerWatch
+from trainer.runs.progress import Progress
+from trainer.runs.records import Record
+from trainer.tracking.loggers import publishing
+
+Publish = Callable[[Record], None]
+
+
+class StepsEnded(NamedTuple):
+    verdict: Verdict
+    last_step: int  # The last that was applied.
+
+
+def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank: Rank) -> StepsEnded:
+    """Trains until the run ends, stops or rolls back. But for a rollback, the last step is saved when it returns."""
+    progress = replace(run.start.progress)
+    steps = _steps_of_start(run)
+    rank.link.report(first_step=first_step_of_job(run), saved_step=progress.step, owns_run=True)
+    evaluates_first = _is_first_start(run, rank) and run.job.config.eval.at_start
+    timeout = collective_timeout(run.job)
+    stop = StopAgreement(rank.cpu_group, rank.groups.lockstep, lambda: rank.link.stop_requested, timeout)
+
+    with _loggers(run, rank, progress, steps) as publish:
+        loop = _make_loop(run, model, callbacks, rank, progress=progress, steps=steps, stop=stop, publish=publish)
+        saver = loop.checkpointer.saver
+        try:
+            with stop:
+                loop.begin(evaluates_first)
+                verdict = fit(
+                    loop,
+                    RankBatches(run.plan, steps, rank.groups, rank.clock),
+                    model=model.backend.model_part,
+                    optimizer=model.backend.optimizer,
+                    callbacks=callbacks,
+                    cpu_group=rank.cpu_group,
+                    max_steps=run.job.config.train.max_steps,
+                )
+        except (TrainerError, OSError):
+            rank.link.begin("finishing a save", slow=True)
+            saver.wait()
+            raise
+
+        if verdict is not Verdict.ROLL_BACK:
+            if not steps:  # A run of no steps still leaves a checkpoint to export.
+                loop.checkpointer.save_unless_saved()
+            loop.checkpointer.finish()
+            if saver.saved_step is not None:  # The next start goes on from that.
+                rank.parent.release()
+    return StepsEnded(verdict, progress.step)
+
+
+def first_step_of_job(run: OpenRun) -> int:
+    """Returns the step after which the job's first attempt began to train."""
+    first_step = run.job.history.first_step
+    return run.start.progress.step if first_step is None else first_step
+
+
+def _steps_of_start(run: OpenRun) -> range:
+    train = run.job.config.train
+    last_step = train.max_steps
+    if train.stop_after_steps:
+        last_step = min(last_step, first_step_of_job(run) + train.stop_after_steps)
+    steps_done = run.start.progress.step
+    return range(steps_done + 1, max(steps_done, last_step) + 1)
+
+
+def _is_first_start(run: OpenRun, rank: Rank) -> bool:
+    if run.start.branched:
+        return True
+    return run.start.progress.step == 0 and not rank.cpu_group.on_first(run.folder.has_metrics)
+
+
+def _loggers(run: OpenRun, rank: Rank, progress: Progress, steps: range) -> contextlib.AbstractContextManager[Publish]:
+    if not rank.is_first:
+        return contextlib.nullcontext(_ignore)
+    return publishing(run.job.config, run.folder, progress, steps.stop - 1, opening=rank.lease.guard)
+
+
+def _make_loop(
+    run: OpenRun,
+    model: LoadedModel,
+    callbacks: list[Callback],
+    rank: Rank,
+    *,
+    progress: Progress,
+    steps: range,
+    stop: StopAgreement,
+    publish: Publish,
+) -> TrainingLoop:
+    job = run.job
+    plan = run.plan
+    start = run.start
+    note = run.folder.note if rank.is_first else _ignore
+    train_step = TrainStep(model.backend, rank.groups, rank.clock, rank.link.beat)
+    saver = _make_saver(run, model, rank, stop)
+    compile_watch = CompileWatch(model.backend)
+    straggler_watch = StragglerWatch(train_step, note)
+
+    def run_files() -> RunFiles:
+        if not rank.is_first:
+            return {}
+        return {**run.folder.contents(), **model.files, **callback_files(callbacks)}
+
+    spike_guard = SpikeGuard(
+        job=job,
+        watch=watch_from(start),
+        saver=saver,
+        cpu_group=rank.cpu_group,
+        history=plan.samples.history,
+        rollbacks=start.rollbacks,
+        rollback_count=start.rollback_count,
+        first_step=None if start.is_resume else start.progress.step,
+        parent=rank.parent,
+        note=note,
+    )
+    rank_checks = RankChecks(
+        saver=saver, lease=rank.lease, compile_watch=compile_watch, straggler_watch=straggler_watch, layout=job.layout
+    )
+    recorder = Recorder(
+        progress=progress,
+        reader=ResultReader(model.backend, plan),
+        metrics=Metrics(job, plan, rank.clock, straggler_watch.peak_memory),
+        publish=publish,
+        note=note,
+        healthy_steps=HealthySteps(job.shape.vocab_size),
+        skipped_steps=SkippedSteps(job.config.train.max_skipped_in_a_row, way_back=saver.way_back),
+        spike_guard=spike_guard,
+        saver=saver,
+    )
+    evaluator = Evaluator(
+        plan=plan,
+        train_step=train_step,
+        stop=stop,
+        link=rank.link,
+        compile_watch=compile_watch,
+        text_sizes=model.text_sizes,
+    )
+    checkpointer = Checkpointer(
+        saver=saver,
+        plan=plan,
+        progress=progress,
+        backend=model.backend,
+        spike_guard=spike_guard,
+        run_files=run_files,
+        link=rank.link,
+        clock=rank.clock,
+    )
+    return TrainingLoop(
+        job=job,
+        plan=plan,
+        steps=steps,
+        progress=progress,
+        link=rank.link,
+        stop=stop,
+        train_step=train_step,
+        rank_checks=rank_checks,
+        recorder=recorder,
+        evaluator=evaluator,
+        spike_guard=spike_guard,
+        checkpointer=checkpointer,
+    )
+
+
+def _make_saver(run: OpenRun, model: LoadedModel, rank: Rank, stop: StopAgreement) -> Saver:
+    start = run.start
+
+    def note_save(step: int, seconds: float) -> None:
+        after_rollback = {"rollbacks": start.rollbacks[-1].number} if start.rollbacks else {}
+        run.folder.note("saved", step=step, dir=run.job.config.checkpoint.dir, seconds=seconds, **after_rollback)
+
+    return Saver(
+        job=run.job,
+        store=run.store,
+        cpu_group=CpuGroup(collective_timeout(run.job)),
+        damaged_steps=set(start.damaged_steps),
+        saved_step=start.progress.step if start.is_resume else None,
+        check_ownership=rank.lease.confirm,
+        on_saved=note_save,
+        on_committed=lambda step: rank.link.report(saved_step=step),
+        base=model.lora_base,
+        stop_time=stop.noticed_at,
+    )
+
+
+def _ignore(*_: Any, **__: Any) -> None:
+    pass
