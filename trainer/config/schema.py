@@ -64,22 +64,33 @@ def key(
 class RunConfig:
     dir: str = key(
         "",
-        "Folder for metrics, the resolved config and checkpoints. Default: `runs/<config name>`.",
+        "The folder for the run's metrics, resolved config and checkpoints. The default is `runs/<config name>`.",
         used_by_eval=True,
         path=_WRITTEN_LOCALLY,
     )
     seed: int = key(
-        0, "Decides the initial weights and the order of the data.", at_least=0, below=2**63, data_identity=True
+        0,
+        "The random seed for the initial weights and the order of the data.",
+        at_least=0,
+        below=2**63,
+        data_identity=True,
     )
     max_restarts: int = key(
-        3, "Automatic restarts in a row with no new checkpoint between them.", at_least=0, same_on_nodes=False
+        3,
+        "How many times in a row the job restarts itself after a failure. Each new checkpoint resets the count.",
+        at_least=0,
+        same_on_nodes=False,
     )
     hang_timeout_s: float = key(
-        600.0, "A rank that finishes no micro-batch for this long has hung.", above=0, same_on_nodes=False
+        600.0,
+        "A rank counts as hung if it finishes no micro-batch for this many seconds.",
+        above=0,
+        same_on_nodes=False,
     )
     compile_timeout_s: float = key(
         7200.0,
-        "The same limit for slow work: start-up, compiling, loading and waiting for a save.",
+        "The limit that replaces `run.hang_timeout_s` during slow work: starting up, compiling, loading and waiting "
+        "for a save.",
         above=0,
         same_on_nodes=False,
     )
@@ -87,23 +98,34 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class ModelConfig:
-    config: str | None = key(None, "A built-in name, a `config.json`, its folder, or a hub id.", path=_READ_OR_NAME)
+    config: str | None = key(
+        None,
+        "The model's architecture: a built-in name, a `config.json`, a folder that holds one, or a hub id.",
+        path=_READ_OR_NAME,
+    )
     init_from: str | None = key(
         None,
-        "A model's or an adapter's folder or hub id, a run or a checkpoint, for the weights and their config.",
+        "The trained weights to start from, which bring their own model config. Give the folder or hub id of a model "
+        "or an adapter, or give a run or a checkpoint.",
         path=_READ_OR_NAME,
     )
     overrides: dict[str, Any] = field(
-        default_factory=dict, metadata={"doc": "Changes to the model's config, under Hugging Face's names."}
+        default_factory=dict,
+        metadata={
+            "doc": "Changes to the model's config, under Hugging Face's field names, such as `{num_hidden_layers: 8}`."
+        },
     )
-    scaled_init: bool = key(False, "Start `o_proj` and `down_proj` smaller by sqrt(2 x layers), as Megatron does.")
+    scaled_init: bool = key(
+        False, "Divide the initial weights of `o_proj` and `down_proj` by sqrt(2 x layers), as Megatron does."
+    )
 
 
 @dataclass(frozen=True)
 class DataConfig:
     path: tuple[str, ...] = key(
         (),
-        "One source or a list: a `.bin`/`.idx` prefix, a folder of them, an Arrow data set or an MDS folder.",
+        "The training data, as one source or a list. A source is the prefix of a `.bin`/`.idx` pair, a folder of such "
+        "pairs, an Arrow data set or an MDS folder.",
         data_identity=True,
         used_by_eval=True,
         path=_READ,
@@ -111,7 +133,7 @@ class DataConfig:
     )
     weights: tuple[float, ...] = key(
         (),
-        "Each source's share of the samples. Default: by size.",
+        "The share of the samples that comes from each source. By default, the shares follow the sources' sizes.",
         above=0,
         data_identity=True,
         used_by_eval=True,
@@ -119,13 +141,13 @@ class DataConfig:
     )
     tokenizer: str | None = key(
         None,
-        "The data's tokenizer, for the export. Default: the one stored with the data.",
+        "The tokenizer that made the data, for use in the export. The default is the tokenizer stored with the data.",
         used_by_eval=True,
         path=_READ_OR_NAME,
     )
     seq_len: int = key(
         2048,
-        "Tokens in a sample.",
+        "The sequence length: the number of tokens in a sample.",
         at_least=1,
         at_most=2**24,
         shapes_graphs=True,
@@ -133,16 +155,24 @@ class DataConfig:
         used_by_eval=True,
         in_stages=True,
     )
-    val_path: tuple[str, ...] = key((), "Held-out sources.", used_by_eval=True, path=_READ, in_stages=True)
+    val_path: tuple[str, ...] = key(
+        (),
+        "The held-out sources, which are evaluated and never trained on.",
+        used_by_eval=True,
+        path=_READ,
+        in_stages=True,
+    )
     cache: str = key(
         "",
-        "Where a node keeps S3 and MDS sources, and models from the hub. Default: `data-cache` beside `run.dir`.",
+        "The folder where a node keeps its copies of S3 sources, MDS sources and hub models. The default is "
+        "`data-cache`, beside `run.dir`.",
         used_by_eval=True,
         path=_WRITTEN_LOCALLY,
     )
     val_fraction: float = key(
         0.0,
-        "Holds out this much of the end of each source instead.",
+        "The fraction at the end of each training source to hold out for evaluation. Set this or `data.val_path`, but "
+        "not both.",
         at_least=0,
         below=1,
         data_identity=True,
@@ -150,55 +180,95 @@ class DataConfig:
     )
     document_mask: bool = key(
         False,
-        "A token attends only within its document. auto: on where a stage trains on examples.",
+        "Let each token attend only to its own document. `auto` turns the mask on in each stage that trains on "
+        "fine-tuning examples.",
         by_job=True,
         shapes_graphs=True,
         used_by_eval=True,
         in_stages=True,
     )
     names: tuple[str, ...] = key(
-        (), "A name for each source, in metrics and reports. Default: its path.", used_by_eval=True, in_stages=True
+        (),
+        "A name for each source in `data.path`, to show in metrics and reports. The default is the source's path.",
+        used_by_eval=True,
+        in_stages=True,
     )
-    val_names: tuple[str, ...] = key((), "Likewise for each source in `val_path`.", used_by_eval=True, in_stages=True)
+    val_names: tuple[str, ...] = key(
+        (),
+        "A name for each source in `data.val_path`, to show in metrics and reports. The default is the source's path.",
+        used_by_eval=True,
+        in_stages=True,
+    )
     long_examples: Literal["cut", "skip"] = key(
-        "cut", "What happens to an example that is longer than a sample.", data_identity=True, used_by_eval=True
+        "cut",
+        "Whether a fine-tuning example that is too long for a sample is cut short or left out.",
+        data_identity=True,
+        used_by_eval=True,
     )
 
 
 @dataclass(frozen=True)
 class TrainConfig:
     max_steps: int = key(
-        1000, "Length of the run, and of its schedule. auto: as suits the job.", at_least=0, by_job=True
+        1000,
+        "The step at which the run and its learning-rate schedule end. The default [depends on the job](defaults.md).",
+        at_least=0,
+        by_job=True,
     )
     stop_after_steps: int | None = key(
-        None, "Save and exit after this many steps of this command, restarts included.", at_least=1
+        None,
+        "Save and exit once this command has made this many steps. Automatic restarts do not reset the count.",
+        at_least=1,
     )
-    global_batch_size: int = key(8, "Samples in a step, over all ranks.", at_least=1, at_most=2**24, in_stages=True)
+    global_batch_size: int = key(
+        8, "The number of samples in one optimizer step, over all ranks.", at_least=1, at_most=2**24, in_stages=True
+    )
     micro_batch_size: int = key(
-        1, "Samples in one forward pass.", at_least=1, shapes_graphs=True, used_by_eval=True, in_stages=True
+        1,
+        "The number of samples that a rank takes in one forward pass.",
+        at_least=1,
+        shapes_graphs=True,
+        used_by_eval=True,
+        in_stages=True,
     )
     precision: Literal["auto", "fp32", "bf16"] = key(
         "auto",
-        "bf16 keeps master weights and gradient sums in fp32. auto: fp32 on a CPU, else bf16.",
+        "The type that the model computes in. Master weights and gradient sums stay in fp32 even with `bf16`. `auto` "
+        "chooses `fp32` on a CPU, and `bf16` elsewhere.",
         shapes_graphs=True,
     )
     recompute: Literal["none", "selective", "full"] = key(
         "none",
-        "What the backward pass computes again: selective is the MLP, full is attention too.",
+        "Activation checkpointing, which saves memory. With `selective` the backward pass recomputes the MLP, and "
+        "with `full` it also recomputes attention.",
         shapes_graphs=True,
         in_stages=True,
     )
-    compile: bool = key(False, "`torch.compile` each block and the loss. The neuron backend always compiles.")
+    compile: bool = key(
+        False, "Apply `torch.compile` to each block and to the loss. The neuron backend always compiles."
+    )
     subgraphs: bool = key(
         True,
-        "Neuron backend: trace the norms, RoPE and activations once, and call them. false traces each use.",
+        "On the neuron backend, trace the norms, RoPE and activation functions once, and reuse those traces. With "
+        "`false`, the host traces every use.",
         shapes_graphs=True,
     )
-    max_skipped_in_a_row: int = key(10, "Fail after this many non-finite steps in a row.", at_least=1)
-    on_spike: Literal["warn", "rollback", "stop"] = key("warn", "What follows a sustained rise of the loss.")
-    epochs: float | None = key(None, "Passes over the data. It takes the place of `max_steps`.", above=0, at_most=2**20)
+    max_skipped_in_a_row: int = key(
+        10,
+        "A step whose loss or gradient is not finite is skipped. The run fails after this many such steps in a row.",
+        at_least=1,
+    )
+    on_spike: Literal["warn", "rollback", "stop"] = key(
+        "warn", "What the trainer does about a loss spike, which is a sustained rise of the loss."
+    )
+    epochs: float | None = key(
+        None,
+        "The run's length in passes over the data. When set, it replaces `train.max_steps`.",
+        above=0,
+        at_most=2**20,
+    )
     profile_steps: tuple[int, ...] = key(
-        (), "The steps to record with the profiler, in `RUN_DIR/profiles`.", at_least=1
+        (), "The steps to record with the profiler. The traces go into `RUN_DIR/profiles`.", at_least=1
     )
     callbacks: tuple[dict[str, Any], ...] = key(
         (), "[Lightning callbacks](python.md#callbacks). Each is an import path, or a `class_path` with `init_args`."
@@ -208,39 +278,70 @@ class TrainConfig:
 @dataclass(frozen=True)
 class OptimConfig:
     lr: float = key(
-        3e-4, "Peak learning rate of AdamW. auto: as suits the job.", at_least=0, in_stages=True, by_job=True
+        3e-4,
+        "The peak learning rate of AdamW. The default [depends on the job](defaults.md).",
+        at_least=0,
+        in_stages=True,
+        by_job=True,
     )
     min_lr: float | None = key(
-        None, "Learning rate of the last step. Default: a tenth of `lr`.", at_least=0, in_stages=True
+        None,
+        "The learning rate to which the schedule has decayed at the last step. The default is a tenth of `optim.lr`.",
+        at_least=0,
+        in_stages=True,
     )
     warmup_steps: int = key(
-        0, "Steps of linear warm-up. auto: as suits the job.", at_least=0, in_stages=True, by_job=True
+        0,
+        "The number of steps over which the learning rate rises linearly to its peak. The default [depends on the "
+        "job](defaults.md).",
+        at_least=0,
+        in_stages=True,
+        by_job=True,
     )
     schedule: Literal["cosine", "linear", "constant", "wsd"] = key(
-        "cosine", "What follows the warm-up.", in_stages=True
+        "cosine",
+        "How the learning rate changes after the warm-up. `wsd` (warm-up, stable, decay) holds the peak, and then "
+        "decays linearly.",
+        in_stages=True,
     )
     decay_fraction: float = key(
-        0.1, "The last part of a wsd run, over which the rate falls.", above=0, below=1, in_stages=True
+        0.1,
+        "With the `wsd` schedule, the fraction at the end of the run over which the learning rate decays.",
+        above=0,
+        below=1,
+        in_stages=True,
     )
-    betas: tuple[float, float] = key((0.9, 0.95), "AdamW's two decay rates.", at_least=0, below=1)
+    betas: tuple[float, float] = key(
+        (0.9, 0.95), "AdamW's decay rates for its first and second moments.", at_least=0, below=1
+    )
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = key(
-        0.1, "Applies to all weights but the norms'. auto: as suits the job.", at_least=0, by_job=True
+        0.1,
+        "AdamW's weight decay, which applies to all weights except those of the norms. The default [depends on the "
+        "job](defaults.md).",
+        at_least=0,
+        by_job=True,
     )
-    clip_norm: float | None = key(1.0, "Largest global gradient norm. 0 or null: no clipping.", at_least=0)
+    clip_norm: float | None = key(
+        1.0, "Gradients are clipped to this global norm. `0` or `null` turns clipping off.", at_least=0
+    )
 
 
 @dataclass(frozen=True)
 class LoraConfig:
     rank: int = key(
         0,
-        "Train adapters of this rank, and freeze `model.init_from`. 0: off.",
+        "The rank of the LoRA adapters to train. The base model in `model.init_from` is then frozen. `0` turns LoRA "
+        "off.",
         at_least=0,
         at_most=2**12,
         shapes_graphs=True,
     )
     alpha: float | None = key(
-        None, "An adapter's output is scaled by `alpha` / `rank`. Default: 2 x `rank`.", above=0, shapes_graphs=True
+        None,
+        "Each adapter's output is multiplied by `lora.alpha` / `lora.rank`. The default is 2 x `lora.rank`.",
+        above=0,
+        shapes_graphs=True,
     )
     targets: tuple[str, ...] = key(
         LORA_TARGETS, "The layers of each block that get an adapter, under Hugging Face's names.", shapes_graphs=True
@@ -250,16 +351,21 @@ class LoraConfig:
 @dataclass(frozen=True)
 class ParallelConfig:
     device: Literal["auto", "neuron", "cuda", "cpu", "hpu"] = key(
-        "auto", "auto: Trainium, else a GPU or Gaudi (hpu), else the CPU.", shapes_graphs=True, same_on_nodes=False
+        "auto",
+        "The kind of device to train on. `neuron` is Trainium, and `hpu` is Gaudi. `auto` prefers Trainium, then a "
+        "GPU or Gaudi, and then the CPU.",
+        shapes_graphs=True,
+        same_on_nodes=False,
     )
     instance_type: str | None = key(
         None,
-        "The EC2 type that `plan` and `render` assume. Training uses its kind of device, and counts the real ones.",
+        "The EC2 instance type that `plan` and `render` assume. Training takes only the kind of device from this key, "
+        "and counts the host's real devices.",
         same_on_nodes=False,
     )
     nodes: int | None = key(
         None,
-        "Number of hosts. Default: what the platform says, or 1.",
+        "The number of hosts. The default is the number that the platform reports, or else 1.",
         at_least=1,
         at_most=2**16,
         shapes_graphs=True,
@@ -267,7 +373,7 @@ class ParallelConfig:
     )
     procs_per_node: int | None = key(
         None,
-        "Default: every NeuronCore or GPU, or 1 on a CPU.",
+        "The number of ranks on each node. The default is one for each NeuronCore or GPU, or 1 on a CPU.",
         at_least=1,
         at_most=2**10,
         shapes_graphs=True,
@@ -275,76 +381,113 @@ class ParallelConfig:
     )
     tp: int = key(
         1,
-        "Tensor-parallel size. dp is the ranks over `tp` x `pp` x `cp`.",
+        "The tensor-parallel size: how many ranks split each weight. The data-parallel size is the number of ranks "
+        "divided by `tp` x `pp` x `cp`.",
         at_least=1,
         at_most=2**10,
         shapes_graphs=True,
     )
-    join_timeout_s: float = key(900.0, "How long nodes wait for each other at a start.", above=0, same_on_nodes=False)
+    join_timeout_s: float = key(
+        900.0, "How many seconds the nodes wait for each other when a job starts.", above=0, same_on_nodes=False
+    )
     replace_timeout_s: float | None = key(
         None,
-        "How long they wait for a lost node's replacement. Default: 4 x `join_timeout_s`.",
+        "How many seconds the other nodes wait for a lost node's replacement. The default is 4 x "
+        "`parallel.join_timeout_s`.",
         above=0,
         same_on_nodes=False,
     )
     backend: Literal["auto", "neuron", "native"] = key(
         "auto",
-        "neuron is torch-xla with NxD, and native is FSDP2. auto: on Trainium, the one that is installed.",
+        "The software that runs the model. `neuron` is torch-xla with neuronx-distributed, and `native` is PyTorch's "
+        "FSDP2. On Trainium, `auto` chooses the backend that is installed.",
         same_on_nodes=False,
     )
     replicas: int = key(
         1,
-        "Native backend: copies of the sharded model. They sum their gradients once a step.",
+        "On the native backend, the number of whole copies of the sharded model. The copies sum their gradients once "
+        "a step.",
         at_least=1,
         at_most=2**16,
     )
     pp: int = key(
-        1, "Pipeline-parallel size: ranks that share out the layers.", at_least=1, at_most=2**10, shapes_graphs=True
+        1,
+        "The pipeline-parallel size: how many ranks divide the layers between them.",
+        at_least=1,
+        at_most=2**10,
+        shapes_graphs=True,
     )
     virtual_stages: int = key(
         1,
-        "Stages on each pipeline rank. More interleave them, for a smaller bubble and more traffic.",
+        "The number of pipeline stages on each rank. Several are interleaved, which cuts the pipeline's idle time and "
+        "adds traffic.",
         at_least=1,
         at_most=2**10,
         shapes_graphs=True,
     )
     cp: int = key(
         1,
-        "Native backend: context-parallel size, the ranks that share one sample's sequence.",
+        "On the native backend, the context-parallel size: how many ranks split the sequence of each sample.",
         at_least=1,
         at_most=2**10,
         shapes_graphs=True,
     )
     keep_gathered: bool = key(
         False,
-        "Spend memory to send less: keep NxD's gathered inputs, or FSDP's weights and gradients through a step.",
+        "Use more memory in order to communicate less. The neuron backend keeps each layer's gathered input for the "
+        "backward pass. The native backend keeps whole weights and gradients throughout a step.",
         shapes_graphs=True,
     )
     tp_sums: Literal["fp32", "bf16"] = key(
-        "fp32", "Neuron backend: the type in which the `tp` ranks add up bf16 activations.", shapes_graphs=True
+        "fp32",
+        "On the neuron backend, the type in which tensor-parallel ranks sum their bf16 activations. `bf16` sends less "
+        "and rounds more.",
+        shapes_graphs=True,
     )
     host_collectives: bool = key(
         False,
-        "TorchNeuron: the host drives FSDP's collectives, so that they overlap the computation. Kernels may be slower.",
+        "On TorchNeuron, let the host drive FSDP's collectives, so that they overlap with computation. This can make "
+        "the kernels slower.",
         shapes_graphs=True,
     )
 
 
 @dataclass(frozen=True)
 class CheckpointConfig:
-    dir: str = key("", "A folder that all nodes share, or `s3://`. Default: `RUN_DIR/checkpoints`.", path=_WRITTEN)
-    every_steps: int | None = key(1000, "Save at multiples of this step. 0 or null: never.", at_least=0, in_stages=True)
-    every_minutes: float | None = key(30.0, "Save when the last save is this old. 0 or null: never.", at_least=0)
-    keep: int | None = key(3, "How many of the newest to keep. null: all.", at_least=1)
+    dir: str = key(
+        "",
+        "Where checkpoints go: a folder that all nodes share, or an `s3://` address. The default is "
+        "`RUN_DIR/checkpoints`.",
+        path=_WRITTEN,
+    )
+    every_steps: int | None = key(
+        1000,
+        "Save a checkpoint at every step that is a multiple of this number. `0` or `null` turns these saves off.",
+        at_least=0,
+        in_stages=True,
+    )
+    every_minutes: float | None = key(
+        30.0,
+        "Save a checkpoint when the last save is this many minutes old. `0` or `null` turns these saves off.",
+        at_least=0,
+    )
+    keep: int | None = key(3, "How many of the newest checkpoints to keep. `null` keeps them all.", at_least=1)
     keep_every_steps: int | None = key(
-        None, "Also save at multiples of this step, and keep those.", at_least=1, in_stages=True
+        None,
+        "Also save at every step that is a multiple of this number, and never prune those checkpoints.",
+        at_least=1,
+        in_stages=True,
     )
     resume: str = key(
-        "auto", "auto, never, or another run's checkpoint to branch from.", path=PathUse(words=("auto", "never"))
+        "auto",
+        "`auto` continues the run from its own checkpoints, if it has any. `never` refuses to start if the run "
+        "already exists. The path of another run's checkpoint starts a branch from there.",
+        path=PathUse(words=("auto", "never")),
     )
     grace_s: float | None = key(
         None,
-        "Time between the platform's stop signal and its kill. A stop tries to save for this long.",
+        "The seconds between the platform's stop signal and its kill. A stopping job keeps trying to save for this "
+        "long.",
         above=0,
         same_on_nodes=False,
     )
@@ -354,47 +497,69 @@ class CheckpointConfig:
 class PrecompileConfig:
     cache: str = key(
         "",
-        "Compile cache: a folder, or `s3://` on the neuron backend. Default: `compile-cache` beside `run.dir`.",
+        "The compile cache: a folder or, on the neuron backend, an `s3://` address. The default is `compile-cache`, "
+        "beside `run.dir`.",
         path=_WRITTEN,
     )
     launcher: Literal["auto", "torchrun", "ray"] = key(
-        "auto", "What precompile mode launches with. auto: as `mode`.", same_on_nodes=False
+        "auto",
+        "The launcher that `mode=precompile` uses. `auto` chooses in the same way as `mode=auto`.",
+        same_on_nodes=False,
     )
-    before_training: bool = key(False, "Precompile and then train, in one job.", same_on_nodes=False)
+    before_training: bool = key(False, "Precompile first, and then train in the same job.", same_on_nodes=False)
 
 
 @dataclass(frozen=True)
 class EvalConfig:
     every_steps: int | None = key(
-        500, "Evaluate at multiples of this step, and at the last step.", at_least=0, used_by_eval=True, in_stages=True
+        500,
+        "Evaluate the held-out data at every step that is a multiple of this number, and at the run's last step.",
+        at_least=0,
+        used_by_eval=True,
+        in_stages=True,
     )
     max_samples: int | None = key(
-        None, "Most held-out samples in an evaluation. Default: all.", at_least=1, used_by_eval=True, in_stages=True
+        None,
+        "The largest number of held-out samples that an evaluation reads. By default, it reads them all.",
+        at_least=1,
+        used_by_eval=True,
+        in_stages=True,
     )
-    at_start: bool = key(False, "Also evaluate before the first step, as step 0.")
+    at_start: bool = key(False, "Also evaluate before the first step, and report the result as step 0.")
 
 
 @dataclass(frozen=True)
 class LogConfig:
-    every_steps: int = key(1, "Log multiples of this step, and all skipped and evaluated steps.", at_least=1)
+    every_steps: int = key(
+        1,
+        "Log every step that is a multiple of this number. Skipped and evaluated steps are always logged.",
+        at_least=1,
+    )
     tensorboard_dir: str | None = key(
-        "auto", "A folder for TensorBoard. auto: `RUN_DIR/tensorboard`. null: none.", path=_WRITTEN_LOCALLY
+        "auto",
+        "The folder for TensorBoard's files. `auto` means `RUN_DIR/tensorboard`, and `null` turns TensorBoard off.",
+        path=_WRITTEN_LOCALLY,
     )
     mlflow_uri: str | None = key(
         None,
-        "An MLflow tracking server, or the ARN of SageMaker's. Credentials go in MLflow's own variables.",
+        "The address of an MLflow tracking server, or the ARN of one on SageMaker. Put credentials in MLflow's own "
+        "environment variables.",
         same_on_nodes=False,
     )
     mlflow_experiment: str = key("Default", "The MLflow experiment that holds the run.", same_on_nodes=False)
     wandb_project: str | None = key(
-        None, "A project in Weights & Biases, or ENTITY/PROJECT. The key goes in `WANDB_API_KEY`.", same_on_nodes=False
+        None,
+        "The Weights & Biases project to log to, as `PROJECT` or `ENTITY/PROJECT`. Put the API key in `WANDB_API_KEY`.",
+        same_on_nodes=False,
     )
 
 
 @dataclass(frozen=True)
 class Config:
     mode: Literal["auto", "precompile", "torchrun", "ray"] = key(
-        "auto", "What `trainer train` starts. auto: ray in a Ray job or with `RAY_ADDRESS`, else torchrun."
+        "auto",
+        "How `trainer train` runs. `precompile` only fills the compile cache. `auto` chooses `ray` inside a Ray job "
+        "or when `RAY_ADDRESS` is set, and `torchrun` otherwise.",
     )
     run: RunConfig = field(default_factory=RunConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
@@ -407,7 +572,10 @@ class Config:
     eval: EvalConfig = field(default_factory=EvalConfig)
     log: LogConfig = field(default_factory=LogConfig)
     stages: tuple[dict[str, Any], ...] = key(
-        (), "Changes during the run: a list of `after_step` and the keys that hold from then on.", same_on_nodes=False
+        (),
+        "A list of [changes during the run](stages.md). Each entry has `after_step`, and the keys that apply after "
+        "that step.",
+        same_on_nodes=False,
     )
     lora: LoraConfig = field(default_factory=LoraConfig)
     # The keys that are still `auto`. Their fields hold stand-ins. This is no key itself.
