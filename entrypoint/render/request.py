@@ -2,7 +2,9 @@
 
 import argparse
 import functools
+import hashlib
 import json
+import os
 import re
 import shlex
 from dataclasses import dataclass
@@ -22,6 +24,7 @@ from trainer.util import console
 _READ_KEYS = tuple(key for key, use in PATHS.items() if not use.written)
 # The data cache is written only for S3 and the hub, so `folders` decides on that one.
 _WRITTEN_KEYS = tuple(key for key, use in PATHS.items() if use.written and key != "data.cache")
+_MAX_NAME_LENGTH = 36  # KubeRay takes 47 characters, and a part adds as much as "-precompile".
 _GATED_OWNERS = ("meta-llama/",)
 
 
@@ -38,9 +41,7 @@ class Request:
     @property
     def name(self) -> str:
         """The job's name, in a form that Docker, Kubernetes, SageMaker and Slurm all accept."""
-        words = re.findall(r"[a-z0-9]+", (self.options.name or Path(self.config.run.dir).name).lower())
-        name = "-".join(words)
-        return (name if name[:1].isalpha() else f"run-{name}")[:36].rstrip("-")
+        return _job_name(self.options.name or Path(self.config.run.dir).name)
 
     @property
     def nodes(self) -> int:
@@ -145,6 +146,17 @@ class Request:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _job_name(given: str) -> str:
+    """A name that is cut or loses letters ends with a hash of the whole, so that two runs do not share a job."""
+    words = re.findall(r"[a-z0-9]+", given.lower())
+    begins_with_letter = bool(words) and words[0][0].isalpha()
+    name = "-".join(words if begins_with_letter else ["run", *words])
+    if words and given.isascii() and len(name) <= _MAX_NAME_LENGTH:
+        return name
+    ending = "-" + hashlib.sha256(os.fsencode(given)).hexdigest()[:6]
+    return name[: _MAX_NAME_LENGTH - len(ending)].rstrip("-") + ending
 
 
 def _folder_of(path: Path) -> Path:

@@ -99,3 +99,21 @@ def test_a_patch_has_numbers_and_booleans_only_where_the_platform_has_them():
     assert site.patch["metadata"] == {"namespace": "123", "labels": {"a": "1.10", "b": "no", "7": "2026-01-01"}}
     container = {"env": [{"name": "B", "value": "on"}], "args": ["1"]}
     assert site.patch["worker"] == {"spec": {"hostIPC": True, "priority": 5, "containers": [container]}}
+
+
+def job_name(render, argument):
+    return re.search("--job-name=(.*)", render("slurm", "--config=tiny", argument))[1]
+
+
+@pytest.mark.parametrize("argument", ["--name={}", "run.dir=/runs/{}"])
+def test_names_that_are_cut_or_lose_letters_stay_apart(render, argument):
+    long = "llama31-8b-fineweb-edu-ablation-learning-rate"
+    given = [f"{long}-3e-4", f"{long}-1e-4", "東京", "大阪", "run-é", "run-ü", "run", "_"]
+    names = [job_name(render, argument.format(each)) for each in given]
+    assert len(set(names)) == len(given)
+    assert all(re.fullmatch("[a-z][a-z0-9-]{0,34}[a-z0-9]", name) for name in names)
+
+
+@pytest.mark.parametrize(("given", "name"), [("a" * 36, "a" * 36), ("Llama3.1_8b", "llama3-1-8b"), ("8b", "run-8b")])
+def test_a_name_that_fits_gets_no_hash(render, given, name):
+    assert job_name(render, f"--name={given}") == name
