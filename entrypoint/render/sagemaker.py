@@ -81,6 +81,7 @@ def render(request: Request) -> str:
     except KeyError as error:
         raise InputError(f"The patch has removed {error.args[0]}, which the job needs.") from error
     _warn_of_missing_keys(job, request)
+    _say_where_it_saves(job, request)
     return json.dumps(job, indent=2, ensure_ascii=False)
 
 
@@ -194,20 +195,37 @@ def _warn_of_missing_keys(job: dict[str, Any], request: Request) -> None:
         console.warn(f"The job has no MLFLOW_TRACKING_TOKEN, which it needs if the server asks for a login. {remedy}")
 
 
+def _say_where_it_saves(job: dict[str, Any], request: Request) -> None:
+    """Another --name alone looks like a new run, but its job would continue the old one, or hand back its model."""
+    folder = job.get("HyperParameters", {}).get("checkpoint.dir")
+    if folder == _default_checkpoint_dir(request):
+        key, fix = "run.dir", "run.dir=NAME"
+    else:
+        key, fix = "checkpoint.dir", "another checkpoint.dir"
+    console.note(
+        f"The checkpoints go to {folder}. A job with the same {key} continues that run, whatever its --name. "
+        f"A new run needs {fix}."
+    )
+
+
+def _default_checkpoint_dir(request: Request) -> str:
+    """It is named after the run, because a job's name cannot be used again, and the next job must find the run."""
+    return f"{request.options.s3.rstrip('/')}/{Path(request.config.run.dir).name}/checkpoints"
+
+
 def _settings(request: Request) -> dict[str, Any]:
     """Returns the job's settings, with its checkpoints on S3 unless they are on a channel's file system.
 
     SageMaker's own synced folder is not shared between nodes, and gets no last upload.
     """
-    # Named after the run, not the job: a job's name cannot be used again, and the next job must find the run.
-    base = f"{request.options.s3.rstrip('/')}/{Path(request.config.run.dir).name}"
+    default_dir = _default_checkpoint_dir(request)
     settings = request.settings()
     for key in _DECIDED_BY_SAGEMAKER:
         settings.pop(key, None)
     if not settings.get("checkpoint.dir", "").startswith(("s3://", _INPUTS)):
         if "checkpoint.dir" in settings:
-            console.warn(f"A SageMaker job cannot reach {settings['checkpoint.dir']}. It saves to {base}/checkpoints.")
-        settings["checkpoint.dir"] = f"{base}/checkpoints"
+            console.warn(f"A SageMaker job cannot reach {settings['checkpoint.dir']}. It saves to {default_dir}.")
+        settings["checkpoint.dir"] = default_dir
     if not settings.get("precompile.cache", "").startswith(("s3://", _INPUTS)):
         settings.pop("precompile.cache", None)
         if request.backend == "neuron":  # Only its compiler can keep a cache in S3.

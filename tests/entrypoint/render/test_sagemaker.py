@@ -124,3 +124,16 @@ def test_the_example_lifecycle_rules_are_valid(s3):
     rules = json.loads((ROOT / "deploy/aws/s3-lifecycle.json").read_text())
     s3.client.put_bucket_lifecycle_configuration(Bucket=s3.bucket, LifecycleConfiguration=rules)
     assert len(s3.client.get_bucket_lifecycle_configuration(Bucket=s3.bucket)["Rules"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("argument", "folder", "fix"),
+    [
+        ("--name=other", "s3://bucket/out/llama3.1-8b-trn1/checkpoints", "run.dir=NAME"),
+        ("run.dir=second", "s3://bucket/out/second/checkpoints", "run.dir=NAME"),
+        ("checkpoint.dir=s3://bucket/mine", "s3://bucket/mine", "another checkpoint.dir"),
+    ],
+)
+def test_it_says_where_the_checkpoints_go_and_how_to_begin_a_new_run(render, argument, folder, fix):
+    assert valid_request(render, argument)["HyperParameters"]["checkpoint.dir"] == folder
+    assert re.search(f"checkpoints go to {folder}. .*continues that run.* A new run needs {fix}", render.warnings)
