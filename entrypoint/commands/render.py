@@ -16,8 +16,10 @@ from entrypoint.planning.phases import local_start_point
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.platforms.sagemaker import GRACE_S as SAGEMAKER_GRACE_S
+from entrypoint.render.precedence import without_conflicts
 from entrypoint.render.request import Request
 from entrypoint.render.secrets import written_secrets
+from entrypoint.render.site import Site
 from entrypoint.resolve import make_job, resolve_config, shape_offline
 from trainer.checkpoint.start_point import StartPoint
 from trainer.errors import InputError, Status
@@ -42,13 +44,15 @@ _USED_BY: dict[str, tuple[Any, tuple[str, ...]]] = {
 
 
 def run(options: argparse.Namespace) -> int:
+    _check_times(options)
+    site = _read_site(options)
     if not options.image and options.platform != "slurm":
         options.image = "llama-trainer:latest"
         if options.platform != "docker":
             console.warn(f"The file names the image {options.image}. Give the address of yours with --image.")
     platform = Platform(options.platform, runs_dir=f"{options.mount}/runs" if options.platform == "kuberay" else "runs")
-    request = Request(resolve_config(options.config, options.settings, platform, options.sample_flags), options)
-    config = request.config
+    config = resolve_config(options.config, options.settings, platform, options.sample_flags)
+    request = Request(config, options, site)
     if config.checkpoint.resume == "never":
         raise InputError("checkpoint.resume is never, so the job could not continue after a stop. Use auto.")
     if not config.data.path and config.mode != "precompile" and "InputDataConfig" not in request.site.patch:
@@ -64,21 +68,30 @@ def run(options: argparse.Namespace) -> int:
     return Status.DONE
 
 
+def _check_times(options: argparse.Namespace) -> None:
+    for flag, value in (("--max-hours", options.max_hours), ("--grace-s", options.grace_s)):
+        if value is not None and not 0 < value < math.inf:
+            raise InputError(f"{flag} is {value:g}, but must be a number above 0.")
+
+
+def _read_site(options: argparse.Namespace) -> Site:
+    site = Site.read(options.platform, options.patch, options.env or [])
+    if options.patch and not (site.patch or site.variables):
+        console.warn(f"{options.patch} has nothing for {options.platform}.")
+    defaults = {name: default for name, (default, _) in _USED_BY.items()}
+    return without_conflicts(site, options, defaults)
+
+
 def _check_flags(request: Request) -> None:
-    options, site = request.options, request.site
+    options = request.options
     for name, (default, platforms) in _USED_BY.items():
         if options.platform not in platforms and getattr(options, name) != default:
             flag = f"--{name.replace('_', '-')}"
             console.warn(f"{flag} means nothing for {options.platform}. It is for {' and '.join(platforms)}.")
-    if request.options.patch and not (site.patch or site.variables):
-        console.warn(f"{options.patch} has nothing for {options.platform}.")
     if request.config.parallel.backend == "auto" and request.instance and request.instance.chip == "trn2":
         console.warn(
             f"This is for the {request.backend} backend, and trn2 has two. Set parallel.backend to your image's."
         )
-    for flag, value in (("--max-hours", options.max_hours), ("--grace-s", options.grace_s)):
-        if value is not None and not 0 < value < math.inf:
-            raise InputError(f"{flag} is {value:g}, but must be a number above 0.")
     if options.name and options.name != request.name:
         console.warn(f"The job's name is {request.name}, since every platform takes that form of --name.")
     if options.efa_interfaces is None:

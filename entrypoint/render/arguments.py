@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from trainer.errors import InputError
@@ -12,6 +12,16 @@ from trainer.errors import InputError
 class Form:
     pattern: str
     description: str
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    value: str  # A flag has "".
+    words: tuple[str, ...]  # As they were written.
+
+    def __str__(self) -> str:
+        return " ".join(self.words)
 
 
 _COUNT = Form(r"[1-9]\d*", "a whole number above 0")
@@ -51,6 +61,7 @@ _SBATCH_OPTIONS = """
     oversubscribe partition prefer priority profile propagate qos reboot requeue reservation signal sockets-per-node
     spread-job switches thread-spec threads-per-core time time-min tmp uid use-min-nodes wait wait-all-nodes wckey
 """.split()  # noqa: SIM905
+_SBATCH_ALIASES = {"tasks-per-node": "ntasks-per-node"}
 _LATER_SBATCH_OPTIONS = ["container-id", "container-env", "container-name", "tres-bind", "tres-per-task"]
 
 # Docker's grammar of a reference: a registry, a path in lower case, a tag and a digest.
@@ -72,16 +83,24 @@ def check_image(image: str) -> None:
 
 
 def check_docker_arguments(words: list[str]) -> None:
-    for option, value in _options(words, "docker"):
-        if option in _DOCKER_FORMS:
-            require_form(f"{option} in the patch", value, _DOCKER_FORMS[option])
+    for option in read_options(words, "docker"):
+        if option.name in _DOCKER_FORMS:
+            require_form(f"{option.name} in the patch", option.value, _DOCKER_FORMS[option.name])
 
 
 def check_srun_arguments(words: list[str]) -> None:
-    for option, value in _options(words, "srun"):
-        form = _SLURM_FORMS.get(option.removeprefix("--"))
+    for option in read_options(words, "srun"):
+        form = _SLURM_FORMS.get(option.name.removeprefix("--"))
         if form:
-            require_form(f"{option} in the patch", value, form)
+            require_form(f"{option.name} in the patch", option.value, form)
+
+
+def sbatch_name(given: str) -> str:
+    """Returns an option's usual name, with no dashes. sbatch also takes an alias, and the beginning of a name."""
+    name = given.removeprefix("--")
+    name = _SBATCH_ALIASES.get(name, name)
+    completions = [each for each in _SBATCH_OPTIONS if each.startswith(name)]
+    return completions[0] if len(completions) == 1 and len(name) > 1 else name
 
 
 def check_sbatch_options(options: Mapping[str, str | None]) -> None:
@@ -96,17 +115,22 @@ def check_sbatch_options(options: Mapping[str, str | None]) -> None:
             raise InputError(f"sbatch has no option {name}. Did you mean {meant[0]}?")
 
 
-def _options(words: list[str], section: str) -> Iterator[tuple[str, str]]:
-    """Yields each option of a patch's list with its value, which is "" for a flag."""
+def read_options(words: list[str], section: str) -> list[Option]:
+    """Groups the words of a patch's list into options."""
+    options = []
     remaining = list(words)
     while remaining:
-        option, equals, value = remaining.pop(0).partition("=")
-        if not re.fullmatch(r"--[\w-]+|-\w\S*", option):
+        word = remaining.pop(0)
+        name, equals, value = word.partition("=")
+        if not re.fullmatch(r"--[\w-]+|-\w\S*", name):
             raise InputError(
-                f"{section} in the patch has {option!r} where an option should be. "
+                f"{section} in the patch has {name!r} where an option should be. "
                 "Write each as --option=value, or as two items."
             )
         has_next_value = remaining and not re.match(r"-[-a-zA-Z]", remaining[0])
         if not equals and has_next_value:
             value = remaining.pop(0)
-        yield option, value
+            options.append(Option(name, value, (word, value)))
+        else:
+            options.append(Option(name, value, (word,)))
+    return options

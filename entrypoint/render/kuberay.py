@@ -16,12 +16,11 @@ from entrypoint.render.kubernetes.check import check
 from entrypoint.render.pods import FILES
 from entrypoint.render.ray_cluster import JOB_LABEL, Manifest
 from entrypoint.render.request import Request
-from entrypoint.render.site import merge
+from entrypoint.render.site import QUEUE_LABELS, merge
 from trainer.config.values import parse_yaml
 from trainer.errors import InputError
 
 _PART = "trainer/part"
-_QUEUE_LABELS = {"volcano": "volcano.sh/queue-name", "kueue": "kueue.x-k8s.io/queue-name"}
 _FLAG_KINDS = {
     "image": "image",
     "secret": "dns name",
@@ -76,14 +75,14 @@ def _check_options(request: Request) -> None:
     check(merge({}, patched), "ObjectMeta", "metadata")
     if options.queue and not options.scheduler:
         raise InputError("--queue needs --scheduler.")
-    if options.scheduler == "kueue" and _QUEUE_LABELS["kueue"] not in _metadata(request, "", "train")["labels"]:
+    if options.scheduler == "kueue" and QUEUE_LABELS["kueue"] not in _metadata(request, "", "train")["labels"]:
         raise InputError("--scheduler kueue needs --queue.")
 
 
 def _is_queued(request: Request) -> bool:
     """Both schedulers admit a job only together with a cluster of its own. Volcano has a default queue."""
     labels = _metadata(request, "", "train")["labels"]
-    return bool(request.options.scheduler or labels.keys() & _QUEUE_LABELS.values())
+    return bool(request.options.scheduler or labels.keys() & QUEUE_LABELS.values())
 
 
 def _single_job(request: Request) -> list[Manifest]:
@@ -238,7 +237,7 @@ def _has_submitter_pod(spec: Manifest) -> bool:
 def _metadata(request: Request, name: str, part: str, queued: bool = True) -> Manifest:
     queue = {}
     if queued and request.options.queue:
-        queue = {_QUEUE_LABELS[request.options.scheduler]: request.options.queue}
+        queue = {QUEUE_LABELS[request.options.scheduler]: request.options.queue}
     metadata = merge({"name": name, "labels": queue}, request.site.patch.get("metadata", {}))
     return merge(metadata, {"labels": {JOB_LABEL: request.name, _PART: part}})
 

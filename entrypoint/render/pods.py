@@ -56,6 +56,11 @@ def template(request: Request, role: str, config_map: str | None) -> Pod:
     return pod
 
 
+def termination_s(grace_s: float) -> int:
+    """Returns how long a pod may take to end: the save, and then Ray's own shutdown."""
+    return math.ceil(grace_s) + 30
+
+
 def container(pod: Pod) -> dict[str, Any]:
     return pod["spec"]["containers"][0]
 
@@ -129,7 +134,7 @@ def _unpatched(request: Request, role: str) -> Pod:
         "volumeMounts": [{"name": "shared", "mountPath": str(Path(options.mount))}],
     }
     spec = {
-        "terminationGracePeriodSeconds": grace_s + 30,
+        "terminationGracePeriodSeconds": termination_s(grace_s),
         # Nothing of ours calls Kubernetes. The token for an AWS role is another, which EKS mounts by itself.
         "automountServiceAccountToken": False,
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},

@@ -1,7 +1,6 @@
 """What all launch files are made from."""
 
 import argparse
-import functools
 import hashlib
 import json
 import os
@@ -32,11 +31,8 @@ _GATED_OWNERS = ("meta-llama/",)
 class Request:
     config: Config
     options: argparse.Namespace
+    site: Site
     planned_hours: float | None = None  # Of the whole run, where `plan` could estimate them on this machine.
-
-    @functools.cached_property
-    def site(self) -> Site:
-        return Site.read(self.options.platform, self.options.patch, self.options.env or [])
 
     @property
     def name(self) -> str:

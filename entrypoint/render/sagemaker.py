@@ -43,7 +43,7 @@ def render(request: Request) -> str:
     settings = _settings(request)
     channels = take_channels(settings)
     hyperparameters = {key: as_text(value) for key, value in settings.items()}
-    variables = ({secret.VARIABLE: request.options.secret} if request.options.secret else {}) | request.site.variables
+    variables = request.site.variables | ({secret.VARIABLE: options.secret} if options.secret else {})
     seconds = math.ceil(3600 * min(options.max_hours or _DEFAULT_HOURS, _MAX_HOURS))
     job: dict[str, Any] = {
         "TrainingJobName": request.name,

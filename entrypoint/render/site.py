@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from entrypoint.render.arguments import sbatch_name
 from entrypoint.render.kubernetes import fields
 from trainer.config.values import TextLoader, parse_yaml
 from trainer.errors import InputError, hint
@@ -28,6 +29,7 @@ SECTIONS: dict[str, dict[str, type]] = {
     "docker": {"docker": list},
     "slurm": {"sbatch": dict, "srun": list},
 }
+QUEUE_LABELS = {"volcano": "volcano.sh/queue-name", "kueue": "kueue.x-k8s.io/queue-name"}
 _KINDS = {"env": dict} | {key: kind for keys in SECTIONS.values() for key, kind in keys.items()}
 _NAME_KEYS = ("name", "Name", "ChannelName", "Key", "groupName")
 # Where the other platforms want text, although the value may look like a number or a boolean.
@@ -56,6 +58,8 @@ class Site:
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) or not isinstance(value, str) or "\0" in value:
                 raise InputError(f"{name!r} is no variable's name, or its value is not text.")
+        if "sbatch" in content:
+            content["sbatch"] = {sbatch_name(str(name)): value for name, value in content["sbatch"].items()}
         ours = SECTIONS[platform] if platform in SECTIONS else content.keys() - _KINDS.keys()
         return cls({key: value for key, value in content.items() if key in ours}, variables)
 

@@ -72,7 +72,7 @@ def _sbatch_options(request: Request) -> dict[str, str | None]:
         "time": math.ceil(options.max_hours * 60) if options.max_hours else None,
         "gpus-per-node": instance.devices if instance and instance.device == "cuda" else None,
     }
-    patched = {str(name).removeprefix("--"): value for name, value in request.site.patch.get("sbatch", {}).items()}
+    patched = request.site.patch.get("sbatch", {})
     chosen: dict[str, str | None] = {}
     for name, value in (ours | patched).items():
         is_one_line = not isinstance(value, dict | list) and not re.search(r'[\n\r"\\]', str(value))

@@ -129,7 +129,7 @@ def test_what_the_patch_contradicts_gives_way(render):
     patch = worker_with(resources={"limits": {"cpu": 64}}, env=[{"name": "A", **source}], volumeMounts=mounts)
     patch["worker"]["spec"]["volumes"] = [{"name": "fsx", "hostPath": {"path": "/fsx"}}]
     patch["head"] = {"spec": {"volumes": [{"name": "shared", "nfs": {"server": "s", "path": "/"}}]}}
-    *_, head, worker = single_job(render, "--env=A=1", patch=patch)
+    *_, head, worker = single_job(render, patch=patch | {"env": {"A": "1"}})
     assert ray_of(worker)["resources"]["requests"]["cpu"] == "64" and {"name": "A", **source} in ray_of(worker)["env"]
     assert [volume["name"] for volume in worker["spec"]["volumes"]] == ["files", "fsx"]
     assert [mount["name"] for mount in ray_of(worker)["volumeMounts"]] == ["fsx", "files"]
