@@ -25,6 +25,19 @@ _MAX_WAIT_HOURS = 30 * 24
 _INPUTS = "/opt/ml/input/data"
 _MAX_RETRIES = 30
 _NOT_ON_SAGEMAKER = ("trn2.3xlarge", "trn2u.48xlarge", "trn3.48xlarge")
+_VOLUME_GB = 400
+# A type with a local disk gets that whole disk and no volume, and a request for more is refused. These have less.
+_SMALL_DISKS_GB = {
+    "ml.g4dn.xlarge": 125,
+    "ml.g4dn.2xlarge": 225,
+    "ml.g4dn.4xlarge": 225,
+    "ml.g5.xlarge": 250,
+    "ml.g6.xlarge": 250,
+    "ml.g6e.xlarge": 250,
+    "ml.r5d.large": 75,
+    "ml.r5d.xlarge": 150,
+    "ml.r5d.2xlarge": 300,
+}
 _DECIDED_BY_SAGEMAKER = ("run.dir", "data.cache", "log.tensorboard_dir", "checkpoint.grace_s", "parallel.nodes")
 _BUCKET = arguments.Form(r"(?s)s3://[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?(/.*)?", "an address in a valid bucket")
 _SECRET_NAME = arguments.Form(r"[\w/+=.@-]{1,512}|arn:[\w-]+:secretsmanager:\S+", "a secret's name or ARN")
@@ -45,6 +58,7 @@ def render(request: Request) -> str:
     hyperparameters = {key: as_text(value) for key, value in settings.items()}
     variables = request.site.variables | ({secret.VARIABLE: options.secret} if options.secret else {})
     seconds = math.ceil(3600 * min(options.max_hours or _DEFAULT_HOURS, _MAX_HOURS))
+    instance_type = _instance_type(request)
     job: dict[str, Any] = {
         "TrainingJobName": request.name,
         "RoleArn": options.role,
@@ -58,9 +72,9 @@ def render(request: Request) -> str:
         **({"InputDataConfig": channels} if channels else {}),
         "OutputDataConfig": {"S3OutputPath": f"{options.s3.rstrip('/')}/output"},
         "ResourceConfig": {
-            "InstanceType": f"ml.{parallel.instance_type.removeprefix('ml.')}",
+            "InstanceType": instance_type,
             "InstanceCount": request.nodes,
-            "VolumeSizeInGB": 400,
+            "VolumeSizeInGB": _SMALL_DISKS_GB.get(instance_type, _VOLUME_GB),
         },
         "StoppingCondition": {"MaxRuntimeInSeconds": seconds},
     }
@@ -83,6 +97,13 @@ def render(request: Request) -> str:
     _warn_of_missing_keys(job, request)
     _say_where_it_saves(job, request)
     return json.dumps(job, indent=2, ensure_ascii=False)
+
+
+def _instance_type(request: Request) -> str:
+    """Returns the type that the job gets, by SageMaker's name for it."""
+    resources = request.site.patch.get("ResourceConfig")
+    patched = resources.get("InstanceType") if isinstance(resources, dict) else None
+    return str(patched or f"ml.{str(request.config.parallel.instance_type).removeprefix('ml.')}")
 
 
 def _check_flags(request: Request) -> None:

@@ -137,3 +137,17 @@ def test_the_example_lifecycle_rules_are_valid(s3):
 def test_it_says_where_the_checkpoints_go_and_how_to_begin_a_new_run(render, argument, folder, fix):
     assert valid_request(render, argument)["HyperParameters"]["checkpoint.dir"] == folder
     assert re.search(f"checkpoints go to {folder}. .*continues that run.* A new run needs {fix}", render.warnings)
+
+
+def test_no_type_is_asked_for_more_than_its_local_disk(render):
+    ec2_types = pytest.importorskip("moto.ec2.models.instance_types").INSTANCE_TYPES
+    import botocore.session
+
+    offered = botocore.session.get_session().get_service_model("sagemaker").shape_for("TrainingInstanceType").enum
+    disks = {name: ec2_types.get(name.removeprefix("ml."), {}).get("InstanceStorageInfo") for name in offered}
+    small = {name: disk["TotalSizeInGB"] for name, disk in disks.items() if disk and disk["TotalSizeInGB"] < 400}
+    assert small["ml.g6e.xlarge"] == 250
+    for name, size in (small | {"ml.p5.4xlarge": 400, "ml.p3.2xlarge": 400}).items():
+        settings = [f"parallel.instance_type={name}", "parallel.device=cuda", "parallel.procs_per_node=1"]
+        request = json.loads(render("sagemaker", "--config=tiny", *SAGEMAKER, *settings))
+        assert request["ResourceConfig"]["VolumeSizeInGB"] == size
