@@ -8,6 +8,7 @@ import shlex
 from pathlib import Path
 
 from entrypoint.render import arguments, shell
+from entrypoint.render.mounts import check_mounts
 from entrypoint.render.request import Request
 from trainer.errors import Status
 from trainer.storage import hub
@@ -54,6 +55,7 @@ def render(request: Request) -> str:
     arguments.check_image(request.options.image)
     arguments.require_form("The container's name (--name)", request.name, arguments.DOCKER_NAME)
     arguments.check_docker_arguments(request.site.patch.get("docker", []))
+    check_mounts(request.folders())
     script = ["#!/usr/bin/env bash", "# Run it again to continue the run.", "set -euo pipefail"]
     if request.nodes > 1:
         script += [': "${NODE_RANK:?set it to 0 on the first node, 1 on the next}" "${MASTER_ADDR:?set it to node 0}"']

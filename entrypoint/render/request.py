@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from entrypoint.render.mounts import mount_for
 from entrypoint.render.site import Site
 from entrypoint.stacks import choose_backend
 from trainer.config.load import changed_settings
@@ -113,7 +114,7 @@ class Request:
         written = {Path(value) for value in self._values(_WRITTEN_KEYS) if value.startswith("/")}
         if self.fetches_data or self.uses_hub:
             written.add(Path(self.config.data.cache))
-        read = {_folder_of(Path(value)) for value in self._values(_READ_KEYS) if value.startswith("/")}
+        read = {mount_for(Path(value)) for value in self._values(_READ_KEYS) if value.startswith("/")}
         return {
             path: path in written
             for path in sorted(read | written)
@@ -153,11 +154,3 @@ def _job_name(given: str) -> str:
         return name
     ending = "-" + hashlib.sha256(os.fsencode(given)).hexdigest()[:6]
     return name[: _MAX_NAME_LENGTH - len(ending)].rstrip("-") + ending
-
-
-def _folder_of(path: Path) -> Path:
-    """Returns the folder to mount for a path.
-
-    One that is no folder here may be a file or a prefix, so it is the parent.
-    """
-    return path if path.is_dir() or len(path.parts) <= 2 else path.parent

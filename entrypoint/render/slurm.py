@@ -5,6 +5,7 @@ import re
 import shlex
 
 from entrypoint.render import arguments, shell, time_limit
+from entrypoint.render.mounts import check_mounts
 from entrypoint.render.request import Request
 from trainer.errors import InputError, Status
 from trainer.util import console
@@ -162,6 +163,7 @@ def _container(request: Request) -> list[str]:
         raise InputError(f"--image is {request.options.image!r}, which is neither an image's name nor its file.")
     if request.device == "hpu":
         raise InputError("The way to give Gaudi to pyxis is not known. Leave --image out, and install the trainer.")
+    check_mounts(request.folders())
     mounts = [f"{path}:{path}{'' if written else ':ro'}" for path, written in request.folders().items()]
     for path in request.folders():
         if re.search(r"[,:\s]", str(path)):

@@ -117,3 +117,27 @@ def test_names_that_are_cut_or_lose_letters_stay_apart(render, argument):
 @pytest.mark.parametrize(("given", "name"), [("a" * 36, "a" * 36), ("Llama3.1_8b", "llama3-1-8b"), ("8b", "run-8b")])
 def test_a_name_that_fits_gets_no_hash(render, given, name):
     assert job_name(render, f"--name={given}") == name
+
+
+@pytest.mark.parametrize("platform", ["docker", "slurm"])
+@pytest.mark.parametrize(
+    ("path", "mounted"),
+    [
+        ("/opt/absent", "/opt/absent"),
+        ("/var/lib/absent", "/var/lib/absent"),
+        ("/usr/local/lib/python3.11/absent", "/usr/local/lib/python3.11/absent"),
+        ("/absent", "/absent"),
+        ("/opt/absent/corpus", "/opt/absent"),
+    ],
+)
+def test_a_mount_is_never_widened_to_a_system_folder(render, platform, path, mounted):
+    script = render(platform, *TRN1, f"data.path={path}")
+    assert re.findall(r"[=:](/[\w./]*)(?:,readonly|:ro)\b", script) == [mounted]
+
+
+@pytest.mark.parametrize("platform", ["docker", "slurm"])
+def test_a_pair_in_a_system_folder_is_refused_and_a_system_folder_itself_draws_a_warning(render, platform):
+    render(platform, *TRN1, "data.path=/opt/corpus.bin", status=2)
+    assert "a folder of its own" in render.warnings
+    render(platform, *TRN1, "data.path=/opt")
+    assert "/opt will hide the image's" in render.warnings
