@@ -14,6 +14,7 @@ RAY_VERSION = "2.61.0"
 JOB_LABEL = "trainer/job"  # Every object and pod has it. KubeRay's own labels hold a name that it makes up later.
 Manifest = dict[str, Any]
 _DASHBOARD_PORT = 8265
+_DNS_PORT = 53
 _OPERATOR_LABELS = {"app.kubernetes.io/component": "kuberay-operator"}  # Under both Helm and Kustomize.
 
 
@@ -60,10 +61,15 @@ def network_policy(request: Request, cluster: Manifest) -> Manifest:
         {"from": [{"podSelector": own_pods}]},
         {"from": [operator], "ports": [{"protocol": "TCP", "port": _dashboard_port(cluster)}]},
     ]
-    directions = ["Ingress", "Egress"] if "egress" in patch else ["Ingress"]
+    directions = ["Ingress"] if patch.get("egress") is None else ["Ingress", "Egress"]
     policy = merge({"podSelector": own_pods, "policyTypes": directions}, patch)
     check(policy, "NetworkPolicySpec", "networkPolicy")
-    return policy | {"ingress": rules + policy.get("ingress", [])}
+    policy["ingress"] = rules + policy.get("ingress", [])
+    if policy.get("egress") or "Egress" in policy.get("policyTypes", []):
+        # The name server may be a pod, or a cache on the node. So its rule has ports, and no address.
+        dns = {"ports": [{"protocol": protocol, "port": _DNS_PORT} for protocol in ("UDP", "TCP")]}
+        policy["egress"] = [{"to": [{"podSelector": own_pods}]}, dns, *policy.get("egress", [])]
+    return policy
 
 
 def _dashboard_port(cluster: Manifest) -> int:

@@ -127,3 +127,19 @@ def test_a_secret_that_is_written_into_the_manifest_is_named_but_not_repeated(ku
         kuberay("--env=PLAIN=http://proxy:3128", patch=patch)
         assert render.warnings.count("written into the file") == 1
         assert name in render.warnings and "hunter2" not in render.warnings
+
+
+@pytest.mark.parametrize(
+    "patch", [{"egress": [{"ports": [{"port": 443}]}]}, {"egress": []}, {"policyTypes": ["Ingress", "Egress"]}]
+)
+def test_pods_whose_egress_is_confined_still_reach_each_other_and_dns(kuberay, patch):
+    [policy] = of_kind(kuberay(patch={"networkPolicy": patch}), "NetworkPolicy")
+    own, dns, *others = policy["spec"]["egress"]
+    assert own == {"to": [{"podSelector": policy["spec"]["podSelector"]}]} and others == patch.get("egress", [])
+    assert dns == {"ports": [{"protocol": "UDP", "port": 53}, {"protocol": "TCP", "port": 53}]}
+    assert policy["spec"]["policyTypes"] == ["Ingress", "Egress"]
+
+
+def test_a_null_egress_confines_nothing(kuberay):
+    [policy] = of_kind(kuberay(patch={"networkPolicy": {"egress": None}}), "NetworkPolicy")
+    assert policy["spec"]["policyTypes"] == ["Ingress"] and "egress" not in policy["spec"]
