@@ -135,6 +135,8 @@ def _checked_job(request: Request, platform: Platform) -> Job | None:
         console.warn("The model's config is not on this machine, so the layout was not checked against it.")
         return None
     found = devices.assume(config.parallel, request.site.variables) if request.instance else devices.Devices("cpu")
+    if request.site.nodes:
+        config = config.updated({"parallel.nodes": request.nodes})
     job = make_job(config, shape, platform, found)
     if layouts.fits(fullest := layouts.fullest_workload(job)) is False:
         console.warn(layouts.verdict(fullest))

@@ -61,6 +61,11 @@ _SBATCH_OPTIONS = """
     oversubscribe partition prefer priority profile propagate qos reboot requeue reservation signal sockets-per-node
     spread-job switches thread-spec threads-per-core time time-min tmp uid use-min-nodes wait wait-all-nodes wckey
 """.split()  # noqa: SIM905
+# Those of them that need no value.
+_SBATCH_FLAGS = """
+    contiguous exclusive get-user-env hold nice no-kill no-requeue overcommit oversubscribe propagate reboot requeue
+    spread-job use-min-nodes wait
+""".split()  # noqa: SIM905
 _SBATCH_ALIASES = {"tasks-per-node": "ntasks-per-node"}
 _LATER_SBATCH_OPTIONS = ["container-id", "container-env", "container-name", "tres-bind", "tres-per-task"]
 
@@ -101,6 +106,10 @@ def sbatch_name(given: str) -> str:
     name = _SBATCH_ALIASES.get(name, name)
     completions = [each for each in _SBATCH_OPTIONS if each.startswith(name)]
     return completions[0] if len(completions) == 1 and len(name) > 1 else name
+
+
+def sbatch_takes_value(name: str) -> bool:
+    return name in _SBATCH_OPTIONS and name not in _SBATCH_FLAGS
 
 
 def check_sbatch_options(options: Mapping[str, str | None]) -> None:

@@ -42,7 +42,7 @@ class Request:
 
     @property
     def nodes(self) -> int:
-        return self.config.parallel.nodes or 1
+        return self.config.parallel.nodes or self.site.nodes or 1
 
     @property
     def device(self) -> str:

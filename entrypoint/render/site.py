@@ -63,6 +63,15 @@ class Site:
         ours = SECTIONS[platform] if platform in SECTIONS else content.keys() - _KINDS.keys()
         return cls({key: value for key, value in content.items() if key in ours}, variables)
 
+    @property
+    def nodes(self) -> int | None:
+        """The number of nodes that the patch asks for. Of a range such as 2-4, Slurm gives as many as it can."""
+        resources = self.patch.get("ResourceConfig")
+        count = resources.get("InstanceCount") if isinstance(resources, dict) else None
+        given = self.patch.get("sbatch", {}).get("nodes", count)
+        most = str(given).rpartition("-")[2]
+        return int(most) if most.isdecimal() else None
+
 
 def merge(ours: Any, patch: Any) -> Any:
     """Merges mappings by key and lists of named items by name. Null removes a key, and any other value replaces."""

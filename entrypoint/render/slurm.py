@@ -13,6 +13,7 @@ from trainer.util import console
 _REJOIN_S = 300  # No node joins a running step, so the others give up on a lost one soon, and the job is requeued.
 _SIGNAL_EARLY_S = 60  # Slurm may send its signal this much sooner than asked.
 _LONGEST_SIGNAL_S = 65535
+_STOP_SIGNALS = ("USR1", "TERM", "INT", "HUP", "10", "15", "2", "1")  # By name, and by Linux's number.
 _FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
@@ -50,7 +51,7 @@ def render(request: Request) -> str:
             f'srun "${{options[@]}}" {separator.join(command)}',
             "status=$?",
             "",
-            *_requeue(request),
+            *([] if "no-requeue" in sbatch_options else _requeue(request)),
             'exit "$status"',
         ]
     )
@@ -79,9 +80,16 @@ def _sbatch_options(request: Request) -> dict[str, str | None]:
         is_one_line = not isinstance(value, dict | list) and not re.search(r'[\n\r"\\]', str(value))
         if not re.fullmatch(r"[a-z][a-z-]+", name) or not is_one_line:
             raise InputError(f"sbatch in the patch has {name}: {value!r}. Give a long option, and one line of text.")
-        flag = _FLAG_WORDS.get(str(value).lower())
+        word = str(value).lower()
+        # For an option that takes a value, "no" is such a value, as in kill-on-invalid-dep.
+        is_text = arguments.sbatch_takes_value(name) and word != "false"
+        flag = None if is_text else _FLAG_WORDS.get(word)
+        if flag is False and name not in ours and arguments.sbatch_takes_value(name):
+            console.warn(f"sbatch's {name} is false in the patch, so the script leaves that option out.")
         if value is not None and flag is not False:
             chosen[name] = None if flag else str(value)
+    if "no-requeue" in chosen:
+        chosen.pop("requeue", None)
     return chosen
 
 
@@ -99,8 +107,22 @@ def _check_options(request: Request, sbatch_options: dict[str, str | None]) -> N
         raise InputError("sbatch's ntasks-per-node must be 1, because each task starts its node's ranks.")
     nodes = sbatch_options.get("nodes", "1") or ""
     arguments.require_form("sbatch's nodes", nodes, arguments.Form(r"[1-9]\d*(-\d+)?", "a whole number above 0"))
-    if request.config.parallel.nodes and nodes != str(request.nodes):
-        raise InputError(f"sbatch's nodes is {nodes}, but parallel.nodes is {request.nodes}. Set only parallel.nodes.")
+    configured = request.config.parallel.nodes
+    if configured and nodes != str(configured):
+        raise InputError(f"sbatch's nodes is {nodes}, but parallel.nodes is {configured}. Set only parallel.nodes.")
+    _check_signal(sbatch_options.get("signal"))
+
+
+def _check_signal(signal: str | None) -> None:
+    """The run saves before the time limit only if its own processes get a signal that they take as a stop."""
+    if not signal:
+        console.warn("The patch has removed sbatch's signal, so a save at the time limit has only Slurm's KillWait.")
+        return
+    flags, _, name = signal.partition("@")[0].rpartition(":")
+    if "B" in flags:
+        raise InputError("sbatch's signal has a B, so only the batch shell gets it, and nothing saves. Take out the B.")
+    if name.upper().removeprefix("SIG") not in _STOP_SIGNALS:
+        raise InputError(f"sbatch's signal is {name}, on which the run does not save. Use USR1.")
 
 
 def _check_time_limit(request: Request, sbatch_options: dict[str, str | None]) -> None:
@@ -108,6 +130,8 @@ def _check_time_limit(request: Request, sbatch_options: dict[str, str | None]) -
     if signal_s > _LONGEST_SIGNAL_S:
         raise InputError(f"--grace-s is {signal_s:,}, and Slurm signals at most {_LONGEST_SIGNAL_S:,} s ahead.")
     advice = "The script requeues itself until the run is finished."
+    if "no-requeue" in sbatch_options:
+        advice = "The patch has no-requeue, so submit the script again after each job."
     limit = sbatch_options.get("time")
     if limit is None:
         if request.planned_hours:

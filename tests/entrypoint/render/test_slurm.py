@@ -45,3 +45,36 @@ def test_the_sites_options_and_variables_stay_text(render):
     assert not re.search("--gpus|--exclusive", script)
     srun = fake_program("srun", "import os; print(os.environ['A'])")
     assert run_script(script).stdout == f"{TEXT}\n" and {f"--comment={TEXT}", "--container-env=A,B"} <= set(srun()[0])
+
+
+def with_sbatch(render, options, *arguments, status=0):
+    Path("site.yaml").write_text(f"sbatch: {{{options}}}")
+    return render("slurm", "--config=llama3.1-8b-trn1", "--image=i", "--patch=site.yaml", *arguments, status=status)
+
+
+def test_the_patchs_nodes_count_for_the_devices_and_for_the_estimate(render):
+    with_sbatch(render, "comment: a", "--max-hours=1", "parallel.nodes=4")
+    warnings = render.warnings
+    script = with_sbatch(render, "nodes: 4", "--max-hours=1")
+    assert "/dev/infiniband" in script and "parallel.replace_timeout_s" in script
+    assert render.warnings == warnings and "it will take" in warnings
+
+
+@pytest.mark.parametrize(
+    ("signal", "status"), [("B:USR1@300", 2), ("RB:USR1", 2), ("USR2@300", 2), ("KILL", 2), ("R:SIGTERM@90", 0)]
+)
+def test_only_a_signal_on_which_the_run_saves_is_taken(render, signal, status):
+    script = with_sbatch(render, f"signal: '{signal}'", status=status)
+    assert "error: sbatch's signal" in render.warnings if status else f"--signal={signal}" in script
+
+
+def test_with_no_requeue_nothing_requeues_or_promises_to(render):
+    script = with_sbatch(render, "no-requeue: true", "--max-hours=1")
+    assert "#SBATCH --no-requeue" in script and "--requeue" not in script and "scontrol" not in script
+    assert "submit the script again" in render.warnings and "requeues itself" not in render.warnings
+
+
+def test_no_is_a_value_where_an_option_takes_one(render):
+    script = with_sbatch(render, "account: no, kill-on-invalid-dep: yes, qos: false, hold: no")
+    assert "--account=no\n" in script and "--kill-on-invalid-dep=yes\n" in script
+    assert not re.search("--qos|--hold", script) and "qos is false" in render.warnings
