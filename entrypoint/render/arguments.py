@@ -1,11 +1,11 @@
 """Checks what goes onto the command lines of Docker and Slurm, so that neither refuses it later."""
 
-import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from trainer.errors import InputError
+from trainer.errors import InputError, hint
+from trainer.util import console
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ _SLURM_FORMS = {
     "open-mode": Form(r"(?i)[at][a-z]*", "append or truncate"),
     "signal": Form(r"([RB]{1,2}:)?\w+(@\d+)?", "a signal and its seconds, such as USR1@300"),
 }
-# Those of Slurm 22.05 that suit a batch script. Later releases and plugins have more, so only a near miss is refused.
+# Those of Slurm 22.05 that suit a batch script. Later releases and plugins have more, so another only draws a warning.
 _SBATCH_OPTIONS = """
     account acctg-freq array batch begin chdir cluster-constraint clusters comment constraint container contiguous
     core-spec cores-per-socket cpu-freq cpus-per-gpu cpus-per-task deadline delay-boot dependency distribution error
@@ -67,7 +67,12 @@ _SBATCH_FLAGS = """
     spread-job use-min-nodes wait
 """.split()  # noqa: SIM905
 _SBATCH_ALIASES = {"tasks-per-node": "ntasks-per-node"}
-_LATER_SBATCH_OPTIONS = ["container-id", "container-env", "container-name", "tres-bind", "tres-per-task"]
+_LATER_SBATCH_OPTIONS = ["container-id", "segment", "tres-bind", "tres-per-task"]
+_PYXIS_OPTIONS = """
+    container-entrypoint container-env container-image container-mount-home container-mounts container-name
+    container-readonly container-remap-root container-save container-workdir container-writable
+    no-container-entrypoint no-container-mount-home no-container-remap-root
+""".split()  # noqa: SIM905
 
 # Docker's grammar of a reference: a registry, a path in lower case, a tag and a digest.
 _REGISTRY = r"([a-zA-Z0-9-]+(\.[a-zA-Z0-9-]+)+(:\d+)?|[a-zA-Z0-9-]+:\d+|\[[0-9a-fA-F:]+\](:\d+)?)/"
@@ -114,14 +119,13 @@ def sbatch_takes_value(name: str) -> bool:
 
 def check_sbatch_options(options: Mapping[str, str | None]) -> None:
     """`options` has long names without their dashes. A bare flag has the value None."""
-    known = [*_SBATCH_OPTIONS, *_LATER_SBATCH_OPTIONS]
+    known = [*_SBATCH_OPTIONS, *_LATER_SBATCH_OPTIONS, *_PYXIS_OPTIONS]
     for name, value in options.items():
         if name in _SLURM_FORMS:
             require_form(f"sbatch's {name}", value or "", _SLURM_FORMS[name])
         is_known = any(each.startswith(name) for each in known)  # sbatch takes the beginning of a name too.
-        meant = difflib.get_close_matches(name, known, n=1, cutoff=0.85)
-        if meant and not is_known:
-            raise InputError(f"sbatch has no option {name}. Did you mean {meant[0]}?")
+        if not is_known:
+            console.warn(f"The option {name} is not known here, and sbatch may refuse it.{hint(name, known)}")
 
 
 def read_options(words: list[str], section: str) -> list[Option]:

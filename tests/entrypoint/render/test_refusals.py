@@ -56,7 +56,7 @@ def tags(*pairs):
         ("docker", [], {"docker": ["--restart=always"]}, "--detach"),
         ("slurm", [], {"sbatch": {"time": "2h"}}, "sbatch's time is '2h'"),
         ("slurm", [], {"sbatch": {"mem": "1.5T"}}, "a size"),
-        ("slurm", [], {"sbatch": {"acount": "lab"}}, "Did you mean account"),
+        ("slurm", [], {"sbatch": {"tasks-per-node": 32}}, "must be 1"),
         ("slurm", [], {"sbatch": {"nodes": 3}}, "parallel.nodes is 2"),
         ("slurm", [], {"sbatch": {"ntasks-per-node": 32}}, "must be 1"),
         ("slurm", [], {"srun": ["--cpus-per-task=all"]}, "a whole number"),

@@ -78,3 +78,10 @@ def test_no_is_a_value_where_an_option_takes_one(render):
     script = with_sbatch(render, "account: no, kill-on-invalid-dep: yes, qos: false, hold: no")
     assert "--account=no\n" in script and "--kill-on-invalid-dep=yes\n" in script
     assert not re.search("--qos|--hold", script) and "qos is false" in render.warnings
+
+
+def test_aliases_and_pyxis_options_are_taken_and_an_unknown_option_draws_a_warning(render):
+    script = with_sbatch(render, "tasks-per-node: 1, container-save: /a.sqsh")
+    assert script.count("tasks-per-node=1") == 1 and "--container-save=/a.sqsh" in script
+    assert "not known" not in render.warnings
+    assert "--acount=lab" in with_sbatch(render, "acount: lab") and "Did you mean account" in render.warnings
