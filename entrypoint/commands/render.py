@@ -16,6 +16,7 @@ from entrypoint.planning.phases import local_start_point
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.platforms.sagemaker import GRACE_S as SAGEMAKER_GRACE_S
+from entrypoint.render.addresses import check_addresses
 from entrypoint.render.precedence import without_conflicts
 from entrypoint.render.request import Request
 from entrypoint.render.secrets import written_secrets
@@ -57,6 +58,7 @@ def run(options: argparse.Namespace) -> int:
         raise InputError("checkpoint.resume is never, so the job could not continue after a stop. Use auto.")
     if not config.data.path and config.mode != "precompile" and "InputDataConfig" not in request.site.patch:
         console.warn("data.path is not set, so the job will have nothing to train on.")
+    check_addresses(request)
     _check_flags(request)
     _warn_of_secrets(request)
     job = _checked_job(request, platform)

@@ -1,6 +1,7 @@
 """Each input on S3 reaches the job: as a channel that matches real objects, or by the trainer's own fetch."""
 
 import json
+from pathlib import Path
 
 import pytest
 
@@ -39,15 +40,47 @@ def test_the_trainer_fetches_a_pair_by_itself(render, s3, name):
     assert "InputDataConfig" not in request and sorted(find_in_s3(address)[1]) == PAIR
 
 
+PLATFORMS = [["docker"], ["kuberay"], ["sagemaker", *SAGEMAKER], ["slurm"]]
+
+
+@pytest.mark.parametrize("platform", PLATFORMS, ids=lambda each: each[0])
 @pytest.mark.parametrize(
-    "setting",
+    ("setting", "key"),
     [
-        "data.path=s3://bucket/text.jsonl.gz",
-        "data.val_path=s3://bucket/set/data-00000.arrow",
-        "model.init_from=s3://bucket/hf/model.safetensors",
-        "data.tokenizer=s3://bucket/hf",
+        ("data.path=s3://bucket/text.jsonl.gz", "data.path"),
+        ("data.path=s3://bucket/t/shard_*", "data.path"),
+        ("data.path=s3://bucket/t/shard.00000.mds", "data.path"),
+        ("data.val_path=s3://bucket/set/data-00000.arrow", "data.val_path"),
+        ("stages=[{after_step: 9, data.path: [s3://bucket/u.jsonl]}]", "data.path"),
+        ("model.init_from=s3://bucket/hf/model.safetensors", "model.init_from"),
+        ("data.tokenizer=s3://bucket/hf", "data.tokenizer"),
     ],
 )
-def test_an_input_that_the_job_could_not_read_is_refused(render, setting):
-    render("sagemaker", *TRN1, *SAGEMAKER, setting, status=2)
-    assert f"error: {setting.partition('=')[0]} is" in render.warnings
+def test_an_input_that_the_job_could_not_read_is_refused(render, platform, setting, key):
+    render(*platform, *TRN1, setting, status=2)
+    assert f"error: {key} is" in render.warnings
+
+
+@pytest.mark.parametrize(
+    ("setting", "prefix"),
+    [
+        ("data.path=s3://bucket/tokens.mds/", "tokens.mds/"),
+        ("data.path=s3://bucket/tokens.mds", "tokens.mds/"),
+        ("data.path=s3://bucket/set.arrow/", "set.arrow/"),
+        ("model.init_from=s3://bucket/llama.pt/", "llama.pt/"),
+        ("model.init_from=s3://bucket/llama.tar/", "llama.tar/"),
+    ],
+)
+def test_a_folder_may_be_named_like_a_file(render, setting, prefix):
+    [channel] = json.loads(render("sagemaker", *TRN1, *SAGEMAKER, setting))["InputDataConfig"]
+    assert channel["DataSource"]["S3DataSource"]["S3Uri"] == f"s3://bucket/{prefix}"
+
+
+def test_the_slash_counts_in_a_config_file_too(render):
+    Path("run.yaml").write_text("model: {config: llama3.1-8b}\ndata: {path: [s3://bucket/set.arrow/]}")
+    assert "s3://bucket/set.arrow" in render("docker", "--config=run.yaml")
+
+
+def test_a_whole_bucket_is_not_taken_for_a_pair(render):
+    render("sagemaker", *TRN1, *SAGEMAKER, "data.path=s3://bucket")
+    assert "the folder s3://bucket/." in render.warnings and ".bin" not in render.warnings
