@@ -7,7 +7,7 @@ import os
 import shlex
 from pathlib import Path
 
-from entrypoint.render import arguments, shell
+from entrypoint.render import arguments, shell, trackers
 from entrypoint.render.mounts import check_mounts
 from entrypoint.render.request import Request
 from trainer.errors import Status
@@ -22,15 +22,6 @@ _AWS_VARIABLES = [
     "AWS_SESSION_TOKEN",
     "AWS_ENDPOINT_URL",
 ]
-_MLFLOW_VARIABLES = [
-    "MLFLOW_TRACKING_USERNAME",
-    "MLFLOW_TRACKING_PASSWORD",
-    "MLFLOW_TRACKING_TOKEN",
-    "MLFLOW_TRACKING_AUTH",
-    "MLFLOW_WORKSPACE",
-]
-_DATABRICKS_VARIABLES = ["DATABRICKS_HOST", "DATABRICKS_TOKEN"]
-_WANDB_VARIABLES = ["WANDB_API_KEY", "WANDB_BASE_URL", "WANDB_ENTITY", "WANDB_MODE"]
 _WHOLE_HOST = {"cuda": [["--gpus", "all"]], "hpu": [["--runtime=habana", "--env", "HABANA_VISIBLE_DEVICES=all"]]}
 _EXPIRING = "AWS_SESSION_TOKEN is set. Such keys expire, and saves then fail. Unset them to use the instance's role."
 _HOSTS_OWN = """\
@@ -56,6 +47,8 @@ def render(request: Request) -> str:
     arguments.require_form("The container's name (--name)", request.name, arguments.DOCKER_NAME)
     arguments.check_docker_arguments(request.site.patch.get("docker", []))
     check_mounts(request.folders())
+    if _patched(request, "--network", "--net") not in (None, "host"):
+        request.warn_of_loopback(request.site.variables, "Give the host's address, or take --network out of the patch.")
     script = ["#!/usr/bin/env bash", "# Run it again to continue the run.", "set -euo pipefail"]
     if request.nodes > 1:
         script += [': "${NODE_RANK:?set it to 0 on the first node, 1 on the next}" "${MASTER_ADDR:?set it to node 0}"']
@@ -67,6 +60,7 @@ def render(request: Request) -> str:
     if Path(request.config.run.dir) not in request.folders():  # It lies inside another.
         script.append(shlex.join(["mkdir", "-p", request.config.run.dir]))
     script += [f"log={shlex.quote(request.config.run.dir)}/node-${{NODE_RANK:-0}}.log", "", _HOSTS_OWN]
+    script += _keys_for_signing(request)
     # EFA cannot work without locked memory, and Docker's daemon may give more than this shell has.
     script += ["options+=(--ulimit memlock=-1:-1)" if request.efa_interfaces else _LOCKED_MEMORY, ""]
     return "\n".join(script + (_detached if request.options.detach else _attached)(request))
@@ -132,10 +126,7 @@ def _command(request: Request, indent: int = 2) -> str:
     folders, config = request.folders(), request.config
     lines = [*_devices(request), *(["--mount", _bind(path, written)] for path, written in folders.items())]
     extra = request.site.patch.get("docker", [])
-    has_network = any(word.partition("=")[0] in ("--network", "--net") for word in extra)
-    if (
-        request.nodes > 1 or request.uses_aws
-    ) and not has_network:  # From a bridge, the instance role is a hop too far.
+    if _needs_hosts_network(request) and not _patched(request, "--network", "--net"):
         lines.append(["--network", "host"])
     variables = {"HF_HUB_CACHE": str(hub.cache_in(config.data.cache))} if request.uses_hub else {}
     lines += [["--env", name] for name in _callers_variables(request)]
@@ -147,18 +138,36 @@ def _command(request: Request, indent: int = 2) -> str:
     return (" \\\n" + " " * indent).join([first, *map(shlex.join, lines)])
 
 
+def _needs_hosts_network(request: Request) -> bool:
+    """From a bridge, the instance's role is a hop too far, and localhost is the container."""
+    has_local_tracker = bool(trackers.on_loopback(request.config.log, request.site.variables))
+    return request.nodes > 1 or request.uses_aws or has_local_tracker
+
+
+def _patched(request: Request, *names: str) -> str | None:
+    """Returns the value that the patch gives an option. Docker takes the last one."""
+    options = arguments.read_options(request.site.patch.get("docker", []), "docker")
+    values = [option.value for option in options if option.name in names]
+    return values[-1] if values else None
+
+
+def _keys_for_signing(request: Request) -> list[str]:
+    """Returns a line that passes AWS's keys on, if the caller's shell has MLflow sign its requests with them."""
+    if request.uses_aws or trackers.MLFLOW not in trackers.online_trackers(request.config.log, {}):
+        return []
+    passing = " ".join(f"--env {name}" for name in _AWS_VARIABLES)
+    return [f"[[ -z ${{{trackers.MLFLOW_SIGNS_FOR_AWS}:-}} ]] || options+=({passing})"]
+
+
 def _callers_variables(request: Request) -> list[str]:
     """Returns those that are named without a value. They come from the caller's shell, and stay out of the file."""
-    log = request.config.log
     names = []
     if request.uses_hub:
         names.append("HF_TOKEN")
     if request.uses_aws:
         names += _AWS_VARIABLES
-    if log.mlflow_uri:
-        names += _DATABRICKS_VARIABLES if log.mlflow_uri.startswith("databricks") else _MLFLOW_VARIABLES
-    if log.wandb_project:
-        names += _WANDB_VARIABLES
+    for tracker in trackers.online_trackers(request.config.log, {}):  # Offline, W&B still reads its variables.
+        names += tracker.variables
     if request.nodes > 1:
         names += ["NODE_RANK", "MASTER_ADDR", "MASTER_PORT", "TRAINER_JOB_TOKEN"]
     return names

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 
-from entrypoint.render import job_script, pods
+from entrypoint.render import job_script, pods, trackers
 from entrypoint.render.request import Request
 from trainer.errors import InputError
 from trainer.storage import hub
 from trainer.util import console
-
-_MLFLOW_LOGINS = ("MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_AWS_SIGV4")
 
 
 def check_access(request: Request) -> None:
@@ -44,14 +42,12 @@ def _warn_of_missing_keys(request: Request, head: pods.Pod, worker: pods.Pod) ->
     if not (pods.may_have(head, "HF_TOKEN") and pods.may_have(worker, "HF_TOKEN")):
         request.warn_of_token(_remedy("HF_TOKEN"))
 
-    wandb_is_online = log.wandb_project and pods.variables(worker).get("WANDB_MODE") not in ("offline", "disabled")
-    if wandb_is_online and not pods.may_have(worker, "WANDB_API_KEY"):
-        console.warn(f"log.wandb_project is set, and the job has no WANDB_API_KEY. {_remedy('WANDB_API_KEY')}")
-
-    has_mlflow_server = str(log.mlflow_uri).startswith(("http:", "https:"))
-    if has_mlflow_server and not any(pods.may_have(worker, name) for name in _MLFLOW_LOGINS):
-        remedy = _remedy("MLFLOW_TRACKING_TOKEN, or MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD,")
-        console.warn(f"The job has no login for MLflow, which it needs if the server asks for one. {remedy}")
+    for tracker in trackers.lacking_keys(log, pods.variables(worker)):
+        if not pods.may_have(worker, tracker.keys[0]):
+            console.warn(f"{tracker.describe_missing_key()} {_remedy(tracker.keys[0])}")
+    has_sidecar = len(worker["spec"]["containers"]) > 1
+    if not (has_sidecar or worker["spec"].get("hostNetwork")):
+        request.warn_of_loopback(pods.variables(worker), "Give an address that the pods can reach.")
 
     uses_aws = request.uses_aws or any("s3://" in name for name in _inputs(request))
     if uses_aws and not (_may_reach_aws(head) and _may_reach_aws(worker)):

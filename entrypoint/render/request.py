@@ -6,10 +6,12 @@ import json
 import os
 import re
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from entrypoint.render import trackers
 from entrypoint.render.mounts import mount_for
 from entrypoint.render.site import Site
 from entrypoint.stacks import choose_backend
@@ -85,12 +87,10 @@ class Request:
         elif self.uses_hub:
             console.warn(f"The job has no HF_TOKEN, which it needs if {self._hub_ids()[0]} is not public. {remedy}")
 
-    @property
-    def needs_wandb_key(self) -> bool:
-        """Whether the job sends to Weights & Biases, and has no key among the variables that the file sets."""
-        variables = self.site.variables
-        is_offline = variables.get("WANDB_MODE") in ("offline", "disabled")
-        return bool(self.config.log.wandb_project) and not is_offline and "WANDB_API_KEY" not in variables
+    def warn_of_loopback(self, variables: Mapping[str, str | None], remedy: str) -> None:
+        """For a job whose container has a network of its own."""
+        for tracker in trackers.on_loopback(self.config.log, variables):
+            console.warn(f"The address of {tracker.name} is on loopback, which is the job's own container. {remedy}")
 
     @property
     def fetches_data(self) -> bool:
@@ -102,6 +102,7 @@ class Request:
         return (
             self.uses_s3
             or str(self.config.log.mlflow_uri).startswith("arn:")
+            or trackers.MLFLOW_SIGNS_FOR_AWS in self.site.variables
             or "TRAINER_SECRET" in self.site.variables
         )
 

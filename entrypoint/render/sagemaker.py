@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from entrypoint import secret
-from entrypoint.render import arguments, time_limit
+from entrypoint.render import arguments, time_limit, trackers
 from entrypoint.render.api_model import check_request
 from entrypoint.render.channels import take_channels
 from entrypoint.render.request import Request, as_text
@@ -95,6 +95,7 @@ def render(request: Request) -> str:
     except KeyError as error:
         raise InputError(f"The patch has removed {error.args[0]}, which the job needs.") from error
     _warn_of_missing_keys(job, request)
+    request.warn_of_loopback(job.get("Environment", {}), "Give an address that the job can reach.")
     _say_where_it_saves(job, request)
     return json.dumps(job, indent=2, ensure_ascii=False)
 
@@ -209,11 +210,8 @@ def _warn_of_missing_keys(job: dict[str, Any], request: Request) -> None:
     if "HF_TOKEN" not in variables:
         request.warn_of_token("Name a secret in Secrets Manager with --secret, or put the files in S3.")
     remedy = "Name a secret with --secret that holds a JSON object with that key."
-    if request.needs_wandb_key and "WANDB_API_KEY" not in variables:
-        console.warn(f"The job has no WANDB_API_KEY, so Weights & Biases will get no metrics. {remedy}")
-    has_mlflow_key = variables.keys() & {"MLFLOW_TRACKING_TOKEN", "MLFLOW_TRACKING_PASSWORD"}
-    if str(request.config.log.mlflow_uri).startswith("http") and not has_mlflow_key:
-        console.warn(f"The job has no MLFLOW_TRACKING_TOKEN, which it needs if the server asks for a login. {remedy}")
+    for tracker in trackers.lacking_keys(request.config.log, variables):
+        console.warn(f"{tracker.describe_missing_key()} {remedy}")
 
 
 def _say_where_it_saves(job: dict[str, Any], request: Request) -> None:

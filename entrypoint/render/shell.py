@@ -2,6 +2,7 @@
 
 import shlex
 
+from entrypoint.render import trackers
 from entrypoint.render.request import Request
 from trainer.runs.folder import EVENTS
 
@@ -24,7 +25,13 @@ def check_keys(request: Request) -> list[str]:
     lines = []
     if request.gated and "HF_TOKEN" not in variables:
         lines.append(warn_if("-z ${HF_TOKEN:-}", f"{request.gated[0]} needs HF_TOKEN, and this shell has none."))
-    if request.needs_wandb_key and request.options.image:  # With no container, what `wandb login` stored will do.
-        lacks_key = "-z ${WANDB_API_KEY:-} && ${WANDB_MODE:-online} == online"
-        lines.append(warn_if(lacks_key, "Weights & Biases needs WANDB_API_KEY, and this shell has none."))
+    if not request.options.image:  # With no container, what a tracker's own login has stored will do.
+        return lines
+    for tracker in trackers.lacking_keys(request.config.log, variables):
+        conditions = [f"-z ${{{key}:-}}" for key in tracker.keys]
+        if tracker is trackers.WANDB:
+            conditions.append("${WANDB_MODE:-online} == online")
+        if not tracker.may_be_open:
+            message = f"{tracker.name} needs {tracker.keys[0]}, and this shell has none."
+            lines.append(warn_if(" && ".join(conditions), message))
     return lines
