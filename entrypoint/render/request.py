@@ -73,19 +73,19 @@ class Request:
 
     @property
     def uses_hub(self) -> bool:
-        return bool(self._hub_ids())
+        return bool(self.hub_ids())
 
     @property
     def gated(self) -> list[str]:
         """The hub's repositories that are known to need a token."""
-        return [name for name in self._hub_ids() if name.lower().startswith(_GATED_OWNERS)]
+        return [name for name in self.hub_ids() if name.lower().startswith(_GATED_OWNERS)]
 
     def warn_of_token(self, remedy: str) -> None:
         """Warns that the job has no Hugging Face token, if it may need one."""
         if self.gated:
             console.warn(f"{self.gated[0]} is gated, and the job has no HF_TOKEN. {remedy}")
         elif self.uses_hub:
-            console.warn(f"The job has no HF_TOKEN, which it needs if {self._hub_ids()[0]} is not public. {remedy}")
+            console.warn(f"The job has no HF_TOKEN, which it needs if {self.hub_ids()[0]} is not public. {remedy}")
 
     def warn_of_loopback(self, variables: Mapping[str, str | None], remedy: str) -> None:
         """For a job whose container has a network of its own."""
@@ -133,7 +133,7 @@ class Request:
     def arguments(self, **changes: Any) -> list[str]:
         return [f"{key}={as_text(value)}" for key, value in self.settings(**changes).items()]
 
-    def _hub_ids(self) -> list[str]:
+    def hub_ids(self) -> list[str]:
         # The first weights bring their own config.
         keys = tuple(key for key in _READ_KEYS if key != "model.config" or not self.config.model.init_from)
         return list(filter(hub.is_hub_id, self._values(keys)))

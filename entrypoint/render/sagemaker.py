@@ -91,6 +91,7 @@ def render(request: Request) -> str:
     try:
         _settle_channels(job, settings)
         _check(job)
+        _check_isolation(job, request)
         _settle_time_limit(job, request)
     except KeyError as error:
         raise InputError(f"The patch has removed {error.args[0]}, which the job needs.") from error
@@ -152,14 +153,6 @@ def _check(job: dict[str, Any]) -> None:
         if resources.get(key) == 0 and "InstanceGroups" not in resources:
             raise InputError(f"ResourceConfig.{key} is 0, but must be 1 or more.")
 
-    calling_out = [key for key, value in job["HyperParameters"].items() if "s3://" in value]
-    if secret.VARIABLE in job.get("Environment", {}):
-        calling_out.append(secret.VARIABLE)
-    if job.get("EnableNetworkIsolation") and calling_out:
-        raise InputError(
-            f"With EnableNetworkIsolation the job cannot reach AWS, which {calling_out[0]} needs. Use FSx."
-        )
-
     tag_keys = [tag["Key"] for tag in job.get("Tags", [])]
     channel_names = [channel["ChannelName"] for channel in job.get("InputDataConfig", [])]
     for kind, names in (("tag", tag_keys), ("channel", channel_names)):
@@ -179,6 +172,27 @@ def _check(job: dict[str, Any]) -> None:
             f"{algorithm['TrainingImage']} is not in a private ECR repository, so SageMaker cannot pull it. "
             "Use scripts/image push, or describe your registry with TrainingImageConfig in the patch."
         )
+
+
+def _check_isolation(job: dict[str, Any], request: Request) -> None:
+    """An isolated job reaches no server at all. Only SageMaker itself still fills its channels."""
+    if not job.get("EnableNetworkIsolation"):
+        return
+    variables = job.get("Environment", {})
+    calling_aws = [key for key, value in job["HyperParameters"].items() if "s3://" in value]
+    if secret.VARIABLE in variables:
+        calling_aws.append(secret.VARIABLE)
+    if calling_aws:
+        raise InputError(
+            f"With EnableNetworkIsolation the job cannot reach AWS, which {calling_aws[0]} needs. Use FSx."
+        )
+    if request.uses_hub and "HF_HUB_OFFLINE" not in variables:
+        raise InputError(
+            f"With EnableNetworkIsolation the job cannot fetch {request.hub_ids()[0]} from the hub. Put its files in "
+            "a channel. If the image has them in its cache, add --env HF_HUB_OFFLINE=1."
+        )
+    for tracker in trackers.online_trackers(request.config.log, variables):
+        console.warn(f"With EnableNetworkIsolation, {tracker.name} will get no metrics. The run's folder has them.")
 
 
 def _settle_time_limit(job: dict[str, Any], request: Request) -> None:

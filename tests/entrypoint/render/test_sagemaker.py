@@ -151,3 +151,22 @@ def test_no_type_is_asked_for_more_than_its_local_disk(render):
         settings = [f"parallel.instance_type={name}", "parallel.device=cuda", "parallel.procs_per_node=1"]
         request = json.loads(render("sagemaker", "--config=tiny", *SAGEMAKER, *settings))
         assert request["ResourceConfig"]["VolumeSizeInGB"] == size
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "message"),
+    [
+        (["data.val_path=s3://b/v"], 0, None),
+        (["precompile.cache=s3://b/c"], 2, "cannot reach AWS, which precompile.cache needs"),
+        (["data.tokenizer=owner/name"], 2, "cannot fetch owner/name from the hub"),
+        (["data.tokenizer=owner/name", "--env=HF_HUB_OFFLINE=1"], 0, None),
+        (["log.wandb_project=p"], 0, "Weights & Biases will get no metrics"),
+        (["log.wandb_project=p", "--env=WANDB_MODE=offline"], 0, None),
+        ([f"log.mlflow_uri={MLFLOW}"], 0, "MLflow will get no metrics"),
+    ],
+)
+def test_an_isolated_job_is_checked_against_all_that_it_would_call(render, arguments, status, message):
+    Path("site.yaml").write_text(f"{VPC.read_text()}\nEnableNetworkIsolation: true")
+    on_fsx = [f"{key}=/opt/ml/input/data/fsx/{key}" for key in ("checkpoint.dir", "precompile.cache")]
+    render("sagemaker", *TRN1, *SAGEMAKER, "--patch=site.yaml", *on_fsx, *arguments, status=status)
+    assert re.search(f"Isolation.*{message}", render.warnings) if message else "Isolation" not in render.warnings
