@@ -62,7 +62,7 @@ def run(options: argparse.Namespace) -> int:
     _check_flags(request)
     _warn_of_secrets(request)
     job = _checked_job(request, platform)
-    if job and options.platform in _USED_BY["max_hours"][1]:
+    if job and options.platform != "docker":  # The others may have a time limit.
         request = replace(request, planned_hours=_planned_hours(job))
     if isinstance(sys.stdout, io.TextIOWrapper):  # It is a file for another machine, whatever this one's locale.
         sys.stdout.reconfigure(encoding="utf-8")

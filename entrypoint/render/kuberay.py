@@ -11,7 +11,7 @@ from typing import Any
 
 import yaml
 
-from entrypoint.render import job_script, pod_access, pods, ray_cluster
+from entrypoint.render import job_script, pod_access, pods, ray_cluster, time_limit
 from entrypoint.render.kubernetes.check import check
 from entrypoint.render.pods import FILES
 from entrypoint.render.ray_cluster import JOB_LABEL, Manifest
@@ -19,6 +19,7 @@ from entrypoint.render.request import Request
 from entrypoint.render.site import QUEUE_LABELS, merge
 from trainer.config.values import parse_yaml
 from trainer.errors import InputError
+from trainer.util import console
 
 _PART = "trainer/part"
 _FLAG_KINDS = {
@@ -55,6 +56,7 @@ def render(request: Request) -> str:
     else:
         manifests = _queued_parts(request) if _is_queued(request) else _parts_on_one_cluster(request)
         header = _parts_header(request, manifests)
+    _check_deadline(request)
     text = yaml.dump_all(manifests, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=200)
     return "\n".join([*header, text.rstrip()])
 
@@ -77,6 +79,17 @@ def _check_options(request: Request) -> None:
         raise InputError("--queue needs --scheduler.")
     if options.scheduler == "kueue" and QUEUE_LABELS["kueue"] not in _metadata(request, "", "train")["labels"]:
         raise InputError("--scheduler kueue needs --queue.")
+
+
+def _check_deadline(request: Request) -> None:
+    deadline_s = request.site.patch.get("job", {}).get("activeDeadlineSeconds")
+    if not deadline_s:
+        return
+    if request.options.single_job or _is_queued(request):
+        advice = "At activeDeadlineSeconds the RayJob fails. To continue the run, delete it and apply the file again."
+        time_limit.report_jobs(request, deadline_s, advice)
+    else:
+        console.warn("job.activeDeadlineSeconds does not stop a job on a cluster that stays. Add --single-job.")
 
 
 def _is_queued(request: Request) -> bool:

@@ -20,13 +20,18 @@ def check_access(request: Request) -> None:
 def _check_folders(request: Request, head: pods.Pod, worker: pods.Pod) -> None:
     config = request.config
     cache = Path(config.data.cache)
-    needs = [("worker", worker, path) for path in request.folders() if path != cache or request.fetches_data]
-    needs += [("head", head, Path(path)) for path in (config.run.dir, *job_script.inputs_by_source(request))]
-    for role, pod, path in needs:
-        places = pods.mounted(pod, lasting=path != cache)
-        if path.is_absolute() and not any(map(path.is_relative_to, places)):
-            where = " or ".join(map(str, places)) or "any mount"
-            raise InputError(f"{path} is not under {where}, where the {role} has a lasting volume. See --mount.")
+    workers_folders = request.folders()
+    if not request.fetches_data:
+        workers_folders.pop(cache, None)
+    heads_folders = {Path(path): True for path in (config.run.dir, *job_script.inputs_by_source(request))}
+    for role, pod, folders in (("worker", worker, workers_folders), ("head", head, heads_folders)):
+        for path, is_written in folders.items():
+            places = pods.mounted(pod, lasting=path != cache)
+            if not any(map(path.is_relative_to, places)):
+                where = " or ".join(map(str, places)) or "any mount"
+                raise InputError(f"{path} is not under {where}, where the {role} has a lasting volume. See --mount.")
+            if is_written and pods.is_read_only(pod, path):
+                raise InputError(f"The {role} writes to {path}, but the patch has readOnly for that volume or mount.")
 
     for name in _inputs(request):
         is_local = "://" not in name and not hub.is_hub_id(name)

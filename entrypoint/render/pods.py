@@ -74,9 +74,19 @@ def mounted(pod: Pod, lasting: bool = False) -> list[Path]:
 
 def volume_at(pod: Pod, path: Path) -> dict[str, Any]:
     """Returns the source of the volume that holds a path."""
-    mounts = [mount for mount in container(pod)["volumeMounts"] if path.is_relative_to(mount["mountPath"])]
-    name = max(mounts, key=lambda mount: len(mount["mountPath"]))["name"]
+    name = _mount_at(pod, path)["name"]
     return next(volume for volume in pod["spec"]["volumes"] if volume["name"] == name) | {"name": ""}
+
+
+def is_read_only(pod: Pod, path: Path) -> bool:
+    """Whether the mount that holds a path, or its volume's source, is read-only."""
+    sources = [source for source in volume_at(pod, path).values() if isinstance(source, dict)]
+    return any(each.get("readOnly") for each in (_mount_at(pod, path), *sources))
+
+
+def _mount_at(pod: Pod, path: Path) -> dict[str, Any]:
+    mounts = [mount for mount in container(pod)["volumeMounts"] if path.is_relative_to(mount["mountPath"])]
+    return max(mounts, key=lambda mount: len(mount["mountPath"]))
 
 
 def variables(pod: Pod) -> dict[str, str | None]:

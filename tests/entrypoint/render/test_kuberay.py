@@ -273,3 +273,21 @@ def test_the_header_gives_a_command_for_the_whole_log_of_this_job_alone(render):
     assert [pod for pod in (*ours.values(), *others.values()) if wanted <= pod["metadata"]["labels"].items()] == [
         ours["head"]
     ]
+
+
+@pytest.mark.parametrize("role", ["head", "worker"])
+def test_a_volume_that_the_job_writes_to_cannot_be_read_only(render, role):
+    claim = {"volumes": [{"name": "shared", "persistentVolumeClaim": {"readOnly": True}}]}
+    mount = {"containers": [{"name": f"ray-{role}", "volumeMounts": [{"name": "shared", "readOnly": True}]}]}
+    for spec in (claim, mount):
+        Path("site.yaml").write_text(json.dumps({role: {"spec": spec}}))
+        render("kuberay", *TRN1, "--patch=site.yaml", status=2)
+        assert re.search(f"The {role} writes to /shared/runs/.*readOnly", render.warnings)
+
+
+def test_the_data_may_be_on_a_read_only_volume(render):
+    mount = {"name": "data", "mountPath": "/shared/data", "readOnly": True}
+    patch = worker_with(volumeMounts=[mount])
+    patch["worker"]["spec"]["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    *_, worker = single_job(render, "data.path=/shared/data/tokens", patch=patch)
+    assert mount in ray_of(worker)["volumeMounts"]

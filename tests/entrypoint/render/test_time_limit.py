@@ -59,3 +59,11 @@ def test_a_limit_that_covers_the_run_draws_no_remark_and_an_unknown_length_does(
     assert "jobs" not in render.warnings
     render(*arguments, "--config=llama3.1-8b-trn1", "train.epochs=1")
     assert "may take several jobs" in render.warnings
+
+
+def test_kuberays_deadline_is_compared_with_the_run(render, planned_hours):
+    Path("site.yaml").write_text("job: {activeDeadlineSeconds: 3600}")
+    render("kuberay", *STAGES, "--patch=site.yaml", "--single-job")
+    assert jobs_named(render.warnings) == [math.ceil(planned_hours)]
+    render("kuberay", *STAGES, "--patch=site.yaml")
+    assert "does not stop a job on a cluster that stays" in render.warnings
