@@ -170,3 +170,43 @@ def test_an_isolated_job_is_checked_against_all_that_it_would_call(render, argum
     on_fsx = [f"{key}=/opt/ml/input/data/fsx/{key}" for key in ("checkpoint.dir", "precompile.cache")]
     render("sagemaker", *TRN1, *SAGEMAKER, "--patch=site.yaml", *on_fsx, *arguments, status=status)
     assert re.search(f"Isolation.*{message}", render.warnings) if message else "Isolation" not in render.warnings
+
+
+SYNCED = {"CheckpointConfig": {"S3Uri": "s3://bucket/synced"}}
+FOUR_NODES = {"ResourceConfig": {"InstanceCount": 4}}
+
+
+@pytest.mark.parametrize(
+    ("hyperparameters", "more", "status", "message"),
+    [
+        ({"checkpoint.dir": "/opt/ml/checkpoints"}, {}, 2, "ends with the job"),
+        ({"checkpoint.dir": None}, {}, 2, "ends with the job"),
+        (None, {}, 2, "ends with the job"),
+        ({"checkpoint.dir": "/tmp/a"}, SYNCED, 2, "ends with the job"),
+        ({"checkpoint.dir": "/opt/ml/checkpoints"}, SYNCED | FOUR_NODES, 2, "the nodes do not share"),
+        ({"checkpoint.dir": None}, SYNCED, 0, "(?s)no last upload.*checkpoints go to s3://bucket/synced"),
+        ({"checkpoint.dir": "s3://bucket/other"}, FOUR_NODES, 0, "checkpoints go to s3://bucket/other"),
+        ({"data.path": "s3://bucket/a.jsonl"}, {}, 2, "data.path is the file"),
+        ({"data.path": '["/opt/ml/input/data/absent"]'}, {}, 0, "absent, which is in no channel"),
+        ({"log.wandb_project": "p", "sagemaker_program": "a"}, {}, 0, "no WANDB_API_KEY"),
+        ({"optim.lrr": "1"}, {}, 2, "Unknown key optim.lrr"),
+    ],
+)
+def test_a_patchs_hyperparameters_are_checked_too(render, hyperparameters, more, status, message):
+    Path("site.json").write_text(json.dumps({"HyperParameters": hyperparameters, **more}))
+    render("sagemaker", "--config=llama3.1-8b-trn1", *SAGEMAKER, "--patch=site.json", status=status)
+    assert re.search(message, render.warnings)
+
+
+@pytest.mark.parametrize("key", ["run.dir", "data.cache", "log.tensorboard_dir", "precompile.cache"])
+def test_a_folder_that_the_job_does_not_get_is_pointed_out(render, key):
+    valid_request(render, "run.dir=name")
+    assert f"{key} is" not in render.warnings
+    folder = "/mnt/x" if key == "precompile.cache" else "/opt/ml/input/data/fsx/runs/x"
+    request = valid_request(render, f"--patch={VPC}", f"{key}={folder}")
+    assert f"warning: {key} is {folder}, but" in render.warnings and folder not in request["HyperParameters"].values()
+
+
+def test_tensorboard_can_be_turned_off(render):
+    tree = write_tree("ml", valid_request(render, "log.tensorboard_dir=null")["HyperParameters"])
+    assert resolve_config(None, [], platforms.detect(tree)).log.tensorboard_dir is None
