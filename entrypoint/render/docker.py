@@ -44,7 +44,7 @@ options+=(--ulimit "memlock=$locked:$locked")"""
 
 def render(request: Request) -> str:
     arguments.check_image(request.options.image)
-    arguments.require_form("The container's name (--name)", request.name, arguments.DOCKER_NAME)
+    arguments.require_form("The container's name (--name)", _container_name(request), arguments.DOCKER_NAME)
     arguments.check_docker_arguments(request.site.patch.get("docker", []))
     check_mounts(request.folders())
     if _patched(request, "--network", "--net") not in (None, "host"):
@@ -83,7 +83,8 @@ def _attached(request: Request) -> list[str]:
 
 def _detached(request: Request) -> list[str]:
     """Docker's own restart policy would repeat a bad config without end, and does not act after `docker kill`."""
-    name, command = request.name, _command(request, indent=6)
+    name = _container_name(request)
+    command = _command(request, indent=6)
     return [
         "if [[ ${1:-} == stop ]]; then",
         '  touch "$log.stop"',
@@ -132,10 +133,16 @@ def _command(request: Request, indent: int = 2) -> str:
     lines += [["--env", name] for name in _callers_variables(request)]
     lines += [["--env", f"{name}={value}"] for name, value in (variables | request.site.variables).items()]
     lines += [*filter(None, [extra]), [request.options.image, "train"], *([word] for word in request.arguments())]
-    first = (
-        f'docker run --rm --name {request.name} --stop-timeout {math.ceil(request.options.grace_s)} "${{options[@]}}"'
-    )
+    stop_timeout_s = math.ceil(request.options.grace_s)
+    first = f'docker run --rm --name {_container_name(request)} --stop-timeout {stop_timeout_s} "${{options[@]}}"'
     return (" \\\n" + " " * indent).join([first, *map(shlex.join, lines)])
+
+
+def _container_name(request: Request) -> str:
+    """Docker wants two characters or more, which a name that follows from run.dir may not have."""
+    is_too_short = len(request.name) < 2 and not request.options.name
+    ours = f"run-{request.name}" if is_too_short else request.name
+    return _patched(request, "--name") or ours
 
 
 def _needs_hosts_network(request: Request) -> bool:

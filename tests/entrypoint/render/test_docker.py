@@ -128,3 +128,12 @@ def test_a_second_detached_start_is_refused_and_a_stop_holds_although_it_ends_in
     subprocess.run(["flock", "run/node-0.log", "true"], check=True)
     assert "Started" in first.stdout and "already running" in second.stderr
     assert [call[0] for call in docker()] == ["run", "stop"]
+
+
+@pytest.mark.parametrize(("argument", "name"), [("--patch=site.yaml", "My_Run"), ("run.dir=a", "run-a")])
+def test_the_script_stops_the_container_by_the_name_that_it_runs_under(render, argument, name):
+    Path("site.yaml").write_text("docker: [--name=My_Run]")
+    docker = fake_program("docker")
+    script = render("docker", "--config=tiny", "--detach", argument)
+    run_script(script, "stop")
+    assert docker() == [["stop", name]] and set(re.findall(r"--name[ =](\S+)", script)) == {name}
