@@ -48,7 +48,12 @@ class Request:
 
     @property
     def device(self) -> str:
-        return hardware.wanted_device(self.config.parallel)
+        if self.config.parallel.device == "cpu":
+            return "cpu"
+        try:
+            return hardware.wanted_device(self.config.parallel)
+        except InputError as error:
+            raise InputError(f"{error} For a type with no accelerator, set parallel.device=cpu.") from error
 
     @property
     def backend(self) -> str:
@@ -128,7 +133,11 @@ class Request:
 
     def settings(self, **changes: Any) -> dict[str, Any]:
         """Returns every key that differs from its default, so that the launch file needs no config file."""
-        return changed_settings(self.config.updated({"checkpoint.grace_s": self.options.grace_s} | changes))
+        ours: dict[str, Any] = {"checkpoint.grace_s": self.options.grace_s}
+        instance_type = (self.config.parallel.instance_type or "").removeprefix("ml.")
+        if self.device == "cpu" and instance_type not in hardware.INSTANCE_TYPES:
+            ours["parallel.instance_type"] = None  # The trainer knows only types with accelerators.
+        return changed_settings(self.config.updated(ours | changes))
 
     def arguments(self, **changes: Any) -> list[str]:
         return [f"{key}={as_text(value)}" for key, value in self.settings(**changes).items()]

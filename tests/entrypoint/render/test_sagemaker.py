@@ -7,6 +7,7 @@ import yaml
 
 from entrypoint import platforms
 from entrypoint.cli import main
+from entrypoint.host import devices
 from entrypoint.resolve import resolve_config
 from tests.support.command import ROOT
 from tests.support.launch_files import AWKWARD, SAGEMAKER, TEXT, TRN1
@@ -210,3 +211,15 @@ def test_a_folder_that_the_job_does_not_get_is_pointed_out(render, key):
 def test_tensorboard_can_be_turned_off(render):
     tree = write_tree("ml", valid_request(render, "log.tensorboard_dir=null")["HyperParameters"])
     assert resolve_config(None, [], platforms.detect(tree)).log.tensorboard_dir is None
+
+
+def test_a_job_can_run_on_an_instance_with_no_accelerator(render):
+    arguments = ["sagemaker", "--config=tiny", *SAGEMAKER, "parallel.instance_type=ml.m5.xlarge"]
+    request = json.loads(render(*arguments, "parallel.device=cpu"))
+    assert request["ResourceConfig"] == {"InstanceType": "ml.m5.xlarge", "InstanceCount": 1, "VolumeSizeInGB": 400}
+    config = resolve_config(None, [], platforms.detect(write_tree("ml", request["HyperParameters"])))
+    assert devices.detect(config.parallel, {}).kind == "cpu"
+    render(*arguments, "parallel.device=auto", status=2)
+    assert "set parallel.device=cpu" in render.warnings
+    render(*arguments, "parallel.device=cpu", "parallel.instance_type=ml.m5.huge", status=2)
+    assert "InstanceType cannot be" in render.warnings
