@@ -140,10 +140,14 @@ def _checked_job(request: Request, platform: Platform) -> Job | None:
     if request.site.nodes:
         config = config.updated({"parallel.nodes": request.nodes})
     job = make_job(config, shape, platform, found)
-    if layouts.fits(fullest := layouts.fullest_workload(job)) is False:
+    fullest = layouts.fullest_workload(job)
+    if layouts.fits(fullest) is False:
         console.warn(layouts.verdict(fullest))
-    if not graph_size.should_compile(largest := graph_size.largest_workload(job)):
+    largest = graph_size.largest_workload(job)
+    if not graph_size.should_compile(largest):
         console.warn(graph_size.describe(largest))
-    if warning := StopTime.of(job).warning(SAGEMAKER_GRACE_S if options.platform == "sagemaker" else options.grace_s):
+    grace_s = SAGEMAKER_GRACE_S if options.platform == "sagemaker" else options.grace_s
+    warning = StopTime.of(job).warning(grace_s)
+    if warning:
         console.warn(warning)
     return job

@@ -181,7 +181,8 @@ def _callers_variables(request: Request) -> list[str]:
 
 
 def _devices(request: Request) -> list[list[str]]:
-    if not (instance := request.instance):
+    instance = request.instance
+    if not instance:
         return []
     paths = [f"/dev/neuron{number}" for number in range(instance.devices)] if instance.device == "neuron" else []
     paths += [f"/dev/infiniband/uverbs{number}" for number in range(request.efa_interfaces)]

@@ -47,7 +47,8 @@ def template(request: Request, role: str, config_map: str | None) -> Pod:
         _settle(pod, ours, patch, role)
     except (TypeError, AttributeError, KeyError, IndexError, StopIteration) as error:
         raise InputError(f"{role} in the patch is no pod template with the container ray-{role}: {error!r}") from error
-    if unknown := pod.keys() - {"metadata", "spec"}:
+    unknown = pod.keys() - {"metadata", "spec"}
+    if unknown:
         raise InputError(
             f"{role} in the patch is a pod template, so {min(unknown)} belongs under its spec or metadata."
         )
@@ -163,7 +164,8 @@ def _head_resources(request: Request) -> dict[str, Any]:
 
 def _worker_resources(request: Request) -> dict[str, Any]:
     """A worker takes its node, and so is the last to be evicted. It gets no CPU limit, which would hold it back."""
-    if not (instance := request.instance):
+    instance = request.instance
+    if not instance:
         size = {"cpu": str(max(2, request.config.parallel.procs_per_node or 1)), "memory": "8Gi"}
         return {"requests": size, "limits": dict(size)}
     # Of a type that we do not know, it asks for what any has.
@@ -197,7 +199,8 @@ def _settle(pod: Pod, ours: Pod, patch: Pod, role: str) -> None:
     for variable in ray["env"]:
         if "valueFrom" in variable:
             variable.pop("value", None)
-    if secrets := [each for each in container(ours).get("envFrom", []) if each not in ray.get("envFrom", [])]:
+    secrets = [each for each in container(ours).get("envFrom", []) if each not in ray.get("envFrom", [])]
+    if secrets:
         ray["envFrom"] = ray.get("envFrom", []) + secrets
     if _EFA in sizes.get("limits", {}) and _HUGE_PAGES not in sizes["limits"]:  # Or libfabric may die of SIGBUS.
         ray["env"] = merge([{"name": "FI_EFA_USE_HUGE_PAGE", "value": "0"}], ray["env"])
@@ -212,7 +215,8 @@ def _settle_resources(sizes: dict[str, Any], asked: dict[str, Any]) -> None:
                     sizes[opposite][name] = size
                 elif name not in MAY_BURST:
                     del sizes[opposite][name]
-    if exact := {name: size for name, size in sizes.get("requests", {}).items() if name not in MAY_BURST}:
+    exact = {name: size for name, size in sizes.get("requests", {}).items() if name not in MAY_BURST}
+    if exact:
         sizes["limits"] = exact | sizes.get("limits", {})
 
 
@@ -220,7 +224,8 @@ def _settle_volumes(spec: Pod, ours: list[dict[str, Any]], role: str) -> None:
     """A volume has one source, and a path one mount."""
     ray, own_keys = spec["containers"][0], {volume["name"]: volume.keys() for volume in ours}
     for volume in spec.get("volumes", []):
-        if (keys := own_keys.get(volume["name"])) and volume.keys() - keys:
+        keys = own_keys.get(volume["name"])
+        if keys and volume.keys() - keys:
             for source in keys - {"name"}:
                 volume.pop(source, None)
     ray["volumeMounts"] = list({Path(mount["mountPath"]): mount for mount in ray.get("volumeMounts", [])}.values())

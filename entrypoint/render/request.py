@@ -64,7 +64,8 @@ class Request:
         """The instance type, or None for a job on CPUs."""
         if self.device in ("auto", "cpu"):
             return None
-        if not (instance := hardware.instance_of(self.config.parallel)):
+        instance = hardware.instance_of(self.config.parallel)
+        if not instance:
             key = "procs_per_node" if self.device == "hpu" else "instance_type"
             raise InputError(f"Set parallel.{key}, so that the {self.device} devices can be counted.")
         return instance

@@ -85,7 +85,8 @@ def render(request: Request) -> str:
     }
     if request.options.uncompressed:
         job["OutputDataConfig"]["CompressionType"] = "NONE"
-    if retries := request.config.run.max_restarts:  # After SageMaker's own failures, such as a faulty node.
+    retries = request.config.run.max_restarts
+    if retries:  # After SageMaker's own failures, such as a faulty node.
         job["RetryStrategy"] = {"MaximumRetryAttempts": min(retries, _MAX_RETRIES)}
     if options.spot:
         job["EnableManagedSpotTraining"] = True

@@ -52,9 +52,10 @@ class Site:
         content = _read_patch(file) if file else {}
         variables = {name: value for name, value in content.get("env", {}).items() if value is not None}
         for assignment in assignments:
-            name, equals, variables[name] = assignment.partition("=")
+            name, equals, value = assignment.partition("=")
             if not equals:
                 raise InputError(f"--env {name} has no value. Write it as NAME=VALUE.")
+            variables[name] = value
         for name, value in variables.items():
             if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", str(name)) or not isinstance(value, str) or "\0" in value:
                 raise InputError(f"{name!r} is no variable's name, or its value is not text.")
@@ -89,7 +90,8 @@ def merge(ours: Any, patch: Any) -> Any:
     for item in patch:
         # A name may come twice, as a volume does of which a part is mounted at another path.
         is_ours = isinstance(item[name], str) and not {"subPath", "mountPath"} <= item.keys()
-        if is_ours and (index := unmatched.pop(item[name], None)) is not None:
+        if is_ours and item[name] in unmatched:
+            index = unmatched.pop(item[name])
             items[index] = merge(items[index], item)
         else:
             items.append(merge(None, item))

@@ -192,15 +192,15 @@ def _container(request: Request) -> list[str]:
     for path in request.folders():
         if re.search(r"[,:\s]", str(path)):
             raise InputError(f"pyxis cannot mount {path}, whose name has a comma, colon or space.")
-    if (instance := request.instance) and instance.device == "neuron":
+    instance = request.instance
+    if instance and instance.device == "neuron":
         mounts += [f"/dev/neuron{number}:/dev/neuron{number}" for number in range(instance.devices)]
     if request.efa_interfaces:
         mounts.append("/dev/infiniband:/dev/infiniband")
     options = [f"--container-image={request.options.image}", f"--container-mounts={','.join(mounts)}"]
     options.append("--container-writable")  # For the libraries' caches.
-    if variables := [
-        name for name in request.site.variables if name != "PATH"
-    ]:  # Otherwise the image's own values would win.
+    variables = [name for name in request.site.variables if name != "PATH"]
+    if variables:  # Otherwise the image's own values would win.
         options.append(f"--container-env={','.join(variables)}")
     return options
 
@@ -208,6 +208,7 @@ def _container(request: Request) -> list[str]:
 def _joined(options: list[str]) -> list[str]:
     """Joins the site's mounts and variables with ours, since a repeated option would replace them."""
     for name in ("--container-mounts=", "--container-env="):
-        if values := [option.removeprefix(name) for option in options if option.startswith(name)]:
+        values = [option.removeprefix(name) for option in options if option.startswith(name)]
+        if values:
             options = [*(option for option in options if not option.startswith(name)), name + ",".join(values)]
     return options

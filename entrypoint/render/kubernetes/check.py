@@ -12,11 +12,12 @@ _EMPTY_IS_A_VALUE = ("value", "fsGroupChangePolicy", "mountPropagation")
 
 def check(value: Any, kind: str, place: str) -> None:
     """`place` is what the user knows the value as: a flag, or a path in the patch."""
+    mapping = fields.MAP.fullmatch(kind)
     if kind in fields.objects():
         _check_object(value, kind, place)
     elif kind.startswith(fields.LIST):
         _check_list(value, kind.removeprefix(fields.LIST), place)
-    elif mapping := fields.MAP.fullmatch(kind):
+    elif mapping:
         _check_map(value, mapping["key"], mapping["value"], place)
     else:
         _check_scalar(value, kind, place)
