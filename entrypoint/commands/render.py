@@ -131,7 +131,8 @@ def _start_point(job: Job) -> StartPoint:
 
 
 def _checked_job(request: Request, platform: Platform) -> Job | None:
-    config, options = request.config, request.options
+    config = request.config
+    options = request.options
     shape = shape_offline(config, options)
     if not shape:
         console.warn("The model's config is not on this machine, so the layout was not checked against it.")

@@ -124,7 +124,8 @@ def _detached(request: Request) -> list[str]:
 
 
 def _command(request: Request, indent: int = 2) -> str:
-    folders, config = request.folders(), request.config
+    folders = request.folders()
+    config = request.config
     lines = [*_devices(request), *(["--mount", _bind(path, written)] for path, written in folders.items())]
     extra = request.site.patch.get("docker", [])
     if _needs_hosts_network(request) and not _patched(request, "--network", "--net"):
@@ -132,7 +133,10 @@ def _command(request: Request, indent: int = 2) -> str:
     variables = {"HF_HUB_CACHE": str(hub.cache_in(config.data.cache))} if request.uses_hub else {}
     lines += [["--env", name] for name in _callers_variables(request)]
     lines += [["--env", f"{name}={value}"] for name, value in (variables | request.site.variables).items()]
-    lines += [*filter(None, [extra]), [request.options.image, "train"], *([word] for word in request.arguments())]
+    if extra:
+        lines.append(extra)
+    lines.append([request.options.image, "train"])
+    lines += [[word] for word in request.arguments()]
     stop_timeout_s = math.ceil(request.options.grace_s)
     first = f'docker run --rm --name {_container_name(request)} --stop-timeout {stop_timeout_s} "${{options[@]}}"'
     return (" \\\n" + " " * indent).join([first, *map(shlex.join, lines)])

@@ -72,7 +72,9 @@ def _prepare_lines(request: Request) -> list[str]:
 
 def inputs_by_source(request: Request) -> dict[str, list[str]]:
     """Reads each --prepare: an input, or SOURCE=INPUT, where SOURCE is a folder of the config or its last name."""
-    data, found, unnamed = request.config.data, dict[str, list[str]](), []
+    data = request.config.data
+    found: dict[str, list[str]] = {}
+    unnamed = []
     sources = [path for path in sources_of(request.config) if path.startswith("/")]
     for given in request.options.prepare or []:
         named = [(path, name) for path in sources for name in (path, Path(path).name) if given.startswith(f"{name}=")]

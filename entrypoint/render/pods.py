@@ -16,8 +16,10 @@ from trainer.job.device_kinds import device_kind
 FILES = "/etc/trainer"
 Pod = dict[str, Any]
 # The shares of a node that a worker asks for. The kubelet, daemon sets and the huge pages have the rest.
-_CPU_SHARE, _MEMORY_SHARE = 0.9, 0.84
-_HUGE_PAGES, _EFA = "hugepages-2Mi", "vpc.amazonaws.com/efa"
+_CPU_SHARE = 0.9
+_MEMORY_SHARE = 0.84
+_HUGE_PAGES = "hugepages-2Mi"
+_EFA = "vpc.amazonaws.com/efa"
 _STAY = {"karpenter.sh/do-not-disrupt": "true", "cluster-autoscaler.kubernetes.io/safe-to-evict": "false"}
 # Ray's wait begins at SIGTERM, when the preStop hook has already saved the run. A head never finishes draining, nor
 # does a worker whose head is gone, so each second here is one in which all accelerators stand idle.
@@ -157,7 +159,9 @@ def _unpatched(request: Request, role: str) -> Pod:
 
 def _head_resources(request: Request) -> dict[str, Any]:
     """The head keeps the cluster's state and relays each node's log. For `prepare` it reads and writes all the text."""
-    steps = request.nodes // 16 + bool(request.options.prepare)
+    steps = request.nodes // 16
+    if request.options.prepare:
+        steps += 1
     size = {"cpu": str(min(2 + 2 * steps, 14)), "memory": f"{min(8 + 8 * steps, 56)}Gi"}
     return {"requests": size, "limits": dict(size)}
 
@@ -169,7 +173,8 @@ def _worker_resources(request: Request) -> dict[str, Any]:
         size = {"cpu": str(max(2, request.config.parallel.procs_per_node or 1)), "memory": "8Gi"}
         return {"requests": size, "limits": dict(size)}
     # Of a type that we do not know, it asks for what any has.
-    cpus, memory_gib = instance.vcpus or 4 * instance.devices, instance.memory_gib or 16 * instance.devices
+    cpus = instance.vcpus or 4 * instance.devices
+    memory_gib = instance.memory_gib or 16 * instance.devices
     limits = {device_kind(instance.device).kubernetes_resource: str(instance.devices)}
     if request.efa_interfaces:
         limits |= {_EFA: str(request.efa_interfaces), _HUGE_PAGES: "5120Mi"}
@@ -222,7 +227,8 @@ def _settle_resources(sizes: dict[str, Any], asked: dict[str, Any]) -> None:
 
 def _settle_volumes(spec: Pod, ours: list[dict[str, Any]], role: str) -> None:
     """A volume has one source, and a path one mount."""
-    ray, own_keys = spec["containers"][0], {volume["name"]: volume.keys() for volume in ours}
+    ray = spec["containers"][0]
+    own_keys = {volume["name"]: volume.keys() for volume in ours}
     for volume in spec.get("volumes", []):
         keys = own_keys.get(volume["name"])
         if keys and volume.keys() - keys:

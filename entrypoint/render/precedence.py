@@ -60,7 +60,8 @@ def _describe(typed: Typed, found: Any) -> str:
 
 def _take(node: Any, place: Place) -> list[Any]:
     """Removes and returns what is at a place. A null on the way there counts, since it would remove ours."""
-    step, rest = place[0], place[1:]
+    step = place[0]
+    rest = place[1:]
     if not isinstance(step, str):
         items = [item for item in node if step(item)] if isinstance(node, list) else []
         if rest:
@@ -145,7 +146,8 @@ def _kuberay_places(options: argparse.Namespace, site: Site) -> Iterator[FlagPla
         yield "efa_interfaces", efa, options.efa_interfaces
 
     # Only a patch can give the head an image of its own, such as a smaller one. So that image stays.
-    head_image, worker_image = (_take(copy.deepcopy(site.patch), (*_container(role), "image")) for role in _ROLES)
+    head_image = _take(copy.deepcopy(site.patch), (*_container("head"), "image"))
+    worker_image = _take(copy.deepcopy(site.patch), (*_container("worker"), "image"))
     yield "image", (*_container("worker"), "image"), options.image
     if head_image == worker_image:
         yield "image", (*_container("head"), "image"), options.image

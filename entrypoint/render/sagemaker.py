@@ -50,7 +50,8 @@ _ECR_IMAGE = re.compile(r"\d{12}\.dkr[.-]ecr[.-]")
 
 
 def render(request: Request) -> str:
-    options, parallel = request.options, request.config.parallel
+    options = request.options
+    parallel = request.config.parallel
     if not (options.role and options.s3 and options.s3.startswith("s3://") and parallel.instance_type):
         raise InputError("A SageMaker job needs --role ROLE_ARN, --s3 s3://BUCKET/PREFIX and parallel.instance_type.")
     if parallel.instance_type.removeprefix("ml.") in _NOT_ON_SAGEMAKER:

@@ -18,7 +18,8 @@ _FLAG_WORDS = {"true": True, "yes": True, "false": False, "no": False}
 
 
 def render(request: Request) -> str:
-    options, variables = request.options, request.site.variables
+    options = request.options
+    variables = request.site.variables
     sbatch_options = _sbatch_options(request)
     _check_options(request, sbatch_options)
     _check_time_limit(request, sbatch_options)
@@ -29,11 +30,9 @@ def render(request: Request) -> str:
     # A PATH for the job would hide srun from this script, so only the task gets that one.
     preparation += [f"export {name}={shlex.quote(value)}" for name, value in variables.items() if name != "PATH"]
     program = shlex.join([*(["env", f"PATH={variables['PATH']}"] if "PATH" in variables else []), "trainer", "train"])
-    wait = (
-        {}
-        if request.nodes == 1
-        else {"parallel.replace_timeout_s": request.config.parallel.replace_timeout_s or _REJOIN_S}
-    )
+    wait = {}
+    if request.nodes > 1:
+        wait["parallel.replace_timeout_s"] = request.config.parallel.replace_timeout_s or _REJOIN_S
     given = _joined([*_container(request), *request.site.patch.get("srun", [])])
     command = [*map(shlex.quote, given), program, *map(shlex.quote, request.arguments(**wait))]
     separator = " \\\n  "
@@ -59,7 +58,8 @@ def render(request: Request) -> str:
 
 def _sbatch_options(request: Request) -> dict[str, str | None]:
     """Returns ours and the patch's, by their long names. A bare flag has the value None."""
-    options, instance = request.options, request.instance
+    options = request.options
+    instance = request.instance
     if options.queue and not re.fullmatch(arguments.PARTITIONS.pattern, options.queue):
         raise InputError(f"--queue is {options.queue!r}, which is no partition's name.")
     ours = {
