@@ -1,25 +1,18 @@
 """A CreateTrainingJob request, for `aws sagemaker create-training-job --cli-input-json`."""
 
-import itertools
 import json
 import math
 import re
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from entrypoint import secret
-from entrypoint.render import arguments, time_limit, trackers
+from entrypoint.render import arguments, sagemaker_storage, time_limit, trackers
 from entrypoint.render.addresses import check_addresses
 from entrypoint.render.api_model import check_request
 from entrypoint.render.channels import take_channels
 from entrypoint.render.request import Request, as_text
 from entrypoint.render.secrets import TOKEN
 from entrypoint.render.site import merge
-from trainer.config.load import load_config
-from trainer.config.schema import PATHS
-from trainer.config.sources import from_mapping
-from trainer.config.stages import values_of
 from trainer.errors import InputError
 from trainer.util import console
 
@@ -27,7 +20,6 @@ METRICS = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "mfu")
 _DEFAULT_HOURS = 5 * 24  # An account's default quota.
 _MAX_HOURS = 28 * 24
 _MAX_WAIT_HOURS = 30 * 24
-_INPUTS = "/opt/ml/input/data"
 _MAX_RETRIES = 30
 _NOT_ON_SAGEMAKER = ("trn2.3xlarge", "trn2u.48xlarge", "trn3.48xlarge")
 _VOLUME_GB = 400
@@ -43,7 +35,6 @@ _SMALL_DISKS_GB = {
     "ml.r5d.xlarge": 150,
     "ml.r5d.2xlarge": 300,
 }
-_DECIDED_BY_SAGEMAKER = ("run.dir", "data.cache", "log.tensorboard_dir", "checkpoint.grace_s", "parallel.nodes")
 _BUCKET = arguments.Form(r"(?s)s3://[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?(/.*)?", "an address in a valid bucket")
 _SECRET_NAME = arguments.Form(r"[\w/+=.@-]{1,512}|arn:[\w-]+:secretsmanager:\S+", "a secret's name or ARN")
 _ECR_IMAGE = re.compile(r"\d{12}\.dkr[.-]ecr[.-]")
@@ -59,7 +50,7 @@ def render(request: Request) -> str:
             f"parallel.instance_type is {parallel.instance_type}, on which SageMaker runs no training job."
         )
     _check_flags(request)
-    settings = _settings(request)
+    settings = sagemaker_storage.job_settings(request)
     channels = take_channels(settings)
     hyperparameters = {key: as_text(value) for key, value in settings.items()}
     variables = request.site.variables | ({secret.VARIABLE: options.secret} if options.secret else {})
@@ -95,12 +86,12 @@ def render(request: Request) -> str:
         job["CheckpointConfig"] = {"S3Uri": f"{options.s3.rstrip('/')}/{request.name}/spot"}
     job = merge(job, request.site.patch)
     check_request(job)
-    as_patched = _with_patched_hyperparameters(request)
+    as_patched = sagemaker_storage.with_patched_hyperparameters(request)
     check_addresses(as_patched)
     try:
-        _settle_channels(job, settings)
-        _check_patched_paths(job, as_patched)
-        _check_checkpoints_last(job)
+        sagemaker_storage.settle_channels(job, settings)
+        sagemaker_storage.check_patched_paths(job, as_patched)
+        sagemaker_storage.check_checkpoints_last(job)
         _check(job, request)
         _check_isolation(job, as_patched)
         _settle_time_limit(job, request)
@@ -108,7 +99,7 @@ def render(request: Request) -> str:
         raise InputError(f"The patch has removed {error.args[0]}, which the job needs.") from error
     _warn_of_missing_keys(job, as_patched)
     as_patched.warn_of_loopback(job.get("Environment", {}), "Give an address that the job can reach.")
-    _say_where_it_saves(job, request)
+    sagemaker_storage.say_where_it_saves(job, request)
     return json.dumps(job, indent=2, ensure_ascii=False)
 
 
@@ -129,85 +120,6 @@ def _check_flags(request: Request) -> None:
         arguments.require_form("--secret", options.secret, _SECRET_NAME)
     if options.max_hours and options.max_hours > _MAX_HOURS:
         console.warn(f"--max-hours is {options.max_hours:g}, but the job gets SageMaker's longest limit, {_MAX_HOURS}.")
-
-
-def _with_patched_hyperparameters(request: Request) -> Request:
-    """Returns the request with the config that the job will read, for the checks that follow the merge."""
-    patched = _patched_hyperparameters(request)
-    if not patched:
-        return request
-    kept = {key: value for key, value in (request.settings() | patched).items() if key not in patched or value}
-    return replace(request, config=load_config(request.name, from_mapping(kept, "the patch's HyperParameters")))
-
-
-def _patched_hyperparameters(request: Request) -> dict[str, str | None]:
-    """Returns those that are keys of the config. The others are SageMaker's own, or name the config."""
-    patched = request.site.patch.get("HyperParameters") or {}
-    others = ("sagemaker_", "_tuning_")
-    return {key: value for key, value in patched.items() if key != "config" and not key.startswith(others)}
-
-
-def _settle_channels(job: dict[str, Any], settings: dict[str, Any]) -> None:
-    """Lets a file system take the place of a channel's S3 folder, and checks that each local path is in a channel."""
-    for channel in job.get("InputDataConfig", []):
-        if "FileSystemDataSource" not in channel["DataSource"]:
-            continue
-        if "VpcConfig" not in job:
-            raise InputError(f"The channel {channel['ChannelName']} is a file system, so the patch needs a VpcConfig.")
-        channel["DataSource"].pop("S3DataSource", None)
-        channel["InputMode"] = "File"  # SageMaker has no other for a mount.
-
-    for key, values in itertools.product(PATHS, [settings, *settings.get("stages", [])]):
-        value = values.get(key, "")
-        for path in map(str, value if isinstance(value, list) else [value]):
-            if path.startswith("/") and not _is_in_a_channel(job, path, PATHS[key].written):
-                kind = "a file system with FileSystemAccessMode rw" if PATHS[key].written else "a channel"
-                raise InputError(
-                    f"{key} is {path}, which a SageMaker job cannot reach. Put it in S3, or under {_INPUTS}/NAME, "
-                    f"with {kind} of that name in the patch."
-                )
-
-
-def _is_in_a_channel(job: dict[str, Any], path: str, written: bool) -> bool:
-    for channel in job.get("InputDataConfig", []):
-        file_system = channel["DataSource"].get("FileSystemDataSource", {})
-        may_write = file_system.get("FileSystemAccessMode") == "rw"
-        if Path(path).is_relative_to(Path(_INPUTS, channel["ChannelName"])):
-            return may_write or not written
-    return False
-
-
-def _check_patched_paths(job: dict[str, Any], request: Request) -> None:
-    """A patch may name an input that lies in the image, which `render` cannot see. So this only warns."""
-    patched = _patched_hyperparameters(request)
-    for key, use in PATHS.items():
-        if use.written or not (key in patched or "stages" in patched):
-            continue
-        for path in values_of(request.config, key):
-            if path.startswith("/") and not _is_in_a_channel(job, path, written=False):
-                console.warn(f"{key} is {path}, which is in no channel. The job finds it only if the image has it.")
-
-
-def _check_checkpoints_last(job: dict[str, Any]) -> None:
-    """Ours always do, but the patch may have changed or removed checkpoint.dir."""
-    folder = _checkpoint_dir(job)
-    if folder.startswith("s3://") or _is_in_a_channel(job, folder, written=True):
-        return
-    fix = "Take checkpoint.dir out of the patch, or put it in S3, or on a file system with FileSystemAccessMode rw."
-    if job["ResourceConfig"].get("InstanceCount", 1) > 1:
-        raise InputError(f"With the patch, the checkpoints go to {folder}, which the nodes do not share. {fix}")
-    is_synced = "CheckpointConfig" in job and Path(folder).is_relative_to(_synced_dir(job))
-    if not is_synced:
-        raise InputError(f"With the patch, the checkpoints go to {folder}, which ends with the job. {fix}")
-    console.warn(f"SageMaker makes no last upload of {folder}, so the checkpoint of a stop may be lost. {fix}")
-
-
-def _checkpoint_dir(job: dict[str, Any]) -> str:
-    return job.get("HyperParameters", {}).get("checkpoint.dir") or _synced_dir(job)
-
-
-def _synced_dir(job: dict[str, Any]) -> str:
-    return job.get("CheckpointConfig", {}).get("LocalPath", "/opt/ml/checkpoints")
 
 
 def _check(job: dict[str, Any], request: Request) -> None:
@@ -296,61 +208,3 @@ def _warn_of_missing_keys(job: dict[str, Any], request: Request) -> None:
     remedy = "Name a secret with --secret that holds a JSON object with that key."
     for tracker in trackers.lacking_keys(request.config.log, variables):
         console.warn(f"{tracker.describe_missing_key()} {remedy}")
-
-
-def _say_where_it_saves(job: dict[str, Any], request: Request) -> None:
-    """Another --name alone looks like a new run, but its job would continue the old one, or hand back its model."""
-    folder = _checkpoint_dir(job)
-    key = "checkpoint.dir"
-    if folder == _default_checkpoint_dir(request):
-        key = "run.dir"
-    elif "CheckpointConfig" in job and Path(folder).is_relative_to(_synced_dir(job)):
-        key = "CheckpointConfig.S3Uri"
-        folder = job["CheckpointConfig"]["S3Uri"]
-    fix = "run.dir=NAME" if key == "run.dir" else f"another {key}"
-    console.note(
-        f"The checkpoints go to {folder}. A job with the same {key} continues that run, whatever its --name. "
-        f"A new run needs {fix}."
-    )
-
-
-def _default_checkpoint_dir(request: Request) -> str:
-    """It is named after the run, because a job's name cannot be used again, and the next job must find the run."""
-    return f"{request.options.s3.rstrip('/')}/{Path(request.config.run.dir).name}/checkpoints"
-
-
-def _warn_of_dropped_folders(request: Request, settings: dict[str, Any]) -> None:
-    run_dir = Path(request.config.run.dir)
-    is_only_a_name = run_dir.parent in (Path.cwd(), Path.cwd() / "runs")
-    if not is_only_a_name:
-        console.warn(
-            f"run.dir is {run_dir}, but on SageMaker only its name counts, and the run's folder is in "
-            f"/opt/ml/output/data. To save on a file system, set checkpoint.dir={_INPUTS}/CHANNEL/FOLDER."
-        )
-    dropped = [key for key in ("data.cache", "log.tensorboard_dir") if settings.get(key)]
-    if not settings.get("precompile.cache", _INPUTS).startswith(("s3://", _INPUTS)):
-        dropped.append("precompile.cache")
-    for key in dropped:
-        console.warn(f"{key} is {settings[key]}, but a SageMaker job gets a folder of its own for that.")
-
-
-def _settings(request: Request) -> dict[str, Any]:
-    """Returns the job's settings, with its checkpoints on S3 unless they are on a channel's file system.
-
-    SageMaker's own synced folder is not shared between nodes, and gets no last upload.
-    """
-    default_dir = _default_checkpoint_dir(request)
-    settings = request.settings()
-    _warn_of_dropped_folders(request, settings)
-    for key in _DECIDED_BY_SAGEMAKER:
-        if settings.get(key) is not None:  # A null turns TensorBoard off.
-            del settings[key]
-    if not settings.get("checkpoint.dir", "").startswith(("s3://", _INPUTS)):
-        if "checkpoint.dir" in settings:
-            console.warn(f"A SageMaker job cannot reach {settings['checkpoint.dir']}. It saves to {default_dir}.")
-        settings["checkpoint.dir"] = default_dir
-    if not settings.get("precompile.cache", "").startswith(("s3://", _INPUTS)):
-        settings.pop("precompile.cache", None)
-        if request.backend == "neuron":  # Only its compiler can keep a cache in S3.
-            settings["precompile.cache"] = f"{request.options.s3.rstrip('/')}/compile-cache"
-    return settings
