@@ -38,11 +38,14 @@ def without_conflicts(site: Site, options: argparse.Namespace, defaults: Mapping
     for section in lists:
         patch[section] = read_options(patch[section], section)
 
+    conflicts = []
     for typed in [*_flags(options, defaults, site), *_variables(options), *_settings(options)]:
         for found in _take(patch, typed.place):
             value = found.value if isinstance(found, Option) else found
             if str(value) != str(typed.value):
-                console.warn(f"{typed.words} wins over {_describe(typed, found)} in {options.patch}.")
+                conflicts.append(f"{typed.words} wins over {_describe(typed, found)} in {options.patch}.")
+    for conflict in dict.fromkeys(conflicts):  # The head and the workers often have the same one.
+        console.warn(conflict)
 
     for section in lists:
         patch[section] = [word for option in patch.get(section, []) for word in option.words]

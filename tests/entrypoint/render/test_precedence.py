@@ -62,6 +62,7 @@ def test_the_example_site_takes_another_queue_and_claim(render):
     text = render("kuberay", *TRN1, EKS, "--single-job", "--scheduler=volcano", "--queue=urgent", "--claim=mine")
     assert re.findall("queue-name: (.*)", text) == ["urgent"] and re.findall("claimName: (.*)", text) == ["mine"] * 2
     assert "--queue urgent wins over volcano.sh/queue-name: llama" in render.warnings and "/tmp/ray" in text
+    assert render.warnings.count("--claim mine wins over claimName: fsx-claim") == 1
 
 
 def test_another_scheduler_takes_the_place_of_the_sites(render):
