@@ -8,7 +8,7 @@ from typing import Any
 from entrypoint.platforms.model_archive import ARCHIVE_ENDINGS
 from entrypoint.render.request import Request
 from trainer.config import sources
-from trainer.config.stages import values_of
+from trainer.config.phases import values_of
 from trainer.errors import InputError
 
 _DATA_KEYS = ("data.path", "data.val_path")

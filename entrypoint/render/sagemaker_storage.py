@@ -7,9 +7,9 @@ from typing import Any
 
 from entrypoint.render.request import Request
 from trainer.config.load import load_config
+from trainer.config.phases import values_of
 from trainer.config.schema import PATHS
 from trainer.config.sources import from_mapping
-from trainer.config.stages import values_of
 from trainer.errors import InputError
 from trainer.util import console
 

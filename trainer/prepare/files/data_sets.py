@@ -1,4 +1,7 @@
-"""Chooses the files of a folder or a pattern, as `datasets.load_dataset` would. docs/data.md lists the differences."""
+"""Chooses the files of a folder or a pattern, as `datasets.load_dataset` would.
+
+docs/formats.md lists the differences.
+"""
 
 import collections
 import posixpath
