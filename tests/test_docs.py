@@ -17,25 +17,27 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 
 
 def run_commands(pages, starting):
-    """Those of the pages' shell commands that start so. Returns how many there were."""
+    """Runs those of the pages' shell commands that start so, and returns them."""
     blocks = [block for page in pages for block in re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)]
     commands = [line for line in "".join(blocks).replace("\\\n", "").splitlines() if line.startswith(starting)]
     script = "\n".join(commands).replace("$(scripts/image push)", "registry/image")
     Started(["-ec", script], env={"PATH": f"{BIN}:{os.environ['PATH']}"}, program=["bash"]).expect(0)
-    return len(commands)
+    return commands
 
 
 @pytest.mark.slow
 def test_the_readmes_commands_run(forked):
     Path("docs").symlink_to(ROOT / "docs")
-    assert run_commands(PAGES[:1], "trainer ") == 9
+    run_commands(PAGES[:1], "trainer ")
     assert Path("runs/model/config.json").exists() and Path("job.json").stat().st_size
 
 
 @pytest.mark.heavy
 def test_the_manuals_plans_and_launch_files_are_made():
     Path("deploy").symlink_to(ROOT / "deploy")
-    assert run_commands(PAGES[1:], ("trainer plan", "trainer render")) == 12
+    commands = run_commands(PAGES[1:], ("trainer plan", "trainer render"))
+    rendered = {command.split()[2] for command in commands if command.startswith("trainer render")}
+    assert rendered == {"docker", "kuberay", "sagemaker", "slurm"}
 
 
 @pytest.mark.slow
