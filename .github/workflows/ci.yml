@@ -11,7 +11,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        tiers: [lint unit, test, neuron, image, clusters, slurm, soak]
+        tiers: [lint unit, test, neuron, image, clusters, servers, slurm, soak]
     runs-on: ubuntu-24.04
     timeout-minutes: 60
     steps:
@@ -34,12 +34,15 @@ jobs:
         run: |
           "$(scripts/setup --neuron-like)/bin/pip" install --no-deps \
             --index-url https://pip.repos.neuron.amazonaws.com neuronx_distributed==0.17.26814
+      - name: Install micromamba, which brings the servers
+        if: matrix.tiers == 'servers'
+        uses: mamba-org/setup-micromamba@v2
       - run: .ci/run ${{ matrix.tiers }}
-        if: matrix.tiers != 'slurm'
+        if: matrix.tiers != 'slurm' && matrix.tiers != 'servers'
         env:
           REQUIRE_TRAINIUM_TESTS: "1"
           # These need AWS's kernel source, which is in no package. The image's workflow runs the kernels instead.
           PYTEST_ADDOPTS: --ignore=tests/neuron/kernel_source
-      - name: Run Slurm's tier as root, without which it skips
-        if: matrix.tiers == 'slurm'
-        run: sudo env "PATH=$PATH" .ci/run slurm
+      - name: Run the tiers that need root
+        if: matrix.tiers == 'slurm' || matrix.tiers == 'servers'
+        run: sudo env "PATH=$PATH" .ci/run ${{ matrix.tiers }}
