@@ -24,7 +24,8 @@ _SLOW_DEVICE_FLOPS = 100e12  # For an accelerator whose speed is not listed.
 _MEMORY_FILE_SYSTEMS = ("tmpfs", "ramfs", "devtmpfs")
 _SAGEMAKER_FILE_SYSTEMS = ("lustre", "nfs", "nfs4")  # FSx and EFS.
 _EMPTY_DIR = "/volumes/kubernetes.io~empty-dir/"
-_ANONYMOUS_VOLUME = re.compile(r"/[0-9a-f]{64}/_data(/|$)")  # Docker and podman name one by a random id.
+# Docker and podman name one by a random id. A folder inside one may be a claim that lasts, on kind, k3d or minikube.
+_ANONYMOUS_VOLUME = re.compile(r"/[0-9a-f]{64}/_data$")
 _OR_S3 = "Or set checkpoint.dir=s3://BUCKET/PREFIX."
 
 

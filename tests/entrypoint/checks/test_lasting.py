@@ -20,6 +20,7 @@ MOUNTS = {
     "my\\040volume": ("/mnt/my\\040volume", "ext4"),
     "named": ("/var/lib/docker/volumes/runs/_data", "ext4"),
     "anonymous": (f"/var/lib/docker/volumes/{'b2e44e07' * 8}/_data", "ext4"),
+    "claim": (f"/var/lib/docker/volumes/{'b2e44e07' * 8}/_data/local-path-provisioner/pvc-1_default_runs", "ext4"),
     "empty": ("/var/lib/kubelet/pods/8a6f1c2e/volumes/kubernetes.io~empty-dir/runs", "xfs"),
     "memory": ("/", "tmpfs"),
     "ml/input/data/fsx": ("/llama", "lustre"),
@@ -92,7 +93,8 @@ def test_in_the_image_a_new_run_needs_storage_that_lasts(doctor, in_the_image, f
 
 
 @pytest.mark.parametrize(
-    "setting", ["run.dir=my volume/run", "checkpoint.dir=my volume/saved", "run.dir=link/run", "run.dir=named/run"]
+    "setting",
+    ["checkpoint.dir=my volume/saved", *(f"run.dir={each}/run" for each in ("my volume", "link", "named", "claim"))],
 )
 def test_checkpoints_on_a_mount_are_enough(doctor, in_the_image, setting):
     Path("link").symlink_to("my volume")
