@@ -25,7 +25,9 @@ def rehearse_reading(source: S3Folder) -> None:
     with _trying("list files"):
         first_page = next(bucket.pages(source.prefix, recursive=True))
     keys = [item["Key"] for item in first_page.get("Contents", []) if item["Size"]]
-    keys.append(f"{source.prefix.rstrip('/')}.bin")  # The address may be the prefix of a pair of Megatron files.
+    # The address may name a pair of Megatron files, by their prefix or by either file.
+    pair_prefix = source.prefix.rstrip("/").removesuffix(".bin").removesuffix(".idx")
+    keys.append(f"{pair_prefix}.bin")
     key = next(key for key in keys if key.endswith(_DATA_SUFFIXES))
     with _trying("read a file"), contextlib.suppress(FileNotFoundError):
         bucket.call("get_object", Key=key, Range="bytes=0-0")

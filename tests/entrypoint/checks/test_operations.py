@@ -18,6 +18,7 @@ from tests.support.s3 import RIGHTS, error
 from tests.support.small import write_tokens
 from trainer.runs import disk_rehearsal, s3_rehearsal
 from trainer.runs.lease import Lease
+from trainer.runs.rehearsal import RehearsalError
 from trainer.storage.folder import open_folder
 
 A_CHECKPOINT = "run/step-00000004/manifest.json"
@@ -144,6 +145,26 @@ def test_data_that_cannot_be_read_is_refused(begin, s3, right, pair):
     s3.deny(right)
     status, said = begin(setting)
     assert status == 2 and "error: The data " in said and f"Allow {right} " in said
+
+
+@pytest.mark.parametrize("name", ["a", "a.bin", "a.idx"])
+def test_a_pair_is_tried_by_its_real_file_however_it_is_named(s3, name):
+    put_tokens(s3)
+    source = open_folder(f"{s3.url}/tokens/{name}")
+
+    def deny_reading(is_denied):
+        def answer(request):
+            if request.name == "GetObject" and is_denied(request.environ["PATH_INFO"]):
+                return error(403, "AccessDenied")
+            return None
+
+        s3.answers = answer
+
+    deny_reading(lambda path: not path.endswith(("/a.bin", "/a.idx")))
+    s3_rehearsal.rehearse_reading(source)
+    deny_reading(lambda path: path.endswith("/a.bin"))
+    with pytest.raises(RehearsalError, match="Allow s3:GetObject"):
+        s3_rehearsal.rehearse_reading(source)
 
 
 def refusing_every_etag(request):
