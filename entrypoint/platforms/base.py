@@ -48,7 +48,8 @@ def in_container(environment: Mapping[str, str]) -> bool:
     A shell on a machine that merely is a container, such as a development box, does not count.
     """
     is_main_process = os.getpid() == 1 and any(mark.exists() for mark in CONTAINER_MARKS)
-    return in_own_image(environment) or is_main_process or "KUBERNETES_SERVICE_HOST" in environment
+    has_image_variable = IMAGE_VARIABLE in environment  # Also an empty one, which only waives a refusal.
+    return has_image_variable or is_main_process or "KUBERNETES_SERVICE_HOST" in environment
 
 
 def usual_grace_s(environment: Mapping[str, str]) -> float | None:

@@ -119,6 +119,12 @@ def test_another_image_is_refused_only_a_long_run_on_an_accelerator(doctor, monk
     assert verdict(*LONG) == "warn"
 
 
+def test_the_waiver_leaves_the_warning_also_where_the_trainer_is_not_the_main_process(doctor, monkeypatch):
+    monkeypatch.setenv(base.IMAGE_VARIABLE, "")
+    status, [line] = doctor()
+    assert status == 0 and "not on a mount" in line
+
+
 def test_a_plain_sagemaker_job_runs_only_if_it_is_short_by_the_plan(on_sagemaker, capsys):
     on_sagemaker(synced=False)
     assert main(["plan", *LONG, "train.max_steps=1000", "--json"]) == 0
