@@ -27,7 +27,7 @@ def token_for(config: Config, platform: Platform, *, tuning: bool = False) -> Jo
     folders = [open_folder(url) for url in urls]
     if trains:
         return StoredToken(folders, make_room=lambda: make_room(folders[0]))
-    return StoredToken(folders, leave_no_folder=True)
+    return StoredToken(folders)
 
 
 def _is_shared_on_sagemaker(url: str) -> bool:

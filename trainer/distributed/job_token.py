@@ -55,14 +55,11 @@ class JobToken:
 class StoredToken(JobToken):
     """A random token in a file. Each node 0 makes its own, under a new name, so two jobs on one run never share one."""
 
-    def __init__(
-        self, folders: Sequence[Folder], *, leave_no_folder: bool = False, make_room: Callable[[], None] = lambda: None
-    ) -> None:
+    def __init__(self, folders: Sequence[Folder], *, make_room: Callable[[], None] = lambda: None) -> None:
         """It is enough that the nodes share one of the `folders`. `make_room` is called where a disk is full."""
         super().__init__(secrets.token_hex(32))
         self.name = secrets.token_bytes(NAME_BYTES)
         self._folders = folders
-        self._leave_no_folder = leave_no_folder
         self._make_room = make_room
         self._made_folders: list[Path] = []
 
@@ -123,8 +120,7 @@ class StoredToken(JobToken):
         if not isinstance(folder, LocalFolder):
             folder.write(own_file, self._secret)
             return
-        if self._leave_no_folder:
-            self._made_folders += _missing_folders(Path(folder.url))
+        self._made_folders += _missing_folders(Path(folder.url))
         try:
             _write_privately(folder, own_file, self._secret)
         except OSError as error:

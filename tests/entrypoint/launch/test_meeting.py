@@ -184,6 +184,7 @@ def test_a_replacement_for_any_node_joins(nodes, request, storage, replaced):
 
 
 def test_nodes_meet_again_while_the_storage_is_out_and_a_new_one_waits_for_it(nodes, capsys):
+    Path("disk/run").mkdir(parents=True)
     host, guest = (nodes.node(rank, stored_in("disk/run")) for rank in (0, 1))
     nodes.assert_meet(host, guest)
     wait_until(lambda: not token_files())
@@ -229,6 +230,12 @@ def test_nodes_that_only_compile_or_tune_may_share_either_folder_and_leave_none(
 
     nodes.assert_meet(node(0), node(1))
     wait_until(lambda: not list(Path().iterdir()))
+
+
+def test_a_start_that_never_trains_leaves_only_the_folders_that_were_there(nodes):
+    Path("runs").mkdir()
+    nodes.assert_meet(*(nodes.node(rank, token_of("run.dir=runs/run")) for rank in (0, 1)))
+    wait_until(lambda: list(Path().rglob("*")) == [Path("runs")])
 
 
 def test_the_variable_needs_no_storage(nodes, monkeypatch):
