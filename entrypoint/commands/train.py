@@ -23,10 +23,8 @@ def run(options: argparse.Namespace) -> int:
         with StopRequest() as stop:
             stop.listen()  # First of all: as PID 1, a signal with no handler would be dropped.
             platform = platforms.detect(os.environ)
-            try:
-                return _train(options, platform, stop)
-            finally:
-                sagemaker.mark_unsynced_folder(platform)
+            sagemaker.mark_unsynced_folder(platform)
+            return _train(options, platform, stop)
     except Exception as error:
         sagemaker.record_failure(str(error))
         raise

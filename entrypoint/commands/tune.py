@@ -9,6 +9,7 @@ from entrypoint.launch import node
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.tuning import TuneOptions
 from entrypoint.planning.search import KEYS
+from entrypoint.platforms import sagemaker
 from entrypoint.resolve import launcher, resolve_config
 from trainer.errors import InputError, hint
 
@@ -22,6 +23,7 @@ def run(options: argparse.Namespace) -> int:
     with StopRequest() as stop:
         stop.listen()
         platform = platforms.detect(os.environ)
+        sagemaker.mark_unsynced_folder(platform)
         if platform.local_rank is not None:
             raise InputError("tune starts its own ranks. Run it once on each node, and not under torchrun.")
         config = resolve_config(options.config, options.settings, platform, options.sample_flags)

@@ -21,7 +21,7 @@ from trainer.util import console
 _CHANNEL_KEYS = {"train": "data.path", "training": "data.path", "validation": "data.val_path"}
 HOSTNAME_LIBRARY = Path("/opt/trainer/libhostname.so")
 GRACE_S = 120
-_UNSYNCED_MARK = ".not-synced"
+_UNSYNCED_MARK = ".checkpoints-not-synced"  # Beside the folder, so that it can be there before the folder is.
 
 
 def _root(environment: Mapping[str, str]) -> Path | None:
@@ -87,16 +87,19 @@ def _synced_folder(root: Path) -> Path | None:
     if (root / "input/config/checkpointconfig.json").exists():
         named = Path(_read(root, "checkpointconfig").get("LocalPath") or default)
         return root / named.relative_to("/opt/ml") if named.is_relative_to("/opt/ml") else named
-    is_sagemakers = default.is_dir() and not (default / _UNSYNCED_MARK).exists()
+    is_sagemakers = default.is_dir() and not (root / _UNSYNCED_MARK).exists()
     return default if is_sagemakers else None
 
 
 def mark_unsynced_folder(platform: Platform) -> None:
-    """Marks a default folder that this job has made, or a further command in the container would think it synced."""
+    """Notes that SageMaker has made no default folder. Call it before the job can make that folder itself.
+
+    A further command in the container would otherwise take the folder for synced.
+    """
     root = _root(os.environ)
     if root and not platform.synced_dir:
-        with contextlib.suppress(OSError):  # The job has not made it.
-            (root / "checkpoints" / _UNSYNCED_MARK).touch()
+        with contextlib.suppress(OSError):  # Then the job cannot make the folder either.
+            (root / _UNSYNCED_MARK).touch()
 
 
 def record_failure(message: str) -> None:

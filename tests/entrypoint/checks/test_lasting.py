@@ -10,10 +10,13 @@ import pytest
 from entrypoint.checks.lasting import check_lasting, loss_of
 from entrypoint.cli import main
 from entrypoint.host import devices, mounts
-from entrypoint.platforms import base, detect, sagemaker
+from entrypoint.launch import node
+from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms import base, detect
 from entrypoint.resolve import make_job, resolve_config, shape_of
 from tests.support.launch_files import SAGEMAKER
 from tests.support.sagemaker import write_tree
+from trainer.errors import Status
 
 # For each folder: the source within its file system, and that file system's kind, as the kernel gives them.
 MOUNTS = {
@@ -154,12 +157,20 @@ def test_the_folder_of_a_checkpoint_config_is_the_default_and_the_only_one_that_
     assert verdict(*LONG, "checkpoint.dir=ml/checkpoints") == "fail"
 
 
-def test_a_default_folder_that_the_job_has_made_itself_is_not_taken_for_synced(on_sagemaker):
+@pytest.mark.parametrize("command", ["train", "tune"])
+def test_a_default_folder_that_the_job_has_made_itself_is_not_taken_for_synced(on_sagemaker, monkeypatch, command):
     on_sagemaker(synced=False)
-    platform = detect(os.environ)
-    Path("ml/checkpoints").mkdir()
-    sagemaker.mark_unsynced_folder(platform)
-    assert verdict(*LONG) == "fail"
+    verdicts = []
+
+    def run_until_killed(*_, **__):
+        Path("ml/checkpoints").mkdir()
+        verdicts.append(verdict(*LONG))  # What a start finds if this one gets no further.
+        return Status.FAILED
+
+    monkeypatch.setattr(node, "run", run_until_killed)
+    monkeypatch.setattr(StopRequest, "listen", lambda _: None)
+    main([command, "--config=tiny"])
+    assert verdicts == ["fail"]
 
 
 def test_sagemakers_disks_do_not_last_under_the_users_own_torchrun(on_sagemaker):
