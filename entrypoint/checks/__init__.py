@@ -61,8 +61,8 @@ QUICK: dict[str, Check] = {
     "S3": operations.check_s3,
     "data": data.check_token_files,
     "lasting": lasting.check_lasting,
-    "folders": storage.check_folders,
     "file systems": operations.check_file_systems,
+    "folders": storage.check_run_folder,
     "disk": storage.check_disk,
 }
 THOROUGH: dict[str, Check] = {

@@ -7,16 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from entrypoint.checks.finding import Finding
+from entrypoint.checks.storage import has_checkpoints
 from entrypoint.host.mounts import mount_of
 from entrypoint.planning.duration import planned_hours
 from entrypoint.planning.phases import local_start_point
 from entrypoint.platforms.base import IMAGE_VARIABLE, Platform, in_container, in_own_image
 from entrypoint.stacks import stack_of
-from trainer.checkpoint.store import CheckpointStore
 from trainer.config.phases import sources_of
 from trainer.data.local_copies import PYDOC
 from trainer.job import Job, hardware
-from trainer.storage.folder import open_folder
 
 # A run that is shorter loses no more than a crash would with the default of checkpoint.every_minutes.
 SHORT_RUN_MINUTES = 30
@@ -99,8 +98,7 @@ def check_lasting(job: Job, platform: Platform) -> Iterator[Finding]:
 def _is_refused(job: Job, platform: Platform) -> bool:
     is_waived = os.environ.get(IMAGE_VARIABLE) == ""
     is_demo = set(sources_of(job.config)) == {PYDOC}
-    is_under_way = bool(CheckpointStore(open_folder(job.config.checkpoint.dir)).steps())
-    if is_waived or is_demo or is_under_way:
+    if is_waived or is_demo or has_checkpoints(job):
         return False
     # In our image even a short run would leave nothing, unless the platform takes its model at the end.
     if in_own_image(os.environ) and not platform.model_dir:

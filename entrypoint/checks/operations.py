@@ -5,16 +5,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from entrypoint.checks.finding import Finding
+from entrypoint.checks.storage import has_checkpoints
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import stack_of
-from trainer.checkpoint.store import CheckpointStore
 from trainer.config.phases import sources_of
 from trainer.data.mds_tokens import is_local_mds
 from trainer.job import Job
 from trainer.runs import disk_rehearsal, s3_rehearsal
 from trainer.runs.rehearsal import Harm, RehearsalError
 from trainer.storage import hub, s3_errors
-from trainer.storage.folder import S3Folder, open_folder
+from trainer.storage.folder import S3Folder
 
 _RUN_KEYS = ("run.dir", "checkpoint.dir")
 _DATA = "The data"  # It stands in for a key, since several name sources.
@@ -74,7 +74,7 @@ def _judged(job: Job, key: str, text: str, harm: Harm) -> Finding:
 
 
 def _is_under_way(job: Job) -> bool:
-    return not job.precompiling and bool(CheckpointStore(open_folder(job.config.checkpoint.dir)).steps())
+    return not job.precompiling and has_checkpoints(job)
 
 
 def _sources(job: Job) -> list[str]:

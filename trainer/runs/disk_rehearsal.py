@@ -60,7 +60,8 @@ def rehearse_run(path: Path) -> None:
             successor.drop()
 
 
-def _nearest_existing(path: Path) -> Path:
+def nearest_existing(path: Path) -> Path:
+    """Returns the path, or else the first one above it that exists."""
     return next(each for each in (path, *path.parents) if os.path.exists(each))  # noqa: PTH110
 
 
@@ -89,7 +90,7 @@ def _rehearse_appending(scratch: Path, harm: Harm) -> None:
 @contextlib.contextmanager
 def _scratch_near(path: Path) -> Iterator[Path]:
     """Makes a scratch folder in `path`, or above it if it does not exist, so that a refusal leaves no new folder."""
-    parent = _nearest_existing(path)
+    parent = nearest_existing(path)
     with contextlib.suppress(OSError):
         for name in abandoned_scratch_names(LocalFolder(str(parent))):
             shutil.rmtree(parent / name, ignore_errors=True)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from entrypoint.checks import host, lasting, storage
+from entrypoint.checks import host, lasting
 from entrypoint.cli import main
-from entrypoint.host import network, neuron_cores
+from entrypoint.host import mounts, network, neuron_cores
 from entrypoint.launch import supervisor
 from entrypoint.launch.stopping import StopRequest
 from tests.support.small import write_tokens
@@ -23,13 +23,13 @@ def doctor(tmp_path, monkeypatch, capsys):
     for name in [*(f"dev/neuron{n}" for n in range(16)), "dev/infiniband/uverbs0", "lib/libnrt.so.2.30.51.0"]:
         Path(name).mkdir(parents=True)
     Path("driver").write_text("2.26.10.0\n")
-    Path("mounts").write_text("server:/ / lustre rw 0 0\n")
+    Path("mounts").write_text("1 0 0:1 / / rw - lustre server:/ rw\n")
     write_tokens("tokens", range(9000))
     for module, places in {
         neuron_cores: {"DEV": "dev"},
         network: {"DEV": "dev", "SYS": "sys"},
         host: {"DRIVER_VERSION": "driver", "RUNTIME_FOLDER": "lib"},
-        storage: {"MOUNTS": "mounts"},
+        mounts: {"MOUNT_TABLE": "mounts"},
     }.items():
         for name, path in places.items():
             monkeypatch.setattr(module, name, tmp_path / path)
@@ -82,8 +82,8 @@ def locked_cache(_):
         (sizes(2**40, 10**11), "", "warn +disk .*385.5 GB more"),
         (sizes(2**40, 9 * 10**10), "", "fail +disk .*Not even one fits"),
         (lambda patch: patch(resource, "getrlimit", lambda _: (1024, 4096)), "", "warn +open files .*--ulimit"),
-        (lambda _: None, "run.dir=driver/run", "fail +folders .*run.dir"),
-        (lambda _: Path("mounts").write_text("disk / ext4 rw 0 0\n"), "", "warn +sharing .*ext4"),
+        (lambda _: None, "run.dir=driver/run", "fail +file systems .*run.dir"),
+        (lambda _: Path("mounts").write_text("1 0 0:1 / / rw - ext4 disk rw\n"), "", "warn +sharing .*ext4"),
         (lambda _: None, "model.overrides.vocab_size=5000", "fail +data .*token id"),
         (lambda _: None, "data.tokenizer=bytes", "fail +tokenizer .*token id"),
         (lambda _: None, "parallel.tp=2", "warn +memory .*parallel.tp=32"),

@@ -67,6 +67,23 @@ def test_a_cache_that_the_job_does_not_use_may_lie_on_mountpoint(begin, monkeypa
     assert begin("data.cache=bucket/data", "precompile.cache=bucket/graphs") == (0, "")
 
 
+@pytest.mark.parametrize("obstacle", ["a read-only folder", "a file"])
+def test_a_compile_cache_that_cannot_be_written_refuses_only_a_new_run(begin, obstacle):
+    if obstacle == "a file":
+        Path("cache").touch()
+    elif os.getuid() == 0:
+        pytest.skip("root can write to any folder")
+    else:
+        Path("cache").mkdir(mode=0o555)
+    settings = ["precompile.cache=cache", "train.compile=true"]
+    status, said = begin(*settings)
+    assert status == 2 and "error: precompile.cache " in said and "cannot be written" in said
+
+    Path("run/checkpoints/step-00000004").mkdir(parents=True)
+    status, said = begin(*settings)
+    assert status == 0 and "Only a run that is under way" in said
+
+
 def test_a_mount_inside_the_run_is_tried_too(begin, monkeypatch):
     mount(monkeypatch, "run/checkpoints", MOUNTPOINT)
     status, said = begin()
