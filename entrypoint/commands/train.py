@@ -34,7 +34,7 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
     with own_torchrun.mute_other_ranks(platform):
         config = resolve_config(options.config, options.settings, platform, options.sample_flags)
         on_ray = launcher(config, platform, os.environ) == "ray"
-        status = run_on_ray(config, stop) if on_ray else node.run(config, platform, stop)
+        status = run_on_ray(config, platform, stop) if on_ray else node.run(config, platform, stop)
     if status == Status.DONE:
         status = hand_over_model(config, platform, stop=stop)
     if status == Status.STOPPED:
@@ -55,11 +55,11 @@ def _what_a_new_job_finds(config: Config, platform: Platform) -> str:
     return f"What the run has saved is in {url}. A new job with the same settings continues from there."
 
 
-def run_on_ray(config: Config, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:
+def run_on_ray(config: Config, platform: Platform, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:
     if not config.model.init_from:  # Quick, unlike Ray. Weights may be on the workers alone.
         stop.run(lambda: shape_of(config))
     require_extra("ray", "ray", "Ray mode")
     os.environ.update(ray_environment(not in_ray_cluster(os.environ), os.environ))
     from entrypoint.launch.ray import driver
 
-    return driver.run(config, stop, tuning=tuning)
+    return driver.run(config, platform, stop, tuning=tuning)

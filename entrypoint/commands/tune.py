@@ -29,4 +29,4 @@ def run(options: argparse.Namespace) -> int:
         config = resolve_config(options.config, options.settings, platform, options.sample_flags)
         on_ray = launcher(config, platform, os.environ) == "ray"
         config = config.updated({"mode": "ray" if on_ray else "torchrun", "precompile.before_training": False})
-        return run_on_ray(config, stop, tuning) if on_ray else node.run(config, platform, stop, tuning=tuning)
+        return run_on_ray(config, platform, stop, tuning) if on_ray else node.run(config, platform, stop, tuning=tuning)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from trainer.config.sources import Setting
@@ -32,6 +32,16 @@ class Platform:
     kept_dirs: tuple[str, ...] = ()  # Folders that it preserves, mounted or not.
     synced_dir: Path | None = None  # One of those, which it copies to S3 in the background.
     discards_its_disks: bool = False  # The host goes with the job, so a mount of its disks does not last either.
+
+    def with_storage_of(self, other: "Platform") -> "Platform":
+        """Takes on what another platform on this host keeps, and what it discards."""
+        return replace(
+            self,
+            model_dir=other.model_dir,
+            kept_dirs=other.kept_dirs,
+            synced_dir=other.synced_dir,
+            discards_its_disks=other.discards_its_disks,
+        )
 
 
 def number(environment: Mapping[str, str], name: str) -> int | None:

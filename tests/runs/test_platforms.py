@@ -59,6 +59,15 @@ def test_a_plain_sagemaker_job_calls_nothing_saved_and_still_leaves_its_model(sm
     assert Path("ml/model/model.safetensors").exists()
 
 
+def test_rays_worker_knows_that_sagemaker_discards_its_disks(small_config):
+    variables = write_tree(
+        "ml", {"mode": "ray", "train.max_steps": "2"}, channels=small_job(small_config), synced=False
+    )
+    output = Started(["train"], env=variables | {"LLAMA_TRAINER_IMAGE": "1"}).expect(0)
+    assert "CheckpointConfig" in output and "Wrote " in output and "Saved" not in output
+    assert Path("ml/model/model.safetensors").exists()
+
+
 @pytest.mark.usefixtures("forked")
 def test_no_node_exits_before_node_0_has_exported(small_config, unbroken, tmp_path):
     """The SDK's local mode ends all containers as soon as one has exited."""

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import socket
 import tempfile
 import time
 from concurrent.futures import Future, wait
@@ -18,7 +19,7 @@ from entrypoint.launch.ray.cluster import Allotment
 from entrypoint.launch.restarts import RestartPolicy, replacement_wait_s
 from entrypoint.launch.stopping import StopRequest, in_background
 from entrypoint.launch.tuning import TuneOptions
-from entrypoint.platforms.base import usual_grace_s
+from entrypoint.platforms.base import Platform, usual_grace_s
 from entrypoint.resolve import in_ray_cluster
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
@@ -31,7 +32,7 @@ _DRAIN_S = 10  # Time for a node that has asked for a save to leave the cluster,
 _SILENCE_S = 300  # For this long, the driver's own node of the cluster may fail to answer.
 
 
-def run(config: Config, stop: StopRequest, *, tuning: TuneOptions | None) -> Status:
+def run(config: Config, platform: Platform, stop: StopRequest, *, tuning: TuneOptions | None) -> Status:
     local = None if in_ray_cluster(os.environ) else devices.detect(config.parallel, os.environ)
     # Pods join at their own pace. A cluster that someone has started by hand is as large as it will get.
     patience_s = config.parallel.join_timeout_s
@@ -48,7 +49,7 @@ def run(config: Config, stop: StopRequest, *, tuning: TuneOptions | None) -> Sta
         while allotment := cluster.allot(config.parallel, patience_s, stop, has_fitted=allotment is not None):
             config, patience_s = _pinned(config, allotment), replacement_wait_s(config)
             try:
-                endings = _fit(config, allotment, stop, policy, tuning)
+                endings = _fit(config, platform, allotment, stop, policy, tuning)
             except TrainingFailedError as error:
                 cause = f"A Ray worker or node was lost: {' '.join(str(error).split())[:600]}"
                 if final := policy.after_failure(Outcome(Status.FAILED, cause, retry=True), stopping=bool(stop)):
@@ -86,7 +87,12 @@ def _precedence(outcome: Outcome) -> int:
 
 
 def _fit(
-    config: Config, allotment: Allotment, stop: StopRequest, policy: RestartPolicy, tuning: TuneOptions | None
+    config: Config,
+    platform: Platform,
+    allotment: Allotment,
+    stop: StopRequest,
+    policy: RestartPolicy,
+    tuning: TuneOptions | None,
 ) -> list[tuple[Outcome, bool]]:
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
@@ -107,6 +113,8 @@ def _fit(
             worker.run_node,
             train_loop_config={
                 "config": config,
+                "driver_host": socket.gethostname(),
+                "driver_platform": platform,
                 "switchboard": switchboard,
                 "history": policy.history,
                 "tuning": tuning,

@@ -87,6 +87,8 @@ def run_node(arguments: dict[str, Any]) -> None:
     here = (ray.util.get_node_ip_address(), _free_ports()) if context.get_world_rank() == 0 else None
     address, port = broadcast_from_rank_zero(here)
     platform = Platform("Ray", context.get_world_size(), context.get_world_rank(), address, port)
+    if socket.gethostname() == arguments["driver_host"]:  # As on SageMaker. Another host has other disks.
+        platform = platform.with_storage_of(arguments["driver_platform"])
     with StopRequest() as stop:
         threading.Thread(target=_relay_stop, args=[switchboard, stop], daemon=True).start()
         policy = RestartPolicy(config.run.max_restarts)

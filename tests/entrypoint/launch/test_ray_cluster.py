@@ -11,6 +11,7 @@ from entrypoint.launch.ray import cluster, driver
 from entrypoint.launch.ray.cluster import Allotment, allot, place
 from entrypoint.launch.restarts import RestartPolicy
 from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms.base import Platform
 from tests.support.in_process import job_for
 from trainer.config.schema import ParallelConfig
 from trainer.distributed.control import Outcome
@@ -64,7 +65,8 @@ def test_the_driver_resumes_when_a_leaving_node_has_failed_the_others(monkeypatc
     monkeypatch.setattr(driver, "_DRAIN_S", 0)
     monkeypatch.setattr(StopRequest, "listen", lambda _: None)
     with StopRequest() as stop, contextlib.nullcontext() if resumes else pytest.raises(TrainerError, match="the cause"):
-        assert driver.run(job_for("tiny", "run.max_restarts=0").config, stop, tuning=None) == Status.DONE
+        config = job_for("tiny", "run.max_restarts=0").config
+        assert driver.run(config, Platform("the test"), stop, tuning=None) == Status.DONE
 
 
 def test_a_local_cluster_that_starts_too_slowly_is_tried_again_and_then_explained(monkeypatch):
