@@ -26,6 +26,7 @@ _GREETING = struct.Struct(f"{len(_MAGIC)}s?{NAME_BYTES}s{_CHALLENGE_BYTES}s")
 _ANSWER_BYTES = _CHALLENGE_BYTES + _SIGNATURE_BYTES
 _NO_SIGNATURE = bytes(_SIGNATURE_BYTES)
 _MOST_UNPROVEN = 256  # Connections. One more closes the oldest, and a node whose connection that was tries again.
+_MOST_REFUSED = 8  # Addresses that are kept for the log, which strangers must not be able to fill.
 _PUBLISH_EVERY_S = 2.0
 _LAST_REQUEST_S = 2.0  # A meeting's end does not wait longer for storage that is out.
 
@@ -41,7 +42,7 @@ class Gate(contextlib.AbstractContextManager):
     """Node 0's side. It never waits for any one connection, so a stranger cannot hold up the others."""
 
     def __init__(self, server: socket.socket, token: JobToken) -> None:
-        self.refused: str | None = None  # The last address that has sent a wrong signature.
+        self.refused: list[str] = []  # The first addresses that have sent a wrong signature.
         self.publish_error: OSError | None = None
         self._server = server
         self._token = token
@@ -106,7 +107,8 @@ class Gate(contextlib.AbstractContextManager):
         if is_right:
             self._forget(connection)
         else:
-            self.refused = peer.address
+            if peer.address not in self.refused and len(self.refused) < _MOST_REFUSED:
+                self.refused.append(peer.address)
             self._drop(connection)
         return is_right
 

@@ -24,11 +24,16 @@ from trainer.util import console
 
 Note = dict[str, Any]
 _POLL_S = 0.25
+_KNOCK_S = 1
 _MAX_BYTES = 2**26
 
 
 class NotMetError(TrainerError):
     pass
+
+
+class RefusedNodeError(NotMetError):
+    """Node 0 has waited in vain, and one that it has refused may have been the missing node."""
 
 
 @dataclass
@@ -43,6 +48,8 @@ class _Wait:
     announced: bool = False
     obstacles: dict[str, str] = field(default_factory=dict)  # By their kind.
     first_missed: dict[bytes, float] = field(default_factory=dict)  # When a published token was first not found.
+    lacks_token: bool = False  # Node 0 has greeted this node, which still looks for the token.
+    refused: list[str] = field(default_factory=list)  # The addresses of which node 0 has warned.
 
     @property
     def left_s(self) -> float:
@@ -61,11 +68,14 @@ class _Wait:
     def go_on(self, whom: str) -> None:
         waited, meeting = time.monotonic() - self.began, self.meeting
         if self.left_s < 0 or self.give_up():
-            message = (
-                f"Waited {waited:.0f} s for {whom}. Check that all {meeting.nodes} nodes run, each with its own "
-                f"NODE_RANK, and can reach {meeting.host}:{meeting.port}."
+            advice = (
+                f"Check that all {meeting.nodes} nodes run, each with its own NODE_RANK, "
+                f"and can reach {meeting.host}:{meeting.port}."
             )
-            raise NotMetError(" ".join([message, *self.obstacles.values()]))
+            causes = [meeting.explain_refusal(self.refused)] if self.refused else []
+            causes += self.obstacles.values()
+            message = " ".join([f"Waited {waited:.0f} s for {whom}.", *causes, advice])
+            raise (RefusedNodeError if self.refused else NotMetError)(message)
         if waited > 5 and not self.announced:
             console.say(f"Waiting for {whom}.")
             self.announced = True
@@ -90,8 +100,28 @@ class Meeting:
 
     def leave(self, note: Note, timeout_s: float, give_up: Callable[[], bool]) -> None:
         """Gets the note to as many nodes as come in time. They see empty notes from the others."""
+        wait = _Wait(self, timeout_s, give_up, leaving=True)
         with contextlib.suppress(TrainerError):
-            self._meet(note, _Wait(self, timeout_s, give_up, leaving=True), None)
+            self._meet(note, wait, None)
+        if wait.lacks_token:
+            self._knock(give_up)
+
+    def explain_refusal(self, addresses: list[str]) -> str:
+        return (
+            f"Node 0 has refused {', '.join(addresses)} for lack of the job's token. If that is a node of this job, "
+            f"read its log: it may have given up, since it cannot use its storage. {self.token.advice()}"
+        )
+
+    def _knock(self, give_up: Callable[[], bool]) -> None:
+        """Has node 0 refuse this node, and so name its address. Without the token, it can say no more than that."""
+        wait = _Wait(self, _KNOCK_S, give_up, leaving=True)
+        go_on = functools.partial(wait.go_on, "node 0")
+        with (
+            contextlib.suppress(OSError, NotMetError),
+            socket.create_connection((self.host, self.port), _KNOCK_S) as host,
+        ):
+            host.settimeout(_POLL_S)
+            handshake.answer(host, handshake.read_greeting(host, go_on), self.token, go_on)
 
     def _meet(self, note: Note, wait: _Wait, lifeline: Lifeline | None) -> tuple[list[Note], str]:
         return (self._visit if self.node_rank else self._host)(note, wait, lifeline)
@@ -140,9 +170,10 @@ class Meeting:
 
     def _note_obstacles(self, gate: handshake.Gate, wait: _Wait) -> None:
         """Node 0 goes on waiting, since it cannot tell a node with a wrong token from a stranger."""
-        if gate.refused:
-            text = f"Node 0 has refused {gate.refused}, which does not have the job's token. {self.token.advice()}"
-            wait.note_obstacle("token", text)
+        for address in gate.refused:
+            if address not in wait.refused and not wait.leaving:
+                console.warn(self.explain_refusal([address]))
+                wait.refused.append(address)
         if gate.publish_error:
             text = f"{gate.publish_error}. A new node can join once that works, or if all have {job_token.VARIABLE}."
             wait.note_obstacle("storage", text)
@@ -163,7 +194,7 @@ class Meeting:
             # Its name may not resolve yet, and it may not listen yet.
             with (
                 contextlib.suppress(OSError, ValueError, KeyError, TypeError),
-                socket.create_connection((self.host, self.port), 5) as host,
+                self._connect(wait) as host,
             ):
                 host.settimeout(_POLL_S)
                 keep_alive(host)  # Node 0 may vanish, and its replacement listens on a new connection.
@@ -178,12 +209,26 @@ class Meeting:
                 return message, _own_address(host)
             time.sleep(_POLL_S)
 
+    def _connect(self, wait: _Wait) -> socket.socket:
+        try:
+            return socket.create_connection((self.host, self.port), 5)
+        except OSError:
+            if wait.lacks_token:
+                text = (
+                    f"Node 0 has gone before node {self.node_rank} had the job's token. "
+                    "Read node 0's log: it may have given up, since it cannot use its storage."
+                )
+                wait.note_obstacle("node 0", text)
+            raise
+
     def _shake_hands(self, host: socket.socket, wait: _Wait) -> None:
         """Raises an OSError where another try may succeed."""
         go_on = functools.partial(wait.go_on, "node 0")
         greeting = handshake.read_greeting(host, go_on)
         if greeting.token_name != self.token.name:
+            wait.lacks_token = True
             self._fetch_token(greeting, wait)
+        wait.lacks_token = False
         # Also with a wrong token, so that node 0 can tell its own user.
         if handshake.answer(host, greeting, self.token, go_on):
             return

@@ -8,7 +8,7 @@ from typing import Any
 
 from entrypoint.host.network import interface_of
 from entrypoint.launch.lifeline import Lifeline
-from entrypoint.launch.meeting import Meeting, Note, NotMetError
+from entrypoint.launch.meeting import Meeting, Note, NotMetError, RefusedNodeError
 from entrypoint.launch.restarts import fullest
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.token_source import token_for
@@ -70,11 +70,14 @@ class Peers:
         own = {"settings": _shared_settings(job), "history": asdict(job.history), "objection": self._objection}
         try:
             notes, address = self._exchange(own, timeout_s)
-        except NotMetError:
-            if not self._stop:
-                raise
-            self.leave(Outcome(Status.STOPPED))
-            return None
+        except NotMetError as error:
+            if self._stop:
+                self.leave(Outcome(Status.STOPPED))
+                return None
+            # In a job that has run, the set-up is sound, and a stranger must not keep the platform from a retry.
+            if isinstance(error, RefusedNodeError) and not job.history.attempts:
+                raise InputError(str(error)) from error
+            raise
         if leavers := {node: note for node, note in enumerate(notes) if "status" in note}:
             for node, note in leavers.items():
                 Outcome(note["status"], f"Node {node} gave up: {note['message']}").raise_if_failed()

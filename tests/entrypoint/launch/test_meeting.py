@@ -7,6 +7,7 @@ import socket
 import stat
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -14,14 +15,18 @@ import pytest
 from entrypoint.launch import handshake
 from entrypoint.launch.lifeline import Lifeline
 from entrypoint.launch.meeting import Meeting, NotMetError
+from entrypoint.launch.peers import Peers, failing_together
+from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.token_source import token_for
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import resolve_config
 from tests.support.command import free_port, wait_until
+from tests.support.in_process import job_for
 from trainer.checkpoint.store import UNFINISHED
 from trainer.distributed import job_token
 from trainer.distributed.job_token import JobToken, StoredToken
-from trainer.errors import InputError
+from trainer.errors import InputError, Status
+from trainer.job import History
 from trainer.runs.lease import Lease
 from trainer.storage.folder import open_folder
 
@@ -130,6 +135,49 @@ def test_node_0_names_the_node_that_it_has_refused_when_it_gives_up(nodes):
     nodes.ended = True
     with pytest.raises(NotMetError, match=r"has refused 127\.0\.0\.1.*TRAINER_JOB_TOKEN"):
         host.result()
+
+
+@pytest.mark.parametrize(("attempts", "status"), [(0, Status.BAD_INPUT), (1, Status.FAILED)])
+def test_a_node_that_leaves_without_the_token_is_named_at_once_and_at_the_end(nodes, capsys, attempts, status):
+    def platform(rank):
+        return Platform("the test", 2, rank, "127.0.0.1", nodes.port - 1)
+
+    job = replace(job_for("tiny", "run.dir=disk-0"), history=History(attempts=attempts))
+    Path("disk-1").touch()
+    with StopRequest() as stop:
+        host = nodes.threads.submit(Peers(job.config, platform(0), stop).meet, job, 4)
+        nodes.connect().close()
+        with (
+            pytest.raises(InputError),
+            failing_together(job_for("tiny", "run.dir=disk-1").config, platform(1), stop),
+        ):
+            raise InputError("Its own words.")
+        said = []
+        wait_until(lambda: said.append(capsys.readouterr().err) or "has refused 127.0.0.1" in "".join(said))
+        assert not host.done()
+        error = host.exception()
+    assert error.status == status
+    for text in ("".join(said), str(error)):
+        assert "has refused 127.0.0.1" in text and "read its log" in text and "disk-0/checkpoints" in text
+        assert "Its own words" not in text
+
+
+def test_a_node_that_leaves_while_its_storage_hangs_is_named_too(nodes, monkeypatch, capsys):
+    nodes.start(nodes.node(0, stored_in("run")))
+    wait_until(token_files)
+    hanging = stored_in("run")
+    monkeypatch.setattr(hanging, "fetch", lambda _: time.sleep(3))
+    nodes.node(1, hanging).leave({"status": 2}, 0.5, bool)
+    wait_until(lambda: "has refused 127.0.0.1" in capsys.readouterr().err)
+
+
+def test_a_node_0_that_leaves_without_a_published_token_is_named(nodes, capsys):
+    Path("disk-0").touch()
+    guest = nodes.start(nodes.node(1, stored_in("disk-1")))
+    nodes.node(0, stored_in("disk-0/run")).leave({"status": 2}, 1, bool)
+    wait_until(lambda: "Read node 0's log" in capsys.readouterr().err)
+    nodes.ended = True
+    assert "Read node 0's log" in str(guest.exception())
 
 
 def test_a_recorded_answer_is_of_no_use_on_another_connection(nodes):
