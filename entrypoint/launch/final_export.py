@@ -1,38 +1,54 @@
 """Exports a finished run's model to where the platform expects it."""
 
-import contextlib
+import atexit
 import subprocess
 import sys
 from pathlib import Path
 
 from entrypoint.checks.lasting import loss_of
-from entrypoint.launch.meeting import NotMetError
+from entrypoint.launch.lifeline import Lifeline
 from entrypoint.launch.peers import Peers
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
 from trainer.checkpoint.locate import newest_manifest
 from trainer.checkpoint.lora_record import BaseRecord
 from trainer.config.schema import Config
-from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.tokens.generation import GENERATION_FILE
 from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
 from trainer.util import console
+
+_MEETING_S = 60  # The nodes have just ended their training together.
+_POLL_S = 0.25
 
 
 def hand_over_model(config: Config, platform: Platform, *, stop: StopRequest) -> Status:
     """Node 0 exports, and the others wait for it. The SDK's local mode ends all containers once one has exited."""
     if platform.model_dir is None or config.mode == "precompile":
         return Status.DONE
-    peers = Peers(config, platform, stop)
+    lifeline = _meet(config, platform, stop)
     if platform.node_rank:
-        with contextlib.suppress(NotMetError):  # Node 0's own status says whether there is a model.
-            peers.share("waiting for the export", config.run.compile_timeout_s)
-        return Status.DONE
+        while lifeline.is_open and not stop:
+            stop.sleep(_POLL_S)
+            lifeline.news()
+        return Status.DONE  # Node 0's own status says whether there is a model.
+    # After a failure, the others wait until this process ends. By then it has printed and recorded the cause.
+    atexit.register(lifeline.close)
+    status = _export(config, platform, platform.model_dir, stop)
+    if status == Status.DONE:
+        lifeline.close(status)
+    return status
+
+
+def _meet(config: Config, platform: Platform, stop: StopRequest) -> Lifeline:
+    """Returns the nodes' connections, which end when node 0 does. There are none if the nodes could not meet."""
     try:
-        return _export(config, platform, platform.model_dir, stop)
-    finally:
-        peers.leave(Outcome(Status.DONE))
+        peers = Peers(config, platform, stop)
+        peers.share("ready for the export", _MEETING_S)
+    except (TrainerError, OSError) as error:
+        console.warn(f"Node 0 exports the model, but the other nodes do not wait for it. {error}")
+        return Lifeline()
+    return peers.lifeline
 
 
 def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) -> Status:

@@ -23,6 +23,11 @@ class Lifeline:
         self._connections: dict[int, socket.socket] = {}
         self._news: Outcome | None = None
 
+    @property
+    def is_open(self) -> bool:
+        """Whether any connection was left when `news` last looked."""
+        return bool(self._connections)
+
     def keep(self, node: int, connection: socket.socket) -> None:
         self._connections[node] = connection.dup()
         keep_alive(connection)
