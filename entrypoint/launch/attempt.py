@@ -15,11 +15,11 @@ from pathlib import Path
 import psutil
 
 from entrypoint.launch.hangs import hang_suspects
-from entrypoint.launch.lifeline import Lifeline
+from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.stopping import StopRequest, make_scratch
-from trainer.distributed.control import DUMP_SIGNAL, NodeFolder, Outcome, Pulse
+from trainer.distributed.control import DUMP_SIGNAL, Heartbeat, NodeFolder, Outcome
 from trainer.errors import Status
-from trainer.job import History, Job
+from trainer.job import Attempts, Job
 from trainer.runs.folder import EVENTS
 from trainer.runs.lease import read_owner
 from trainer.storage.folder import LocalFolder
@@ -49,8 +49,8 @@ def run_attempt(
     *,
     key: bytes,
     on_output: Callable[[bytes], None] | None,
-    lifeline: Lifeline,
-    on_history: Callable[[History], None] = lambda history: None,
+    peer_monitor: PeerMonitor,
+    on_attempts: Callable[[Attempts], None] = lambda attempts: None,
 ) -> Result:
     """Runs the node's ranks until they end. `command` gets the node's folder, and `on_output` each printed line.
 
@@ -70,17 +70,17 @@ def run_attempt(
             stdout=subprocess.PIPE if on_output else None,
             start_new_session=True,
         )
-        watch = _Watch(job, folder, launcher, stop, lifeline, on_history)
+        watch = _Watch(job, folder, launcher, stop, peer_monitor, on_attempts)
         relay = threading.Thread(target=watch.relay, args=[launcher.stdout or [], on_output], daemon=True)
         relay.start()
         try:
             outcome = watch.until_it_ends()
-            watch.lifeline.close(outcome.status)
+            watch.peer_monitor.close(outcome.status)
         finally:
-            watch.lifeline.close()
+            watch.peer_monitor.close()
             watch.kill_all()
         relay.join(_EXIT_WAIT_S)
-        slow = any(pulse.slow for pulse in watch.pulses.values())
+        slow = any(heartbeat.slow for heartbeat in watch.heartbeats.values())
         return Result(outcome=outcome, trained=watch.training, slow=slow, hung=watch.hung)
 
 
@@ -90,9 +90,9 @@ class _Watch:
     folder: NodeFolder
     launcher: subprocess.Popen[bytes]
     stop: StopRequest
-    lifeline: Lifeline
-    on_history: Callable[[History], None]
-    pulses: dict[int, Pulse] = field(default_factory=dict)
+    peer_monitor: PeerMonitor
+    on_attempts: Callable[[Attempts], None]
+    heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
     hung: bool = False
     _now: float = 0.0  # The time for which the watch has been awake.
     _beaten_at: dict[int, float] = field(default_factory=dict)
@@ -101,22 +101,22 @@ class _Watch:
 
     @property
     def training(self) -> bool:
-        return any(pulse.training for pulse in self.pulses.values())
+        return any(heartbeat.training for heartbeat in self.heartbeats.values())
 
     def until_it_ends(self) -> Outcome:
         while True:
             if self.stop.forced:
                 return Outcome(Status.FAILED, "Interrupted again, and ended without waiting for the save.")
-            if self.job.is_timed and (self.stop or ((news := self.lifeline.news()) and not news.failed)):
+            if self.job.is_timed and (self.stop or ((news := self.peer_monitor.news()) and not news.failed)):
                 return Outcome(Status.STOPPED)  # A trial has nothing to save.
             if self.stop:
                 self._pass_stop_on()
             launcher_ended = self.launcher.poll() is not None
-            self._read_pulses()
-            ended = {rank for rank in self.pulses if not self.folder.is_alive(rank)}
+            self._read_heartbeats()
+            ended = {rank for rank in self.heartbeats if not self.folder.is_alive(rank)}
             outcomes = self.folder.outcomes()
             if sum(not outcome.failed for outcome in outcomes.values()) == self.job.layout.procs_per_node:
-                self._read_pulses()
+                self._read_heartbeats()
                 return self._after_success(next(iter(outcomes.values())))
             if launcher_ended or ended - outcomes.keys() or any(outcome.failed for outcome in outcomes.values()):
                 return self._after_failure()
@@ -150,7 +150,7 @@ class _Watch:
 
     def _reason_to_give_up(self) -> Outcome | None:
         """Returns an outcome once the ranks need not be waited for: a stop before they train, or a lost node."""
-        news = self.lifeline.news()
+        news = self.peer_monitor.news()
         if news and news.failed:
             return news if self._seconds_since("failure") > _OWN_VERDICT_S else None
         if self.training:
@@ -179,23 +179,23 @@ class _Watch:
                 while os.waitpid(-1, os.WNOHANG)[0]:
                     pass
 
-    def _read_pulses(self) -> None:
-        for rank, pulse in self.folder.pulses().items():
-            if pulse != self.pulses.get(rank):
-                self.pulses[rank], self._beaten_at[rank] = pulse, self._now
-        if known := [pulse.history for pulse in self.pulses.values() if pulse.history]:
-            newest = max(known, key=lambda history: (history.get("saved_step", 0), not history["owns_run"]))
-            self.on_history(replace(self.job.history, **newest))
+    def _read_heartbeats(self) -> None:
+        for rank, heartbeat in self.folder.heartbeats().items():
+            if heartbeat != self.heartbeats.get(rank):
+                self.heartbeats[rank], self._beaten_at[rank] = heartbeat, self._now
+        if known := [heartbeat.attempts for heartbeat in self.heartbeats.values() if heartbeat.attempts]:
+            newest = max(known, key=lambda attempts: (attempts.get("saved_step", 0), not attempts["owns_run"]))
+            self.on_attempts(replace(self.job.attempts, **newest))
 
     def _signal_ranks(self, number: int) -> None:
-        for rank, pulse in self.pulses.items():
+        for rank, heartbeat in self.heartbeats.items():
             if self.folder.is_alive(rank):
                 with contextlib.suppress(ProcessLookupError):
-                    os.kill(pulse.pid, number)
+                    os.kill(heartbeat.pid, number)
 
     def _wait_for_ranks(self) -> None:
         deadline = time.monotonic() + _EXIT_WAIT_S
-        while any(map(self.folder.is_alive, self.pulses)) and time.monotonic() < deadline:
+        while any(map(self.folder.is_alive, self.heartbeats)) and time.monotonic() < deadline:
             time.sleep(_POLL_S)
 
     def _wait_for_launcher(self, seconds: float) -> None:
@@ -209,7 +209,7 @@ class _Watch:
             self._wait_for_launcher(_OTHER_NODES_WAIT_S)
             return outcome
         # On Trainium, the compiling starts only now.
-        self.lifeline.close(outcome.status)
+        self.peer_monitor.close(outcome.status)
         self._printed_at, limit = self._now, self.job.config.run.compile_timeout_s
         while self.launcher.poll() is None and not self.stop:
             if self._now - self._printed_at > limit:
@@ -231,8 +231,8 @@ class _Watch:
     def _after_failure(self) -> Outcome:
         """Picks the cause from among the ranks' errors. The others follow from losing a peer."""
         time.sleep(2 * _POLL_S)
-        self._read_pulses()
-        ended = {rank for rank in self.pulses if not self.folder.is_alive(rank)}
+        self._read_heartbeats()
+        ended = {rank for rank in self.heartbeats if not self.folder.is_alive(rank)}
         outcomes = self.folder.outcomes()
         failures = sorted((item for item in outcomes.values() if item.failed), key=lambda item: (item.retry, item.time))
         if failures and not failures[0].retry:
@@ -253,32 +253,32 @@ class _Watch:
             how = f", killed by {signal.Signals(-code).name}" if code < 0 else f", with status {code}"
             how += ". The kernel sends that when the host is out of memory" if code == -signal.SIGKILL else ""
         stacks = self.folder.stacks(rank)
-        return f"Rank {rank} died during {self.pulses[rank].activity}{how}.\n{stacks}".strip()
+        return f"Rank {rank} died during {self.heartbeats[rank].activity}{how}.\n{stacks}".strip()
 
     def _exceeded_limit(self, outcomes: Mapping[int, Outcome]) -> tuple[str, float] | None:
         """Returns the timeout that has run out, if any. The longer one holds while any rank is at slow work."""
-        working = [rank for rank in self.pulses if rank not in outcomes]
+        working = [rank for rank in self.heartbeats if rank not in outcomes]
         run = self.job.config.run
-        slow = not working or any(self.pulses[rank].slow for rank in working)
+        slow = not working or any(self.heartbeats[rank].slow for rank in working)
         key, limit = ("compile_timeout_s", run.compile_timeout_s) if slow else ("hang_timeout_s", run.hang_timeout_s)
-        silent_s = self._now - max((self._beaten_at[rank] for rank in working or self.pulses), default=0)
+        silent_s = self._now - max((self._beaten_at[rank] for rank in working or self.heartbeats), default=0)
         return (f"run.{key}", limit) if silent_s > limit else None
 
     def _after_hang(self, key: str, limit: float) -> Outcome:
-        if not self.pulses:
+        if not self.heartbeats:
             return Outcome(Status.FAILED, f"torchrun has started no rank in {limit:g} s ({key}).", retry=True)
         self._signal_ranks(DUMP_SIGNAL)
         time.sleep(1)
-        stacks = {rank: self.folder.stacks(rank) for rank in sorted(self.pulses)}
+        stacks = {rank: self.folder.stacks(rank) for rank in sorted(self.heartbeats)}
         frozen = [rank for rank, text in stacks.items() if not text]
-        suspects, why = hang_suspects(self.job.layout, self.pulses, frozen)
+        suspects, why = hang_suspects(self.job.layout, self.heartbeats, frozen)
         report = Path(self._report_folder(), f"stacks-{time.strftime('%Y%m%d-%H%M%S')}-rank{min(stacks)}.txt")
         with contextlib.suppress(OSError):
             report.parent.mkdir(parents=True, exist_ok=True)
             report.write_text("".join(f"Rank {rank}:\n{text or 'No answer.'}\n" for rank, text in stacks.items()))
         shown = next((rank for rank in (*suspects, *stacks) if stacks[rank]), None)
         message = (
-            f"No progress for {limit:g} s ({key}) during {self.pulses[suspects[0]].activity}. "
+            f"No progress for {limit:g} s ({key}) during {self.heartbeats[suspects[0]].activity}. "
             f"{why}. All stacks are in {report}."
         )
         excerpt = "" if shown is None else f"\nRank {shown}'s main thread:\n{_main_thread(stacks[shown])}"
@@ -289,7 +289,7 @@ class _Watch:
         folder = LocalFolder(self.job.config.run.dir)
         with contextlib.suppress(OSError):
             owner = read_owner(folder)
-            if owner.get("job") == self.job.history.job_id if owner else EVENTS not in folder.files():
+            if owner.get("job") == self.job.attempts.job_id if owner else EVENTS not in folder.files():
                 return folder.url
         return tempfile.gettempdir()
 

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from entrypoint.checks.lasting import loss_of
-from entrypoint.launch.lifeline import Lifeline
+from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.peers import Peers
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
@@ -26,29 +26,29 @@ def hand_over_model(config: Config, platform: Platform, *, stop: StopRequest) ->
     """Node 0 exports, and the others wait for it. The SDK's local mode ends all containers once one has exited."""
     if platform.model_dir is None or config.mode == "precompile":
         return Status.DONE
-    lifeline = _meet(config, platform, stop)
+    peer_monitor = _meet(config, platform, stop)
     if platform.node_rank:
-        while lifeline.is_open and not stop:
+        while peer_monitor.is_open and not stop:
             stop.sleep(_POLL_S)
-            lifeline.news()
+            peer_monitor.news()
         return Status.DONE  # Node 0's own status says whether there is a model.
     # After a failure, the others wait until this process ends. By then it has printed and recorded the cause.
-    atexit.register(lifeline.close)
+    atexit.register(peer_monitor.close)
     status = _export(config, platform, platform.model_dir, stop)
     if status == Status.DONE:
-        lifeline.close(status)
+        peer_monitor.close(status)
     return status
 
 
-def _meet(config: Config, platform: Platform, stop: StopRequest) -> Lifeline:
+def _meet(config: Config, platform: Platform, stop: StopRequest) -> PeerMonitor:
     """Returns the nodes' connections, which end when node 0 does. There are none if the nodes could not meet."""
     try:
         peers = Peers(config, platform, stop)
         peers.share("ready for the export", _MEETING_S)
     except (TrainerError, OSError) as error:
         console.warn(f"Node 0 exports the model, but the other nodes do not wait for it. {error}")
-        return Lifeline()
-    return peers.lifeline
+        return PeerMonitor()
+    return peers.peer_monitor
 
 
 def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) -> Status:

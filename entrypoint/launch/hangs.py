@@ -2,15 +2,15 @@
 
 from collections.abc import Mapping
 
-from trainer.distributed.control import Pulse
+from trainer.distributed.control import Heartbeat
 from trainer.job.layout import Layout
 
 
-def hang_suspects(layout: Layout, pulses: Mapping[int, Pulse], frozen: list[int]) -> tuple[list[int], str]:
+def hang_suspects(layout: Layout, heartbeats: Mapping[int, Heartbeat], frozen: list[int]) -> tuple[list[int], str]:
     """Returns the ranks to look at first, and a sentence that says why. `frozen` have not answered a signal."""
     if frozen:
         return frozen, _sentence(frozen, "does not respond", "do not respond")
-    places = {rank: (pulse.training, pulse.beats) for rank, pulse in sorted(pulses.items())}
+    places = {rank: (heartbeat.training, heartbeat.beats) for rank, heartbeat in sorted(heartbeats.items())}
     # A pipeline's stages are at different points by design, so only the ranks of one stage can be compared.
     stages: dict[int, list[int]] = {}
     for rank in places:

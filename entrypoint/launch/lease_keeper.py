@@ -8,7 +8,7 @@ from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
 from trainer.config.schema import Config
 from trainer.errors import OutageError
-from trainer.job import History, Job
+from trainer.job import Attempts, Job
 from trainer.runs.lease import Lease
 from trainer.runs.standby import Standby
 from trainer.storage.folder import open_folder
@@ -30,12 +30,12 @@ class LeaseKeeper(contextlib.AbstractContextManager):
     active: bool
     _lease: Lease | None = None
 
-    def hold(self, history: History) -> None:
+    def hold(self, attempts: Attempts) -> None:
         """Takes the lease that an attempt has left. Raises an error if another job has had the run since."""
         self._let_go()
-        if self.active and history.owns_run:
+        if self.active and attempts.owns_run:
             folders = [open_folder(self.config.run.dir), open_folder(self.config.checkpoint.dir)]
-            self._lease = lease = Lease(folders, history.job_id, restores=False)
+            self._lease = lease = Lease(folders, attempts.job_id, restores=False)
             with contextlib.suppress(OSError, OutageError):  # The next attempt meets that too, and reports it.
                 self.stop.run(lambda: lease.acquire(restarting=True))
 

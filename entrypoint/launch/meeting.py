@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from entrypoint.launch import handshake
-from entrypoint.launch.lifeline import Lifeline, keep_alive
+from entrypoint.launch.peer_monitor import PeerMonitor, keep_alive
 from entrypoint.launch.stopping import in_background
 from trainer.distributed import job_token
 from trainer.distributed.job_token import JobToken
@@ -91,10 +91,10 @@ class Meeting:
     has_met: bool = False
 
     def exchange(
-        self, note: Note, timeout_s: float, give_up: Callable[[], bool], *, lifeline: Lifeline
+        self, note: Note, timeout_s: float, give_up: Callable[[], bool], *, peer_monitor: PeerMonitor
     ) -> tuple[list[Note], str]:
         """Returns every node's note in order, and this node's address on the network that they share."""
-        result = self._meet(note, _Wait(self, timeout_s, give_up, leaving=False), lifeline)
+        result = self._meet(note, _Wait(self, timeout_s, give_up, leaving=False), peer_monitor)
         self.has_met = True
         return result
 
@@ -123,10 +123,10 @@ class Meeting:
             host.settimeout(_POLL_S)
             handshake.answer(host, handshake.read_greeting(host, go_on), self.token, go_on)
 
-    def _meet(self, note: Note, wait: _Wait, lifeline: Lifeline | None) -> tuple[list[Note], str]:
-        return (self._visit if self.node_rank else self._host)(note, wait, lifeline)
+    def _meet(self, note: Note, wait: _Wait, peer_monitor: PeerMonitor | None) -> tuple[list[Note], str]:
+        return (self._visit if self.node_rank else self._host)(note, wait, peer_monitor)
 
-    def _host(self, note: Note, wait: _Wait, lifeline: Lifeline | None) -> tuple[list[Note], str]:
+    def _host(self, note: Note, wait: _Wait, peer_monitor: PeerMonitor | None) -> tuple[list[Note], str]:
         notes = {0: note}
         guests: dict[int, socket.socket] = {}
 
@@ -163,9 +163,9 @@ class Meeting:
                         notes[hello["node"]], guests[hello["node"]] = hello["note"], guest
                         wait.extend_to(hello["left_s"])
                         tell({"left_s": wait.left_s})
-            if lifeline:
+            if peer_monitor:
                 for node, guest in guests.items():
-                    lifeline.keep(node, guest)
+                    peer_monitor.keep(node, guest)
             return answer(), _own_address(guests[self.nodes - 1])
 
     def _note_obstacles(self, gate: handshake.Gate, wait: _Wait) -> None:
@@ -188,7 +188,7 @@ class Meeting:
         except OSError as error:
             raise InputError(f"Cannot listen on port {self.port}: {error.strerror}. Change MASTER_PORT.") from error
 
-    def _visit(self, note: Note, wait: _Wait, lifeline: Lifeline | None) -> tuple[list[Note], str]:
+    def _visit(self, note: Note, wait: _Wait, peer_monitor: PeerMonitor | None) -> tuple[list[Note], str]:
         while True:
             wait.go_on("node 0")
             # Its name may not resolve yet, and it may not listen yet.
@@ -204,8 +204,8 @@ class Meeting:
                 host.settimeout(_POLL_S)
                 while not isinstance(message := json.loads(_read_line(host, wait)), list):
                     wait.extend_to(message["left_s"])
-                if lifeline:
-                    lifeline.keep(0, host)
+                if peer_monitor:
+                    peer_monitor.keep(0, host)
                 return message, _own_address(host)
             time.sleep(_POLL_S)
 
@@ -259,7 +259,7 @@ class Meeting:
 
 
 def _read_line(host: socket.socket, wait: _Wait) -> bytes:
-    """Reads one line and no more, since what follows the last is the lifeline's."""
+    """Reads one line and no more, since what follows the last is the peer_monitor's."""
     line = b""
     while not line.endswith(b"\n"):
         wait.go_on("the other nodes")

@@ -60,7 +60,7 @@ def run(
 
     if job.precompiling:
         return precompile_job()
-    precompiles = job.config.precompile.before_training and not (policy and policy.history.first_step is not None)
+    precompiles = job.config.precompile.before_training and not (policy and policy.attempts.first_step is not None)
     objection = _objection(stop, lambda: precompile.refuse_leftover_locks(job)) if precompiles else None
     if precompiles and not objection:
         with contextlib.suppress(TrainingHasBegunError):

@@ -7,8 +7,8 @@ from dataclasses import asdict
 from typing import Any
 
 from entrypoint.host.network import interface_of
-from entrypoint.launch.lifeline import Lifeline
 from entrypoint.launch.meeting import Meeting, Note, NotMetError, RefusedNodeError
+from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.restarts import fullest
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.token_source import token_for
@@ -18,7 +18,7 @@ from trainer.config.phases import without_paths
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
-from trainer.job import History, Job
+from trainer.job import Attempts, Job
 
 _FAREWELL_S = 30
 _STOP_FAREWELL_S = 5  # Well within any platform's grace period.
@@ -42,7 +42,7 @@ class Peers:
     ) -> None:
         """An `objection` ends the job, but only if a meeting shows that this is its first attempt."""
         self._stop, self._objection, self._meeting = stop, objection, None
-        self.history, self.lifeline = History(), Lifeline()
+        self.attempts, self.peer_monitor = Attempts(), PeerMonitor()
         nodes = platform.nodes or config.parallel.nodes or 1
         if nodes == 1:
             return
@@ -61,13 +61,13 @@ class Peers:
     def meet(self, job: Job, timeout_s: float) -> dict[str, str] | None:
         """Waits for all nodes. Returns the variables that name their network, or None if any node is to stop.
 
-        It sets `history` to the fullest that any node has, since a replacement has none.
+        It sets `attempts` to the fullest that any node has, since a replacement has none.
         """
-        self.history, self.lifeline = job.history, Lifeline()
+        self.attempts, self.peer_monitor = job.attempts, PeerMonitor()
         if self._stop:
             self.leave(Outcome(Status.STOPPED))
             return None
-        own = {"settings": _shared_settings(job), "history": asdict(job.history), "objection": self._objection}
+        own = {"settings": _shared_settings(job), "attempts": asdict(job.attempts), "objection": self._objection}
         try:
             notes, address = self._exchange(own, timeout_s)
         except NotMetError as error:
@@ -75,7 +75,7 @@ class Peers:
                 self.leave(Outcome(Status.STOPPED))
                 return None
             # In a job that has run, the set-up is sound, and a stranger must not keep the platform from a retry.
-            if isinstance(error, RefusedNodeError) and not job.history.attempts:
+            if isinstance(error, RefusedNodeError) and not job.attempts.count:
                 raise InputError(str(error)) from error
             raise
         if leavers := {node: note for node, note in enumerate(notes) if "status" in note}:
@@ -84,19 +84,19 @@ class Peers:
             return None
         if any("value" in note for note in notes):
             raise TrainerError("The other nodes were in the middle of trainer tune. Start all nodes again.")
-        self.history = fullest(History(**note["history"]) for note in notes)
-        if self.history.attempts and len({note["settings"]["mode"] == "precompile" for note in notes}) > 1:
+        self.attempts = fullest(Attempts(**note["attempts"]) for note in notes)
+        if self.attempts.count and len({note["settings"]["mode"] == "precompile" for note in notes}) > 1:
             if job.precompiling:
                 raise TrainingHasBegunError("The other nodes are training, and this one is in precompile mode.")
             return self.meet(job, timeout_s)
-        _require_agreement(notes, first_attempt=not self.history.attempts)
+        _require_agreement(notes, first_attempt=not self.attempts.count)
         interface = address and interface_of(address)
         names = ["GLOO_SOCKET_IFNAME", *stack_of(job.layout).interface_variables]
         return dict.fromkeys(names, interface) if interface else {}
 
     def share(self, value: Any, timeout_s: float) -> list[Any] | None:
-        """Returns a value from each node, or None if any is to stop. It opens a new `lifeline`."""
-        self.lifeline = Lifeline()
+        """Returns a value from each node, or None if any is to stop. It opens a new `peer_monitor`."""
+        self.peer_monitor = PeerMonitor()
         try:
             notes = [] if self._stop else self._exchange({"value": value}, timeout_s)[0]
         except NotMetError:
@@ -110,7 +110,7 @@ class Peers:
     def _exchange(self, note: Note, timeout_s: float) -> tuple[list[Note], str]:
         if not self._meeting:
             return [note], ""
-        return self._meeting.exchange(note, timeout_s, self._stop.__bool__, lifeline=self.lifeline)
+        return self._meeting.exchange(note, timeout_s, self._stop.__bool__, peer_monitor=self.peer_monitor)
 
     def leave(self, outcome: Outcome, timeout_s: float = _FAREWELL_S) -> None:
         if self._meeting:

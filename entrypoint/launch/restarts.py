@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
-from trainer.job import History
+from trainer.job import Attempts
 from trainer.util import console
 
 _LONGEST_PAUSE_S = 300
@@ -16,8 +16,8 @@ _LONGEST_PAUSE_S = 300
 class RestartPolicy:
     max_restarts: int
     restarts: int = 0  # Since the last new checkpoint.
-    history: History = field(default_factory=lambda: History(uuid.uuid4().hex))
-    on_history: Callable[[History], None] = lambda history: None
+    attempts: Attempts = field(default_factory=lambda: Attempts(uuid.uuid4().hex))
+    on_attempts: Callable[[Attempts], None] = lambda attempts: None
     _last_cause: str = ""
 
     @property
@@ -25,16 +25,16 @@ class RestartPolicy:
         """How long to wait before the restart: 1 s, 4 s, 16 s and so on, so that an outage does not use them all up."""
         return min(4 ** min(self.restarts - 1, 10), _LONGEST_PAUSE_S) if self.restarts else 0
 
-    def learn(self, history: History) -> None:
+    def learn(self, attempts: Attempts) -> None:
         """Takes in what the ranks or another node know. A new checkpoint refills the budget."""
-        known = self.history.saved_step if self.history.first_step is not None else history.first_step
-        if known is not None and (history.saved_step or 0) > known:
+        known = self.attempts.saved_step if self.attempts.first_step is not None else attempts.first_step
+        if known is not None and (attempts.saved_step or 0) > known:
             self.restarts, self._last_cause = 0, ""
         elif known is not None:  # A restart that falls back to an older checkpoint must pass this one again.
-            history = replace(history, saved_step=known)
-        if history != self.history:
-            self.history = history
-            self.on_history(history)
+            attempts = replace(attempts, saved_step=known)
+        if attempts != self.attempts:
+            self.attempts = attempts
+            self.on_attempts(attempts)
 
     def after_failure(self, outcome: Outcome, stopping: bool) -> Outcome | None:
         """Announces a restart and returns None, or returns the outcome with which the job gives up."""
@@ -46,7 +46,7 @@ class RestartPolicy:
                 return replace(outcome, message=f"Giving up after {self.restarts} restarts. {outcome.message}")
             return outcome
         self.restarts, self._last_cause = self.restarts + 1, cause
-        self.learn(replace(self.history, attempts=self.history.attempts + 1))
+        self.learn(replace(self.attempts, count=self.attempts.count + 1))
         console.warn(outcome.message)
         console.warn(
             f"Restarting from the last checkpoint ({self.restarts} of {self.max_restarts}) in {self.pause_s:g} s."
@@ -54,10 +54,8 @@ class RestartPolicy:
         return None
 
 
-def fullest(histories: Iterable[History]) -> History:
-    return max(
-        histories, key=lambda history: (history.attempts, history.first_step is not None, history.saved_step or 0)
-    )
+def fullest(known: Iterable[Attempts]) -> Attempts:
+    return max(known, key=lambda attempts: (attempts.count, attempts.first_step is not None, attempts.saved_step or 0))
 
 
 def replacement_wait_s(config: Config) -> float:

@@ -61,14 +61,14 @@ def supervise(
     policy, patience_s = policy or RestartPolicy(run.max_restarts), job.config.parallel.join_timeout_s
     locks: set[str] = set()
     with (
-        standing_by(job, platform, job_id=lambda: policy.history.job_id),
+        standing_by(job, platform, job_id=lambda: policy.attempts.job_id),
         LeaseKeeper(job.config, stop, active=not platform.node_rank) as keeper,
     ):
-        while (network := peers.meet(replace(job, history=policy.history), patience_s)) is not None:
-            policy.learn(peers.history)
+        while (network := peers.meet(replace(job, attempts=policy.attempts), patience_s)) is not None:
+            policy.learn(peers.attempts)
             stop.sleep(policy.pause_s)  # After the meeting, because a node that gives up does not wait long to say so.
-            has_trained = policy.history.first_step is not None
-            job = replace(job, history=policy.history, config=resuming(job.config) if has_trained else job.config)
+            has_trained = policy.attempts.first_step is not None
+            job = replace(job, attempts=policy.attempts, config=resuming(job.config) if has_trained else job.config)
             launch, environment = functools.partial(command, job, platform), whole_environment(job, platform, network)
             result = run_attempt(
                 job,
@@ -77,8 +77,8 @@ def supervise(
                 stop,
                 key=peers.ranks_key(),
                 on_output=on_output,
-                lifeline=peers.lifeline,
-                on_history=policy.learn,
+                peer_monitor=peers.peer_monitor,
+                on_attempts=policy.learn,
             )
             outcome = result.outcome
             if not outcome.failed:
@@ -87,7 +87,7 @@ def supervise(
                 continue  # The signal reached a rank that had only just started. Nothing is lost.
             if not (final := policy.after_failure(outcome, stopping=bool(stop))):
                 try:
-                    keeper.hold(policy.history)
+                    keeper.hold(policy.attempts)
                     locks = precompile.check_locks(job, awaited=locks if result.hung and result.slow else set())
                 except TrainerError as error:
                     final = Outcome(error.status, str(error))

@@ -44,7 +44,7 @@ def tune(job: Job, platform: Platform, stop: StopRequest, options: TuneOptions) 
     peers = Peers(job.config, platform, stop, tuning=True)
     if (network := peers.meet(job, job.config.parallel.join_timeout_s)) is None:
         return Status.STOPPED
-    peers.lifeline.close(Status.DONE)
+    peers.peer_monitor.close(Status.DONE)
     search = Search(job, options.fixed, options.layout_count)
     tuner, status = _Tuner(search, platform, stop, peers, network, time.monotonic() + options.budget_s), Status.DONE
     try:
@@ -165,7 +165,7 @@ class _Tuner:
         except TrainerError as error:
             console.warn(str(error))
             ending = _in_brief(str(error))
-        self.peers.lifeline.close(
+        self.peers.peer_monitor.close(
             Status.DONE if ending is None else Status.STOPPED if ending == "stopped" else Status.FAILED
         )
         endings = [each for each in self.share(ending) if each]
@@ -178,7 +178,7 @@ class _Tuner:
         environment = supervisor.whole_environment(job, self.platform, self.network)
         key = self.peers.ranks_key()
         result = run_attempt(
-            job, command, environment, limit, key=key, on_output=on_output, lifeline=self.peers.lifeline
+            job, command, environment, limit, key=key, on_output=on_output, peer_monitor=self.peers.peer_monitor
         )
         result.outcome.raise_if_failed()
         return Status(result.outcome.status)

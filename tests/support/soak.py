@@ -52,7 +52,7 @@ class Job:
         for process in sorted(self.server.descendants(), key=lambda process: process.pid):
             with contextlib.suppress(OSError):  # psutil would leave out a file that has been deleted.
                 found += [process] * any(
-                    ".pulse" in str(link.readlink()) for link in Path(f"/proc/{process.pid}/fd").iterdir()
+                    ".heartbeat" in str(link.readlink()) for link in Path(f"/proc/{process.pid}/fd").iterdir()
                 )
         return found
 

@@ -22,17 +22,17 @@ from trainer.storage.folder import LocalFolder
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 DUMP_SIGNAL = signal.SIGUSR2
 TRIAL_RESULT = "Timed: "  # It begins the line in which a trial of `trainer tune` gives its result, as JSON.
-_PULSE_BYTES = 512
+_HEARTBEAT_BYTES = 512
 
 
 @dataclass(frozen=True, kw_only=True)
-class Pulse:
+class Heartbeat:
     pid: int
     beats: int  # Ranks beat at the same points of the program, so the one with the fewest is behind.
     activity: str
     slow: bool
     training: bool
-    history: dict[str, Any]  # The fields of the job's `History` that the rank has learnt.
+    attempts: dict[str, Any]  # The fields of the job's `Attempts` that the rank has learnt.
     status: int | None  # Set once the rank has ended in good order.
 
 
@@ -99,34 +99,36 @@ class NodeFolder:
     def file(self, rank: int, kind: str) -> Path:
         return self.path / f"{rank}.{kind}"
 
-    def pulses(self) -> dict[int, Pulse]:
-        for path in (*self.path.glob("*.pulse"), *self.path.glob("*.stacks")):
+    def heartbeats(self) -> dict[int, Heartbeat]:
+        for path in (*self.path.glob("*.heartbeat"), *self.path.glob("*.stacks")):
             self._opened(path)
-        pulses = {}
-        for path in (path for path in self._open if path.suffix == ".pulse"):
+        heartbeats = {}
+        for path in (path for path in self._open if path.suffix == ".heartbeat"):
             with contextlib.suppress(ValueError):  # Read while it was being written.
-                pulses[int(path.stem)] = Pulse(**json.loads(self._read(path)))
-        return pulses
+                heartbeats[int(path.stem)] = Heartbeat(**json.loads(self._read(path)))
+        return heartbeats
 
     def stacks(self, rank: int) -> str:
         return self._read(self.file(rank, "stacks")).decode(errors="replace")
 
     def is_alive(self, rank: int) -> bool:
-        if pulse := self._opened(self.file(rank, "pulse")):
+        if heartbeat := self._opened(self.file(rank, "heartbeat")):
             try:
-                fcntl.flock(pulse, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                fcntl.flock(heartbeat, fcntl.LOCK_SH | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
-            fcntl.flock(pulse, fcntl.LOCK_UN)
+            fcntl.flock(heartbeat, fcntl.LOCK_UN)
         return False
 
     def outcomes(self) -> dict[int, Outcome]:
         for path in self.path.glob("*.outcome"):
             with contextlib.suppress(FileNotFoundError):
                 self._outcomes[int(path.stem)] = Outcome(**json.loads(path.read_bytes()))
-        # A full disk takes no new file, so an outcome with no message is in the rank's pulse as well.
+        # A full disk takes no new file, so an outcome with no message is in the rank's heartbeat as well.
         ended = {
-            rank: Outcome(Status(pulse.status)) for rank, pulse in self.pulses().items() if pulse.status is not None
+            rank: Outcome(Status(heartbeat.status))
+            for rank, heartbeat in self.heartbeats().items()
+            if heartbeat.status is not None
         }
         return ended | self._outcomes
 
@@ -161,14 +163,14 @@ class RankLink:
         self.folder = folder
         self._signalled = self._training = False
         self._beats = 0
-        self._history: dict[str, Any] = {}
+        self._attempts: dict[str, Any] = {}
         self._status: Status | None = None
         self._writing = threading.Lock()
         on_stop_signal(self._note_signal)
         self._stacks = folder.file(rank, "stacks").open("w")
         faulthandler.register(DUMP_SIGNAL, self._stacks)
         faulthandler.enable(self._stacks)
-        self._pulse = locked(folder.file(rank, "pulse"))
+        self._heartbeat = locked(folder.file(rank, "heartbeat"))
         if folder.supervised:
             folder.die_with_entrypoint()
         self.begin("starting", slow=True)
@@ -190,9 +192,9 @@ class RankLink:
         self._beats += 1
         self._write()
 
-    def report(self, **history: Any) -> None:
-        """Tells the entrypoint fields of the job's `History`. Any thread may call it."""
-        self._history = self._history | history
+    def report(self, **attempts: Any) -> None:
+        """Tells the entrypoint fields of the job's `Attempts`. Any thread may call it."""
+        self._attempts = self._attempts | attempts
         self._write()
 
     def end(self, status: Status) -> None:
@@ -201,17 +203,17 @@ class RankLink:
 
     def _write(self) -> None:
         with self._writing:
-            pulse = Pulse(
+            heartbeat = Heartbeat(
                 pid=os.getpid(),
                 beats=self._beats,
                 activity=self._activity,
                 slow=self._slow,
                 training=self._training,
-                history=self._history,
+                attempts=self._attempts,
                 status=self._status,
             )
-            content = json.dumps(vars(pulse)).encode()
-            os.pwrite(self._pulse.fileno(), content.ljust(_PULSE_BYTES), 0)
+            content = json.dumps(vars(heartbeat)).encode()
+            os.pwrite(self._heartbeat.fileno(), content.ljust(_HEARTBEAT_BYTES), 0)
 
     def _note_signal(self, _number: int) -> None:
         self._signalled = True

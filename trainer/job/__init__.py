@@ -13,11 +13,11 @@ from trainer.model.shape import ModelShape
 
 
 @dataclass(frozen=True)
-class History:
+class Attempts:
     """What a restart needs to know of the job's earlier attempts."""
 
     job_id: str = ""
-    attempts: int = 0
+    count: int = 0  # The attempts before this one.
     first_step: int | None = None  # The step after which the job began to train, once it has.
     saved_step: int | None = None  # That of the newest checkpoint that an attempt has saved or resumed.
     owns_run: bool = False  # The lease's record is then this job's, unless another job has taken the run.
@@ -28,7 +28,7 @@ class Job:
     config: Config
     shape: ModelShape
     layout: Layout
-    history: History = History()
+    attempts: Attempts = Attempts()
     steps_done: int = 0  # As far as the entrypoint knows. Phases that are over need not suit this job's devices.
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
     checkpoints_last: bool = True  # False where they end with the container. No message then calls them saved.
@@ -86,7 +86,7 @@ class Job:
             "config": self.config.flat(),
             "model": self.shape.to_hf(),
             "layout": asdict(self.layout),
-            "history": asdict(self.history),
+            "attempts": asdict(self.attempts),
             "steps_done": self.steps_done,
             "is_timed": self.is_timed,
             "checkpoints_last": self.checkpoints_last,
@@ -100,7 +100,7 @@ class Job:
             config=Config.from_flat(content["config"]),
             shape=shape_from_hf(content["model"], "the job"),
             layout=Layout(**content["layout"]),
-            history=History(**content["history"]),
+            attempts=Attempts(**content["attempts"]),
             steps_done=content["steps_done"],
             is_timed=content["is_timed"],
             checkpoints_last=content["checkpoints_last"],

@@ -103,7 +103,7 @@ def _open_data(job: Job, point: StartPoint, rank: Rank, from_step: int) -> Settl
     try:
         return open_shared(job, local_copies, rank.cpu_group, from_step, open_and_settle)
     except InputError as error:
-        if job.history.first_step is None:
+        if job.attempts.first_step is None:
             raise
         raise OutageError(str(error)) from error  # An earlier attempt has read this data, so its mount may be out.
 

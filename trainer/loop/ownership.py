@@ -19,12 +19,12 @@ def owning_the_run(job: Job, cpu_group: CpuGroup, link: RankLink) -> Iterator[Le
     """Holds the lease on the run's folders, and checks that all nodes see the same checkpoint folder."""
     checkpoints = open_folder(job.config.checkpoint.dir)
     node = cpu_group.rank // job.layout.procs_per_node
-    lease = Lease([open_folder(job.config.run.dir), checkpoints], job.history.job_id, cpu_group.size)
+    lease = Lease([open_folder(job.config.run.dir), checkpoints], job.attempts.job_id, cpu_group.size)
     make_room = functools.partial(CheckpointStore(checkpoints).remove_cut_off, after=-1)
     may_restart = False
     refused = False
     try:
-        lease.token = cpu_group.on_first(lambda: lease.acquire(job.history.owns_run, make_room))
+        lease.token = cpu_group.on_first(lambda: lease.acquire(job.attempts.owns_run, make_room))
         cpu_group.on_each(lambda: _require_shared(checkpoints, lease.token, node))
         yield lease
         link.report(owns_run=False)

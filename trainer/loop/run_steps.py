@@ -78,7 +78,7 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
 
 def first_step_of_job(run: OpenRun) -> int:
     """Returns the step after which the job's first attempt began to train."""
-    first_step = run.job.history.first_step
+    first_step = run.job.attempts.first_step
     return run.start.progress.step if first_step is None else first_step
 
 

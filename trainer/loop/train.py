@@ -71,7 +71,7 @@ def _after_a_rollback(job: Job, first_step: int) -> Job:
     config = job.config
     if config.checkpoint.resume == "never":
         config = config.updated({"checkpoint.resume": "auto"})
-    return replace(job, config=config, history=replace(job.history, first_step=first_step))
+    return replace(job, config=config, attempts=replace(job.attempts, first_step=first_step))
 
 
 def _already_finished(config: Config, start: ResumePoint, rank: Rank) -> Status:

@@ -42,7 +42,7 @@ def run(config: Config, platform: Platform, stop: StopRequest, *, tuning: TuneOp
     with (
         cluster.connected(local, config.parallel.procs_per_node or config.parallel.tp),
         # A node that leaves makes the ranks save and give the lease back, and the job then waits for its replacement.
-        Standby(open_folder(config.checkpoint.dir), lambda: policy.history.job_id, outlasts_release=True),
+        Standby(open_folder(config.checkpoint.dir), lambda: policy.attempts.job_id, outlasts_release=True),
     ):
         stop.listen()  # Ray has installed handlers of its own.
         allotment = None
@@ -63,7 +63,7 @@ def run(config: Config, platform: Platform, stop: StopRequest, *, tuning: TuneOp
                     outcome.raise_if_failed()
                     return Status(outcome.status)
                 console.say("A node is leaving. The run resumes from its checkpoint when the cluster is whole again.")
-                policy.learn(replace(policy.history, attempts=policy.history.attempts + 1))
+                policy.learn(replace(policy.attempts, count=policy.attempts.count + 1))
                 stop.sleep(_DRAIN_S)
     return Status.STOPPED
 
@@ -116,7 +116,7 @@ def _fit(
                 "driver_host": socket.gethostname(),
                 "driver_platform": platform,
                 "switchboard": switchboard,
-                "history": policy.history,
+                "attempts": policy.attempts,
                 "tuning": tuning,
             },
             torch_config=worker.NodeConfig(),
@@ -133,7 +133,7 @@ def _fit(
 
 
 def _watch(fitting: Future[Any], switchboard: Any, stop: StopRequest, policy: RestartPolicy) -> None:
-    """Passes a stop on and follows the job's history, until the workers end. Ray Train would outwait a dead cluster."""
+    """Passes a stop on and follows the job's attempts, until the workers end. Ray Train would outwait a dead cluster."""
     heard_at, ended = time.monotonic(), False
     while not ended:
         ended = bool(wait([fitting], timeout=0.2).done)
@@ -142,7 +142,7 @@ def _watch(fitting: Future[Any], switchboard: Any, stop: StopRequest, policy: Re
         if stop:
             switchboard.stop.remote(stop.reason)
         try:
-            policy.learn(ray.get(switchboard.history.remote(), timeout=5) or policy.history)
+            policy.learn(ray.get(switchboard.attempts.remote(), timeout=5) or policy.attempts)
             heard_at = time.monotonic()
         except ray.exceptions.RayError as error:
             if not isinstance(error, ray.exceptions.GetTimeoutError) or time.monotonic() - heard_at > _SILENCE_S:

@@ -28,7 +28,7 @@ from trainer.config.schema import Config
 from trainer.distributed import job_token
 from trainer.distributed.control import Outcome
 from trainer.errors import TrainerError
-from trainer.job import History
+from trainer.job import Attempts
 
 
 @dataclass
@@ -54,17 +54,17 @@ class Switchboard:
     def __init__(self) -> None:
         self._stop_reason: str | None = None
         self._endings: list[tuple[Outcome, bool]] = []
-        self._histories: dict[int, History] = {}
+        self._attempts_by_node: dict[int, Attempts] = {}
         self._token = secrets.token_hex(32)  # Not in the workers' config, which Ray Train records.
 
     def token(self) -> str:
         return self._token
 
-    def note_history(self, node: int, history: History) -> None:
-        self._histories[node] = history
+    def note_attempts(self, node: int, attempts: Attempts) -> None:
+        self._attempts_by_node[node] = attempts
 
-    def history(self) -> History | None:
-        return fullest(self._histories.values()) if self._histories else None
+    def attempts(self) -> Attempts | None:
+        return fullest(self._attempts_by_node.values()) if self._attempts_by_node else None
 
     def stop(self, reason: str) -> None:
         self._stop_reason = reason
@@ -92,8 +92,8 @@ def run_node(arguments: dict[str, Any]) -> None:
     with StopRequest() as stop:
         threading.Thread(target=_relay_stop, args=[switchboard, stop], daemon=True).start()
         policy = RestartPolicy(config.run.max_restarts)
-        policy.history = arguments["history"]
-        policy.on_history = lambda history: switchboard.note_history.remote(platform.node_rank, history)
+        policy.attempts = arguments["attempts"]
+        policy.on_attempts = lambda attempts: switchboard.note_attempts.remote(platform.node_rank, attempts)
         try:
             outcome = Outcome(node.run(config, platform, stop, policy, arguments["tuning"]))
         except (TrainerError, OSError) as error:

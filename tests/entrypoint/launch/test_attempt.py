@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from entrypoint.launch import attempt
-from entrypoint.launch.lifeline import Lifeline
+from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.stopping import StopRequest
 from tests.support.in_process import job_for
 from trainer.errors import Status
@@ -36,6 +36,6 @@ def test_after_the_save_a_node_waits_for_its_own_ranks_but_not_for_a_lost_node(m
         return [sys.executable, "-c", LAUNCHER_THAT_OUTLIVES_ITS_RANK, folder]
 
     with StopRequest() as stop:
-        options = {"key": b"", "on_output": None, "lifeline": Lifeline()}
+        options = {"key": b"", "on_output": None, "peer_monitor": PeerMonitor()}
         result = attempt.run_attempt(job_for("tiny"), command, os.environ, stop, **options)
     assert result.outcome.status == Status.STOPPED and Path("ended-by-itself").exists()

@@ -16,7 +16,7 @@ from trainer.job.layout import Layout
     ],
 )
 def test_a_rank_is_compared_only_with_those_of_its_stage(nodes, pp, beats, expected):
-    pulses = {rank: SimpleNamespace(training=True, beats=count) for rank, count in enumerate(beats)}
+    heartbeats = {rank: SimpleNamespace(training=True, beats=count) for rank, count in enumerate(beats)}
     layout = Layout(
         device="cpu",
         nodes=nodes,
@@ -33,4 +33,4 @@ def test_a_rank_is_compared_only_with_those_of_its_stage(nodes, pp, beats, expec
         virtual_stages=1,
         cp=1,
     )
-    assert expected in hang_suspects(layout, pulses, [])[1]
+    assert expected in hang_suspects(layout, heartbeats, [])[1]

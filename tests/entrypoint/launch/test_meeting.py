@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from entrypoint.launch import handshake
-from entrypoint.launch.lifeline import Lifeline
 from entrypoint.launch.meeting import Meeting, NotMetError
+from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.peers import Peers, failing_together
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.token_source import token_for
@@ -26,7 +26,7 @@ from trainer.checkpoint.store import UNFINISHED
 from trainer.distributed import job_token
 from trainer.distributed.job_token import JobToken, StoredToken
 from trainer.errors import InputError, Status
-from trainer.job import History
+from trainer.job import Attempts
 from trainer.runs.lease import Lease
 from trainer.storage.folder import open_folder
 
@@ -47,7 +47,7 @@ class Nodes:
     def start(self, meeting, timeout_s=60):
         def meet():
             note = {"node": meeting.node_rank}
-            return meeting.exchange(note, timeout_s, lambda: self.ended, lifeline=Lifeline())[0]
+            return meeting.exchange(note, timeout_s, lambda: self.ended, peer_monitor=PeerMonitor())[0]
 
         return self.threads.submit(meet)
 
@@ -142,7 +142,7 @@ def test_a_node_that_leaves_without_the_token_is_named_at_once_and_at_the_end(no
     def platform(rank):
         return Platform("the test", 2, rank, "127.0.0.1", nodes.port - 1)
 
-    job = replace(job_for("tiny", "run.dir=disk-0"), history=History(attempts=attempts))
+    job = replace(job_for("tiny", "run.dir=disk-0"), attempts=Attempts(count=attempts))
     Path("disk-1").touch()
     with StopRequest() as stop:
         host = nodes.threads.submit(Peers(job.config, platform(0), stop).meet, job, 4)

@@ -16,7 +16,7 @@ from tests.support.in_process import job_for
 from trainer.config.schema import ParallelConfig
 from trainer.distributed.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
-from trainer.job import History
+from trainer.job import Attempts
 
 HEAD = {"NodeID": "head", "Resources": {"node:__internal_head__": 1, "CPU": 8}}
 TRN1 = {"NodeID": "worker", "Resources": {"CPU": 128, "neuron_cores": 32}}
@@ -79,9 +79,9 @@ def test_a_local_cluster_that_starts_too_slowly_is_tried_again_and_then_explaine
 
 
 def test_the_driver_follows_the_workers_progress_and_leaves_a_cluster_that_has_died(monkeypatch, capsys):
-    policy, progress = RestartPolicy(1, restarts=1), History("job", first_step=0, saved_step=4)
+    policy, progress = RestartPolicy(1, restarts=1), Attempts("job", first_step=0, saved_step=4)
     monkeypatch.setattr("ray.get", mock.Mock(side_effect=[progress, ray.exceptions.RayActorError()]))
     monkeypatch.setattr("os._exit", sys.exit)
     with StopRequest() as stop, pytest.raises(SystemExit, match="1"):
         driver._watch(Future(), mock.Mock(), stop, policy)
-    assert (policy.restarts, policy.history) == (0, progress) and "lost the driver's node" in capsys.readouterr().err
+    assert (policy.restarts, policy.attempts) == (0, progress) and "lost the driver's node" in capsys.readouterr().err

@@ -9,8 +9,8 @@ import pytest
 from entrypoint.host.devices import Devices
 from entrypoint.launch import supervisor
 from entrypoint.launch.attempt import Result
-from entrypoint.launch.lifeline import Lifeline
 from entrypoint.launch.meeting import Meeting
+from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.restarts import RestartPolicy, replacement_wait_s
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
@@ -19,7 +19,7 @@ from tests.support.in_process import job_for
 from trainer.distributed.control import NodeFolder, Outcome, RankLink
 from trainer.distributed.job_token import JobToken
 from trainer.errors import Status, TrainerError
-from trainer.job import History
+from trainer.job import Attempts
 from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
@@ -69,7 +69,7 @@ def jobs_with_a_lock(locked_node):
 @pytest.mark.parametrize("slow", [False, True])
 def test_another_jobs_lock_does_not_end_a_restart(supervise, capsys, slow):
     def crash_twice(job):
-        return after_training(CRASH if job.history.attempts < 2 else Outcome(Status.DONE), slow=slow)
+        return after_training(CRASH if job.attempts.count < 2 else Outcome(Status.DONE), slow=slow)
 
     assert supervise(jobs_with_a_lock(1), crash_twice) == [Status.DONE] * 2
     assert "MODULE_1+abcd1234 is locked" in capsys.readouterr().err
@@ -82,17 +82,17 @@ def test_a_lock_for_which_a_restart_has_waited_in_vain_is_explained_on_all_nodes
     assert errors[1 - locked_node] == f"Node {locked_node} gave up: {errors[locked_node]}"
 
 
-def test_a_new_node_0_learns_the_jobs_history_and_only_a_first_attempt_heeds_a_lock(supervise):
+def test_a_new_node_0_learns_the_jobs_attempts_and_only_a_first_attempt_heeds_a_lock(supervise):
     jobs, seen = [job_for("tiny", "parallel.nodes=2", "checkpoint.resume=never")] * 2, []
-    history = History("the job", attempts=1, first_step=0, saved_step=8, owns_run=True)
+    attempts = Attempts("the job", count=1, first_step=0, saved_step=8, owns_run=True)
 
     def finish(job):
-        seen.append((job.history, job.config.checkpoint.resume))
+        seen.append((job.attempts, job.config.checkpoint.resume))
         return after_training(Outcome(Status.DONE))
 
-    policies = [RestartPolicy(3), RestartPolicy(3, history=history)]
+    policies = [RestartPolicy(3), RestartPolicy(3, attempts=attempts)]
     assert supervise(jobs, finish, policies, objection="Locked.") == [Status.DONE] * 2
-    assert seen == [(history, "auto")] * 2
+    assert seen == [(attempts, "auto")] * 2
     assert supervise(jobs, finish, objection="Locked.") == ["Node 0 gave up: Locked."] * 2
 
 
@@ -117,9 +117,9 @@ def test_a_replacement_waits_for_another_as_long_as_the_old_nodes_do(new_node):
     def meet(node):
         time.sleep(2 if node == 2 else 0)
         timeout_s = 1.5 if node == new_node else 60
-        return Meeting("127.0.0.1", port, 3, node, TOKEN).exchange({"me": node}, timeout_s, bool, lifeline=Lifeline())[
-            0
-        ]
+        return Meeting("127.0.0.1", port, 3, node, TOKEN).exchange(
+            {"me": node}, timeout_s, bool, peer_monitor=PeerMonitor()
+        )[0]
 
     with ThreadPoolExecutor(3) as threads:
         assert list(threads.map(meet, range(3))) == [[{"me": 0}, {"me": 1}, {"me": 2}]] * 3
@@ -129,24 +129,24 @@ def test_a_replacement_waits_for_another_as_long_as_the_old_nodes_do(new_node):
     ("ending", "heard"), [(Status.FAILED, Status.FAILED), (Status.STOPPED, Status.STOPPED), (Status.DONE, None)]
 )
 def test_all_nodes_hear_at_once_how_one_has_ended(ending, heard):
-    port, lifelines = free_port(), [Lifeline() for _ in range(3)]
+    port, peer_monitors = free_port(), [PeerMonitor() for _ in range(3)]
 
     def meet(node):
-        Meeting("127.0.0.1", port, 3, node, TOKEN).exchange({}, 60, bool, lifeline=lifelines[node])
+        Meeting("127.0.0.1", port, 3, node, TOKEN).exchange({}, 60, bool, peer_monitor=peer_monitors[node])
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(meet, range(3)))
-    assert [lifeline.news() for lifeline in lifelines] == [None] * 3
-    lifelines[2].close(ending)
-    for lifeline in lifelines[:2]:
+    assert [peer_monitor.news() for peer_monitor in peer_monitors] == [None] * 3
+    peer_monitors[2].close(ending)
+    for peer_monitor in peer_monitors[:2]:
         time.sleep(0.1)
-        assert (lifeline.news() and lifeline.news().status) == heard
+        assert (peer_monitor.news() and peer_monitor.news().status) == heard
 
 
 def test_only_a_new_checkpoint_refills_the_budget_and_restarts_back_off():
     policy, pauses = RestartPolicy(3), []
     for saved_step in (4, 4, 8, 4, 8):  # The fourth attempt falls back to an older checkpoint.
-        policy.learn(replace(policy.history, first_step=4, saved_step=saved_step))
+        policy.learn(replace(policy.attempts, first_step=4, saved_step=saved_step))
         assert policy.after_failure(CRASH, stopping=False) is None
         pauses.append(policy.pause_s)
     assert pauses == [1, 4, 1, 4, 16] and policy.after_failure(CRASH, stopping=False).failed
@@ -163,7 +163,7 @@ def test_a_rank_that_fetched_data_is_not_ahead_of_the_others_in_training(tmp_pat
     for link in links:
         link.begin("training", slow=False, training=True)
     links[1].beat()
-    assert folder.pulses()[0].beats < folder.pulses()[1].beats
+    assert folder.heartbeats()[0].beats < folder.heartbeats()[1].beats
 
 
 def test_the_policy_restarts_within_its_budget_and_shows_a_traceback_once(capsys):

@@ -15,7 +15,7 @@ from tests.support.in_process import QuietLink, job_for, single_rank
 from tests.support.small import assert_same_curve, learnable_tokens, saved_steps, write_tokens
 from trainer.data import source
 from trainer.errors import InputError, OutageError
-from trainer.job import History
+from trainer.job import Attempts
 from trainer.loop.train import train as train_on
 
 TOKENS = learnable_tokens(300 * 1000, seed=0)
@@ -109,6 +109,6 @@ def test_threads_that_open_the_same_files_read_their_own_tokens():
 
 
 def test_data_that_a_restart_cannot_find_is_an_outage_and_no_mistake(small_config):
-    job = replace(job_for(small_config, "run.dir=run", "data.path=not/mounted"), history=History(first_step=0))
+    job = replace(job_for(small_config, "run.dir=run", "data.path=not/mounted"), attempts=Attempts(first_step=0))
     with single_rank(job) as groups, pytest.raises(OutageError, match="does not exist"):
         train_on(job, groups, QuietLink())

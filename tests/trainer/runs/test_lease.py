@@ -17,7 +17,7 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.writer import write_file
 from trainer.config.schema import Config
 from trainer.errors import TrainerError
-from trainer.job import History
+from trainer.job import Attempts
 from trainer.runs import lease
 from trainer.runs.fence import LocalFence, fence_for
 from trainer.runs.standby import Standby
@@ -283,7 +283,7 @@ def test_the_entrypoint_keeps_the_run_between_attempts_and_the_next_takes_it_in_
     (crashed := lease.Lease([folder], "job")).acquire()
     crashed.release(for_restart=True)
     with StopRequest() as stop, LeaseKeeper(config, stop, active=True) as keeper:
-        keeper.hold(History("job", owns_run=True))
+        keeper.hold(Attempts("job", owns_run=True))
         with pytest.raises(TrainerError, match="in use by another job"):
             lease.Lease([folder]).acquire()
         monkeypatch.setattr(lease, "RENEW_EVERY_S", 600)  # From here on the test renews, just before each of 8 tries.

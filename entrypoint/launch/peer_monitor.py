@@ -16,7 +16,7 @@ _WORDS = {Status.DONE: b"d", Status.STOPPED: b"s"}
 _PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}
 
 
-class Lifeline:
+class PeerMonitor:
     """Node 0 has a connection to each of the others, and passes bad news on."""
 
     def __init__(self) -> None:
