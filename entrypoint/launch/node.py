@@ -37,8 +37,13 @@ def run(
     stop: StopRequest,
     policy: RestartPolicy | None = None,
     tuning: TuneOptions | None = None,
+    *,
+    records_dir: str | None = None,
 ) -> Status:
-    """Returns DONE or STOPPED, or raises the cause of a failure. Ray's driver passes what it knows in a `policy`."""
+    """Returns DONE or STOPPED, or raises the cause of a failure.
+
+    Under Ray, `policy` has what the driver knows of earlier attempts, and rank 0 leaves its records in `records_dir`.
+    """
     with failing_together(config, platform, stop, tuning=bool(tuning)):
         jobs = stop.run(lambda: _jobs_for_tuning(config, platform) if tuning else _checked_jobs(config, platform))
     if jobs is None:
@@ -46,7 +51,7 @@ def run(
         console.say("Stopped before the first step. Run the same command to continue.")
         return Status.STOPPED
     _raise_open_file_limit()
-    job = jobs.as_given
+    job = replace(jobs.as_given, records_dir=records_dir)
     if tuning:
         return tune(jobs.foreseen, platform, stop, tuning)
     if platform.local_rank is not None:

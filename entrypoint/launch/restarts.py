@@ -36,6 +36,9 @@ class RestartPolicy:
             self.attempts = attempts
             self.on_attempts(attempts)
 
+    def count_attempt(self) -> None:
+        self.learn(replace(self.attempts, count=self.attempts.count + 1))
+
     def after_failure(self, outcome: Outcome, stopping: bool) -> Outcome | None:
         """Announces a restart and returns None, or returns the outcome with which the job gives up."""
         cause = outcome.message.splitlines()[-1]
@@ -46,7 +49,7 @@ class RestartPolicy:
                 return replace(outcome, message=f"Giving up after {self.restarts} restarts. {outcome.message}")
             return outcome
         self.restarts, self._last_cause = self.restarts + 1, cause
-        self.learn(replace(self.attempts, count=self.attempts.count + 1))
+        self.count_attempt()
         console.warn(outcome.message)
         console.warn(
             f"Restarting from the last checkpoint ({self.restarts} of {self.max_restarts}) in {self.pause_s:g} s."

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 import signal
+import sys
 import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -22,6 +23,25 @@ from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
 
 pytestmark = pytest.mark.slow
+TRAINER_WITH_A_RAY_CALLBACK = """
+import functools, json, os, sys
+from entrypoint.launch.ray import ray_environment
+
+os.environ.update(ray_environment(True, os.environ))  # Before Ray is imported.
+from ray.train import UserCallback
+from entrypoint.cli import main
+from entrypoint.launch.ray import driver
+
+path = os.path.abspath("reports.jsonl")
+
+class KeepReports(UserCallback):
+    def after_report(self, run_context, metrics, checkpoint):
+        with open(path, "a") as reports:
+            print(json.dumps({"metrics": metrics[0], "has_checkpoint": checkpoint is not None}), file=reports)
+
+driver.RunConfig = functools.partial(driver.RunConfig, callbacks=[KeepReports()])
+sys.exit(main(sys.argv[1:]))
+"""
 
 
 def test_sagemaker_saves_on_a_stop_and_publishes_only_a_finished_model(small_config, unbroken):
@@ -113,3 +133,15 @@ def test_ray_mode_starts_a_cluster_and_goes_on_from_the_save_before_a_rank_is_ki
     assert "after step 4" in job.expect(0)
     assert not standby.exists()
     assert_same_curve("run", unbroken)
+
+
+def test_ray_train_is_sent_the_logged_metrics_and_no_checkpoint(start):
+    output = start("mode=ray", program=[sys.executable, "-c", TRAINER_WITH_A_RAY_CALLBACK]).expect(0)
+    logged = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
+    reports = [json.loads(line) for line in Path("reports.jsonl").read_text().splitlines()]
+    reported = [report["metrics"] for report in reports]
+    assert reported == [record for record in logged if record in reported]
+    assert reported[-1] == logged[-1]
+    assert reported[-1].keys() >= {"step", "loss", "lr", "grad_norm", "val_loss", "tokens_per_s"}
+    assert not any(report["has_checkpoint"] for report in reports)
+    assert "Reporting training result" not in output

@@ -43,6 +43,11 @@ class Outcome:
     retry: bool = False
     time: float = 0.0
 
+    @classmethod
+    def of_error(cls, error: TrainerError | OSError) -> "Outcome":
+        status = error.status if isinstance(error, TrainerError) else Status.FAILED
+        return cls(status, str(error))
+
     @property
     def failed(self) -> bool:
         return self.status not in (Status.DONE, Status.STOPPED)

@@ -32,6 +32,7 @@ class Job:
     steps_done: int = 0  # As far as the entrypoint knows. Phases that are over need not suit this job's devices.
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
     checkpoints_last: bool = True  # False where they end with the container. No message then calls them saved.
+    records_dir: str | None = None  # Where rank 0 leaves its newest records, for Ray Train.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", self.shape.with_lora(self.config.lora))
@@ -90,6 +91,7 @@ class Job:
             "steps_done": self.steps_done,
             "is_timed": self.is_timed,
             "checkpoints_last": self.checkpoints_last,
+            "records_dir": self.records_dir,
         }
         return json.dumps(content)
 
@@ -104,6 +106,7 @@ class Job:
             steps_done=content["steps_done"],
             is_timed=content["is_timed"],
             checkpoints_last=content["checkpoints_last"],
+            records_dir=content["records_dir"],
         )
 
     def describe(self) -> str:

@@ -1,13 +1,14 @@
 """Puts the training loop together from its parts, and has Lightning run it."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from trainer.backends.groups import collective_timeout
 from trainer.checkpoint.saver import Saver
 from trainer.distributed.cpu_group import CpuGroup
+from trainer.distributed.newest_records import NewestRecords
 from trainer.distributed.stop_agreement import StopAgreement
 from trainer.errors import TrainerError
 from trainer.lightning import Callback, Verdict, fit
@@ -97,10 +98,21 @@ def _is_first_start(run: OpenRun, rank: Rank) -> bool:
     return run.start.progress.step == 0 and not rank.cpu_group.on_first(run.folder.has_metrics)
 
 
-def _loggers(run: OpenRun, rank: Rank, progress: Progress, steps: range) -> contextlib.AbstractContextManager[Publish]:
+@contextlib.contextmanager
+def _loggers(run: OpenRun, rank: Rank, progress: Progress, steps: range) -> Iterator[Publish]:
+    """Gives the function that logs a record. Under Ray, it also leaves the record for Ray Train."""
     if not rank.is_first:
-        return contextlib.nullcontext(_ignore)
-    return publishing(run.job.config, run.folder, progress, steps.stop - 1, opening=rank.lease.guard)
+        yield _ignore
+        return
+    records_dir = run.job.records_dir
+    with publishing(run.job.config, run.folder, progress, steps.stop - 1, opening=rank.lease.guard) as log:
+
+        def publish(record: Record) -> None:
+            log(record)
+            if records_dir:
+                NewestRecords(records_dir).write(record)
+
+        yield publish
 
 
 def _make_loop(

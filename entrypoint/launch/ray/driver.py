@@ -6,7 +6,6 @@ import socket
 import tempfile
 import time
 from concurrent.futures import Future, wait
-from dataclasses import replace
 from typing import Any
 
 import ray
@@ -16,6 +15,7 @@ from ray.train.torch import TorchTrainer
 from entrypoint.host import devices
 from entrypoint.launch.ray import USUAL_PRIORITY, cluster, worker
 from entrypoint.launch.ray.cluster import Allotment
+from entrypoint.launch.ray.switchboard import NodeEnding, Switchboard
 from entrypoint.launch.restarts import RestartPolicy, replacement_wait_s
 from entrypoint.launch.stopping import StopRequest, in_background
 from entrypoint.launch.tuning import TuneOptions
@@ -30,14 +30,15 @@ from trainer.util import console
 
 _DRAIN_S = 10  # Time for a node that has asked for a save to leave the cluster, so that it is not chosen again.
 _SILENCE_S = 300  # For this long, the driver's own node of the cluster may fail to answer.
+_BY_HAND_PATIENCE_S = 30
+_RAYS_STOP_WAIT_S = 3  # The default of RAY_JOB_STOP_WAIT_TIME_S.
+_WORST_FIRST = [Status.BAD_INPUT, Status.FAILED, Status.STOPPED, Status.DONE]
 
 
 def run(config: Config, platform: Platform, stop: StopRequest, *, tuning: TuneOptions | None) -> Status:
+    """Returns DONE or STOPPED, or raises the cause of a failure."""
     local = None if in_ray_cluster(os.environ) else devices.detect(config.parallel, os.environ)
-    # Pods join at their own pace. A cluster that someone has started by hand is as large as it will get.
-    patience_s = config.parallel.join_timeout_s
-    if "KUBERNETES_SERVICE_HOST" not in os.environ:
-        patience_s = 0 if local else min(patience_s, 30)
+    patience_s = _first_patience_s(config, is_local=local is not None)
     policy = RestartPolicy(config.run.max_restarts)
     with (
         cluster.connected(local, config.parallel.procs_per_node or config.parallel.tp),
@@ -45,27 +46,52 @@ def run(config: Config, platform: Platform, stop: StopRequest, *, tuning: TuneOp
         Standby(open_folder(config.checkpoint.dir), lambda: policy.attempts.job_id, outlasts_release=True),
     ):
         stop.listen()  # Ray has installed handlers of its own.
-        allotment = None
-        while allotment := cluster.allot(config.parallel, patience_s, stop, has_fitted=allotment is not None):
-            config, patience_s = _pinned(config, allotment), replacement_wait_s(config)
+        has_fitted = False
+        while True:
+            allotment = cluster.allot(config.parallel, patience_s, stop, has_fitted=has_fitted)
+            if allotment is None:
+                return Status.STOPPED
+            has_fitted = True
+            patience_s = replacement_wait_s(config)
+            config = _pinned(config, allotment)
             try:
                 endings = _fit(config, platform, allotment, stop, policy, tuning)
             except TrainingFailedError as error:
-                cause = f"A Ray worker or node was lost: {' '.join(str(error).split())[:600]}"
-                if final := policy.after_failure(Outcome(Status.FAILED, cause, retry=True), stopping=bool(stop)):
-                    raise TrainerError(final.message) from error
+                _count_lost_node(error, policy, stop)
                 stop.sleep(policy.pause_s)
-            else:
-                outcome = min((outcome for outcome, _ in endings), key=_precedence)
-                # A node that leaves between attempts can fail the others, and that is no fault of the job.
-                settled = outcome.status in (Status.DONE, Status.BAD_INPUT)
-                if stop or settled or not any(draining for _, draining in endings):
-                    outcome.raise_if_failed()
-                    return Status(outcome.status)
-                console.say("A node is leaving. The run resumes from its checkpoint when the cluster is whole again.")
-                policy.learn(replace(policy.attempts, count=policy.attempts.count + 1))
-                stop.sleep(_DRAIN_S)
-    return Status.STOPPED
+                continue
+
+            outcomes = [ending.outcome for ending in endings]
+            worst = min(outcomes, key=lambda outcome: _WORST_FIRST.index(outcome.status))
+            # A node that leaves between attempts can fail the others, and that is no fault of the job.
+            is_settled = worst.status in (Status.DONE, Status.BAD_INPUT)
+            if stop or is_settled or not any(ending.draining for ending in endings):
+                worst.raise_if_failed()
+                return Status(worst.status)
+            console.say("A node is leaving. The run resumes from its checkpoint when the cluster is whole again.")
+            policy.count_attempt()
+            stop.sleep(_DRAIN_S)
+
+
+def _first_patience_s(config: Config, is_local: bool) -> float:
+    """Returns how long the first start waits for nodes.
+
+    Pods join at their own pace. A cluster that someone has started by hand is as large as it will get.
+    """
+    if "KUBERNETES_SERVICE_HOST" in os.environ:
+        return config.parallel.join_timeout_s
+    if is_local:
+        return 0
+    return min(config.parallel.join_timeout_s, _BY_HAND_PATIENCE_S)
+
+
+def _count_lost_node(error: TrainingFailedError, policy: RestartPolicy, stop: StopRequest) -> None:
+    """Announces a restart, or raises an error if the job gives up."""
+    one_line = " ".join(str(error).split())
+    outcome = Outcome(Status.FAILED, f"A Ray worker or node was lost: {one_line[:600]}", retry=True)
+    final = policy.after_failure(outcome, stopping=bool(stop))
+    if final:
+        raise TrainerError(final.message) from error
 
 
 def _pinned(config: Config, allotment: Allotment) -> Config:
@@ -75,15 +101,16 @@ def _pinned(config: Config, allotment: Allotment) -> Config:
             "parallel.device": allotment.device,
             "parallel.nodes": allotment.nodes,
             "parallel.procs_per_node": allotment.procs_per_node,
-            "checkpoint.grace_s": config.checkpoint.grace_s
-            or float(os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", 3 if in_ray_cluster(os.environ) else 0))
-            or usual_grace_s(os.environ),
+            "checkpoint.grace_s": config.checkpoint.grace_s or _grace_s(),
         }
     )
 
 
-def _precedence(outcome: Outcome) -> int:
-    return [Status.BAD_INPUT, Status.FAILED, Status.STOPPED, Status.DONE].index(outcome.status)
+def _grace_s() -> float | None:
+    """Returns the time that a stopped job has for its save."""
+    default_s = _RAYS_STOP_WAIT_S if in_ray_cluster(os.environ) else 0
+    stop_wait_s = float(os.environ.get("RAY_JOB_STOP_WAIT_TIME_S", default_s))
+    return stop_wait_s or usual_grace_s(os.environ)
 
 
 def _fit(
@@ -93,12 +120,21 @@ def _fit(
     stop: StopRequest,
     policy: RestartPolicy,
     tuning: TuneOptions | None,
-) -> list[tuple[Outcome, bool]]:
+) -> list[NodeEnding]:
+    """Has Ray Train run one worker on each node, until all have ended or one is lost."""
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     runtime_env = {"env_vars": USUAL_PRIORITY}  # For the switchboard too, since busy ranks must not delay a stop.
-    actor: Any = worker.Switchboard
+    actor: Any = Switchboard
     switchboard = actor.options(label_selector=here, runtime_env=runtime_env).remote()
+    assignment = worker.Assignment(
+        config=config,
+        driver_host=socket.gethostname(),
+        driver_platform=platform,
+        switchboard=switchboard,
+        attempts=policy.attempts,
+        tuning=tuning,
+    )
     scaling = ScalingConfig(
         num_workers=allotment.nodes,
         use_gpu=allotment.device == "cuda",
@@ -111,14 +147,7 @@ def _fit(
     with tempfile.TemporaryDirectory(prefix="ray-train-", ignore_cleanup_errors=True) as scratch:
         trainer = TorchTrainer(
             worker.run_node,
-            train_loop_config={
-                "config": config,
-                "driver_host": socket.gethostname(),
-                "driver_platform": platform,
-                "switchboard": switchboard,
-                "attempts": policy.attempts,
-                "tuning": tuning,
-            },
+            train_loop_config=vars(assignment),
             torch_config=worker.NodeConfig(),
             scaling_config=scaling,
             run_config=RunConfig(storage_path=scratch, failure_config=failures, worker_runtime_env=runtime_env),
@@ -133,8 +162,12 @@ def _fit(
 
 
 def _watch(fitting: Future[Any], switchboard: Any, stop: StopRequest, policy: RestartPolicy) -> None:
-    """Passes a stop on and follows the job's attempts, until the workers end. Ray Train would outwait a dead cluster."""
-    heard_at, ended = time.monotonic(), False
+    """Passes a stop on and follows the job's attempts, until the workers end.
+
+    It also ends this process if the cluster has died, for which Ray Train would wait for ever.
+    """
+    heard_at = time.monotonic()
+    ended = False
     while not ended:
         ended = bool(wait([fitting], timeout=0.2).done)
         if stop.forced:
@@ -142,9 +175,11 @@ def _watch(fitting: Future[Any], switchboard: Any, stop: StopRequest, policy: Re
         if stop:
             switchboard.stop.remote(stop.reason)
         try:
-            policy.learn(ray.get(switchboard.attempts.remote(), timeout=5) or policy.attempts)
+            attempts = ray.get(switchboard.attempts.remote(), timeout=5)
+            policy.learn(attempts or policy.attempts)
             heard_at = time.monotonic()
         except ray.exceptions.RayError as error:
-            if not isinstance(error, ray.exceptions.GetTimeoutError) or time.monotonic() - heard_at > _SILENCE_S:
+            is_only_slow = isinstance(error, ray.exceptions.GetTimeoutError)
+            if not is_only_slow or time.monotonic() - heard_at > _SILENCE_S:
                 console.error("The Ray cluster has lost the driver's node. Submit the job again to continue the run.")
                 os._exit(Status.FAILED)  # An orderly exit would wait for that node.

@@ -6,7 +6,6 @@ before torch-xla is imported, and precompiling, signals and restarts work as the
 
 import contextlib
 import os
-import secrets
 import socket
 import threading
 import time
@@ -21,14 +20,19 @@ from ray.train.torch import TorchConfig
 
 from entrypoint.launch import node
 from entrypoint.launch.ray.inheritance import undo_rays_changes
-from entrypoint.launch.restarts import RestartPolicy, fullest
+from entrypoint.launch.ray.metrics import MetricsReporter
+from entrypoint.launch.ray.switchboard import NodeEnding
+from entrypoint.launch.restarts import RestartPolicy
 from entrypoint.launch.stopping import StopRequest
+from entrypoint.launch.tuning import TuneOptions
 from entrypoint.platforms.base import DEFAULT_PORT, Platform
 from trainer.config.schema import Config
 from trainer.distributed import job_token
 from trainer.distributed.control import Outcome
-from trainer.errors import TrainerError
+from trainer.errors import Status, TrainerError
 from trainer.job import Attempts
+
+_STOP_POLL_S = 0.5
 
 
 @dataclass
@@ -44,68 +48,67 @@ class NodeConfig(TorchConfig):
         return contextlib.nullcontext
 
 
-@ray.remote(num_cpus=0)
-class Switchboard:
-    """Carries the job's token and a stop request to the workers, and their outcomes back to the driver.
+@dataclass(frozen=True, kw_only=True)
+class Assignment:
+    """What the driver gives each worker."""
 
-    Ray Train has no way to ask workers to stop, and it would retry every exception.
-    """
-
-    def __init__(self) -> None:
-        self._stop_reason: str | None = None
-        self._endings: list[tuple[Outcome, bool]] = []
-        self._attempts_by_node: dict[int, Attempts] = {}
-        self._token = secrets.token_hex(32)  # Not in the workers' config, which Ray Train records.
-
-    def token(self) -> str:
-        return self._token
-
-    def note_attempts(self, node: int, attempts: Attempts) -> None:
-        self._attempts_by_node[node] = attempts
-
-    def attempts(self) -> Attempts | None:
-        return fullest(self._attempts_by_node.values()) if self._attempts_by_node else None
-
-    def stop(self, reason: str) -> None:
-        self._stop_reason = reason
-
-    def stop_reason(self) -> str | None:
-        return self._stop_reason
-
-    def report(self, outcome: Outcome, draining: bool) -> None:
-        self._endings.append((outcome, draining))
-
-    def endings(self) -> list[tuple[Outcome, bool]]:
-        return self._endings
+    config: Config
+    driver_host: str
+    driver_platform: Platform
+    switchboard: Any
+    attempts: Attempts
+    tuning: TuneOptions | None
 
 
 def run_node(arguments: dict[str, Any]) -> None:
+    """Runs this node's part of the job, and tells the switchboard how it has ended."""
     undo_rays_changes()
-    config: Config = arguments["config"]
-    switchboard, context = arguments["switchboard"], ray.train.get_context()
+    assignment = Assignment(**arguments)
+    config = assignment.config
+    switchboard = assignment.switchboard
+    node_rank = ray.train.get_context().get_world_rank()
     os.environ[job_token.VARIABLE] = ray.get(switchboard.token.remote())
-    here = (ray.util.get_node_ip_address(), _free_ports()) if context.get_world_rank() == 0 else None
+    platform = _agree_on_platform(assignment)
+
+    with StopRequest() as stop, MetricsReporter(switchboard, node_rank, stop) as reporter:
+        threading.Thread(target=_relay_stop, args=[switchboard, stop], daemon=True).start()
+        policy = RestartPolicy(
+            config.run.max_restarts,
+            attempts=assignment.attempts,
+            on_attempts=lambda attempts: switchboard.note_attempts.remote(node_rank, attempts),
+        )
+        try:
+            status = node.run(config, platform, stop, policy, assignment.tuning, records_dir=reporter.records_dir)
+            outcome = Outcome(status)
+        except (TrainerError, OSError) as error:
+            outcome = Outcome.of_error(error)
+        ray.get(switchboard.note_ending.remote(NodeEnding(outcome, stop.draining)))
+        if outcome.status == Status.DONE:
+            reporter.finish()
+
+
+def _agree_on_platform(assignment: Assignment) -> Platform:
+    """Returns this node's place in the job. Node 0 chooses the ports, and tells the others."""
+    context = ray.train.get_context()
+    here = None
+    if context.get_world_rank() == 0:
+        here = (ray.util.get_node_ip_address(), _free_ports())
     address, port = broadcast_from_rank_zero(here)
     platform = Platform("Ray", context.get_world_size(), context.get_world_rank(), address, port)
-    if socket.gethostname() == arguments["driver_host"]:  # As on SageMaker. Another host has other disks.
-        platform = platform.with_storage_of(arguments["driver_platform"])
-    with StopRequest() as stop:
-        threading.Thread(target=_relay_stop, args=[switchboard, stop], daemon=True).start()
-        policy = RestartPolicy(config.run.max_restarts)
-        policy.attempts = arguments["attempts"]
-        policy.on_attempts = lambda attempts: switchboard.note_attempts.remote(platform.node_rank, attempts)
-        try:
-            outcome = Outcome(node.run(config, platform, stop, policy, arguments["tuning"]))
-        except (TrainerError, OSError) as error:
-            outcome = Outcome(getattr(error, "status", TrainerError.status), str(error))
-        ray.get(switchboard.report.remote(outcome, stop.draining))
+    if socket.gethostname() == assignment.driver_host:  # As on SageMaker. Another host has other disks.
+        return platform.with_storage_of(assignment.driver_platform)
+    return platform
 
 
 def _relay_stop(switchboard: Any, stop: StopRequest) -> None:
+    """Waits until the driver wants a stop, and then requests it on this node."""
     with contextlib.suppress(ray.exceptions.RayError):
-        while not (reason := ray.get(switchboard.stop_reason.remote())):
-            time.sleep(0.5)
-        stop.request(reason)
+        while True:
+            reason = ray.get(switchboard.stop_reason.remote())
+            if reason:
+                stop.request(reason)
+                return
+            time.sleep(_STOP_POLL_S)
 
 
 def _free_ports() -> int:

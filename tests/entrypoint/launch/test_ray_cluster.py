@@ -9,6 +9,7 @@ import ray
 from entrypoint.host.devices import Devices
 from entrypoint.launch.ray import cluster, driver
 from entrypoint.launch.ray.cluster import Allotment, allot, place
+from entrypoint.launch.ray.switchboard import NodeEnding
 from entrypoint.launch.restarts import RestartPolicy
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
@@ -57,8 +58,8 @@ def test_a_node_that_is_not_replaced_is_no_config_error(monkeypatch, has_fitted,
     [(Status.FAILED, True, True), (Status.FAILED, False, False), (Status.BAD_INPUT, True, False)],
 )
 def test_the_driver_resumes_when_a_leaving_node_has_failed_the_others(monkeypatch, status, draining, resumes):
-    first = [(Outcome(Status.STOPPED), draining), (Outcome(status, "the cause"), False)]
-    attempts = [first, [(Outcome(Status.DONE), False)] * 2]
+    first = [NodeEnding(Outcome(Status.STOPPED), draining), NodeEnding(Outcome(status, "the cause"), False)]
+    attempts = [first, [NodeEnding(Outcome(Status.DONE), False)] * 2]
     monkeypatch.setattr(cluster, "connected", lambda *_: contextlib.nullcontext())
     monkeypatch.setattr(cluster, "allot", lambda *_, **__: Allotment("cpu", 2, 1, None))
     monkeypatch.setattr(driver, "_fit", lambda *_: attempts.pop(0))
