@@ -10,7 +10,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from trainer.distributed.control import NodeFolder, RankLink
+from trainer.distributed.control import NodeFolder, Outcome, RankLink
 from trainer.distributed.job_token import StoredToken
 from trainer.errors import InputError, Status, TrainerError, is_lost_connection
 from trainer.job import Job
@@ -31,18 +31,9 @@ def main() -> NoReturn:
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     try:
         status = _run(Job.from_json(folder.job.read_text()), link)
-    except TrainerError as error:
-        _fail(folder, rank, error.status, str(error), error.retry)
-    except OSError as error:
-        _fail(folder, rank, Status.FAILED, f"Rank {rank} failed: {error}", retry=True)
     except Exception as error:
-        if is_lost_connection(error):  # The cause is another rank's, and its traceback would only bury that.
-            _fail(folder, rank, Status.FAILED, f"Rank {rank} has lost its connection to another rank.", retry=True)
-        if _is_out_of_memory(error):
-            advice = "trainer plan shows what takes the memory, and what to change."
-            _fail(folder, rank, Status.FAILED, f"Rank {rank} ran out of memory. {advice} {error}".strip(), retry=True)
-        _fail(folder, rank, Status.FAILED, f"Rank {rank} failed.\n{traceback.format_exc().strip()}", retry=True)
-    folder.report(rank, status)
+        _fail(folder, rank, _outcome_of(error, rank))
+    folder.report(rank, Outcome(status))
     link.end(status)
     # torchrun kills the other ranks once one exits with an error, so 75 goes to the entrypoint by the report.
     sys.exit(0 if folder.supervised else status)
@@ -109,6 +100,21 @@ def _agreed_key(job: Job, groups: "RankGroups") -> bytes:
     return agree_on_key(groups.cpu_group, StoredToken([checkpoints], make_room=lambda: make_room(checkpoints)))
 
 
+def _outcome_of(error: Exception, rank: int) -> Outcome:
+    """Describes the error that is being handled. Only one that nothing explains keeps its traceback."""
+    if isinstance(error, TrainerError):
+        return Outcome(error.status, str(error), error.retry)
+    if isinstance(error, OSError):
+        return Outcome(Status.FAILED, f"Rank {rank} failed: {error}", retry=True)
+    if is_lost_connection(error):  # The cause is another rank's, and this traceback would only bury that.
+        message = f"Rank {rank} has lost its connection to another rank."
+        return Outcome(Status.FAILED, message, retry=True, lost_peer=True)
+    if _is_out_of_memory(error):
+        advice = "trainer plan shows what takes the memory, and what to change."
+        return Outcome(Status.FAILED, f"Rank {rank} ran out of memory. {advice} {error}".strip(), retry=True)
+    return Outcome(Status.FAILED, f"Rank {rank} failed.\n{traceback.format_exc().strip()}", retry=True)
+
+
 def _is_out_of_memory(error: Exception) -> bool:
     """torch has a class for this on GPUs, and only a message on the CPU."""
     return (
@@ -118,12 +124,12 @@ def _is_out_of_memory(error: Exception) -> bool:
     )
 
 
-def _fail(folder: NodeFolder, rank: int, status: Status, message: str, retry: bool) -> NoReturn:
-    folder.report(rank, status, message, retry)
+def _fail(folder: NodeFolder, rank: int, outcome: Outcome) -> NoReturn:
+    folder.report(rank, outcome)
     if not folder.supervised and folder.first_to_fail():
         console.set_muted(False)
-        console.error(message)
-    os._exit(status)  # An orderly exit would wait for collectives that the other ranks will never join.
+        console.error(outcome.message)
+    os._exit(outcome.status)  # An orderly exit would wait for collectives that the other ranks will never join.
 
 
 if __name__ == "__main__":

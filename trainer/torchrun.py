@@ -15,7 +15,7 @@ import traceback
 import uuid
 from pathlib import Path
 
-from trainer.distributed.control import NodeFolder, on_stop_signal
+from trainer.distributed.control import NodeFolder, Outcome, on_stop_signal
 from trainer.errors import Status, is_lost_connection
 from trainer.storage.folder import LocalFolder
 from trainer.util import console
@@ -52,15 +52,19 @@ def _launch(folder: NodeFolder) -> None:
             status = Status.DONE
         except ChildFailedError as error:
             for rank, failure in error.failures.items():
-                LocalFolder(str(folder.path)).write(
-                    folder.file(rank, "exit").name, b"%d" % failure.exitcode, durable=False
-                )
+                name = folder.file(rank, "exit").name
+                LocalFolder(str(folder.path)).write(name, b"%d" % failure.exitcode, durable=False)
     except BaseException as error:
-        known = isinstance(error, OSError) or is_lost_connection(error)
-        cause = f": {error}".splitlines()[0] if known else f".\n{traceback.format_exc().strip()}"
-        folder.report(LAUNCHER, status, f"torchrun failed{cause}", retry=True)
+        folder.report(LAUNCHER, Outcome(status, _describe(error), retry=True))
     finally:
         os._exit(status)
+
+
+def _describe(error: BaseException) -> str:
+    """Describes the error that is being handled. Only one that nothing explains keeps its traceback."""
+    if isinstance(error, OSError) or is_lost_connection(error):
+        return f"torchrun failed: {error}".splitlines()[0]
+    return f"torchrun failed.\n{traceback.format_exc().strip()}"
 
 
 def _open_store_on_loopback(options: argparse.Namespace) -> object:

@@ -42,7 +42,7 @@ class PeerMonitor:
                 self._news = Outcome(Status.STOPPED)
             elif word != _WORDS[Status.DONE]:
                 who = f"Node {node}" if node else "Another node"
-                self._news = Outcome(Status.FAILED, f"{who} has failed, or is gone.", retry=True)
+                self._news = Outcome(Status.FAILED, f"{who} has failed, or is gone.", retry=True, lost_peer=True)
         if self._news:
             self.close(self._news.status)
         return self._news

@@ -15,25 +15,51 @@ from entrypoint.launch import supervisor
 from entrypoint.launch.attempt import run_attempt
 from entrypoint.launch.peers import Peers
 from entrypoint.launch.stopping import StopRequest, make_scratch
-from entrypoint.planning.search import KEYS, Search, Settings, Trial, fastest, ranked
+from entrypoint.launch.tuning_report import as_arguments, report
+from entrypoint.planning.search import KEYS, Search, Settings, Trial
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import precompile, stack_of
-from trainer.distributed.control import TRIAL_RESULT, Outcome
+from trainer.distributed.control import TRIAL_RESULT, LostPeerError, Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Job
 from trainer.storage.folder import open_folder
 from trainer.util import console
 
-_OUT_OF_MEMORY, _NOT_COMPILED = "out of memory", "does not compile"
+_OUT_OF_MEMORY = "out of memory"
+_NOT_COMPILED = "does not compile"
+_LONGEST_FAILURE = 160  # In characters, for the table of trials.
 _LAST_WAIT_S = 120  # Beyond the budget, for a node that is ending its trial.
 
 
 @dataclass(frozen=True)
 class TuneOptions:
+    """The flags of `trainer tune`."""
+
     budget_s: float
     fixed: Sequence[str] = ()
     layout_count: int = 4
     fresh: bool = False
+
+
+@dataclass(frozen=True)
+class TrialEnding:
+    """How one node's part in a trial has ended. The nodes tell each other."""
+
+    status: Status
+    failure: str = ""  # The cause, in brief.
+    lost_peer: bool = False  # Whether the failure only follows from that of another rank or node.
+
+    @classmethod
+    def of_error(cls, error: TrainerError) -> "TrialEnding":
+        return cls(Status.FAILED, _in_brief(str(error)), lost_peer=isinstance(error, LostPeerError))
+
+
+def first_cause(endings: Sequence[TrialEnding]) -> TrialEnding:
+    """Returns the ending that stands for all nodes: a stop, else a node's own failure, else what followed from one."""
+    stopped = [ending for ending in endings if ending.status == Status.STOPPED]
+    failed = [ending for ending in endings if ending.status == Status.FAILED]
+    failed_by_itself = [ending for ending in failed if not ending.lost_peer]
+    return (stopped or failed_by_itself or failed or endings)[0]
 
 
 class _StoppedError(Exception):
@@ -41,26 +67,34 @@ class _StoppedError(Exception):
 
 
 def tune(job: Job, platform: Platform, stop: StopRequest, options: TuneOptions) -> Status:
+    """Runs trials until none is left, the budget is spent or a stop is wanted. Node 0 then prints the results."""
     peers = Peers(job.config, platform, stop, tuning=True)
-    if (network := peers.meet(job, job.config.parallel.join_timeout_s)) is None:
+    network = peers.meet(job, job.config.parallel.join_timeout_s)
+    if network is None:
         return Status.STOPPED
     peers.peer_monitor.close(Status.DONE)
     search = Search(job, options.fixed, options.layout_count)
-    tuner, status = _Tuner(search, platform, stop, peers, network, time.monotonic() + options.budget_s), Status.DONE
+    tuner = _Tuner(search, platform, stop, peers, network, deadline=time.monotonic() + options.budget_s)
+    is_node_0 = not platform.node_rank
+    status = Status.DONE
     try:
-        if not (platform.node_rank or options.fresh):
+        if is_node_0 and not options.fresh:
             tuner.load()
-        while settings := tuner.share(None if platform.node_rank else tuner.choose())[0]:
+        while True:
+            own_choice = tuner.choose() if is_node_0 else None
+            settings = tuner.share(own_choice)[0]
+            if not settings:
+                break
             tuner.try_out(settings)
     except _StoppedError:
         status = Status.STOPPED
     except (TrainerError, OSError) as error:
         peers.leave(Outcome(Status.FAILED, str(error)), timeout_s=5)
         if tuner.trials:
-            _report(search, tuner.trials, stopped=True)
+            report(search, tuner.trials, stopped=True)
         raise
-    if not platform.node_rank:
-        _report(search, tuner.trials, status == Status.STOPPED)
+    if is_node_0:
+        report(search, tuner.trials, stopped=status == Status.STOPPED)
     return status
 
 
@@ -69,7 +103,8 @@ class _Deadline(StopRequest):
 
     def __init__(self, stop: StopRequest, at: float) -> None:
         super().__init__()
-        self._stop, self._at = stop, at
+        self._stop = stop
+        self._at = at
 
     def __bool__(self) -> bool:
         self.forced = self._stop.forced
@@ -80,6 +115,8 @@ class _Deadline(StopRequest):
 
 @dataclass
 class _Tuner:
+    """Every node has one, and they run each trial together. Only node 0's has the `trials`."""
+
     search: Search
     platform: Platform
     stop: StopRequest
@@ -90,88 +127,88 @@ class _Tuner:
     def __post_init__(self) -> None:
         self.trials: list[Trial] = []
         self._warn_once = functools.cache(console.warn)  # Each trial checks the same host.
-        job = self.search.job
-        same = {
-            key: value
-            for key, value in precompile.graph_settings(job).items()
-            if key not in [*KEYS, "TORCHINDUCTOR_CACHE_DIR"]
-        }
-        digest = hashlib.sha256(json.dumps([same, job.config.train.global_batch_size], sort_keys=True).encode())
-        self._folder, self._file = (
-            open_folder(job.config.precompile.cache) / "tuning",
-            f"{digest.hexdigest()[:16]}.json",
-        )
+        self._folder = open_folder(self.search.job.config.precompile.cache) / "tuning"
+        self._file = _results_file(self.search.job)
 
     def load(self) -> None:
+        """Reads the trials of earlier runs of the command."""
         with contextlib.suppress(ValueError, TypeError):  # The trials can be made again.
-            self.trials = [Trial(**each) for each in json.loads(self._folder.read(self._file) or b"[]")]
+            stored = json.loads(self._folder.read(self._file) or b"[]")
+            self.trials = [Trial(**fields) for fields in stored]
         # Any other failure may have been the host's, and mended since.
-        self.trials = [each for each in self.trials if each.step_s or each.failure in (_OUT_OF_MEMORY, _NOT_COMPILED)]
+        lasting_failures = (_OUT_OF_MEMORY, _NOT_COMPILED)
+        self.trials = [trial for trial in self.trials if trial.step_s or trial.failure in lasting_failures]
         if self.trials:
             console.say(
                 f"Going on from {len(self.trials)} trials in {self._folder}/{self._file}. --fresh repeats them."
             )
 
     def choose(self) -> Settings | None:
-        """It begins no trial for which the time left is less than the quickest so far has needed."""
+        """Returns the next settings to try. There are none if less time is left than the quickest trial needed."""
         needed_s = min((trial.seconds for trial in self.trials if trial.step_s), default=0)
-        return (
-            self.search.next_after(self.search.allowed(self.trials))
-            if time.monotonic() + needed_s < self.deadline
-            else None
-        )
+        if time.monotonic() + needed_s >= self.deadline:
+            return None
+        return self.search.next_after(self.search.allowed(self.trials))
 
     def share(self, value: Any) -> list[Any]:
-        config = self.search.job.config
-        timeout_s = min(config.run.compile_timeout_s, max(0, self.deadline - time.monotonic())) + _LAST_WAIT_S
-        if (values := self.peers.share(value, timeout_s)) is None:
+        """Returns a value from each node."""
+        left_s = max(0, self.deadline - time.monotonic())
+        timeout_s = min(self.search.job.config.run.compile_timeout_s, left_s) + _LAST_WAIT_S
+        values = self.peers.share(value, timeout_s)
+        if values is None:
             raise _StoppedError
         return values
 
     def try_out(self, settings: Settings) -> None:
-        """Precompiling comes first, so that the cache holds all of the graphs and a receipt for whichever wins."""
-        began, result = time.monotonic(), dict[str, Any]()
-        console.say(f"Trying {_changes(self.search, settings) or 'the settings as they are'}.")
+        """Runs one trial. It precompiles first, so that the cache has the graphs and a receipt for whichever wins."""
+        began = time.monotonic()
+        measured: dict[str, Any] = {}
+
+        def note_result(line: bytes) -> None:
+            result = line.decode(errors="replace").partition(TRIAL_RESULT)[2]
+            if result:
+                measured.update(json.loads(result))
+
+        changes = {key: value for key, value in settings.items() if value != self.search.own[key]}
+        console.say(f"Trying {as_arguments(changes) or 'the settings as they are'}.")
         with _Deadline(self.stop, self.deadline) as limit, contextlib.ExitStack() as stack:
-            stack.callback(shutil.rmtree, scratch := make_scratch("trainer-trial-"), ignore_errors=True)
+            scratch = make_scratch("trainer-trial-")
+            stack.callback(shutil.rmtree, scratch, ignore_errors=True)
             job = self.search.job_with(settings | {"run.dir": scratch})  # A hang would leave its report there.
-            launch = functools.partial(self._launch, limit)
+            ending = self._on_all(lambda: self._check_and_compile(limit, job))
+            if ending.status == Status.DONE:
+                ending = self._on_all(lambda: self._launch(limit, replace(job, is_timed=True), note_result))
 
-            def compile_graphs() -> Status:
-                stack_of(job.layout).check(job.config, job.layout)
-                without_data = replace(job, config=job.config.updated({"mode": "precompile"}))
-                checks.preflight(without_data, self.platform, self._warn_once)
-                compiles = stack_of(job.layout).compiles(job)
-                return precompile.run(job, self.platform, launch, stopping=limit.__bool__) if compiles else Status.DONE
-
-            def note_result(line: bytes) -> None:
-                if found := line.decode(errors="replace").partition(TRIAL_RESULT)[2]:
-                    result.update(json.loads(found))
-
-            ending = self._on_all(compile_graphs) or self._on_all(
-                lambda: launch(replace(job, is_timed=True), note_result)
-            )
-        if ending == "stopped":
+        if ending.status == Status.STOPPED:
             self.deadline = 0
         elif not self.platform.node_rank:
-            outcome = {"failure": ending} if ending else result
-            self.trials.append(Trial(settings, **outcome, seconds=time.monotonic() - began))
-            self._folder.write(self._file, json.dumps(list(map(asdict, self.trials)), indent=1).encode())
+            fields: dict[str, Any] = measured if ending.status == Status.DONE else {"failure": ending.failure}
+            self._keep(Trial(settings, **fields, seconds=time.monotonic() - began))
 
-    def _on_all(self, work: Callable[[], Status]) -> str | None:
-        """Returns None if all nodes have done the work, and otherwise "stopped" or the first cause of a failure."""
+    def _keep(self, trial: Trial) -> None:
+        self.trials.append(trial)
+        content = json.dumps([asdict(each) for each in self.trials], indent=1)
+        self._folder.write(self._file, content.encode())
+
+    def _on_all(self, work: Callable[[], Status]) -> TrialEnding:
+        """Does the work, waits for the other nodes to do theirs, and returns the ending that stands for all."""
         try:
-            ending = None if work() == Status.DONE else "stopped"
+            ending = TrialEnding(Status.DONE if work() == Status.DONE else Status.STOPPED)
         except TrainerError as error:
             console.warn(str(error))
-            ending = _in_brief(str(error))
-        self.peers.peer_monitor.close(
-            Status.DONE if ending is None else Status.STOPPED if ending == "stopped" else Status.FAILED
-        )
-        endings = [each for each in self.share(ending) if each]
-        return min(
-            endings, key=lambda each: (each != "stopped", "has failed, or" in each or "lost its" in each), default=None
-        )
+            ending = TrialEnding.of_error(error)
+        self.peers.peer_monitor.close(ending.status)
+        return first_cause([TrialEnding(**fields) for fields in self.share(asdict(ending))])
+
+    def _check_and_compile(self, limit: StopRequest, job: Job) -> Status:
+        stack = stack_of(job.layout)
+        stack.check(job.config, job.layout)
+        without_data = replace(job, config=job.config.updated({"mode": "precompile"}))
+        checks.preflight(without_data, self.platform, self._warn_once)
+        if not stack.compiles(job):
+            return Status.DONE
+        launch = functools.partial(self._launch, limit)
+        return precompile.run(job, self.platform, launch, stopping=limit.__bool__)
 
     def _launch(self, limit: StopRequest, job: Job, on_output: Callable[[bytes], None] | None) -> Status:
         command = functools.partial(supervisor.command, job, self.platform)
@@ -184,38 +221,21 @@ class _Tuner:
         return Status(result.outcome.status)
 
 
+def _results_file(job: Job) -> str:
+    """Names the file of trials by the settings that all of them share, so that another job's are not reused."""
+    varying = [*KEYS, "TORCHINDUCTOR_CACHE_DIR"]
+    shared = {key: value for key, value in precompile.graph_settings(job).items() if key not in varying}
+    content = json.dumps([shared, job.config.train.global_batch_size], sort_keys=True)
+    digest = hashlib.sha256(content.encode()).hexdigest()
+    return f"{digest[:16]}.json"
+
+
 def _in_brief(message: str) -> str:
+    """Shortens a failure to one line. Runtimes and compilers tell its kind only by their words."""
     if "out of memory" in message.lower() or "RESOURCE_EXHAUSTED" in message:
         return _OUT_OF_MEMORY
     if "graphs failed to compile" in message or "InductorError" in message or "BackendCompilerFailed" in message:
         return _NOT_COMPILED
     lines = message.strip().splitlines()
-    return (lines[-1] if "Traceback" in message else lines[0])[:160]
-
-
-def _changes(search: Search, settings: Settings) -> str:
-    return " ".join(f"{key}={str(value).lower()}" for key, value in settings.items() if value != search.own[key])
-
-
-def _report(search: Search, trials: Sequence[Trial], stopped: bool) -> None:
-    config, lines = search.job.workload_at(1).config, []
-    trials = search.allowed(trials)
-    rows = [[*(key.partition(".")[2] for key in KEYS), "step s", "tokens/s", "peak GiB", ""]]
-    for trial in ranked(trials):
-        peak = f"{trial.peak_memory_bytes / 2**30:.2f}" if trial.peak_memory_bytes else "-"
-        tokens = config.train.global_batch_size * config.data.seq_len
-        times = [f"{trial.step_s:.4g}", f"{tokens / trial.step_s:,.0f}"] if trial.step_s else ["-", "-"]
-        rows.append([*(str(trial.settings[key]).lower() for key in KEYS), *times, peak, trial.failure or ""])
-    widths = [*(max(map(len, column)) for column in zip(*rows, strict=True))][:-1]
-    lines += ["  ".join([*map(str.rjust, row, widths), row[-1]]).rstrip() for row in rows]
-    if search.next_after(trials):
-        lines.append(f"{'Stopped' if stopped else 'The time budget is spent'}. The same command tries the rest.")
-    console.say("\n".join(["", *lines, ""]))
-    if best := fastest(trials):
-        own = next((trial.step_s for trial in ranked(trials) if trial.settings == search.own), None)
-        gain = f", at {own / best.step_s:.2f}x the speed of the config's own" if own and best.step_s else ""
-        console.say(
-            f"The fastest settings{gain}:\n{' '.join(f'{k}={str(v).lower()}' for k, v in best.settings.items())}"
-        )
-    elif not stopped:
-        raise TrainerError("No trial has run to its end." + " Raise --minutes." * bool(search.next_after(trials)))
+    cause = lines[-1] if "Traceback" in message else lines[0]
+    return cause[:_LONGEST_FAILURE]

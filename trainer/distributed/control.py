@@ -12,7 +12,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
@@ -36,25 +36,36 @@ class Heartbeat:
     status: int | None  # Set once the rank has ended in good order.
 
 
+class LostPeerError(TrainerError):
+    """A failure that only follows from that of another rank or node."""
+
+
 @dataclass(frozen=True)
 class Outcome:
+    """How a rank, an attempt or a node has ended. It is the form in which a failure passes between processes."""
+
     status: Status
     message: str = ""
-    retry: bool = False
-    time: float = 0.0
+    retry: bool = False  # Whether a restart may mend the failure.
+    time: float = 0.0  # When a rank reported it.
+    lost_peer: bool = False  # Whether the failure only follows from that of another rank or node.
 
     @classmethod
     def of_error(cls, error: TrainerError | OSError) -> "Outcome":
         status = error.status if isinstance(error, TrainerError) else Status.FAILED
-        return cls(status, str(error))
+        return cls(status, str(error), lost_peer=isinstance(error, LostPeerError))
 
     @property
     def failed(self) -> bool:
         return self.status not in (Status.DONE, Status.STOPPED)
 
     def raise_if_failed(self) -> None:
+        if self.status == Status.BAD_INPUT:
+            raise InputError(self.message)
+        if self.lost_peer:
+            raise LostPeerError(self.message)
         if self.failed:
-            raise (InputError if self.status == Status.BAD_INPUT else TrainerError)(self.message)
+            raise TrainerError(self.message)
 
 
 def on_stop_signal(handler: Callable[[int], None]) -> None:
@@ -137,8 +148,9 @@ class NodeFolder:
         }
         return ended | self._outcomes
 
-    def report(self, rank: int, status: Status, message: str = "", retry: bool = False) -> None:
-        content = json.dumps(asdict(Outcome(status, message, retry, time.time())))
+    def report(self, rank: int, outcome: Outcome) -> None:
+        """Records how a rank has ended, and when."""
+        content = json.dumps(asdict(replace(outcome, time=time.time())))
         with contextlib.suppress(OSError):
             LocalFolder(str(self.path)).write(self.file(rank, "outcome").name, content.encode(), durable=False)
 

@@ -140,7 +140,9 @@ def test_all_nodes_hear_at_once_how_one_has_ended(ending, heard):
     peer_monitors[2].close(ending)
     for peer_monitor in peer_monitors[:2]:
         time.sleep(0.1)
-        assert (peer_monitor.news() and peer_monitor.news().status) == heard
+        news = peer_monitor.news()
+        assert (news and news.status) == heard
+        assert bool(news and news.lost_peer) == (heard == Status.FAILED)
 
 
 def test_only_a_new_checkpoint_refills_the_budget_and_restarts_back_off():
