@@ -33,8 +33,10 @@ def run(options: argparse.Namespace) -> int:
 def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -> Status:
     with own_torchrun.mute_other_ranks(platform):
         config = resolve_config(options.config, options.settings, platform, options.sample_flags)
-        on_ray = launcher(config, platform, os.environ) == "ray"
-        status = run_on_ray(config, platform, stop) if on_ray else node.run(config, platform, stop)
+        if launcher(config, platform, os.environ) == "ray":
+            status = run_on_ray(config, platform, stop)
+        else:
+            status = node.run(config, platform, stop)
     if status == Status.DONE:
         status = hand_over_model(config, platform, stop=stop)
     if status == Status.STOPPED:

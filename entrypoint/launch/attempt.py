@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,15 +13,12 @@ from pathlib import Path
 
 import psutil
 
-from entrypoint.launch.hangs import hang_suspects
+from entrypoint.launch.hangs import Timeout, report_hang
 from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.stopping import StopRequest, make_scratch
 from trainer.distributed.control import DUMP_SIGNAL, Heartbeat, NodeFolder, Outcome
 from trainer.errors import Status
 from trainer.job import Attempts, Job
-from trainer.runs.folder import EVENTS
-from trainer.runs.lease import read_owner
-from trainer.storage.folder import LocalFolder
 from trainer.util import console
 
 _POLL_S = 0.1
@@ -30,15 +26,18 @@ _EXIT_WAIT_S = 60
 _OTHER_NODES_WAIT_S = 5  # Once this node's ranks have ended well, its torchrun gets this long to see the others end.
 _STARTUP_STOP_S = 10  # Ranks that have not begun to train have nothing to save, and get this long to obey a stop.
 _OWN_VERDICT_S = 3  # After another node's failure, this node's ranks get this long to give their own cause.
+_LAUNCHER_WAIT_S = 5  # For a launcher that has been interrupted, or whose ranks have been killed.
 _LONGEST_TICK_S = 5  # A longer gap means that the watch itself was frozen, and the ranks most likely with it.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
+    """How an attempt has ended."""
+
     outcome: Outcome
     trained: bool  # Whether the ranks got as far as their first step.
     slow: bool  # Whether they ended in work that has run.compile_timeout_s.
-    hung: bool
+    hung: bool  # Whether a timeout has ended them.
 
 
 def run_attempt(
@@ -57,7 +56,8 @@ def run_attempt(
     The ranks sign their messages with `key`.
     """
     with contextlib.ExitStack() as stack:
-        stack.callback(shutil.rmtree, scratch := make_scratch("trainer-"), ignore_errors=True)
+        scratch = make_scratch("trainer-")
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
         folder = NodeFolder(Path(scratch))
         folder.job.write_text(job.to_json())
         folder.key.write_bytes(key)
@@ -86,6 +86,8 @@ def run_attempt(
 
 @dataclass
 class _Watch:
+    """Polls the node's folder, the launcher and the other nodes until the attempt has an outcome."""
+
     job: Job
     folder: NodeFolder
     launcher: subprocess.Popen[bytes]
@@ -95,8 +97,8 @@ class _Watch:
     heartbeats: dict[int, Heartbeat] = field(default_factory=dict)
     hung: bool = False
     _now: float = 0.0  # The time for which the watch has been awake.
-    _beaten_at: dict[int, float] = field(default_factory=dict)
-    _since: dict[str, float] = field(default_factory=dict)
+    _beaten_at: dict[int, float] = field(default_factory=dict)  # When each rank's heartbeat last changed.
+    _since: dict[str, float] = field(default_factory=dict)  # When each kind of event was first seen.
     _printed_at: float = 0.0
 
     @property
@@ -105,29 +107,44 @@ class _Watch:
 
     def until_it_ends(self) -> Outcome:
         while True:
-            if self.stop.forced:
-                return Outcome(Status.FAILED, "Interrupted again, and ended without waiting for the save.")
-            if self.job.is_timed and (self.stop or ((news := self.peer_monitor.news()) and not news.failed)):
-                return Outcome(Status.STOPPED)  # A trial has nothing to save.
-            if self.stop:
-                self._pass_stop_on()
-            launcher_ended = self.launcher.poll() is not None
-            self._read_heartbeats()
-            ended = {rank for rank in self.heartbeats if not self.folder.is_alive(rank)}
-            outcomes = self.folder.outcomes()
-            if sum(not outcome.failed for outcome in outcomes.values()) == self.job.layout.procs_per_node:
-                self._read_heartbeats()
-                return self._after_success(next(iter(outcomes.values())))
-            if launcher_ended or ended - outcomes.keys() or any(outcome.failed for outcome in outcomes.values()):
-                return self._after_failure()
-            if outcome := self._reason_to_give_up():
+            outcome = self._poll()
+            if outcome is not None:
                 return outcome
-            if limit := self._exceeded_limit(outcomes):
-                self.hung = True
-                return self._after_hang(*limit)
             self._tick()
 
+    def _poll(self) -> Outcome | None:
+        """Looks at everything once. Returns the outcome, or None if the attempt goes on."""
+        if self.stop.forced:
+            return Outcome(Status.FAILED, "Interrupted again, and ended without waiting for the save.")
+        if self.job.is_timed and (self.stop or self._another_node_has_stopped()):
+            return Outcome(Status.STOPPED)  # A trial has nothing to save.
+        if self.stop:
+            self._pass_stop_on()
+
+        # The outcomes are read last. A rank reports before it ends, so one that has ended without any has died.
+        launcher_ended = self.launcher.poll() is not None
+        self._read_heartbeats()
+        ended = self._ended_ranks()
+        outcomes = self.folder.outcomes()
+
+        successes = [outcome for outcome in outcomes.values() if not outcome.failed]
+        if len(successes) == self.job.layout.procs_per_node:
+            self._read_heartbeats()
+            return self._after_success(next(iter(outcomes.values())))
+        died = ended - outcomes.keys()
+        if launcher_ended or died or any(outcome.failed for outcome in outcomes.values()):
+            return self._after_failure()
+        reason = self._reason_to_give_up()
+        if reason:
+            return reason
+        limit = self._exceeded_limit(outcomes)
+        if limit:
+            self.hung = True
+            return self._after_hang(limit)
+        return None
+
     def relay(self, lines: Iterable[bytes], on_output: Callable[[bytes], None]) -> None:
+        """Prints the launcher's output, and notes when it last had any. It runs in a thread of its own."""
         for line in lines:
             self._printed_at = self._now
             on_output(line)
@@ -138,7 +155,15 @@ class _Watch:
         time.sleep(_POLL_S)
         self._now += min(time.monotonic() - before, _LONGEST_TICK_S)
 
+    def _another_node_has_stopped(self) -> bool:
+        news = self.peer_monitor.news()
+        return news is not None and not news.failed
+
+    def _ended_ranks(self) -> set[int]:
+        return {rank for rank in self.heartbeats if not self.folder.is_alive(rank)}
+
     def _seconds_since(self, event: str) -> float:
+        """Returns the time since the first call for this event."""
         return self._now - self._since.setdefault(event, self._now)
 
     def _pass_stop_on(self) -> None:
@@ -180,11 +205,15 @@ class _Watch:
                     pass
 
     def _read_heartbeats(self) -> None:
+        """Notes which ranks have made progress, and passes on what they know that a restart would need."""
         for rank, heartbeat in self.folder.heartbeats().items():
             if heartbeat != self.heartbeats.get(rank):
-                self.heartbeats[rank], self._beaten_at[rank] = heartbeat, self._now
-        if known := [heartbeat.attempts for heartbeat in self.heartbeats.values() if heartbeat.attempts]:
-            newest = max(known, key=lambda attempts: (attempts.get("saved_step", 0), not attempts["owns_run"]))
+                self.heartbeats[rank] = heartbeat
+                self._beaten_at[rank] = self._now
+        known = [heartbeat.attempts for heartbeat in self.heartbeats.values() if heartbeat.attempts]
+        if known:
+            # At the same step, a rank that has given the run back is ahead of one that has not.
+            newest = max(known, key=lambda fields: (fields.get("saved_step", 0), not fields["owns_run"]))
             self.on_attempts(replace(self.job.attempts, **newest))
 
     def _signal_ranks(self, number: int) -> None:
@@ -208,38 +237,45 @@ class _Watch:
             # torchrun now waits for every other node. One that has gone after the save would keep this one idle.
             self._wait_for_launcher(_OTHER_NODES_WAIT_S)
             return outcome
-        # On Trainium, the compiling starts only now.
         self.peer_monitor.close(outcome.status)
-        self._printed_at, limit = self._now, self.job.config.run.compile_timeout_s
+        return self._wait_for_compiler(outcome)
+
+    def _wait_for_compiler(self, outcome: Outcome) -> Outcome:
+        """Waits for the launcher of a precompile. On Trainium, it begins to compile only once the ranks have ended."""
+        self._printed_at = self._now
+        limit = self.job.config.run.compile_timeout_s
         while self.launcher.poll() is None and not self.stop:
             if self._now - self._printed_at > limit:
                 self._interrupt_compiler()
                 return Outcome(Status.FAILED, f"The compiler has said nothing for {limit:g} s (run.compile_timeout_s).")
             self._tick()
-        if self.launcher.returncode is None:
+        status = self.launcher.returncode
+        if status is None:
             return self._interrupt_compiler()
-        if status := self.launcher.returncode:
+        if status:
             return Outcome(Status.FAILED, f"Compiling failed: the launcher exited with status {status}.")
         return outcome
 
     def _interrupt_compiler(self) -> Outcome:
         """Stops the compiler with SIGINT, on which it releases its locks in the cache. A killed one would not."""
         os.killpg(self.launcher.pid, signal.SIGINT)
-        self._wait_for_launcher(5)
+        self._wait_for_launcher(_LAUNCHER_WAIT_S)
         return Outcome(Status.STOPPED)
 
     def _after_failure(self) -> Outcome:
         """Picks the cause from among the ranks' errors. The others follow from losing a peer."""
         time.sleep(2 * _POLL_S)
         self._read_heartbeats()
-        ended = {rank for rank in self.heartbeats if not self.folder.is_alive(rank)}
+        ended = self._ended_ranks()
         outcomes = self.folder.outcomes()
-        failures = sorted((item for item in outcomes.values() if item.failed), key=lambda item: (item.retry, item.time))
+        failures = [outcome for outcome in outcomes.values() if outcome.failed]
+        failures.sort(key=lambda failure: (failure.retry, failure.time))
         if failures and not failures[0].retry:
             return failures[0]
-        if died := sorted(ended - outcomes.keys()):
+        died = sorted(ended - outcomes.keys())
+        if died:
             self._signal_ranks(signal.SIGKILL)
-            self._wait_for_launcher(5)
+            self._wait_for_launcher(_LAUNCHER_WAIT_S)
             return Outcome(Status.FAILED, self._describe_death(died[0]), retry=True)
         if failures:
             return failures[0]
@@ -247,52 +283,37 @@ class _Watch:
         return Outcome(Status.FAILED, message, retry=True)
 
     def _describe_death(self, rank: int) -> str:
-        how = ""
-        if (record := self.folder.file(rank, "exit")).exists():
-            code = int(record.read_text())
-            how = f", killed by {signal.Signals(-code).name}" if code < 0 else f", with status {code}"
-            how += ". The kernel sends that when the host is out of memory" if code == -signal.SIGKILL else ""
+        exit_file = self.folder.file(rank, "exit")
+        how = _describe_exit(int(exit_file.read_text())) if exit_file.exists() else ""
         stacks = self.folder.stacks(rank)
         return f"Rank {rank} died during {self.heartbeats[rank].activity}{how}.\n{stacks}".strip()
 
-    def _exceeded_limit(self, outcomes: Mapping[int, Outcome]) -> tuple[str, float] | None:
+    def _exceeded_limit(self, outcomes: Mapping[int, Outcome]) -> Timeout | None:
         """Returns the timeout that has run out, if any. The longer one holds while any rank is at slow work."""
         working = [rank for rank in self.heartbeats if rank not in outcomes]
         run = self.job.config.run
-        slow = not working or any(self.heartbeats[rank].slow for rank in working)
-        key, limit = ("compile_timeout_s", run.compile_timeout_s) if slow else ("hang_timeout_s", run.hang_timeout_s)
-        silent_s = self._now - max((self._beaten_at[rank] for rank in working or self.heartbeats), default=0)
-        return (f"run.{key}", limit) if silent_s > limit else None
+        if not working or any(self.heartbeats[rank].slow for rank in working):
+            limit = Timeout("run.compile_timeout_s", run.compile_timeout_s)
+        else:
+            limit = Timeout("run.hang_timeout_s", run.hang_timeout_s)
+        watched = working or self.heartbeats
+        last_beat_at = max((self._beaten_at[rank] for rank in watched), default=0)
+        return limit if self._now - last_beat_at > limit.seconds else None
 
-    def _after_hang(self, key: str, limit: float) -> Outcome:
+    def _after_hang(self, limit: Timeout) -> Outcome:
+        """Has each rank dump its stacks, and reports them."""
         if not self.heartbeats:
-            return Outcome(Status.FAILED, f"torchrun has started no rank in {limit:g} s ({key}).", retry=True)
+            return Outcome(Status.FAILED, f"torchrun has started no rank in {limit}.", retry=True)
         self._signal_ranks(DUMP_SIGNAL)
         time.sleep(1)
         stacks = {rank: self.folder.stacks(rank) for rank in sorted(self.heartbeats)}
-        frozen = [rank for rank, text in stacks.items() if not text]
-        suspects, why = hang_suspects(self.job.layout, self.heartbeats, frozen)
-        report = Path(self._report_folder(), f"stacks-{time.strftime('%Y%m%d-%H%M%S')}-rank{min(stacks)}.txt")
-        with contextlib.suppress(OSError):
-            report.parent.mkdir(parents=True, exist_ok=True)
-            report.write_text("".join(f"Rank {rank}:\n{text or 'No answer.'}\n" for rank, text in stacks.items()))
-        shown = next((rank for rank in (*suspects, *stacks) if stacks[rank]), None)
-        message = (
-            f"No progress for {limit:g} s ({key}) during {self.heartbeats[suspects[0]].activity}. "
-            f"{why}. All stacks are in {report}."
-        )
-        excerpt = "" if shown is None else f"\nRank {shown}'s main thread:\n{_main_thread(stacks[shown])}"
-        return Outcome(Status.FAILED, message + excerpt, retry=True)
-
-    def _report_folder(self) -> str:
-        """Returns run.dir, unless that holds a run which this job does not own."""
-        folder = LocalFolder(self.job.config.run.dir)
-        with contextlib.suppress(OSError):
-            owner = read_owner(folder)
-            if owner.get("job") == self.job.attempts.job_id if owner else EVENTS not in folder.files():
-                return folder.url
-        return tempfile.gettempdir()
+        return Outcome(Status.FAILED, report_hang(self.job, limit, self.heartbeats, stacks), retry=True)
 
 
-def _main_thread(stacks: str) -> str:
-    return "\n".join(stacks.strip().split("\n\n")[-1].splitlines()[1:9])
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f", with status {code}"
+    text = f", killed by {signal.Signals(-code).name}"
+    if code == -signal.SIGKILL:
+        text += ". The kernel sends that when the host is out of memory"
+    return text

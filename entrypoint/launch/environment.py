@@ -21,8 +21,11 @@ _EFA = {"FI_PROVIDER": "efa", "FI_EFA_USE_DEVICE_RDMA": "1", "FI_EFA_FORK_SAFE":
 
 
 def rank_environment(job: Job, platform: Platform, user: Mapping[str, str]) -> dict[str, str]:
-    layout, stack = job.layout, stack_of(job.layout)
-    variables = _ALWAYS | {"OMP_NUM_THREADS": str(max(1, usable_cores() // layout.procs_per_node))}
+    """Returns the variables to add for the ranks. `user` has those that the entrypoint was started with."""
+    layout = job.layout
+    stack = stack_of(layout)
+    threads = max(1, usable_cores() // layout.procs_per_node)
+    variables = _ALWAYS | {"OMP_NUM_THREADS": str(threads)}
     if job.config.log.mlflow_uri:  # The trainer retries by itself, later.
         variables |= {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0", "MLFLOW_HTTP_REQUEST_TIMEOUT": "10"}
     if layout.device != "cpu" and layout.nodes > 1 and has_efa():

@@ -52,7 +52,7 @@ def _meet(config: Config, platform: Platform, stop: StopRequest) -> PeerMonitor:
 
 
 def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) -> Status:
-    """The export needs torch, so a subprocess does it."""
+    """Replaces the model in `out`. The export needs torch, so a subprocess does it."""
     for pattern in ("config.json", "model*.safetensors*", GENERATION_FILE, *TOKENIZER_FILES, MODEL_FILE):
         for stale in out.glob(pattern):
             stale.unlink()
@@ -68,7 +68,7 @@ def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) ->
     if output is None:
         console.say(f"A stop has cut the export short. {what_is_left}")
         return Status.STOPPED
-    errors = output[1]
+    _, errors = output
     if export.returncode:
         raise TrainerError(f"The export has failed. {what_is_left} The cause: {errors.strip()}")
     sys.stderr.write(errors)  # Its warnings.

@@ -21,7 +21,8 @@ from dataclasses import dataclass
 from trainer.distributed.job_token import NAME_BYTES, JobToken
 
 _MAGIC = b"trainer1"
-_CHALLENGE_BYTES = _SIGNATURE_BYTES = 32
+_CHALLENGE_BYTES = 32
+_SIGNATURE_BYTES = 32
 _GREETING = struct.Struct(f"{len(_MAGIC)}s?{NAME_BYTES}s{_CHALLENGE_BYTES}s")
 _ANSWER_BYTES = _CHALLENGE_BYTES + _SIGNATURE_BYTES
 _NO_SIGNATURE = bytes(_SIGNATURE_BYTES)
@@ -33,6 +34,8 @@ _LAST_REQUEST_S = 2.0  # A meeting's end does not wait longer for storage that i
 
 @dataclass
 class _Unproven:
+    """A connection that has been greeted, and whose answer is not yet whole."""
+
     address: str
     challenge: bytes
     answer: bytes = b""
@@ -75,7 +78,8 @@ class Gate(contextlib.AbstractContextManager):
 
     def _greet(self) -> None:
         if len(self._unproven) >= _MOST_UNPROVEN:
-            self._drop(next(iter(self._unproven)))
+            oldest = next(iter(self._unproven))
+            self._drop(oldest)
         try:
             connection, peer = self._server.accept()
         except OSError:
@@ -101,7 +105,8 @@ class Gate(contextlib.AbstractContextManager):
         if len(peer.answer) < _ANSWER_BYTES:
             return False
         challenges = peer.challenge + peer.answer[:_CHALLENGE_BYTES]
-        is_right = hmac.compare_digest(peer.answer[_CHALLENGE_BYTES:], self._token.sign("guest", challenges))
+        signature = peer.answer[_CHALLENGE_BYTES:]
+        is_right = hmac.compare_digest(signature, self._token.sign("guest", challenges))
         with contextlib.suppress(OSError):
             connection.sendall(self._token.sign("host", challenges) if is_right else _NO_SIGNATURE)
         if is_right:
@@ -135,6 +140,8 @@ class Gate(contextlib.AbstractContextManager):
 
 @dataclass(frozen=True)
 class Greeting:
+    """What node 0 sends first on each connection."""
+
     is_published: bool  # Whether node 0's token can be fetched by now.
     token_name: bytes
     challenge: bytes
@@ -142,10 +149,11 @@ class Greeting:
 
 def read_greeting(host: socket.socket, go_on: Callable[[], None]) -> Greeting:
     """Begins the other nodes' side. `go_on` is called while node 0 is silent, and may raise an error."""
-    magic, *fields = _GREETING.unpack(_read_exactly(host, _GREETING.size, go_on))
+    content = _read_exactly(host, _GREETING.size, go_on)
+    magic, is_published, token_name, challenge = _GREETING.unpack(content)
     if magic != _MAGIC:
         raise ConnectionError("Another program listens on that port.")
-    return Greeting(*fields)
+    return Greeting(is_published, token_name, challenge)
 
 
 def answer(host: socket.socket, greeting: Greeting, token: JobToken, go_on: Callable[[], None]) -> bool:

@@ -23,7 +23,10 @@ def standing_by(job: Job, platform: Platform, job_id: Callable[[], str]) -> cont
 
 @dataclass
 class LeaseKeeper(contextlib.AbstractContextManager):
-    """Only node 0's is `active`, since only it knows that the last rank 0 is gone. The next one takes over from it."""
+    """Holds the run's lease from the end of one attempt until the next attempt's rank 0 takes it over.
+
+    Only node 0's keeper is `active`, since only node 0 knows that the last rank 0 is gone.
+    """
 
     config: Config
     stop: StopRequest
@@ -35,7 +38,8 @@ class LeaseKeeper(contextlib.AbstractContextManager):
         self._let_go()
         if self.active and attempts.owns_run:
             folders = [open_folder(self.config.run.dir), open_folder(self.config.checkpoint.dir)]
-            self._lease = lease = Lease(folders, attempts.job_id, restores=False)
+            lease = Lease(folders, attempts.job_id, restores=False)
+            self._lease = lease
             with contextlib.suppress(OSError, OutageError):  # The next attempt meets that too, and reports it.
                 self.stop.run(lambda: lease.acquire(restarting=True))
 

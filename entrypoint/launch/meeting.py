@@ -25,11 +25,13 @@ from trainer.util import console
 Note = dict[str, Any]
 _POLL_S = 0.25
 _KNOCK_S = 1
+_TRANSFER_S = 5  # To connect, or to pass one note.
+_QUIET_WAIT_S = 5  # A longer wait is announced.
 _MAX_BYTES = 2**26
 
 
 class NotMetError(TrainerError):
-    pass
+    """The wait for the other nodes has ended without them."""
 
 
 class RefusedNodeError(NotMetError):
@@ -66,7 +68,9 @@ class _Wait:
         self.obstacles[kind] = text
 
     def go_on(self, whom: str) -> None:
-        waited, meeting = time.monotonic() - self.began, self.meeting
+        """Raises a NotMetError if the wait for `whom` is to end."""
+        waited = time.monotonic() - self.began
+        meeting = self.meeting
         if self.left_s < 0 or self.give_up():
             advice = (
                 f"Check that all {meeting.nodes} nodes run, each with its own NODE_RANK, "
@@ -75,14 +79,18 @@ class _Wait:
             causes = [meeting.explain_refusal(self.refused)] if self.refused else []
             causes += self.obstacles.values()
             message = " ".join([f"Waited {waited:.0f} s for {whom}.", *causes, advice])
-            raise (RefusedNodeError if self.refused else NotMetError)(message)
-        if waited > 5 and not self.announced:
+            if self.refused:
+                raise RefusedNodeError(message)
+            raise NotMetError(message)
+        if waited > _QUIET_WAIT_S and not self.announced:
             console.say(f"Waiting for {whom}.")
             self.announced = True
 
 
 @dataclass
 class Meeting:
+    """One node's side of the meetings. Node 0 is the host: it collects a note from each guest, and sends all back."""
+
     host: str
     port: int
     nodes: int
@@ -121,22 +129,27 @@ class Meeting:
             socket.create_connection((self.host, self.port), _KNOCK_S) as host,
         ):
             host.settimeout(_POLL_S)
-            handshake.answer(host, handshake.read_greeting(host, go_on), self.token, go_on)
+            greeting = handshake.read_greeting(host, go_on)
+            handshake.answer(host, greeting, self.token, go_on)
 
     def _meet(self, note: Note, wait: _Wait, peer_monitor: PeerMonitor | None) -> tuple[list[Note], str]:
-        return (self._visit if self.node_rank else self._host)(note, wait, peer_monitor)
+        if self.node_rank:
+            return self._visit(note, wait, peer_monitor)
+        return self._host(note, wait, peer_monitor)
 
     def _host(self, note: Note, wait: _Wait, peer_monitor: PeerMonitor | None) -> tuple[list[Note], str]:
+        """Node 0's side. It admits guests until it has a note from each node."""
         notes = {0: note}
         guests: dict[int, socket.socket] = {}
 
         def tell(message: Any) -> None:
             for guest in guests.values():
                 with contextlib.suppress(OSError):
-                    guest.sendall(json.dumps(message).encode() + b"\n")
+                    _send_line(guest, message)
 
         def answer() -> list[Note]:
-            tell(ordered := [notes.get(node, {}) for node in range(self.nodes)])
+            ordered = [notes.get(node, {}) for node in range(self.nodes)]
+            tell(ordered)
             return ordered
 
         with (
@@ -144,7 +157,10 @@ class Meeting:
             handshake.Gate(server, self.token) as gate,
             contextlib.ExitStack() as connections,
         ):
-            while absent := [str(node) for node in range(self.nodes) if node not in notes]:
+            while True:
+                absent = [str(node) for node in range(self.nodes) if node not in notes]
+                if not absent:
+                    break
                 try:
                     wait.go_on(f"node {', '.join(absent)}")
                 except NotMetError:
@@ -157,10 +173,12 @@ class Meeting:
                     continue
                 connections.enter_context(guest)
                 with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # It may go at any moment.
-                    guest.settimeout(5)
+                    guest.settimeout(_TRANSFER_S)
                     hello = json.loads(guest.makefile("rb").readline(_MAX_BYTES))
-                    if 0 < hello["node"] < self.nodes:
-                        notes[hello["node"]], guests[hello["node"]] = hello["note"], guest
+                    node = hello["node"]
+                    if 0 < node < self.nodes:
+                        notes[node] = hello["note"]
+                        guests[node] = guest
                         wait.extend_to(hello["left_s"])
                         tell({"left_s": wait.left_s})
             if peer_monitor:
@@ -189,6 +207,7 @@ class Meeting:
             raise InputError(f"Cannot listen on port {self.port}: {error.strerror}. Change MASTER_PORT.") from error
 
     def _visit(self, note: Note, wait: _Wait, peer_monitor: PeerMonitor | None) -> tuple[list[Note], str]:
+        """Another node's side. It connects again and again, until node 0 has sent it all notes."""
         while True:
             wait.go_on("node 0")
             # Its name may not resolve yet, and it may not listen yet.
@@ -199,19 +218,18 @@ class Meeting:
                 host.settimeout(_POLL_S)
                 keep_alive(host)  # Node 0 may vanish, and its replacement listens on a new connection.
                 self._shake_hands(host, wait)
-                host.settimeout(5)
-                host.sendall(json.dumps({"node": self.node_rank, "note": note, "left_s": wait.left_s}).encode() + b"\n")
+                host.settimeout(_TRANSFER_S)
+                _send_line(host, {"node": self.node_rank, "note": note, "left_s": wait.left_s})
                 host.settimeout(_POLL_S)
-                while not isinstance(message := json.loads(_read_line(host, wait)), list):
-                    wait.extend_to(message["left_s"])
+                notes = _read_notes(host, wait)
                 if peer_monitor:
                     peer_monitor.keep(0, host)
-                return message, _own_address(host)
+                return notes, _own_address(host)
             time.sleep(_POLL_S)
 
     def _connect(self, wait: _Wait) -> socket.socket:
         try:
-            return socket.create_connection((self.host, self.port), 5)
+            return socket.create_connection((self.host, self.port), _TRANSFER_S)
         except OSError:
             if wait.lacks_token:
                 text = (
@@ -258,14 +276,30 @@ class Meeting:
             raise ConnectionError("Node 0's token does not show here yet.")
 
 
+def _send_line(connection: socket.socket, message: Any) -> None:
+    connection.sendall(json.dumps(message).encode() + b"\n")
+
+
+def _read_notes(host: socket.socket, wait: _Wait) -> list[Note]:
+    """Reads until the list of all notes comes. Before that, node 0 tells how long it will still wait."""
+    while True:
+        message = json.loads(_read_line(host, wait))
+        if isinstance(message, list):
+            return message
+        wait.extend_to(message["left_s"])
+
+
 def _read_line(host: socket.socket, wait: _Wait) -> bytes:
-    """Reads one line and no more, since what follows the last is the peer_monitor's."""
+    """Reads one line and no more, since what follows the last is the PeerMonitor's."""
     line = b""
     while not line.endswith(b"\n"):
         wait.go_on("the other nodes")
         with contextlib.suppress(TimeoutError):
             arrived = host.recv(2**20, socket.MSG_PEEK)
-            line += host.recv(arrived.find(b"\n") + 1 or len(arrived)) if arrived else b"\n"
+            if not arrived:  # Node 0 has closed the connection. What is left of the line fails to parse.
+                return line + b"\n"
+            text, line_break, _ = arrived.partition(b"\n")
+            line += host.recv(len(text) + len(line_break))
     return line
 
 

@@ -24,6 +24,8 @@ from trainer.errors import Status, TrainerError
 from trainer.job import Job
 from trainer.util import console
 
+_ENOUGH_OPEN_FILES = 65535
+
 
 @dataclass(frozen=True)
 class _Jobs:
@@ -44,8 +46,9 @@ def run(
 
     Under Ray, `policy` has what the driver knows of earlier attempts, and rank 0 leaves its records in `records_dir`.
     """
+    make_jobs = _jobs_for_tuning if tuning else _checked_jobs
     with failing_together(config, platform, stop, tuning=bool(tuning)):
-        jobs = stop.run(lambda: _jobs_for_tuning(config, platform) if tuning else _checked_jobs(config, platform))
+        jobs = stop.run(lambda: make_jobs(config, platform))
     if jobs is None:
         Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
         console.say("Stopped before the first step. Run the same command to continue.")
@@ -57,22 +60,28 @@ def run(
     if platform.local_rank is not None:
         own_torchrun.become_rank(job, platform, stop)
 
-    def precompile_job() -> Status:
-        def launch(trial: Job, relay: Callable[[bytes], None] | None) -> Status:
-            return supervisor.supervise(trial, platform, stop, relay)
-
-        return precompile.run(jobs.foreseen, platform, launch, stopping=stop.__bool__)
-
     if job.precompiling:
-        return precompile_job()
-    precompiles = job.config.precompile.before_training and not (policy and policy.attempts.first_step is not None)
-    objection = _objection(stop, lambda: precompile.refuse_leftover_locks(job)) if precompiles else None
-    if precompiles and not objection:
-        with contextlib.suppress(TrainingHasBegunError):
-            if (status := precompile_job()) != Status.DONE:
-                return status
-    objection = objection or _objection(stop, lambda: precompile.report_fit(jobs.foreseen))
+        return _precompile(jobs.foreseen, platform, stop)
+
+    has_trained = policy is not None and policy.attempts.first_step is not None
+    objection = None
+    if job.config.precompile.before_training and not has_trained:
+        objection = _objection(stop, lambda: precompile.refuse_leftover_locks(job))
+        if not objection:
+            with contextlib.suppress(TrainingHasBegunError):
+                status = _precompile(jobs.foreseen, platform, stop)
+                if status != Status.DONE:
+                    return status
+    if not objection:
+        objection = _objection(stop, lambda: precompile.report_fit(jobs.foreseen))
     return supervisor.supervise(job, platform, stop, None, policy, objection)
+
+
+def _precompile(job: Job, platform: Platform, stop: StopRequest) -> Status:
+    def launch(trial: Job, relay: Callable[[bytes], None] | None) -> Status:
+        return supervisor.supervise(trial, platform, stop, relay)
+
+    return precompile.run(job, platform, launch, stopping=stop.__bool__)
 
 
 def _objection(stop: StopRequest, check_cache: Callable[[], None]) -> str | None:
@@ -88,7 +97,9 @@ def _objection(stop: StopRequest, check_cache: Callable[[], None]) -> str | None
 
 def _job(config: Config, platform: Platform, after_step: int) -> Job:
     os.environ.update(secret.secret_variables(os.environ))
-    return make_job(config, shape_of(config), platform, devices.detect(config.parallel, os.environ), after_step)
+    shape = shape_of(config)
+    found = devices.detect(config.parallel, os.environ)
+    return make_job(config, shape, platform, found, after_step)
 
 
 def _jobs_for_tuning(config: Config, platform: Platform) -> _Jobs:
@@ -101,8 +112,10 @@ def _checked_jobs(config: Config, platform: Platform) -> _Jobs:
     checks.preflight(job, platform)
     job = replace(job, checkpoints_last=not checks.lasting.loss_of(config.checkpoint.dir, platform))
     # Not among doctor's checks, since doctor's own container need not have the job's grace period.
-    if not job.precompiling and (warning := StopTime.of(job).warning(job.config.checkpoint.grace_s)):
-        console.warn(warning)
+    if not job.precompiling:
+        warning = StopTime.of(job).warning(job.config.checkpoint.grace_s)
+        if warning:
+            console.warn(warning)
     precompiles = job.precompiling or job.config.precompile.before_training
     if precompiles or stack_of(job.layout).compiles(job):
         return _Jobs(job, foreseen(job, must_know=precompiles))
@@ -113,4 +126,5 @@ def _raise_open_file_limit() -> None:
     """Raises the soft limit on open files, because rank 0 holds connections to all the others."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < hard:
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65535)), hard))
+        wanted = min(hard, _ENOUGH_OPEN_FILES)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

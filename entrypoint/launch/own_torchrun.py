@@ -46,6 +46,5 @@ def become_rank(job: Job, platform: Platform, stop: StopRequest) -> NoReturn:
     if stop:
         folder.request_stop()
     stop.close()
-    os.execve(
-        sys.executable, [*PYTHON, "trainer.rank", str(path)], os.environ | rank_environment(job, platform, os.environ)
-    )
+    environment = os.environ | rank_environment(job, platform, os.environ)
+    os.execve(sys.executable, [*PYTHON, "trainer.rank", str(path)], environment)

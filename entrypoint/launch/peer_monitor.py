@@ -11,6 +11,7 @@ import socket
 from trainer.distributed.control import Outcome
 from trainer.errors import Status
 
+# A node sends one of these before it closes a connection. Closing without one tells of a failure.
 _WORDS = {Status.DONE: b"d", Status.STOPPED: b"s"}
 # A host that has lost its power closes nothing. The kernel's probes notice that in two minutes.
 _PROBES = {"TCP_KEEPIDLE": 30, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 9}
@@ -29,13 +30,17 @@ class PeerMonitor:
         return bool(self._connections)
 
     def keep(self, node: int, connection: socket.socket) -> None:
+        """Takes a copy of a connection, which outlasts the meeting's own."""
         self._connections[node] = connection.dup()
         keep_alive(connection)
 
     def news(self) -> Outcome | None:
         """Returns how this node's attempt has to end, once another's has failed or been stopped."""
         for node, connection in list(self._connections.items()):
-            if self._news or (word := _read(connection)) is None:
+            if self._news:
+                break
+            word = _read(connection)
+            if word is None:
                 continue
             self._connections.pop(node).close()
             if word == _WORDS[Status.STOPPED]:
@@ -50,14 +55,17 @@ class PeerMonitor:
     def close(self, status: Status = Status.FAILED) -> None:
         """Tells the other nodes how this one's attempt has ended."""
         while self._connections:
-            with contextlib.suppress(OSError), self._connections.popitem()[1] as connection:
+            _, connection = self._connections.popitem()
+            with contextlib.suppress(OSError), connection:
                 connection.sendall(_WORDS.get(status, b""))
 
 
 def keep_alive(connection: socket.socket) -> None:
+    """Has the kernel probe an idle connection, so that it ends when the other host is gone."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name in filter(lambda name: hasattr(socket, name), _PROBES):
-        connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _PROBES[name])
+    for name, value in _PROBES.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
 
 def _read(connection: socket.socket) -> bytes | None:

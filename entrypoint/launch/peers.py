@@ -31,6 +31,8 @@ class TrainingHasBegunError(TrainerError):
 
 
 class Peers:
+    """This node's dealings with the job's other nodes. On a single node, each meeting ends at once."""
+
     def __init__(
         self,
         config: Config,
@@ -41,8 +43,11 @@ class Peers:
         tuning: bool = False,
     ) -> None:
         """An `objection` ends the job, but only if a meeting shows that this is its first attempt."""
-        self._stop, self._objection, self._meeting = stop, objection, None
-        self.attempts, self.peer_monitor = Attempts(), PeerMonitor()
+        self._stop = stop
+        self._objection = objection
+        self._meeting: Meeting | None = None
+        self.attempts = Attempts()
+        self.peer_monitor = PeerMonitor()
         nodes = platform.nodes or config.parallel.nodes or 1
         if nodes == 1:
             return
@@ -63,7 +68,8 @@ class Peers:
 
         It sets `attempts` to the fullest that any node has, since a replacement has none.
         """
-        self.attempts, self.peer_monitor = job.attempts, PeerMonitor()
+        self.attempts = job.attempts
+        self.peer_monitor = PeerMonitor()
         if self._stop:
             self.leave(Outcome(Status.STOPPED))
             return None
@@ -78,17 +84,19 @@ class Peers:
             if isinstance(error, RefusedNodeError) and not job.attempts.count:
                 raise InputError(str(error)) from error
             raise
-        if leavers := {node: note for node, note in enumerate(notes) if "status" in note}:
+
+        leavers = {node: note for node, note in enumerate(notes) if "status" in note}
+        if leavers:
             for node, note in leavers.items():
                 Outcome(note["status"], f"Node {node} gave up: {note['message']}").raise_if_failed()
             return None
         if any("value" in note for note in notes):
             raise TrainerError("The other nodes were in the middle of trainer tune. Start all nodes again.")
         self.attempts = fullest(Attempts(**note["attempts"]) for note in notes)
-        if self.attempts.count and len({note["settings"]["mode"] == "precompile" for note in notes}) > 1:
+        if self.attempts.count and _only_some_precompile(notes):
             if job.precompiling:
                 raise TrainingHasBegunError("The other nodes are training, and this one is in precompile mode.")
-            return self.meet(job, timeout_s)
+            return self.meet(job, timeout_s)  # The new node comes back, to train.
         _require_agreement(notes, first_attempt=not self.attempts.count)
         interface = address and interface_of(address)
         names = ["GLOO_SOCKET_IFNAME", *stack_of(job.layout).interface_variables]
@@ -97,15 +105,19 @@ class Peers:
     def share(self, value: Any, timeout_s: float) -> list[Any] | None:
         """Returns a value from each node, or None if any is to stop. It opens a new `peer_monitor`."""
         self.peer_monitor = PeerMonitor()
+        notes: list[Note] = []
         try:
-            notes = [] if self._stop else self._exchange({"value": value}, timeout_s)[0]
+            if not self._stop:
+                notes, _ = self._exchange({"value": value}, timeout_s)
         except NotMetError:
             if not self._stop:
                 raise
-            notes = []
         if not notes:
             self.leave(Outcome(Status.STOPPED))
-        return [note["value"] for note in notes] if notes and all("value" in note for note in notes) else None
+            return None
+        if not all("value" in note for note in notes):
+            return None
+        return [note["value"] for note in notes]
 
     def _exchange(self, note: Note, timeout_s: float) -> tuple[list[Note], str]:
         if not self._meeting:
@@ -113,6 +125,7 @@ class Peers:
         return self._meeting.exchange(note, timeout_s, self._stop.__bool__, peer_monitor=self.peer_monitor)
 
     def leave(self, outcome: Outcome, timeout_s: float = _FAREWELL_S) -> None:
+        """Tells the nodes that come in time why this one ends."""
         if self._meeting:
             note = {"status": outcome.status, "message": outcome.message}
             timeout_s = min(timeout_s, _STOP_FAREWELL_S) if self._stop else timeout_s
@@ -127,16 +140,23 @@ def failing_together(config: Config, platform: Platform, stop: StopRequest, *, t
     except (TrainerError, OSError) as error:
         if platform.local_rank is None:
             with contextlib.suppress(TrainerError):
-                outcome = Outcome(getattr(error, "status", Status.FAILED), str(error))
+                outcome = Outcome.of_error(error)
                 timeout_s = _QUICK_FAREWELL_ON_S3_S if config.checkpoint.dir.startswith("s3://") else _QUICK_FAREWELL_S
                 Peers(config, platform, stop, tuning=tuning).leave(outcome, timeout_s)
         raise
 
 
+def _only_some_precompile(notes: list[Note]) -> bool:
+    precompiles = [note["settings"]["mode"] == "precompile" for note in notes]
+    return any(precompiles) and not all(precompiles)
+
+
 def _require_agreement(notes: list[Note], first_attempt: bool) -> None:
+    """Raises an error if a node objects to the first attempt, or has other settings than node 0."""
     for node, note in enumerate(notes):
         if note["objection"] and first_attempt:
-            raise TrainerError(f"Node {node} gave up: " * (len(notes) > 1) + note["objection"])
+            who = f"Node {node} gave up: " if len(notes) > 1 else ""
+            raise TrainerError(who + note["objection"])
     for node, note in enumerate(notes):
         for key, value in notes[0]["settings"].items():
             if note["settings"].get(key) != value:
@@ -145,6 +165,6 @@ def _require_agreement(notes: list[Note], first_attempt: bool) -> None:
 
 def _shared_settings(job: Job) -> dict[str, Any]:
     """Returns what all nodes must agree on."""
-    # A node that joins later may find the run in a later stage, with another accumulation.
+    # A node that joins later may find the run in a later phase, with another accumulation.
     layout = {name: value for name, value in asdict(job.layout).items() if name not in ("chip", "accumulation")}
     return job.config.select("same_on_nodes") | {"stages": without_paths(job.config)} | job.shape.to_hf() | layout

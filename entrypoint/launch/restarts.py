@@ -14,6 +14,8 @@ _LONGEST_PAUSE_S = 300
 
 @dataclass
 class RestartPolicy:
+    """The budget of restarts, and what is known of the job's attempts. `on_attempts` hears of each change to that."""
+
     max_restarts: int
     restarts: int = 0  # Since the last new checkpoint.
     attempts: Attempts = field(default_factory=lambda: Attempts(uuid.uuid4().hex))
@@ -23,15 +25,21 @@ class RestartPolicy:
     @property
     def pause_s(self) -> float:
         """How long to wait before the restart: 1 s, 4 s, 16 s and so on, so that an outage does not use them all up."""
-        return min(4 ** min(self.restarts - 1, 10), _LONGEST_PAUSE_S) if self.restarts else 0
+        if not self.restarts:
+            return 0
+        exponent = min(self.restarts - 1, 10)
+        return min(4**exponent, _LONGEST_PAUSE_S)
 
     def learn(self, attempts: Attempts) -> None:
         """Takes in what the ranks or another node know. A new checkpoint refills the budget."""
-        known = self.attempts.saved_step if self.attempts.first_step is not None else attempts.first_step
-        if known is not None and (attempts.saved_step or 0) > known:
-            self.restarts, self._last_cause = 0, ""
-        elif known is not None:  # A restart that falls back to an older checkpoint must pass this one again.
-            attempts = replace(attempts, saved_step=known)
+        has_trained = self.attempts.first_step is not None
+        known_step = self.attempts.saved_step if has_trained else attempts.first_step
+        if known_step is not None:
+            if (attempts.saved_step or 0) > known_step:
+                self.restarts = 0
+                self._last_cause = ""
+            else:  # A restart that falls back to an older checkpoint must pass this one again.
+                attempts = replace(attempts, saved_step=known_step)
         if attempts != self.attempts:
             self.attempts = attempts
             self.on_attempts(attempts)
@@ -48,7 +56,8 @@ class RestartPolicy:
             if outcome.retry and self.restarts:
                 return replace(outcome, message=f"Giving up after {self.restarts} restarts. {outcome.message}")
             return outcome
-        self.restarts, self._last_cause = self.restarts + 1, cause
+        self.restarts += 1
+        self._last_cause = cause
         self.count_attempt()
         console.warn(outcome.message)
         console.warn(
@@ -58,10 +67,16 @@ class RestartPolicy:
 
 
 def fullest(known: Iterable[Attempts]) -> Attempts:
-    return max(known, key=lambda attempts: (attempts.count, attempts.first_step is not None, attempts.saved_step or 0))
+    """Returns the most recent of several nodes' accounts of the attempts."""
+
+    def progress(attempts: Attempts) -> tuple[int, bool, int]:
+        return attempts.count, attempts.first_step is not None, attempts.saved_step or 0
+
+    return max(known, key=progress)
 
 
 def replacement_wait_s(config: Config) -> float:
+    """Returns how long a job waits for a node to replace one that it has lost."""
     return config.parallel.replace_timeout_s or 4 * config.parallel.join_timeout_s
 
 

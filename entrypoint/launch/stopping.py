@@ -15,8 +15,12 @@ from typing import TypeVar
 from trainer.distributed.control import locked, on_stop_signal
 
 _PREFIX = "trainer-running-"
-_LOCK, _STOP, _DRAIN = "lock", "stop", "drain"
+_LOCK = "lock"
+_STOP = "stop"
+_DRAIN = "drain"
 _POLL_S = 0.1
+_WORK_AFTER_STOP_S = 2  # For this long after a stop, `StopRequest.run` still waits for its work.
+_REPEATED_SIGNAL_S = 1  # A second SIGINT within this time is no second Ctrl-C.
 T = TypeVar("T")
 
 
@@ -45,7 +49,7 @@ class StopRequest(contextlib.AbstractContextManager):
 
     def __init__(self) -> None:
         self.reason: str | None = None
-        self.forced = False
+        self.forced = False  # After a second Ctrl-C, which gives up the save.
         self._requested_at = 0.0
         self._folder = Path(make_scratch(_PREFIX))
         self._lock = locked(self._folder / _LOCK)
@@ -76,7 +80,7 @@ class StopRequest(contextlib.AbstractContextManager):
         """Does work that may wait for a server or a disk. If it outlasts a stop, it is left behind, and gives None."""
         result = in_background(work)
         while not wait([result], _POLL_S).done:
-            if self and time.monotonic() - self._requested_at > 2:
+            if self and time.monotonic() - self._requested_at > _WORK_AFTER_STOP_S:
                 return None
         return result.result()
 
@@ -91,11 +95,13 @@ class StopRequest(contextlib.AbstractContextManager):
 
     def request(self, reason: str) -> None:
         if self.reason is None:
-            self.reason, self._requested_at = reason, time.monotonic()
+            # The time comes first, because another thread may read it as soon as there is a reason.
+            self._requested_at = time.monotonic()
+            self.reason = reason
 
     def _note_signal(self, number: int) -> None:
         # Only a person's second Ctrl-C gives up the save. Platforms and shells repeat signals on their own.
-        if self.reason and number == signal.SIGINT and time.monotonic() - self._requested_at > 1:
+        if self.reason and number == signal.SIGINT and time.monotonic() - self._requested_at > _REPEATED_SIGNAL_S:
             self.forced = True
         self.request(signal.Signals(number).name)
 
@@ -109,9 +115,10 @@ def stop_all(drain: bool) -> int:
                 lock = files.enter_context((folder / _LOCK).open("rb"))
                 try:
                     fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    for name in (_DRAIN, _STOP) if drain else (_STOP,):
-                        (folder / name).touch()
+                except BlockingIOError:  # A trainer holds its lock for as long as it runs.
+                    if drain:
+                        (folder / _DRAIN).touch()
+                    (folder / _STOP).touch()
                     running.append(lock)
         for lock in running:
             fcntl.flock(lock, fcntl.LOCK_SH)

@@ -17,7 +17,7 @@ from entrypoint.stacks import precompile
 from trainer.distributed import job_token
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
-from trainer.job import Job
+from trainer.job import Attempts, Job
 from trainer.util import console
 
 # -P keeps the working directory off the import path: many projects have a trainer.py of their own.
@@ -25,6 +25,7 @@ PYTHON = [sys.executable, "-P", "-u", "-m"]
 
 
 def command(job: Job, platform: Platform, folder: str) -> list[str]:
+    """Returns the command line that starts this node's ranks, for a node's `folder`."""
     layout = job.layout
     # Static, because c10d rendezvous unpickles what it finds in a store that anyone can write to. It also trusts host
     # names, which containers often get wrong. trainer.torchrun turns port 0 into a free port.
@@ -41,6 +42,7 @@ def command(job: Job, platform: Platform, folder: str) -> list[str]:
 
 
 def whole_environment(job: Job, platform: Platform, network: dict[str, str]) -> dict[str, str]:
+    """Returns all variables of the launcher and its ranks. `network` has those that a meeting has found."""
     # torchrun would take any option that we do not pass from a PET_ variable.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PET_")}
     inherited.pop(job_token.VARIABLE, None)  # The ranks get a key of their own, in the node's folder.
@@ -58,22 +60,25 @@ def supervise(
     """Returns DONE or STOPPED, or raises the cause of a failure. `Peers` explains `objection`."""
     peers = Peers(job.config, platform, stop, objection)
     run = job.config.run
-    policy, patience_s = policy or RestartPolicy(run.max_restarts), job.config.parallel.join_timeout_s
+    policy = policy or RestartPolicy(run.max_restarts)
+    patience_s = job.config.parallel.join_timeout_s
     locks: set[str] = set()
     with (
         standing_by(job, platform, job_id=lambda: policy.attempts.job_id),
         LeaseKeeper(job.config, stop, active=not platform.node_rank) as keeper,
     ):
-        while (network := peers.meet(replace(job, attempts=policy.attempts), patience_s)) is not None:
+        while True:
+            network = peers.meet(replace(job, attempts=policy.attempts), patience_s)
+            if network is None:
+                break
             policy.learn(peers.attempts)
             stop.sleep(policy.pause_s)  # After the meeting, because a node that gives up does not wait long to say so.
-            has_trained = policy.attempts.first_step is not None
-            job = replace(job, attempts=policy.attempts, config=resuming(job.config) if has_trained else job.config)
-            launch, environment = functools.partial(command, job, platform), whole_environment(job, platform, network)
+
+            job = _next_attempt(job, policy.attempts)
             result = run_attempt(
                 job,
-                launch,
-                environment,
+                functools.partial(command, job, platform),
+                whole_environment(job, platform, network),
                 stop,
                 key=peers.ranks_key(),
                 on_output=on_output,
@@ -85,16 +90,27 @@ def supervise(
                 return Status(outcome.status)
             if stop and outcome.retry and not result.trained:
                 continue  # The signal reached a rank that had only just started. Nothing is lost.
-            if not (final := policy.after_failure(outcome, stopping=bool(stop))):
+
+            final = policy.after_failure(outcome, stopping=bool(stop))
+            if not final:
+                # A hang in slow work may have been a wait for the locks that were in the compile cache before.
+                awaited = locks if result.hung and result.slow else set()
                 try:
                     keeper.hold(policy.attempts)
-                    locks = precompile.check_locks(job, awaited=locks if result.hung and result.slow else set())
+                    locks = precompile.check_locks(job, awaited=awaited)
                 except TrainerError as error:
-                    final = Outcome(error.status, str(error))
+                    final = Outcome.of_error(error)
             if final:
                 peers.leave(final)
                 final.raise_if_failed()
             # A node that is frozen is taken for lost only after its own timeout.
-            patience_s = replacement_wait_s(job.config) + (run.compile_timeout_s if result.slow else run.hang_timeout_s)
+            own_timeout_s = run.compile_timeout_s if result.slow else run.hang_timeout_s
+            patience_s = replacement_wait_s(job.config) + own_timeout_s
     console.say("Stopped before the first step. Run the same command to continue.")
     return Status.STOPPED
+
+
+def _next_attempt(job: Job, attempts: Attempts) -> Job:
+    has_trained = attempts.first_step is not None
+    config = resuming(job.config) if has_trained else job.config
+    return replace(job, attempts=attempts, config=config)

@@ -27,10 +27,12 @@ _LOCAL_STARTS = 3
 
 @dataclass(frozen=True)
 class Allotment:
+    """The part of the cluster that a job runs on."""
+
     device: str
     nodes: int
     procs_per_node: int
-    excluded_head: str | None
+    excluded_head: str | None  # The id of the head node, if no worker may run there.
 
     @property
     def resources_per_node(self) -> dict[str, int]:
@@ -58,10 +60,14 @@ def connected(local: Devices | None, local_ranks: int = 1) -> Iterator[None]:
 def _start_local(home: Path, devices: Devices, ranks: int) -> None:
     # A head asks three clouds' metadata servers where it is, unless it finds this file in its home.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    real_home, os.environ["HOME"] = str(Path.home()), str(home)
+    resources = None
+    if devices.kind in ("neuron", "hpu"):
+        resources = {RESOURCES[devices.kind]: devices.count or ranks}
+    real_home = str(Path.home())
+    os.environ["HOME"] = str(home)
     try:
         _init_local(
-            resources={RESOURCES[devices.kind]: devices.count or ranks} if devices.kind in ("neuron", "hpu") else None,
+            resources=resources,
             object_store_memory=2**27,
             include_dashboard=False,
             logging_level=logging.ERROR,
@@ -93,7 +99,8 @@ def count_workers() -> int:
 
 def allot(parallel: ParallelConfig, patience_s: float, stop: StopRequest, has_fitted: bool) -> Allotment | None:
     """Waits for nodes that may still be joining, since Ray itself would wait for ever. None after a stop request."""
-    deadline, last_shortage = time.monotonic() + patience_s, None
+    deadline = time.monotonic() + patience_s
+    last_shortage = None
     while not stop:
         found = place(parallel, [node for node in ray.nodes() if node["Alive"]])
         if isinstance(found, Allotment):
@@ -119,12 +126,16 @@ def place(parallel: ParallelConfig, cluster: list[Mapping[str, Any]]) -> Allotme
     candidates = workers or cluster  # The head trains only where it is the whole cluster.
     device = hardware.wanted_device(parallel)
     if device == "auto":
-        offered = (kind for kind, name in RESOURCES.items() if any(node["Resources"].get(name) for node in candidates))
-        device = next(offered, "cpu")
+        device = _best_device(candidates)
     resource = RESOURCES[device]
-    counts = [count for node in candidates if (count := int(node["Resources"].get(resource, 0)))]
-    procs = parallel.procs_per_node or (1 if device == "cpu" else max(counts, default=parallel.tp))
-    needed = 1 if device == "cpu" else max(procs, parallel.tp)
+    counts = [int(node["Resources"].get(resource, 0)) for node in candidates]
+    counts = [count for count in counts if count]
+    if device == "cpu":
+        procs = parallel.procs_per_node or 1
+        needed = 1
+    else:
+        procs = parallel.procs_per_node or max(counts, default=parallel.tp)
+        needed = max(procs, parallel.tp)
     if workers and counts and max(counts) < needed:
         raise InputError(
             f"The Ray cluster can never fit this job: it needs {needed} {resource} on each node, for parallel.tp="
@@ -135,3 +146,10 @@ def place(parallel: ParallelConfig, cluster: list[Mapping[str, Any]]) -> Allotme
     if usable < nodes:
         return f"it needs {nodes} nodes with {needed} {resource} each, and has {usable}"
     return Allotment(device, nodes, procs, head if workers else None)
+
+
+def _best_device(nodes: list[Mapping[str, Any]]) -> str:
+    for device, resource in RESOURCES.items():
+        if any(node["Resources"].get(resource) for node in nodes):
+            return device
+    return "cpu"

@@ -18,18 +18,22 @@ _loaded: dict[str, Tokenizer] = {}
 
 def encode_on_cluster(tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Iterator[EncodedChunk]:
     with cluster.connected(None):
-        if not (cores := min(int(ray.cluster_resources().get("CPU", 0)), _MAX_TASKS)):
+        offered = int(ray.cluster_resources().get("CPU", 0))
+        cores = min(offered, _MAX_TASKS)
+        if not cores:
             console.warn("The Ray cluster offers no CPUs, so this host does the work.")
             yield from encode_here(tokenizer, chunks)
             return
         console.say(f"Tokenizing on {cores} cores of the Ray cluster.")
-        shared, task = ray.put(tokenizer), ray.remote(_encode)
+        shared = ray.put(tokenizer)
+        task = ray.remote(_encode)
         yield from prefetch(lambda chunk: task.remote([shared], chunk).future(), chunks, 2 * cores)
 
 
 def _encode(shared: list[ray.ObjectRef], chunk: Chunk) -> EncodedChunk:
     """Tokenizes one chunk. Ray does not resolve a reference in a list, so each process loads the tokenizer once."""
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A task has one core.
-    if (key := shared[0].hex()) not in _loaded:
+    key = shared[0].hex()
+    if key not in _loaded:
         _loaded[key] = ray.get(shared[0])
     return encode_chunk(_loaded[key], chunk)
