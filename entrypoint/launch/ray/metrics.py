@@ -8,6 +8,7 @@ before all workers have seen that one.
 
 import contextlib
 import itertools
+import logging
 import shutil
 import threading
 import time
@@ -57,6 +58,7 @@ class MetricsReporter(contextlib.AbstractContextManager):
         return not self._closed and self._stop.reason is None
 
     def _report_all(self) -> None:
+        logging.getLogger("ray.train").setLevel(logging.WARNING)  # It would print each report on each node.
         records = self._announced_records() if self._node_rank else self._own_records()
         try:
             for record in records:
