@@ -40,6 +40,7 @@ def main() -> NoReturn:
 
 
 def _run(job: Job, link: RankLink) -> Status:
+    """Imports torch, joins the other ranks, and then trains, precompiles or times a trial."""
     if not sys.warnoptions:  # PYTHONWARNINGS=default brings the libraries' warnings back.
         warnings.simplefilter("ignore")
     for name in job.layout.kind.not_inherited:
@@ -93,6 +94,7 @@ def _join(job: Job) -> "RankGroups":
 
 
 def _agreed_key(job: Job, groups: "RankGroups") -> bytes:
+    """Returns a key for the ranks' signatures, which they agree on by way of checkpoint.dir."""
     from trainer.checkpoint.full_disk import make_room
     from trainer.distributed.signed_objects import agree_on_key
 

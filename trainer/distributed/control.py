@@ -22,16 +22,18 @@ from trainer.storage.folder import LocalFolder
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 DUMP_SIGNAL = signal.SIGUSR2
 TRIAL_RESULT = "Timed: "  # It begins the line in which a trial of `trainer tune` gives its result, as JSON.
-_HEARTBEAT_BYTES = 512
+_HEARTBEAT_BYTES = 512  # Each is padded to this size, so that it covers the one before.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Heartbeat:
+    """What a rank last said of itself. Any change to it counts as progress."""
+
     pid: int
     beats: int  # Ranks beat at the same points of the program, so the one with the fewest is behind.
     activity: str
-    slow: bool
-    training: bool
+    slow: bool  # Whether the activity gets run.compile_timeout_s between beats.
+    training: bool  # Whether the rank has got as far as its first step.
     attempts: dict[str, Any]  # The fields of the job's `Attempts` that the rank has learnt.
     status: int | None  # Set once the rank has ended in good order.
 
@@ -70,18 +72,23 @@ class Outcome:
 
 def on_stop_signal(handler: Callable[[int], None]) -> None:
     for number in STOP_SIGNALS:
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup is respected.
+        is_under_nohup = number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN
+        if not is_under_nohup:
             signal.signal(number, lambda received, _frame: handler(received))
 
 
 class NodeFolder:
-    """It outlives a cleaner of temporary files: each end keeps open what it has found, and a write makes it anew."""
+    """The files of one attempt on one node: the job, a stop request, and each rank's heartbeat, stacks and outcome.
+
+    It outlives a cleaner of temporary files: each end keeps open what it has found, and a write makes it anew.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self.job = path / "job.json"
         self.key = path / "key"  # For the ranks' signatures. Only the entrypoint's user can enter its folder.
-        self._stop, self._owner = path / "stop", path / "entrypoint"
+        self._stop = path / "stop"
+        self._owner = path / "entrypoint"
         self._open: dict[Path, IO[bytes]] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._supervised = False
@@ -101,10 +108,13 @@ class NodeFolder:
 
     @property
     def supervised(self) -> bool:
+        """Whether an entrypoint watches the ranks. None does under the user's own torchrun."""
         self._supervised = self._supervised or self._owner.exists()
         return self._supervised
 
     def die_with_entrypoint(self) -> None:
+        """Starts a thread that kills this process once the entrypoint has let go of its lock."""
+
         def watch() -> None:
             with contextlib.suppress(FileNotFoundError), self._owner.open("rb") as owner:
                 fcntl.flock(owner, fcntl.LOCK_SH)
@@ -119,7 +129,9 @@ class NodeFolder:
         for path in (*self.path.glob("*.heartbeat"), *self.path.glob("*.stacks")):
             self._opened(path)
         heartbeats = {}
-        for path in (path for path in self._open if path.suffix == ".heartbeat"):
+        for path in self._open:
+            if path.suffix != ".heartbeat":
+                continue
             with contextlib.suppress(ValueError):  # Read while it was being written.
                 heartbeats[int(path.stem)] = Heartbeat(**json.loads(self._read(path)))
         return heartbeats
@@ -128,12 +140,15 @@ class NodeFolder:
         return self._read(self.file(rank, "stacks")).decode(errors="replace")
 
     def is_alive(self, rank: int) -> bool:
-        if heartbeat := self._opened(self.file(rank, "heartbeat")):
-            try:
-                fcntl.flock(heartbeat, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return True
-            fcntl.flock(heartbeat, fcntl.LOCK_UN)
+        """Whether a rank still holds the lock on its heartbeat's file."""
+        stream = self._opened(self.file(rank, "heartbeat"))
+        if not stream:
+            return False
+        try:
+            fcntl.flock(stream, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        fcntl.flock(stream, fcntl.LOCK_UN)
         return False
 
     def outcomes(self) -> dict[int, Outcome]:
@@ -178,7 +193,8 @@ class RankLink:
 
     def __init__(self, folder: NodeFolder, rank: int) -> None:
         self.folder = folder
-        self._signalled = self._training = False
+        self._signalled = False
+        self._training = False
         self._beats = 0
         self._attempts: dict[str, Any] = {}
         self._status: Status | None = None
@@ -200,9 +216,11 @@ class RankLink:
 
     def begin(self, activity: str, slow: bool, training: bool = False) -> None:
         """Tells the entrypoint what this rank does now. `slow` work gets `run.compile_timeout_s` between beats."""
-        self._activity, self._slow = activity, slow
+        self._activity = activity
+        self._slow = slow
         if training:  # Counting starts afresh, because a rank that has fetched data has beaten more often.
-            self._training, self._beats = True, 0
+            self._training = True
+            self._beats = 0
         self.beat()
 
     def beat(self) -> None:
@@ -237,6 +255,7 @@ class RankLink:
 
 
 def locked(path: Path) -> IO[bytes]:
+    """Makes a file and locks it, until the returned stream is closed or the process ends."""
     stream = path.open("wb")
     fcntl.flock(stream, fcntl.LOCK_EX)
     return stream

@@ -24,7 +24,8 @@ class CpuGroup:
     def __init__(self, timeout: timedelta) -> None:
         with silent_stdout():
             self.group = dist.new_group(backend="gloo", timeout=timeout)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
 
     def barrier(self) -> None:
         self.sum([0])
@@ -66,7 +67,8 @@ class CpuGroup:
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Runs on rank 0. Every rank gets its result, or its error."""
-        return _unwrap(self.broadcast(_attempt(work) if self.rank == 0 else (None, None)))
+        outcome = _attempt(work) if self.rank == 0 else (None, None)
+        return _unwrap(self.broadcast(outcome))
 
     def on_each(self, work: Callable[[], T]) -> list[T]:
         """Runs on every rank. Every rank gets all results, or the first error."""
@@ -97,7 +99,8 @@ def poll_interval_s(cpu_group: CpuGroup) -> float:
 @contextlib.contextmanager
 def silent_stdout() -> Iterator[None]:
     """Discards all output to stdout. In torch 2.9, gloo's C++ code prints a line for each rank of each new group."""
-    kept, nowhere = os.dup(1), os.open(os.devnull, os.O_WRONLY)
+    kept = os.dup(1)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     try:
         yield
@@ -108,6 +111,7 @@ def silent_stdout() -> Iterator[None]:
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Any, Exception | None]:
+    """Returns a result and an error. Other ranks unpickle them, so they travel as a plain tuple."""
     try:
         return work(), None
     except (TrainerError, OSError) as error:

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from trainer.distributed.cpu_group import CpuGroup, own_store, poll_interval_s
 from trainer.errors import OutageError
@@ -24,7 +24,8 @@ def wait_for_all(
     The work calls its argument as it gets on. That makes every rank `beat`, so no node takes the wait for a hang, and
     no collective is under way that could time out.
     """
-    store, results = own_store(cpu_group, timeout), []
+    store = own_store(cpu_group, timeout)
+    results = []
     reported_at = 0.0
 
     def on_progress() -> None:
@@ -46,14 +47,25 @@ def wait_for_all(
             raise
         finally:
             store.add("done", 1)
-        seen, seen_at, pause_s = 0, time.monotonic(), poll_interval_s(cpu_group) / 4
-        while store.add("done", 0) < cpu_group.size:
-            time.sleep(pause_s := min(2 * pause_s, 2 * poll_interval_s(cpu_group)))
-            if (progress := store.add("progress", 0)) > seen:
-                seen, seen_at = progress, time.monotonic()
-                beat()
-            elif time.monotonic() - seen_at > timeout.total_seconds():
-                raise OutageError(f"Another node's fetch has stood still for {timeout.total_seconds():g} s.")
+        _wait_for_the_others(cpu_group, store, beat, timeout.total_seconds())
 
     cpu_group.on_each(work_and_wait)
     return results[0]
+
+
+def _wait_for_the_others(cpu_group: CpuGroup, store: Any, beat: Callable[[], None], timeout_s: float) -> None:
+    """Returns once all ranks are done, and beats whenever any of them has got on."""
+    seen = 0
+    seen_at = time.monotonic()
+    pause_s = poll_interval_s(cpu_group) / 4
+    longest_pause_s = 2 * poll_interval_s(cpu_group)
+    while store.add("done", 0) < cpu_group.size:
+        pause_s = min(2 * pause_s, longest_pause_s)
+        time.sleep(pause_s)
+        progress = store.add("progress", 0)
+        if progress > seen:
+            seen = progress
+            seen_at = time.monotonic()
+            beat()
+        elif time.monotonic() - seen_at > timeout_s:
+            raise OutageError(f"Another node's fetch has stood still for {timeout_s:g} s.")

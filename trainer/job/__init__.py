@@ -25,6 +25,8 @@ class Attempts:
 
 @dataclass(frozen=True)
 class Job:
+    """The config, the model's shape and the layout of the ranks. It reaches each rank as JSON."""
+
     config: Config
     shape: ModelShape
     layout: Layout
@@ -62,6 +64,7 @@ class Job:
         return list(by_shapes.values())
 
     def shape_at(self, step: int) -> ModelShape:
+        """Returns the model's shape in a step, with the overrides of all phases that have begun by then."""
         shape = self.shape
         for phase in self._phases:
             if phase.after_step < step and phase.overrides:
