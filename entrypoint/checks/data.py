@@ -38,10 +38,13 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
         raise InputError("data.path is not set. Give it token files, such as those that `trainer prepare` writes.")
     paths = _sources(job)
     for path in paths:
-        if shards := find_mds(path):
-            yield Finding("ok", f"{path} holds {sum(shards.sizes.values()) / 1e9:,.2f} GB of MDS shards with tokens.")
+        shards = find_mds(path)
+        if shards:
+            gigabytes = sum(shards.sizes.values()) / 1e9
+            yield Finding("ok", f"{path} holds {gigabytes:,.2f} GB of MDS shards with tokens.")
         elif path.startswith("s3://"):
-            yield Finding("ok", f"{path} holds {sum(find_in_s3(path)[1].values()) / 1e9:,.2f} GB of token files.")
+            gigabytes = sum(find_in_s3(path)[1].values()) / 1e9
+            yield Finding("ok", f"{path} holds {gigabytes:,.2f} GB of token files.")
     if not any(map(needs_local_copy, paths)):
         opened = RunData.open(job.config, job.shape.vocab_size, shape=job.shape, from_step=job.steps_done + 1)
         for source in (samples.source for samples in opened.training):
@@ -100,13 +103,14 @@ def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
 
 def check_first_weights(job: Job, _: Platform) -> Iterator[Finding]:
     """Reads the headers of a model's folder, unless the run is past needing it."""
-    config, name = job.config, job.config.model.init_from
+    config = job.config
+    name = config.model.init_from
     if not name or job.precompiling:
         return
-    if (
-        config.checkpoint.resume in ("auto", "never")
-        and not CheckpointStore(open_folder(config.checkpoint.dir)).steps()
-    ):
+    if config.checkpoint.resume not in ("auto", "never"):
+        return
+    saved_steps = CheckpointStore(open_folder(config.checkpoint.dir)).steps()
+    if not saved_steps:
         yield from check_origin(name, job.shape)
 
 
@@ -128,7 +132,8 @@ def _lacks_tokenizer(job: Job) -> bool:
 
 def _weights_folder(job: Job) -> Folder | None:
     """Finds the checkpoint or the model that a start would load. It fetches no weights, and checks none."""
-    config, name = job.config, job.config.model.init_from
+    config = job.config
+    name = config.model.init_from
     own = newest_folder(open_folder(config.checkpoint.dir))
     if own:
         return own

@@ -39,8 +39,11 @@ def check_stack(job: Job, _: Platform) -> Iterator[Finding]:
         return
     if layout.backend == "neuron" and os.environ.get(FAKE_INSTANCE):
         yield Finding("fail", f"{FAKE_INSTANCE} is for the native backend. Unset it.")
-    elif (installed := installed_backend()) and installed != layout.backend:
-        version, mend = package_version("torch-neuronx"), f"Use parallel.backend={installed}, or the other image."
+        return
+    installed = installed_backend()
+    if installed and installed != layout.backend:
+        version = package_version("torch-neuronx")
+        mend = f"Use parallel.backend={installed}, or the other image."
         yield Finding("fail", f"The {layout.backend} backend cannot use this image's torch-neuronx {version}. {mend}")
     elif installed:
         yield Finding("ok", f"torch-neuronx {package_version('torch-neuronx')} serves the {installed} backend.")
@@ -50,11 +53,13 @@ def check_attention(job: Job, _: Platform) -> Iterator[Finding]:
     """Checks that TorchNeuron will use its flash kernel, since it falls back to plain attention in silence."""
     if (job.layout.device, job.layout.backend) != ("neuron", "native"):
         return
-    stages = job.workloads()
-    obstacle = next(filter(None, map(flash_obstacle, stages)), None)
-    if obstacle:
-        yield Finding("warn", f"The flash kernel needs {obstacle}. Without it, attention keeps all its scores.")
-    elif any(stage.config.data.seq_len % _ADVISED_LENGTH_MULTIPLE for stage in stages):
+    workloads = job.workloads()
+    for workload in workloads:
+        obstacle = flash_obstacle(workload)
+        if obstacle:
+            yield Finding("warn", f"The flash kernel needs {obstacle}. Without it, attention keeps all its scores.")
+            return
+    if any(workload.config.data.seq_len % _ADVISED_LENGTH_MULTIPLE for workload in workloads):
         yield Finding(
             "warn",
             f"AWS advises a data.seq_len that is a multiple of {_ADVISED_LENGTH_MULTIPLE} for the flash kernel. At "
@@ -62,13 +67,20 @@ def check_attention(job: Job, _: Platform) -> Iterator[Finding]:
         )
 
 
+def _major_and_minor(version: str) -> tuple[int, ...]:
+    numbers = re.findall(r"\d+", version)
+    return tuple(int(number) for number in numbers[:2])
+
+
 def check_driver(job: Job, _: Platform) -> Iterator[Finding]:
+    """Compares the host's Neuron driver with the image's runtime."""
     if not _on_trainium(job):
         return
     libraries = [path.resolve().name.removeprefix("libnrt.so.") for path in RUNTIME_FOLDER.glob("libnrt.so.*")]
     runtime = max(libraries, key=len, default="")
     driver = DRIVER_VERSION.read_text().strip() if DRIVER_VERSION.exists() else ""
-    host, image = (tuple(map(int, re.findall(r"\d+", version)[:2])) for version in (driver, runtime))
+    host = _major_and_minor(driver)
+    image = _major_and_minor(runtime)
     if len(host) < 2 or len(image) < 2:
         yield Finding("warn", "The versions of Neuron's driver and runtime cannot both be read, so were not compared.")
     elif host >= (2, 29) and image < (2, 33):
@@ -91,7 +103,9 @@ def check_driver(job: Job, _: Platform) -> Iterator[Finding]:
     elif (host, image) in _RELEASED_TOGETHER:
         yield Finding("ok", f"AWS released driver {driver} together with runtime {runtime}.")
     else:
-        slower = " That runtime may also lack asynchronous execution, which AWS values at 12%." * (image >= (2, 33))
+        slower = ""
+        if image >= (2, 33):
+            slower = " That runtime may also lack asynchronous execution, which AWS values at 12%."
         yield Finding(
             "warn",
             f"Driver {driver} with runtime {runtime} is untested for training: no SDK with a training image had both. "
@@ -118,7 +132,8 @@ def _nccl_network() -> Finding:
         )
     if not has_efa():
         return Finding("ok", "InfiniBand devices are mounted.")
-    if plugin := nccl.efa_plugin(os.environ):
+    plugin = nccl.efa_plugin(os.environ)
+    if plugin:
         return Finding("ok", f"EFA devices are mounted, and NCCL has {plugin}.")
     return Finding(
         "fail",
@@ -151,10 +166,8 @@ def check_shared_memory(job: Job, _: Platform) -> Iterator[Finding]:
 def check_host_memory(job: Job, _: Platform) -> Iterator[Finding]:
     """Refuses a model whose weights and Adam's moments alone do not fit a CPU host. The kernel would kill its ranks."""
     if job.layout.device == "cpu":
-        needed, total = (
-            job.checkpoint_bytes * job.layout.replicas / job.layout.nodes,
-            psutil.virtual_memory().total + psutil.swap_memory().total,
-        )
+        needed = job.checkpoint_bytes * job.layout.replicas / job.layout.nodes
+        total = psutil.virtual_memory().total + psutil.swap_memory().total
         text = f"The weights and Adam's moments take {needed / 2**30:,.1f} GiB of this host's {total / 2**30:,.1f} GiB."
         yield Finding("ok", text) if needed <= total else Finding("fail", f"{text} Use a smaller model, or more nodes.")
 

@@ -38,7 +38,9 @@ def check_disk(job: Job, _: Platform) -> Iterator[Finding]:
     free = disk.free
     one = job.checkpoint_bytes
     # The oldest goes only after the newest is whole.
-    still_to_come = max(1, (settings.keep or 1) + 1 - len(CheckpointStore(open_folder(settings.dir)).steps()))
+    most_at_once = (settings.keep or 1) + 1
+    saved = len(CheckpointStore(open_folder(settings.dir)).steps())
+    still_to_come = max(1, most_at_once - saved)
     needed = still_to_come * one
     text = f"{settings.dir} has {free / 1e9:,.1f} GB free, and checkpoints will take {needed / 1e9:,.1f} GB more."
     if free >= needed:

@@ -30,10 +30,12 @@ print(json.dumps(device and [device.type, torch.accelerator.device_count(), name
 
 @dataclass(frozen=True)
 class Devices:
+    """The devices of one node."""
+
     kind: str
     count: int | None = None  # The ranks that they can take, or None for any number.
     chip: str = ""
-    lnc: int = 1
+    lnc: int = 1  # On Trainium, the physical cores in each logical one.
 
 
 def detect(parallel: ParallelConfig, environment: Mapping[str, str]) -> Devices:
@@ -41,9 +43,12 @@ def detect(parallel: ParallelConfig, environment: Mapping[str, str]) -> Devices:
     instance = hardware.instance_of(parallel)
     wanted = hardware.wanted_device(parallel)
     if wanted == "neuron" or (wanted == "auto" and neuron_cores.device_numbers()):
-        return Devices("neuron", *neuron_cores.find_cores(instance, parallel.tp, environment))
-    if wanted != "cpu" and (accelerator := _ask_torch(environment)) and wanted in ("auto", accelerator.kind):
-        return accelerator
+        count, chip, lnc = neuron_cores.find_cores(instance, parallel.tp, environment)
+        return Devices("neuron", count, chip, lnc)
+    if wanted != "cpu":
+        accelerator = _ask_torch(environment)
+        if accelerator and wanted in ("auto", accelerator.kind):
+            return accelerator
     if wanted == "cuda":
         raise InputError(
             "This config is for CUDA GPUs, but PyTorch finds none. Give docker run --gpus all, or export "
@@ -56,9 +61,11 @@ def detect(parallel: ParallelConfig, environment: Mapping[str, str]) -> Devices:
 
 def assume(parallel: ParallelConfig, environment: Mapping[str, str]) -> Devices:
     """Returns the devices of `parallel.instance_type`, or else of this host."""
-    if (instance := hardware.instance_of(parallel)) and parallel.device in ("auto", instance.device):
+    instance = hardware.instance_of(parallel)
+    if instance and parallel.device in ("auto", instance.device):
         if instance.device == "neuron":
-            return Devices("neuron", *neuron_cores.cores_of(instance.chip, instance.devices, environment))
+            count, chip, lnc = neuron_cores.cores_of(instance.chip, instance.devices, environment)
+            return Devices("neuron", count, chip, lnc)
         return Devices(instance.device, instance.devices, instance.chip)
     try:
         return detect(parallel, environment)
@@ -87,4 +94,7 @@ def _ask_torch(environment: Mapping[str, str]) -> Devices | None:
             "PyTorch's default build is for CUDA 13, which needs driver 580 or later. Upgrade the driver, or install a "
             "build for this one. To use the CPU on purpose, set parallel.device=cpu."
         )
-    return Devices(*found) if found else None
+    if not found:
+        return None
+    kind, count, chip = found
+    return Devices(kind, count, chip)

@@ -11,8 +11,9 @@ from pathlib import Path
 def efa_plugin(environment: Mapping[str, str]) -> Path | None:
     """Returns the network plugin that NCCL will load, if it is built on libfabric, as aws-ofi-nccl is."""
     for name in _plugin_names(environment):
-        if found := next((path for path in _library_paths(name, environment) if path.is_file()), None):
-            return found if b"libfabric" in found.read_bytes() else None
+        for path in _library_paths(name, environment):
+            if path.is_file():
+                return path if b"libfabric" in path.read_bytes() else None
     return None
 
 
@@ -21,7 +22,8 @@ def _plugin_names(environment: Mapping[str, str]) -> list[str]:
     chosen = [name for name in environment.get("NCCL_NET_PLUGIN", "").split(",") if name]
     if chosen == ["none"]:
         return []
-    return [*(name if ".so" in name else f"libnccl-net-{name}.so" for name in chosen), "libnccl-net.so"]
+    files = [name if ".so" in name else f"libnccl-net-{name}.so" for name in chosen]
+    return [*files, "libnccl-net.so"]
 
 
 def _library_paths(name: str, environment: Mapping[str, str]) -> Iterator[Path]:

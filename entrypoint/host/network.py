@@ -4,7 +4,8 @@ from pathlib import Path
 
 import psutil
 
-DEV, SYS = Path("/dev"), Path("/sys")
+DEV = Path("/dev")
+SYS = Path("/sys")
 
 
 def has_efa() -> bool:
@@ -18,5 +19,8 @@ def has_rdma() -> bool:
 
 
 def interface_of(address: str) -> str | None:
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
+    """Returns the name of the interface that has this address, if one has."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return name
+    return None

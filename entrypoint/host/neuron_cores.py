@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 import shutil
 import subprocess
@@ -23,7 +24,8 @@ Cores = tuple[int | None, str, int]  # How many, the chip, and physical cores in
 
 def device_numbers() -> list[int]:
     """Lists the mounted Neuron devices. It reads /dev, because sysfs shows all of the host's devices."""
-    return sorted(int(match[1]) for path in DEV.glob("neuron*") if (match := re.fullmatch(r"neuron(\d+)", path.name)))
+    matches = [re.fullmatch(r"neuron(\d+)", path.name) for path in DEV.glob("neuron*")]
+    return sorted(int(match[1]) for match in matches if match)
 
 
 def is_simulated(environment: Mapping[str, str]) -> bool:
@@ -31,15 +33,18 @@ def is_simulated(environment: Mapping[str, str]) -> bool:
 
 
 def find_cores(instance: InstanceType | None, tp: int, environment: Mapping[str, str]) -> Cores:
+    """Counts the cores that ranks can use here. A simulator takes any number of ranks."""
     expected_chip = instance.chip if instance and instance.device == "neuron" else "trn1"
     if is_simulated(environment):
-        return None, *cores_of(expected_chip, 1, environment)[1:]
-    if fake := environment.get(FAKE_INSTANCE):
+        _, chip, lnc = cores_of(expected_chip, 1, environment)
+        return None, chip, lnc
+    fake = environment.get(FAKE_INSTANCE)
+    if fake:
         if not fake.startswith(("trn2", "trn3")):
             raise InputError(f"{FAKE_INSTANCE} is {fake!r}, but must be a trn2 or trn3 instance type.")
         return cores_of(instance_type(fake).chip, instance_type(fake).devices, environment)
     numbers = device_numbers()
-    wanted = instance.devices if instance else -(-tp // 2)
+    wanted = instance.devices if instance else math.ceil(tp / 2)
     missing = " ".join(f"--device /dev/neuron{number}" for number in range(wanted) if number not in numbers)
     if not numbers:
         raise InputError(
@@ -58,8 +63,10 @@ def find_cores(instance: InstanceType | None, tp: int, environment: Mapping[str,
 
 
 def cores_of(chip: str, devices: int, environment: Mapping[str, str]) -> tuple[int, str, int]:
+    """Returns the logical cores of so many devices, their chip, and the physical cores in each logical one."""
     lnc = NEURON_CHIPS[chip].default_lnc
-    if chip != "trn1" and (chosen := environment.get("NEURON_LOGICAL_NC_CONFIG")):
+    chosen = environment.get("NEURON_LOGICAL_NC_CONFIG")
+    if chosen and chip != "trn1":
         lnc = read_value("NEURON_LOGICAL_NC_CONFIG", chosen, int, {"at_least": 1, "below": 3})
     return devices * NEURON_CHIPS[chip].physical_cores // lnc, chip, lnc
 
@@ -72,24 +79,35 @@ def runtime_variables(job: Job, master_addr: str | None, master_port: int) -> di
         variables["NEURON_LOGICAL_NC_CONFIG"] = str(job.layout.lnc)
     if job.layout.nodes > 1:
         host = master_addr or "MASTER_ADDR"
+        if ":" in host:  # An IPv6 address.
+            host = f"[{host}]"
         # The default port is one that the kernel may have handed to another connection.
-        variables["NEURON_RT_ROOT_COMM_ID"] = f"{f'[{host}]' if ':' in host else host}:{master_port + 2}"
+        variables["NEURON_RT_ROOT_COMM_ID"] = f"{host}:{master_port + 2}"
     return variables
 
 
 def visible_cores(environment: Mapping[str, str]) -> list[int] | None:
-    if not (text := environment.get("NEURON_RT_VISIBLE_CORES")):
+    """Lists the cores in NEURON_RT_VISIBLE_CORES, if that is set."""
+    text = environment.get("NEURON_RT_VISIBLE_CORES")
+    if not text:
         return None
     spans = [re.fullmatch(r"\s*(\d+)(?:-(\d+))?\s*", part) for part in text.split(",")]
-    cores = [core for span in spans if span for core in range(int(span[1]), int(span[2] or span[1]) + 1)]
+    cores: list[int] = []
+    for span in filter(None, spans):
+        first = int(span[1])
+        last = int(span[2] or span[1])
+        cores += range(first, last + 1)
     if not all(spans) or not cores or len(set(cores)) < len(cores):
         raise InputError(f"NEURON_RT_VISIBLE_CORES is {text!r}, but must name each core once, as in 0-7 or 0,1.")
     return cores
 
 
 def _visible(mounted: int, environment: Mapping[str, str]) -> int:
-    if cores := visible_cores(environment):
-        name, count = "NEURON_RT_VISIBLE_CORES", len(cores)
+    """Returns how many of the mounted cores the runtime's variables leave to the job."""
+    cores = visible_cores(environment)
+    if cores:
+        name = "NEURON_RT_VISIBLE_CORES"
+        count = len(cores)
     else:
         name = "NEURON_RT_NUM_CORES"
         count = read_value(name, environment.get(name), int | None, {"at_least": 0}) or mounted
@@ -109,6 +127,7 @@ def _neuron_ls() -> list[dict[str, Any]]:
 
 
 def _chip(number: int, listing: list[dict[str, Any]], expected: str) -> str:
+    """Names a device's chip: by sysfs, else by its count of cores in neuron-ls, else as expected."""
     name = ""
     with contextlib.suppress(OSError):
         name = (SYSFS / f"neuron{number}/info/architecture/instance_type").read_text().strip().lower()
@@ -118,4 +137,6 @@ def _chip(number: int, listing: list[dict[str, Any]], expected: str) -> str:
         return name[:4]
     if not listing:
         return expected
-    return "trn1" if listing[0]["nc_count"] == 2 else "trn3" if expected == "trn3" else "trn2"
+    if listing[0]["nc_count"] == 2:
+        return "trn1"
+    return "trn3" if expected == "trn3" else "trn2"

@@ -12,6 +12,7 @@ def detect(environment: Mapping[str, str]) -> Platform:
     if own_torchrun:
         return sagemaker.with_its_storage(own_torchrun, environment)
     for reader in (sagemaker.detect, slurm.detect, generic.kubeflow):
-        if platform := reader(environment):
+        platform = reader(environment)
+        if platform:
             return platform
     return generic.plain(environment)

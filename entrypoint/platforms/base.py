@@ -15,6 +15,8 @@ CONTAINER_MARKS = (Path("/.dockerenv"), Path("/run/.containerenv"))
 
 @dataclass(frozen=True)
 class Platform:
+    """This node's place in the job, and the paths and settings that its platform gives. None leaves a value open."""
+
     name: str
     nodes: int | None = None
     node_rank: int | None = None
@@ -45,6 +47,7 @@ class Platform:
 
 
 def number(environment: Mapping[str, str], name: str) -> int | None:
+    """Reads a variable that holds a count or an index, if it is set."""
     return read_value(name, environment.get(name), int | None, {"at_least": 0})
 
 
@@ -64,4 +67,6 @@ def in_container(environment: Mapping[str, str]) -> bool:
 
 def usual_grace_s(environment: Mapping[str, str]) -> float | None:
     """Returns the default grace period of Kubernetes or Docker. A process cannot see the real one."""
-    return 30 if "KUBERNETES_SERVICE_HOST" in environment else 10 if in_container(environment) else None
+    if "KUBERNETES_SERVICE_HOST" in environment:
+        return 30
+    return 10 if in_container(environment) else None

@@ -7,6 +7,7 @@ from trainer.errors import InputError
 
 
 def plain(environment: Mapping[str, str]) -> Platform:
+    """Reads the variables that a user sets by hand. One node needs none of them."""
     return Platform(
         "NNODES",
         number(environment, "NNODES"),
@@ -22,11 +23,15 @@ def own_torchrun(environment: Mapping[str, str]) -> Platform | None:
 
     RANK would not do: Kubeflow and enroot set it too.
     """
-    if "TORCHELASTIC_RUN_ID" not in environment or not (procs := number(environment, "LOCAL_WORLD_SIZE")):
+    if "TORCHELASTIC_RUN_ID" not in environment:
         return None
+    procs = number(environment, "LOCAL_WORLD_SIZE")
+    if not procs:
+        return None
+    world_size = number(environment, "WORLD_SIZE") or procs
     return Platform(
         "torchrun",
-        (number(environment, "WORLD_SIZE") or procs) // procs,
+        world_size // procs,
         number(environment, "GROUP_RANK"),
         environment.get("MASTER_ADDR"),
         number(environment, "MASTER_PORT") or DEFAULT_PORT,
@@ -38,7 +43,8 @@ def own_torchrun(environment: Mapping[str, str]) -> Platform | None:
 
 def kubeflow(environment: Mapping[str, str]) -> Platform | None:
     """Recognises a Kubeflow job. It ignores PET_NPROC_PER_NODE, which on Trainium holds the number of CPUs."""
-    if not (sizes := environment.get("PET_NNODES")):
+    sizes = environment.get("PET_NNODES")
+    if not sizes:
         return None
     smallest, _, largest = sizes.partition(":")
     if largest not in ("", smallest):

@@ -30,23 +30,21 @@ def _root(environment: Mapping[str, str]) -> Path | None:
 
 
 def detect(environment: Mapping[str, str]) -> Platform | None:
-    if not (root := _root(environment)):
+    root = _root(environment)
+    if not root:
         return None
-    resources, channels = _read(root, "resourceconfig"), _channels(root)
+    resources = _read(root, "resourceconfig")
+    channels = _channels(root)
     hosts = sorted(resources["hosts"])  # As text, as SageMaker does: algo-10 comes before algo-2.
-    hyperparameters = {
-        name: _unquoted(value)
-        for name, value in _read(root, "hyperparameters").items()
-        if not name.startswith(("sagemaker_", "_tuning_"))
-    }
+    hyperparameters = _hyperparameters(root)
     config = _find_config(hyperparameters.pop("config", None), channels.get("config"))
-    found = {key: [_literal(channels[name])] for name, key in _CHANNEL_KEYS.items() if name in channels}
-    settings: dict[str, Any] = found | ({"data.val_fraction": 0} if "validation" in channels else {})
-    if "model" in channels:
-        settings["model.init_from"] = _literal(model_folder(channels["model"]))
+    settings = _channel_settings(channels)
     checkpoints = _synced_folder(root) or root / "checkpoints"
-    defaults = {"checkpoint.dir": _literal(checkpoints), "precompile.cache": _literal(checkpoints / "compile-cache")}
-    defaults["data.cache"] = f"{tempfile.gettempdir()}/data-cache"  # What lies beside the run would be uploaded.
+    defaults = {
+        "checkpoint.dir": _literal(checkpoints),
+        "precompile.cache": _literal(checkpoints / "compile-cache"),
+        "data.cache": f"{tempfile.gettempdir()}/data-cache",  # What lies beside the run would be uploaded.
+    }
     platform = Platform(
         "SageMaker",
         len(hosts),
@@ -62,6 +60,28 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
         model_dir=root / "model",
     )
     return with_its_storage(platform, environment)
+
+
+def _hyperparameters(root: Path) -> dict[str, Any]:
+    """Returns the user's hyperparameters, without those that SageMaker adds."""
+    return {
+        name: _unquoted(value)
+        for name, value in _read(root, "hyperparameters").items()
+        if not name.startswith(("sagemaker_", "_tuning_"))
+    }
+
+
+def _channel_settings(channels: Mapping[str, Path]) -> dict[str, Any]:
+    """Returns the settings that point the run at its channels."""
+    settings: dict[str, Any] = {}
+    for name, key in _CHANNEL_KEYS.items():
+        if name in channels:
+            settings[key] = [_literal(channels[name])]
+    if "validation" in channels:
+        settings["data.val_fraction"] = 0
+    if "model" in channels:
+        settings["model.init_from"] = _literal(model_folder(channels["model"]))
+    return settings
 
 
 def with_its_storage(platform: Platform, environment: Mapping[str, str]) -> Platform:
@@ -104,7 +124,8 @@ def mark_unsynced_folder(platform: Platform) -> None:
 
 def record_failure(message: str) -> None:
     """Writes SageMaker's failure file. It shows only 1,024 characters, so a long traceback's last line is put first."""
-    if root := _root(os.environ):
+    root = _root(os.environ)
+    if root:
         with contextlib.suppress(OSError):
             (root / "output").mkdir(exist_ok=True)
             cause = f"{message.splitlines()[-1]}\n" if len(message) > 1024 else ""
@@ -139,6 +160,7 @@ def _unquoted(value: Any) -> Any:
 
 
 def _find_config(name: str | None, channel: Path | None) -> str | None:
+    """Returns the config that the hyperparameter names, or else the only YAML file of the config channel."""
     if not channel:
         return name
     if name:
@@ -156,6 +178,8 @@ def _network_variables(resources: dict[str, Any], environment: Mapping[str, str]
         variables["TRAINER_HOSTNAME"] = resources["current_host"]
         variables["LD_PRELOAD"] = f"{HOSTNAME_LIBRARY} {environment.get('LD_PRELOAD', '')}".strip()
     # The SDK's local mode names an interface that does not exist.
-    if (interface := resources.get("network_interface_name")) in dict(socket.if_nameindex()).values():
+    interface = resources.get("network_interface_name", "")
+    existing = [name for _, name in socket.if_nameindex()]
+    if interface in existing:
         variables |= {f"{library}_SOCKET_IFNAME": interface for library in ("GLOO", "NCCL", "CCOM")}
     return variables

@@ -9,15 +9,18 @@ from trainer.errors import InputError
 
 def detect(environment: Mapping[str, str]) -> Platform | None:
     # The step's variables, since the job's cover the whole allocation.
-    if not (hosts := environment.get("SLURM_STEP_NODELIST")):
+    hosts = environment.get("SLURM_STEP_NODELIST")
+    if not hosts:
         return None
     nodes = number(environment, "SLURM_STEP_NUM_NODES") or 1
-    if (tasks := number(environment, "SLURM_STEP_NUM_TASKS") or nodes) != nodes:
+    tasks = number(environment, "SLURM_STEP_NUM_TASKS") or nodes
+    if tasks != nodes:
         raise InputError(
             f"srun started {tasks} tasks on {nodes} nodes. Use --ntasks-per-node=1: each starts its ranks."
         )
+    job_id = number(environment, "SLURM_JOB_ID") or 0
     # Three ports for each job, below those that the kernel hands out.
-    port = 20000 + 3 * ((number(environment, "SLURM_JOB_ID") or 0) % 3000)
+    port = 20000 + 3 * (job_id % 3000)
     return Platform(
         "Slurm",
         nodes,
