@@ -73,16 +73,14 @@ class MetricsReporter(contextlib.AbstractContextManager):
         newest = NewestRecords(self.records_dir)
         numbers = itertools.count(1)
         is_last_round = False
-        while not is_last_round:
+        while self._is_wanted and not is_last_round:
             is_last_round = self._run_is_done.wait(_POLL_S)
             for record in newest.take():
                 if not self._is_wanted:
-                    return
+                    break
                 self._announce(Announcement(next(numbers), record))
                 yield record
                 self._run_is_done.wait(_PAUSE_S)
-            if not self._is_wanted:
-                return
         self._announce(Announcement(next(numbers), None))
 
     def _announce(self, announcement: Announcement) -> None:

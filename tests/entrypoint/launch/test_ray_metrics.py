@@ -77,6 +77,14 @@ def test_a_report_that_waits_for_a_lost_node_does_not_keep_the_worker(job, monke
     assert job.barrier.n_waiting == 1
 
 
+def test_a_node_that_is_done_does_not_wait_for_a_node_0_that_has_failed(job):
+    second = job.start(1)
+    with job.start(0):
+        pass
+    second.finish()
+    assert not second._thread.is_alive()
+
+
 def test_an_error_in_a_report_is_only_a_warning(job, capsys):
     job.barrier.abort()
     first = job.start(0)
