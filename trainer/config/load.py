@@ -74,7 +74,12 @@ def to_yaml(config: Config) -> str:
         if values[key] == derived[key]
     }
     nested = OmegaConf.to_container(_tree({key: escape(value) for key, value in values.items()} | following))
-    return yaml.safe_dump(nested, sort_keys=False, allow_unicode=True)
+    return dump_yaml(nested)
+
+
+def dump_yaml(sections: Any) -> str:
+    """Lays out a saved config. A run recognises its own file by this layout, so the layout must not change."""
+    return yaml.safe_dump(sections, sort_keys=False, allow_unicode=True)
 
 
 def changed_settings(config: Config) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from trainer.config.values import parse_yaml
 from trainer.errors import InputError
 from trainer.runs.journal import Journal
 from trainer.runs.records import Record, RecordFile, parse_records
+from trainer.runs.saved_config import was_saved_by_a_start
 from trainer.storage.folder import Folder, LocalFolder
 
 CONFIG, METRICS, EVENTS = "config.yaml", "metrics.jsonl", "events.jsonl"
@@ -25,7 +26,6 @@ _FIRST_RECORD = {
     METRICS: re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "lr": [^,]+, "tokens": '),
     EVENTS: re.compile(rb'\{"time": [^,]+, "event": '),
 }
-_FIRST_KEYS = re.compile(rb"mode: \w+\nrun:\n  dir: ")
 
 
 class RunFolder:
@@ -102,11 +102,15 @@ class RunFolder:
         return {CONFIG: config} | {name: self._blocks(name) for name in (METRICS, EVENTS)}
 
     def _config_name(self) -> str:
-        """Returns where the resolved config goes. CONFIG is the trainer's only in a run, and with no comment."""
+        """Returns the name under which the resolved config is saved: CONFIG, unless the user has such a file."""
         present = self._files.files()
-        text = self._files.read(CONFIG)
-        ours = text is None or (EVENTS in present and _FIRST_KEYS.match(text) and not re.search(rb"(?m)(^|\s)#", text))
-        return CONFIG if ours and RESOLVED_CONFIG not in present else RESOLVED_CONFIG
+        if RESOLVED_CONFIG in present:  # An earlier start has left CONFIG to the user, who may have edited it since.
+            return RESOLVED_CONFIG
+        content = self._files.read(CONFIG)
+        if content is None:
+            return CONFIG
+        has_started = EVENTS in present  # Before that, even a saved config is a copy that the user has put here.
+        return CONFIG if has_started and was_saved_by_a_start(content) else RESOLVED_CONFIG
 
     def _head(self, name: str) -> bytes:
         return self._files.read_range(name, 0, 2**16) if (self.path / name).exists() else b""

@@ -10,10 +10,13 @@ import pytest
 from entrypoint.cli import main
 from tests.support import faults
 from tests.support.small import assert_same_curve, metrics
+from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, read_saved_config
 from trainer.runs.records import RecordFile
 from trainer.storage.folder import open_folder
+
+FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 @pytest.mark.parametrize(
@@ -62,6 +65,47 @@ def test_a_users_config_in_the_folder_stays_as_it_is(train, unbroken, mine):
         train("train.stop_after_steps=1")
     assert Path("run/config.yaml").read_text() == text and main(["status", "run"]) == 0
     assert "stop_after_steps: 1" in Path("run/config.resolved.yaml").read_text()
+
+
+@pytest.mark.parametrize("stages", ["[]", "[{after_step: 3, optim.lr: 0.005}]"])
+def test_a_resume_brings_the_runs_own_config_up_to_date(train, stages):
+    for steps in (1, 2):
+        train(f"stages={stages}", f"train.stop_after_steps={steps}", "log.mlflow_experiment=try #2")
+    assert "stop_after_steps: 2" in Path("run/config.yaml").read_text()
+    assert not Path("run/config.resolved.yaml").exists()
+
+
+def begin_in_a_run_that_has(config):
+    Path("run").mkdir()
+    Path("run/events.jsonl").touch()
+    Path("run/config.yaml").write_bytes(config)
+    RunFolder("run").begin(Config().updated({"run.dir": "run", "run.seed": 77}), None)
+    assert read_saved_config(open_folder("run"))["run"]["seed"] == "77"
+
+
+@pytest.mark.parametrize("run", ["format-1/run", "format-2/run", "defaults-0.2.0/lora", "format-3/run"])
+def test_the_config_that_any_release_saved_is_the_trainers_own(run):
+    begin_in_a_run_that_has((FIXTURES / run / "config.yaml").read_bytes())
+    assert not Path("run/config.resolved.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda _: b"mode: auto\nrun:\n  dir: run\n",
+        lambda _: b"",
+        lambda _: b"run: [\n",
+        lambda _: b"\xff",
+        lambda saved: saved.replace(b"\nmodel:", b"\nmodel:  # Mine."),
+        lambda saved: saved + b"written: 2024-13-01\n",
+        lambda saved: saved.replace(b"\nmodel:", b"\n\nmodel:"),
+    ],
+    ids=["few keys", "empty", "no YAML", "no text", "a comment", "a bad date", "an empty line"],
+)
+def test_a_config_that_a_person_put_into_a_started_run_is_not_overwritten(edit):
+    mine = edit((FIXTURES / "format-3/run/config.yaml").read_bytes())
+    begin_in_a_run_that_has(mine)
+    assert Path("run/config.yaml").read_bytes() == mine
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "events.jsonl"])
