@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainer.checkpoint.manifest import MANIFEST, Manifest
+from trainer.checkpoint.upgrade import upgraded_base
 from trainer.model.peft_files import WEIGHTS_FILE
 from trainer.model.weight_files import holds_model
 from trainer.storage import hub
@@ -25,11 +26,8 @@ class BaseRecord:
 
     @classmethod
     def of(cls, manifest: Manifest) -> "BaseRecord":
-        stored = manifest.base
-        assert stored
-        # Release 0.2.0 wrote only the checksum and the folder.
-        name = stored.get("name") or manifest.config["model.init_from"]
-        return cls(stored["checksum"], stored["folder"], name, int(stored.get("merged_adapters", 0)))
+        stored = upgraded_base(manifest)
+        return cls(stored["checksum"], stored["folder"], stored["name"], int(stored["merged_adapters"]))
 
     def for_manifest(self) -> dict[str, str]:
         return {key: str(value) for key, value in vars(self).items()}

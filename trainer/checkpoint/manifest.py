@@ -17,7 +17,7 @@ from trainer.storage.ranges import ALONE, Reading
 
 MANIFEST = "manifest.json"
 FORMAT_VERSION = 3
-FILE_DIGESTS = "files"  # In a manifest's `data`. Release 0.1.0 wrote none.
+FILE_DIGESTS = "files"  # The entry of a manifest's `data` that has a digest of each training file.
 
 
 class DamagedError(InputError):
@@ -41,7 +41,7 @@ class Manifest:
     config: dict[str, Any]
     files: dict[str, FileRecord]
     format_version: int = FORMAT_VERSION
-    # Release 0.1.0 wrote none of the rest.
+    # Release 0.1.0 wrote none of the rest. Where a default will not do, `trainer.checkpoint.upgrade` fills them in.
     segments: list[dict[str, Any]] = field(default_factory=list)  # The history of the data's order.
     rates: dict[str, float] = field(default_factory=dict)  # By step: those from which later schedules have begun.
     watch: dict[str, Any] = field(default_factory=dict)  # The state of `SpikeWatch`.

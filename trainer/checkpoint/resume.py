@@ -11,6 +11,7 @@ from trainer.checkpoint.phase_checks import refuse_dropped_stages, require_same_
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, open_checkpoint, open_held
+from trainer.checkpoint.upgrade import upgraded_identity
 from trainer.config.load import same_path
 from trainer.config.phases import config_at
 from trainer.config.schema import Config
@@ -118,7 +119,9 @@ def check_start(
     else:
         require_same_stages(job.config, manifest)
         differences = model_changes + _mask_change(job, manifest) + data_changes(identity, manifest)
-        if not differences and (file := cpu_group.on_first(lambda: changed_file(manifest.data.get(FILE_DIGESTS)))):
+        if not differences and (
+            file := cpu_group.on_first(lambda: changed_file(upgraded_identity(manifest)[FILE_DIGESTS]))
+        ):
             differences = [f"{file} holds other tokens"]
         if differences:
             raise InputError(
@@ -210,7 +213,7 @@ def _mask_change(job: Job, manifest: Manifest) -> list[str]:
 
 
 def data_changes(identity: dict[str, Any], manifest: Manifest) -> list[str]:
-    before = Config().flat() | manifest.data  # A key that is newer than the checkpoint had its default then.
+    before = upgraded_identity(manifest)
     words = {
         "data.path": "data.path holds other tokens",
         "documents": "its documents begin at other places",

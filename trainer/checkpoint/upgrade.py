@@ -1,8 +1,9 @@
 """Fills in what the checkpoints of earlier releases lack, so that the loop sees one format."""
 
 from dataclasses import replace
+from typing import Any
 
-from trainer.checkpoint.manifest import Manifest
+from trainer.checkpoint.manifest import FILE_DIGESTS, Manifest
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
 from trainer.data.held_out import cut_for, trained_files
@@ -18,7 +19,7 @@ _VERSION_OF_0_2_0 = 2
 def upgraded(saved: Manifest, opened: OpenSources) -> Manifest:
     """Returns a manifest with the data's history, its held-out cuts and its trained files.
 
-    An earlier release's come from the config that the checkpoint stores, for the sources that can still be found.
+    Where a release did not store them, they are worked out from its config, for the sources that can still be found.
     """
     if saved.format_version > _VERSION_OF_0_2_0:
         return saved
@@ -38,6 +39,21 @@ def upgraded(saved: Manifest, opened: OpenSources) -> Manifest:
     segments = [_with_cuts(segment, cuts).to_json() for segment in history]
     trained = trained_files([(sources[fingerprint], cut) for fingerprint, cut in cuts.items()], earlier={})
     return replace(saved, segments=segments, trained_files=trained)
+
+
+def upgraded_identity(saved: Manifest) -> dict[str, Any]:
+    """Returns the manifest's `data` with all of today's entries. Unlike `upgraded`, it needs no open data.
+
+    A key that is newer than the checkpoint had its default then. Release 0.1.0 stored no digests of files.
+    """
+    return Config().select("data_identity") | {FILE_DIGESTS: []} | saved.data
+
+
+def upgraded_base(saved: Manifest) -> dict[str, str]:
+    """Returns a LoRA manifest's `base` with all entries. Release 0.2.0 stored only a checksum and a folder."""
+    assert saved.base
+    name = saved.base.get("name") or saved.config["model.init_from"]
+    return {"merged_adapters": "0"} | saved.base | {"name": name}
 
 
 def has_chosen_its_mask(saved: Manifest) -> bool:
