@@ -1,63 +1,19 @@
-"""Every config key, with its type, default, bounds, meaning and properties."""
+"""Every config key, with its type, default, bounds, meaning and properties. `declaration` explains the last."""
 
 import copy
 import operator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
-Property = Literal["shapes_graphs", "same_on_nodes", "data_identity", "used_by_eval", "in_stages", "path"]
+from trainer.config.declaration import PathUse, Property, key
+
 AUTO = "auto"
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
-
-@dataclass(frozen=True)
-class PathUse:
-    """How the job uses the path in a key. The config makes it absolute, and launch files mount it."""
-
-    written: bool = False
-    local: bool = False  # It cannot be on S3.
-    or_name: bool = False  # It may also be a built-in name or a hub id, so it is a path only if it exists.
-    words: tuple[str, ...] = ()  # Values that are not paths.
-
-
-_READ, _READ_OR_NAME = PathUse(), PathUse(or_name=True)
-_WRITTEN, _WRITTEN_LOCALLY = PathUse(written=True), PathUse(written=True, local=True)
-
-
-def key(
-    default: Any,
-    doc: str,
-    *,
-    shapes_graphs: bool = False,
-    same_on_nodes: bool = True,
-    data_identity: bool = False,
-    used_by_eval: bool = False,
-    in_stages: bool = False,
-    path: PathUse | None = None,
-    by_job: bool = False,
-    **bounds: float,
-) -> Any:
-    """Declares a config key, with all that other code needs to know of it.
-
-    shapes_graphs: A compile cache fits only the runs that have the same value.
-    same_on_nodes: Nodes with different values refuse to start. A path may always differ.
-    data_identity: It decides which tokens stand at a position, so a resume needs the same value.
-    used_by_eval: `eval` and `generate` take it from the checkpoint.
-    in_stages: An entry of `stages` may change it, so read it from the step's phase: `RunPlan.phase_at`.
-    path: It names a file or a folder.
-    by_job: Its default is `auto`, and the job decides the value. Until then, `default` stands in for it.
-    bounds: `at_least`, `above`, `at_most` and `below`. Those of a list hold for each item.
-    """
-    properties = {
-        "shapes_graphs": shapes_graphs,
-        "same_on_nodes": same_on_nodes and not path,
-        "data_identity": data_identity,
-        "used_by_eval": used_by_eval,
-        "in_stages": in_stages,
-        "path": path,
-        "by_job": by_job,
-    }
-    return field(default=default, metadata={"doc": doc, "bounds": bounds, **properties})
+_READ = PathUse()
+_READ_OR_NAME = PathUse(or_name=True)
+_WRITTEN = PathUse(written=True)
+_WRITTEN_LOCALLY = PathUse(written=True, local=True)
 
 
 @dataclass(frozen=True)
@@ -556,6 +512,8 @@ class LogConfig:
 
 @dataclass(frozen=True)
 class Config:
+    """All settings of a run. Code reads them by section, and files and messages name them by dotted keys."""
+
     mode: Literal["auto", "precompile", "torchrun", "ray"] = key(
         "auto",
         "How `trainer train` runs. `precompile` only fills the compile cache. `auto` chooses `ray` inside a Ray job "
@@ -585,13 +543,16 @@ class Config:
     def from_flat(cls, values: dict[str, Any]) -> "Config":
         """Builds a config from typed values under dotted keys. Keys that are absent take their defaults."""
         undecided = frozenset(name for name in KEYS_BY_JOB if values.get(name, AUTO) == AUTO)
-        parts: dict[str, Any] = {name: {} for name in SECTIONS}
+        top_level: dict[str, Any] = {}
+        by_section: dict[str, dict[str, Any]] = {section: {} for section in SECTIONS}
         for name, value in values.items():
-            if name not in undecided:
-                section, _, leaf = name.rpartition(".")
-                (parts[section] if section else parts)[leaf] = tuple(value) if isinstance(value, list) else value
-        built = {name: SECTIONS[name](**part) if name in SECTIONS else part for name, part in parts.items()}
-        return cls(**built, undecided=undecided)
+            if name in undecided:
+                continue
+            section, _, leaf = name.rpartition(".")
+            target = by_section[section] if section else top_level
+            target[leaf] = tuple(value) if isinstance(value, list) else value
+        sections = {section: SECTIONS[section](**leaves) for section, leaves in by_section.items()}
+        return cls(**top_level, **sections, undecided=undecided)
 
     def flat(self) -> dict[str, Any]:
         """Returns the values under dotted keys, in the types that JSON gives back."""
@@ -615,13 +576,14 @@ class Config:
         return self.select("shapes_graphs") | {"data.document_mask": self.data.document_mask}
 
     def updated(self, values: dict[str, Any]) -> "Config":
+        """Returns a copy in which these dotted keys have other values."""
         return self.from_flat(self.flat() | values)
 
 
 SECTIONS: dict[str, Any] = {part.name: part.type for part in fields(Config) if is_dataclass(part.type)}
-KEYS: dict[str, Field] = {part.name: part for part in fields(Config) if part.metadata} | {
-    f"{section}.{leaf.name}": leaf for section, kind in SECTIONS.items() for leaf in fields(kind)
-}
+_TOP_LEVEL_KEYS = {part.name: part for part in fields(Config) if part.metadata}
+_KEYS_IN_SECTIONS = {f"{section}.{leaf.name}": leaf for section, kind in SECTIONS.items() for leaf in fields(kind)}
+KEYS: dict[str, Field] = _TOP_LEVEL_KEYS | _KEYS_IN_SECTIONS
 KEYS_BY_JOB: frozenset[str] = frozenset(name for name, part in KEYS.items() if part.metadata.get("by_job"))
+PATHS: dict[str, PathUse] = {name: part.metadata["path"] for name, part in KEYS.items() if part.metadata.get("path")}
 _values_of = operator.attrgetter(*KEYS)
-PATHS: dict[str, PathUse] = {name: use for name, part in KEYS.items() if (use := part.metadata.get("path"))}
