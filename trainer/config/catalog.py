@@ -49,4 +49,7 @@ BUILT_IN: dict[str, dict[str, Any]] = {
 def built_in_like(hub_id: str) -> str | None:
     """Returns the built-in model that has the shape of one of Meta's repositories."""
     found = re.fullmatch(r"meta-llama/(?:meta-)?llama-([\d.]+-\d+b)(?:-instruct|-chat)?(?:-hf)?", hub_id.lower())
-    return name if found and (name := f"llama{found[1]}") in BUILT_IN else None
+    if not found:
+        return None
+    name = f"llama{found[1]}"
+    return name if name in BUILT_IN else None

@@ -18,43 +18,57 @@ _REFERENCE = re.compile(r"\$\{\s*([\w.]+)\s*[}[]")
 def check_resolvers(setting: Setting) -> None:
     """Refuses every resolver but oc.env. It uses OmegaConf's parser, since escapes can hide a call from a pattern."""
     for text in _texts(setting.value):
-        opened = itertools.accumulate(1 if mark in "{[" else -1 for mark in re.findall(r"[][{}]", text))
-        if "${" in text and max(opened) > MAX_DEPTH:
+        if "${" not in text:
+            continue
+        if _nesting_depth(text) > MAX_DEPTH:
             raise InputError(f"{setting.key} (from {setting.source}) is nested more than {MAX_DEPTH} deep.")
-        for call in _resolver_calls(grammar_parser.parse(text)) if "${" in text else ():
-            if not (variable := _VARIABLE.fullmatch(call)) or looks_secret(variable[1]):
+        for call in _resolver_calls(grammar_parser.parse(text)):
+            variable = _VARIABLE.fullmatch(call)
+            if not variable or looks_secret(variable[1]):
                 raise InputError(
                     f"{setting.key} (from {setting.source}) uses {call}. A value may refer to another key, "
                     "or with ${oc.env:NAME} to a variable that holds no secret."
                 )
 
 
+def _nesting_depth(text: str) -> int:
+    brackets = re.findall(r"[][{}]", text)
+    return max(itertools.accumulate(1 if bracket in "{[" else -1 for bracket in brackets))
+
+
 def check_references(settings: Sequence[Setting]) -> None:
     """Refuses references that multiply: if each of 40 keys names the next one twice, the first has a trillion parts."""
-    named = {
-        setting.key: [path.strip(".").split(".") for text in _texts(setting.value) for path in _REFERENCE.findall(text)]
-        for setting in settings
-    }
-    # A reference may be relative, or name an item of a list.
+    references = {setting.key: _references_in(setting.value) for setting in settings}
     targets = {
-        key: [other for path in paths for other in named if _may_name(path, other)] for key, paths in named.items()
+        key: [other for path in paths for other in references if _may_name(path, other)]
+        for key, paths in references.items()
     }
 
-    def count(key: str, above: tuple[str, ...], budget: int) -> int:
+    def follow(key: str, above: tuple[str, ...], budget: int) -> int:
+        """Follows a key's references, at a cost of 1 each, and returns what is left of the budget."""
         for other in targets[key]:
-            if other not in above and (budget := count(other, (*above, other), budget - 1)) < 0:
+            if other in above:  # OmegaConf refuses a cycle itself.
+                continue
+            budget = follow(other, (*above, other), budget - 1)
+            if budget < 0:
                 break
         return budget
 
     for setting in settings:
-        if count(setting.key, (setting.key,), MAX_REPEATS) < 0:
+        if follow(setting.key, (setting.key,), MAX_REPEATS) < 0:
             raise InputError(f"{setting.key} (from {setting.source}) follows more than {MAX_REPEATS:,} references.")
 
 
+def _references_in(value: Any) -> list[list[str]]:
+    """Returns the path of each reference in a value, split at its dots."""
+    paths = [path for text in _texts(value) for path in _REFERENCE.findall(text)]
+    return [path.strip(".").split(".") for path in paths]
+
+
 def _may_name(path: list[str], key: str) -> bool:
-    return any(
-        ".".join(path[:end]) in key and path[end - 1] == key.rpartition(".")[2] for end in range(1, len(path) + 1)
-    )
+    """Whether a reference can lead to a key. It may be relative, or go on to an item of the key's list."""
+    leaf = key.rpartition(".")[2]
+    return any(path[end - 1] == leaf and ".".join(path[:end]) in key for end in range(1, len(path) + 1))
 
 
 def escape(value: Any) -> Any:
@@ -69,8 +83,10 @@ def escape(value: Any) -> Any:
 def _texts(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
+    elif isinstance(value, dict):
+        yield from _texts(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
             yield from _texts(item)
 
 

@@ -13,8 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainer.config.callback_entries import CALLBACKS, read_callbacks
 from trainer.config.catalog import BUILT_IN
+from trainer.config.declaration import PathUse
 from trainer.config.interpolation import check_references, check_resolvers, escape
-from trainer.config.schema import AUTO, KEYS, KEYS_BY_JOB, PATHS, Config, PathUse
+from trainer.config.schema import AUTO, KEYS, KEYS_BY_JOB, PATHS, Config
 from trainer.config.sources import OVERRIDES, Setting
 from trainer.config.stage_entries import read_stages
 from trainer.config.values import is_null, read_value
@@ -25,56 +26,69 @@ from trainer.storage.paths import expand_home
 _CREDENTIALS = re.compile(
     r"(?i)://[^/]*(:.*)?@|^[^/:]+:[^/]+@|^https?:.*@|[?&;][\w-]*(token|key|secret|sig|pass|pwd|auth|cred|code)[\w-]*="
 )
+# A comma in a password cuts an address into two items, of which the first has a colon with no port behind it.
+_CUT_OFF_CREDENTIALS = re.compile(r"://[^/:\[]+:(?!\d*(/|$))")
+_SCHEME_OTHER_THAN_S3 = re.compile(r"\b(?!s3://)\w+://")
+_KEYS_WITH_ANY_SCHEME = (OVERRIDES, CALLBACKS, "log.mlflow_uri")
 _NOT_PATHS = ("s3://", "builtin:")
 RUN_DIR = "${run.dir}"
 
 
 def load_config(name: str, settings: Iterable[Setting], runs_dir: str = "runs") -> Config:
     """Merges the settings, of which later ones win. The default run folder is `name` in `runs_dir`."""
+    settings = list(settings)
+    tree = _merged(settings)
+    # Set first, so that other values can refer to ${run.dir}.
+    if is_null(OmegaConf.to_container(tree.run)["dir"]):  # type: ignore[index, call-overload]
+        tree.run.dir = escape(f"{runs_dir}/{name}")
+
+    sources = {setting.key: setting.source for setting in settings}
+    config = Config.from_flat({key: _read_key(tree, key, sources.get(key)) for key in KEYS})
+    _check_addresses(config)
+    return _with_derived_defaults(config)
+
+
+def _merged(settings: list[Setting]) -> DictConfig:
+    """Returns the defaults with the settings laid over them. References are checked, but not yet resolved."""
     tree = _tree(Config().flat())
-    sources = {}
-    check_references(settings := list(settings))
+    check_references(settings)
     for setting in settings:
-        sources[setting.key] = setting.source
         try:
             check_resolvers(setting)
             OmegaConf.update(tree, setting.key, setting.value, merge=isinstance(setting.value, dict))
         except OmegaConfBaseException as error:
             raise _unresolved(setting.key, setting.source, error) from error
+    return tree
 
-    def read(key: str) -> Any:
-        try:
-            value = OmegaConf.select(tree, key, throw_on_missing=True)
-            if OmegaConf.is_config(value):
-                value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
-        except OmegaConfBaseException as error:
-            raise _unresolved(key, sources.get(key, "the config"), error) from error
-        if KEYS[key].default == "" and is_null(value):  # A derived default.
-            return ""
-        if key in KEYS_BY_JOB and str(value).strip().lower() == AUTO:
-            return AUTO
-        label = f"{key} (from {sources[key]})" if key in sources else key
-        if key == CALLBACKS:
-            return read_callbacks(label, value)
-        typed = read_value(label, value, KEYS[key].type, KEYS[key].metadata.get("bounds"))
-        return read_stages(label, typed) if key == "stages" else typed
 
-    # Set first, so that other values can refer to ${run.dir}.
-    if is_null(OmegaConf.to_container(tree.run)["dir"]):  # type: ignore[index, call-overload]
-        tree.run.dir = escape(f"{runs_dir}/{name}")
-    return _with_derived_defaults(Config.from_flat({key: read(key) for key in KEYS}))
+def _read_key(tree: DictConfig, key: str, source: str | None) -> Any:
+    """Resolves a key's references, and gives the value its type. `source` is where the key was set, if it was."""
+    try:
+        value = OmegaConf.select(tree, key, throw_on_missing=True)
+        if OmegaConf.is_config(value):
+            value = OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    except OmegaConfBaseException as error:
+        raise _unresolved(key, source or "the config", error) from error
+    if KEYS[key].default == "" and is_null(value):  # The default is derived from run.dir.
+        return ""
+    if key in KEYS_BY_JOB and str(value).strip().lower() == AUTO:
+        return AUTO
+    label = f"{key} (from {source})" if source else key
+    if key == CALLBACKS:
+        return read_callbacks(label, value)
+    typed = read_value(label, value, KEYS[key].type, KEYS[key].metadata.get("bounds"))
+    return read_stages(label, typed) if key == "stages" else typed
 
 
 def to_yaml(config: Config) -> str:
     """Returns text that loads as the same config. Reused with another run.dir, it does not write into this run."""
-    values, derived = config.flat(), _derived_defaults(config)
-    following = {
-        key: f"{RUN_DIR}/{Path(derived[key]).name}"
-        for key in ("checkpoint.dir", "log.tensorboard_dir")
-        if values[key] == derived[key]
-    }
-    nested = OmegaConf.to_container(_tree({key: escape(value) for key, value in values.items()} | following))
-    return dump_yaml(nested)
+    values = config.flat()
+    derived = _derived_defaults(config)
+    written = {key: escape(value) for key, value in values.items()}
+    for key in ("checkpoint.dir", "log.tensorboard_dir"):
+        if values[key] == derived[key]:
+            written[key] = f"{RUN_DIR}/{Path(derived[key]).name}"
+    return dump_yaml(OmegaConf.to_container(_tree(written)))
 
 
 def dump_yaml(sections: Any) -> str:
@@ -121,7 +135,8 @@ def _tree(values: dict[str, Any]) -> DictConfig:
     nested: dict[str, Any] = {}
     for key, value in values.items():
         section, _, leaf = key.rpartition(".")
-        (nested.setdefault(section, {}) if section else nested)[leaf] = value
+        target = nested.setdefault(section, {}) if section else nested
+        target[leaf] = value
     return OmegaConf.create(nested)
 
 
@@ -130,27 +145,40 @@ def _unresolved(key: str, source: str, error: Exception) -> InputError:
 
 
 def _holds_credentials(value: Any) -> bool:
-    items = [unquote(str(item)) for item in (value if isinstance(value, list) else [value])]
-    # A comma in a password cuts an address into two items, of which the first has a colon with no port behind it.
-    return any(_CREDENTIALS.search(item) or re.search(r"://[^/:\[]+:(?!\d*(/|$))", item) for item in items)
+    items = value if isinstance(value, list) else [value]
+    texts = [unquote(str(item)) for item in items]
+    return any(_CREDENTIALS.search(text) or _CUT_OFF_CREDENTIALS.search(text) for text in texts)
+
+
+def _check_addresses(config: Config) -> None:
+    """Refuses an address that holds credentials or cannot be used, in the config's own keys and in each stage's."""
+    flat = config.flat()
+    stages = flat.pop("stages")
+    for values in (flat, *stages):
+        for key, value in values.items():
+            _check_address(key, value)
+
+
+def _check_address(key: str, value: Any) -> None:
+    if _holds_credentials(value):  # The config is saved and logged.
+        raise InputError(f"{key} holds credentials. Pass them in variables, such as MLFLOW_TRACKING_PASSWORD.")
+    scheme = _SCHEME_OTHER_THAN_S3.search(str(value))
+    if scheme and key not in _KEYS_WITH_ANY_SCHEME:
+        raise InputError(f"{key} is {value!r}, but {scheme[0]} is not supported. Use a folder or s3://.")
+    if key in PATHS and PATHS[key].local and str(value).startswith("s3://"):
+        raise InputError(f"{key} is {value}, but must be a folder. Put the s3:// address in checkpoint.dir.")
 
 
 def _with_derived_defaults(config: Config) -> Config:
-    flat = config.flat()
-    stages = flat.pop("stages")
-    for key, value in (item for values in (flat, *stages) for item in values.items()):
-        if _holds_credentials(value):  # The config is saved and logged.
-            raise InputError(f"{key} holds credentials. Pass them in variables, such as MLFLOW_TRACKING_PASSWORD.")
-        if key not in (OVERRIDES, CALLBACKS, "log.mlflow_uri") and (
-            scheme := re.search(r"\b(?!s3://)\w+://", str(value))
-        ):
-            raise InputError(f"{key} is {value!r}, but {scheme[0]} is not supported. Use a folder or s3://.")
-        if key in PATHS and PATHS[key].local and str(value).startswith("s3://"):
-            raise InputError(f"{key} is {value}, but must be a folder. Put the s3:// address in checkpoint.dir.")
+    """Fills in the folders that follow from `run.dir`, and makes all paths absolute."""
     config = config.updated({"run.dir": absolute(config.run.dir)})
     flat = config.flat()
-    flat |= {key: default for key, default in _derived_defaults(config).items() if flat[key] == KEYS[key].default}
-    return Config.from_flat(_with_absolute_paths(flat) | {"stages": list(map(_with_absolute_paths, stages))})
+    for key, default in _derived_defaults(config).items():
+        if flat[key] == KEYS[key].default:
+            flat[key] = default
+    flat = _with_absolute_paths(flat)
+    flat["stages"] = [_with_absolute_paths(entry) for entry in flat["stages"]]
+    return Config.from_flat(flat)
 
 
 def _with_absolute_paths(values: dict[str, Any]) -> dict[str, Any]:

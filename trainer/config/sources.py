@@ -21,6 +21,8 @@ _VARIABLE = re.compile(r"TRAINER_(MODE|STAGES|[A-Z]+__\w+)")
 
 @dataclass(frozen=True)
 class Setting:
+    """A key and its unread value. `source` says where it was set, for messages."""
+
     key: str
     value: Any
     source: str
@@ -65,12 +67,14 @@ def from_file(path: Path) -> list[Setting]:
 
 def from_environment(environment: Mapping[str, str]) -> list[Setting]:
     """Leaves other `TRAINER_*` names alone: Kubernetes makes such names for a Service called trainer."""
-    return [
-        setting
-        for name, value in sorted(environment.items())
-        if (match := _VARIABLE.fullmatch(name)) and (value or name != "TRAINER_MODE")
-        for setting in _expand(match[1].lower().replace("__", "."), value, name)
-    ]
+    settings: list[Setting] = []
+    for name, value in sorted(environment.items()):
+        match = _VARIABLE.fullmatch(name)
+        is_empty_mode = name == "TRAINER_MODE" and not value
+        if match and not is_empty_mode:
+            key = match[1].lower().replace("__", ".")
+            settings += _expand(key, value, name)
+    return settings
 
 
 def from_arguments(arguments: Sequence[str]) -> list[Setting]:
@@ -88,21 +92,31 @@ def from_mapping(content: Mapping[Any, Any], source: str) -> list[Setting]:
 
 
 def _expand(name: str, value: Any, source: str) -> Iterator[Setting]:
-    if name in SECTIONS or (name == OVERRIDES and read_mapping(f"{name} (from {source})", value)):
-        for leaf, item in read_mapping(f"{name} (from {source})", value).items():
+    """Yields the setting of a key, or those of all keys in a section."""
+    if name in SECTIONS or name == OVERRIDES:
+        mapping = read_mapping(f"{name} (from {source})", value)
+        if name == OVERRIDES and not mapping:
+            yield Setting(name, None, source)  # An empty value drops the overrides of earlier sources.
+        for leaf, item in mapping.items():
             yield from _expand(f"{name}.{leaf}", item, source)
-    elif name == OVERRIDES:
-        yield Setting(name, None, source)  # An empty value drops the overrides of earlier sources.
+    elif name in KEYS and get_origin(KEYS[name].type) is tuple:
+        yield Setting(name, _as_list(value), source)
     elif name in KEYS or name.startswith(f"{OVERRIDES}."):
-        yield Setting(name, _as_list(value) if name in KEYS and get_origin(KEYS[name].type) is tuple else value, source)
+        yield Setting(name, value, source)
     else:
-        leaf = name.rpartition(".")[2]
-        elsewhere = [known for known in KEYS if known.rpartition(".")[2] == leaf]
-        choices = elsewhere or ([*KEYS, *SECTIONS] if isinstance(value, dict) else KEYS)
-        shown = "" if looks_secret(name) or isinstance(value, dict) else f" to {value!r}"
-        raise InputError(
-            f"Unknown key {name} (set{shown} in {source}).{hint(name, choices) or ' See docs/config-reference.md.'}"
-        )
+        raise _unknown_key(name, value, source)
+
+
+def _unknown_key(name: str, value: Any, source: str) -> InputError:
+    """Suggests the same key in another section, or else the key or section that is spelled most alike."""
+    may_be_a_section = isinstance(value, dict)
+    leaf = name.rpartition(".")[2]
+    choices = [known for known in KEYS if known.rpartition(".")[2] == leaf]
+    if not choices:
+        choices = [*KEYS, *SECTIONS] if may_be_a_section else list(KEYS)
+    shown = "" if looks_secret(name) or may_be_a_section else f" to {value!r}"
+    advice = hint(name, choices) or " See docs/config-reference.md."
+    return InputError(f"Unknown key {name} (set{shown} in {source}).{advice}")
 
 
 def _as_list(value: Any) -> Any:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
+from typing import Any
 
 from trainer.config.load import with_default_min_lr
 from trainer.config.phases import AFTER_STEP, Phase, keys_beyond_the_schedule, naming_the_phase, phases_of
@@ -14,6 +15,7 @@ _ONE_FOR_EACH = {"data.weights": "data.path", "data.names": "data.path", "data.v
 
 
 def check_config(config: Config) -> None:
+    """Refuses a config that cannot work, and warns of settings that have no effect."""
     if not (config.model.config or config.model.init_from):
         raise InputError("model.config is not set. Give a built-in name such as llama3.1-8b, or a config.json.")
     other_keys = keys_beyond_the_schedule(config)
@@ -22,11 +24,11 @@ def check_config(config: Config) -> None:
             f"With train.epochs, a stage can change only the schedule, and not {other_keys[0]}. Set train.max_steps."
         )
     _check_lora(config)
-    stages = phases_of(with_default_min_lr(config))
-    for stage in stages:
-        with naming_the_phase(stage.after_step):
-            _check_stage(stage)
-    for warning in (*_idle_settings(config, stages), *_idle_in_stages(stages)):
+    phases = phases_of(with_default_min_lr(config))
+    for phase in phases:
+        with naming_the_phase(phase.after_step):
+            _check_phase(phase)
+    for warning in (*_idle_settings(config, phases), *_idle_in_phases(phases)):
         console.warn(warning)
     if config.knows_its_length:  # Otherwise the start warns, once it has opened the data.
         for warning in length_warnings(config):
@@ -64,27 +66,30 @@ def check_lists(config: Config) -> None:
 
 
 def _check_lora(config: Config) -> None:
-    lora, known = config.lora, ", ".join(LORA_TARGETS)
-    for target in (target for target in lora.targets if target not in LORA_TARGETS):
-        raise InputError(f"lora.targets names {target}.{hint(target, LORA_TARGETS)} Adapters can go on {known}.")
+    lora = config.lora
+    known = ", ".join(LORA_TARGETS)
+    for target in lora.targets:
+        if target not in LORA_TARGETS:
+            raise InputError(f"lora.targets names {target}.{hint(target, LORA_TARGETS)} Adapters can go on {known}.")
     if lora.rank and not lora.targets:
         raise InputError(f"lora.targets is empty. Name some of {known}.")
     if lora.rank and not config.model.init_from:
         raise InputError(f"lora.rank is {lora.rank}, but there are no weights to adapt. Set model.init_from.")
 
 
-def _check_stage(stage: Phase) -> None:
-    data = stage.config.data
-    check_lists(stage.config)
-    if stage.changes.get("data.path") == []:
+def _check_phase(phase: Phase) -> None:
+    data = phase.config.data
+    check_lists(phase.config)
+    if phase.changes.get("data.path") == []:
         raise InputError("data.path is empty, so there would be nothing to train on.")
     if data.val_path and data.val_fraction:
         raise InputError(f"data.val_path and data.val_fraction ({data.val_fraction}) are both set. Choose one.")
-    check_min_lr(stage.config)
+    check_min_lr(phase.config)
 
 
-def _idle_settings(config: Config, stages: list[Phase]) -> Iterator[str]:
-    configs = [stage.config for stage in stages]
+def _idle_settings(config: Config, phases: list[Phase]) -> Iterator[str]:
+    """Finds the config's own keys that no phase heeds."""
+    schedules = {phase.config.optim.schedule for phase in phases}
     if config.eval.at_start and not (config.data.val_path or config.data.val_fraction):
         yield "eval.at_start has no effect, because no data is held out. Set data.val_path or data.val_fraction."
     if config.model.scaled_init and config.model.init_from:
@@ -93,46 +98,50 @@ def _idle_settings(config: Config, stages: list[Phase]) -> Iterator[str]:
         yield "lora.alpha and lora.targets have no effect, because lora.rank is 0."
     if len(config.data.weights) == 1:
         yield "data.weights has no effect on a single source."
-    if config.optim.decay_fraction != OptimConfig().decay_fraction and all(c.optim.schedule != "wsd" for c in configs):
+    if config.optim.decay_fraction != OptimConfig().decay_fraction and "wsd" not in schedules:
         yield "optim.decay_fraction has no effect, because optim.schedule is not wsd."
     optim = config.optim
     is_chosen = optim.min_lr is not None and not math.isclose(optim.min_lr, optim.lr / 10) and optim.min_lr < optim.lr
-    if is_chosen and all(each.optim.schedule == "constant" for each in configs):
+    if is_chosen and schedules == {"constant"}:
         yield "optim.min_lr has no effect, because optim.schedule is constant."
 
 
-def _idle_in_stages(stages: list[Phase]) -> Iterator[str]:
-    for before, stage in itertools.pairwise(stages):
-        old, schedule, where = (
-            before.config.flat(),
-            stage.config.optim.schedule,
-            f"the stage after step {stage.after_step}",
-        )
-        reasons = {
-            key: "it has that value already"
-            for key, value in stage.changes.items()
-            if key in old and old[key] == value and not key.startswith("optim.")
-        }
-        if schedule != "wsd":
-            reasons["optim.decay_fraction"] = "optim.schedule is not wsd"
-        if schedule == "constant":
-            reasons["optim.min_lr"] = "optim.schedule is constant"
-        if len(stage.config.data.path) == 1:
-            reasons["data.weights"] = "there is a single source"
-        yield from (f"{key} has no effect in {where}: {reasons[key]}." for key in stage.changes if key in reasons)
-        if not stage.changes:
+def _idle_in_phases(phases: list[Phase]) -> Iterator[str]:
+    """Finds the entries of `stages` that change nothing, and the keys in them that have no effect."""
+    for before, phase in itertools.pairwise(phases):
+        where = f"the stage after step {phase.after_step}"
+        if not phase.changes:
             yield f"There is nothing to change in {where}."
+        values_before = before.config.flat()
+        for key in phase.changes:
+            reason = _why_idle(key, phase, values_before)
+            if reason:
+                yield f"{key} has no effect in {where}: {reason}."
+
+
+def _why_idle(key: str, phase: Phase, values_before: dict[str, Any]) -> str | None:
+    schedule = phase.config.optim.schedule
+    if key == "optim.decay_fraction" and schedule != "wsd":
+        return "optim.schedule is not wsd"
+    if key == "optim.min_lr" and schedule == "constant":
+        return "optim.schedule is constant"
+    if key == "data.weights" and len(phase.config.data.path) == 1:
+        return "there is a single source"
+    is_unchanged = key in values_before and values_before[key] == phase.changes[key]
+    if is_unchanged and not key.startswith("optim."):  # Those begin a new schedule even so.
+        return "it has that value already"
+    return None
 
 
 def _idle_warm_ups(config: Config, steps_done: int) -> Iterator[str]:
     """Finds each warm-up that the next schedule, or the run's end, cuts short."""
-    stages = phases_of(config)
-    schedules = [stages[0], *(stage for stage in stages[1:] if stage.begins_a_schedule)]
-    for stage, later in itertools.zip_longest(schedules, schedules[1:]):
-        end = later.after_step if later else stages[-1].last_step
-        warm_up = stage.changes.get("optim.warmup_steps", 0) if stage.after_step else stage.config.optim.warmup_steps
-        if end > steps_done and warm_up > end - stage.after_step:
-            whole_run = len(schedules) == 1
-            length = f"train.max_steps ({end})" if whole_run else f"its schedule, from step {stage.steps[0]} to {end}"
+    phases = phases_of(config)
+    openers = [phases[0], *(phase for phase in phases[1:] if phase.begins_a_schedule)]
+    ends = [phase.after_step for phase in openers[1:]] + [phases[-1].last_step]
+    for phase, end in zip(openers, ends, strict=True):
+        warm_up = phase.changes.get("optim.warmup_steps", 0) if phase.after_step else phase.config.optim.warmup_steps
+        if end > steps_done and warm_up > end - phase.after_step:
+            whole_run = len(openers) == 1
+            length = f"train.max_steps ({end})" if whole_run else f"its schedule, from step {phase.steps[0]} to {end}"
             effect = "so the learning rate will not reach its peak"
             yield f"optim.warmup_steps ({warm_up}) is longer than {length}, {effect}."

@@ -51,7 +51,8 @@ class TextLoader(yaml.SafeLoader):
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         seen = set()
-        for name, _ in node.value if isinstance(node, yaml.MappingNode) else []:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        for name, _ in pairs:
             if str(name.value) in seen:
                 raise yaml.MarkedYAMLError(problem=f"{name.value} is given twice", problem_mark=name.start_mark)
             seen.add(str(name.value))
@@ -60,10 +61,13 @@ class TextLoader(yaml.SafeLoader):
 
 def _check_aliases(root: yaml.Node) -> None:
     """Refuses aliases that contain themselves, or that multiply: nine lines of them can stand for a billion values."""
-    seen, repeats, pending = set(), 0, [(root, 1)]
+    seen = set()
+    repeats = 0
+    pending = [(root, 1)]
     while pending:
         node, depth = pending.pop()
-        repeats += id(node) in seen
+        if id(node) in seen:
+            repeats += 1
         seen.add(id(node))
         if depth > MAX_DEPTH or repeats > MAX_REPEATS:
             problem = f"its aliases nest more than {MAX_DEPTH} deep, or repeat more than {MAX_REPEATS:,} values"
@@ -74,6 +78,7 @@ def _check_aliases(root: yaml.Node) -> None:
 
 
 def parse_yaml(text: str, source: str, loader: type[TextLoader] = TextLoader) -> Any:
+    """Parses YAML, and leaves its scalars as text. `source` is what an error calls the text."""
     try:
         return yaml.load(text, loader)
     except yaml.MarkedYAMLError as error:
@@ -86,7 +91,8 @@ def parse_yaml(text: str, source: str, loader: type[TextLoader] = TextLoader) ->
 
 def read_value(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | None = None) -> Any:
     """Converts `value` to `kind`. `name` is what an error calls it."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin in (Union, types.UnionType):
         return None if is_null(value) else read_value(name, value, arguments[0], bounds)
     if origin is tuple:
@@ -99,9 +105,10 @@ def read_value(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | N
     if origin is dict:
         return read_mapping(name, value)
     if kind is bool:
-        if str(value).strip().lower() not in _BOOLEANS:
+        word = str(value).strip().lower()
+        if word not in _BOOLEANS:
             raise InputError(f"{name} is {value!r}, but must be true or false.")
-        return _BOOLEANS[str(value).strip().lower()]
+        return _BOOLEANS[word]
     if kind is str:
         if value is None or isinstance(value, list | dict):
             raise InputError(f"{name} is {value!r}, but must be text.")
@@ -110,7 +117,9 @@ def read_value(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | N
 
 
 def read_mapping(name: str, value: Any) -> dict[str, Any]:
-    mapping = {} if is_null(value) else parse_yaml(value, name) if isinstance(value, str) else value
+    if is_null(value):
+        return {}
+    mapping = parse_yaml(value, name) if isinstance(value, str) else value
     if not isinstance(mapping, dict):
         raise InputError(f"{name} is {value!r}, but must hold keys and values, as in {{key: value}}.")
     return mapping
