@@ -5,9 +5,12 @@ import importlib.util
 import re
 from collections.abc import Iterable
 from enum import IntEnum
+from typing import NamedTuple
 
 
 class Status(IntEnum):
+    """The exit status of a command."""
+
     DONE = 0
     FAILED = 1
     BAD_INPUT = 2
@@ -41,22 +44,33 @@ def is_lost_connection(error: BaseException) -> bool:
 
 def nearest(found: str, choices: Iterable[str]) -> str:
     """Returns a sentence that offers the valid choice closest to what was found, or "" if none is close."""
+    best = max(choices, key=lambda choice: _likeness(found, choice), default="")
+    return f"Did you mean {best}?" if _likeness(found, best).is_close else ""
 
-    section, _, last = found.lower().rpartition(".")
 
-    def likeness(choice: str) -> tuple[bool, float]:
-        whole = difflib.SequenceMatcher(None, found.lower(), choice).ratio()
-        if "." not in choice or re.match(r"[^.]*\d", choice):  # In llama3.1-8b, the dot begins no section.
-            return whole >= (0.8 if "." in choice else 0.7), whole
-        # Keys share their sections' names, so their last parts decide.
-        its_section, _, its_last = choice.rpartition(".")
-        ends = difflib.SequenceMatcher(None, last, its_last).ratio()
-        if its_section != section:
-            return ends >= 0.85, whole
-        return ends >= 0.6 or bool(set(last.split("_")) & set(its_last.split("_"))), whole
+class _Likeness(NamedTuple):
+    """Sorts any choice that is close above all that are not."""
 
-    best = max(choices, key=likeness, default="")
-    return f"Did you mean {best}?" if likeness(best)[0] else ""
+    is_close: bool
+    ratio: float
+
+
+def _likeness(found: str, choice: str) -> _Likeness:
+    found = found.lower()
+    ratio = difflib.SequenceMatcher(None, found, choice).ratio()
+    if "." not in choice:
+        return _Likeness(ratio >= 0.7, ratio)
+    if re.match(r"[^.]*\d", choice):  # In llama3.1-8b, the dot begins no section.
+        return _Likeness(ratio >= 0.8, ratio)
+
+    # Keys share their sections' names, so their last parts decide.
+    found_section, _, found_leaf = found.rpartition(".")
+    section, _, leaf = choice.rpartition(".")
+    leaf_ratio = difflib.SequenceMatcher(None, found_leaf, leaf).ratio()
+    if section != found_section:
+        return _Likeness(leaf_ratio >= 0.85, ratio)
+    shares_a_word = not set(found_leaf.split("_")).isdisjoint(leaf.split("_"))
+    return _Likeness(leaf_ratio >= 0.6 or shares_a_word, ratio)
 
 
 def hint(found: str, choices: Iterable[str]) -> str:
@@ -65,5 +79,6 @@ def hint(found: str, choices: Iterable[str]) -> str:
 
 
 def require_extra(module: str, extra: str, feature: str) -> None:
+    """Refuses a feature whose optional package is not installed."""
     if importlib.util.find_spec(module) is None:
         raise InputError(f"{feature} needs {module}. Install the project with its extra: pip install '.[{extra}]'")

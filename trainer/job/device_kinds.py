@@ -31,15 +31,30 @@ class DeviceKind:
     has_pinned_memory: bool = False  # The host then need not wait for a copy to the device.
 
 
-_PYTORCHS_OWN = {"has_fused_adamw": True, "honours_fused_hooks": True, "has_mean_reduction": True}
 DEVICE_KINDS = {
-    "cpu": DeviceKind((), "CPU", chooses_device=False, has_index=False, **_PYTORCHS_OWN),  # type: ignore[arg-type]
-    "cuda": DeviceKind(("nvidiactl", "dxg", "kfd"), "GPU", "nvidia.com/gpu", has_pinned_memory=True, **_PYTORCHS_OWN),  # type: ignore[arg-type]
+    "cpu": DeviceKind(
+        device_nodes=(),
+        ray_resource="CPU",
+        chooses_device=False,
+        has_index=False,
+        has_fused_adamw=True,
+        honours_fused_hooks=True,
+        has_mean_reduction=True,
+    ),
+    "cuda": DeviceKind(
+        device_nodes=("nvidiactl", "dxg", "kfd"),
+        ray_resource="GPU",
+        kubernetes_resource="nvidia.com/gpu",
+        has_fused_adamw=True,
+        honours_fused_hooks=True,
+        has_mean_reduction=True,
+        has_pinned_memory=True,
+    ),
     # From aws-neuron/torch-neuronx 2.14: distributed/backend.py, ops/optimizer.py and docs/environment_variables.md.
     "neuron": DeviceKind(
-        (),
-        "neuron_cores",
-        "aws.amazon.com/neuron",
+        device_nodes=(),
+        ray_resource="neuron_cores",
+        kubernetes_resource="aws.amazon.com/neuron",
         chooses_device=False,  # The first group does, and asserts that no call has started the runtime before it.
         group_backend="neuron",
         variables={
@@ -55,9 +70,9 @@ DEVICE_KINDS = {
     ),
     # From HabanaAI/gaudi-pytorch-bridge: distributed/hccl/__init__.py, which picks the card as torch is imported.
     "hpu": DeviceKind(
-        ("accel/accel*",),
-        "HPU",
-        "habana.ai/gaudi",
+        device_nodes=("accel/accel*",),
+        ray_resource="HPU",
+        kubernetes_resource="habana.ai/gaudi",
         chooses_device=False,
         has_index=False,
         group_backend="hccl",

@@ -10,7 +10,10 @@ def micro_batches_in_a_stop(backend: str, accumulation: int, pp: int = 1) -> int
 
     In a pipeline these are one rank's parts of micro-batches, and the pipeline has to drain.
     """
-    return min(3, accumulation) + 2 * (pp - 1) + (NEURON_QUEUED_GRAPHS if backend == "neuron" else 0)
+    until_ranks_agree = min(3, accumulation)
+    draining = 2 * (pp - 1)
+    queued = NEURON_QUEUED_GRAPHS if backend == "neuron" else 0
+    return until_ranks_agree + draining + queued
 
 
 def grace_warning(micro_batches_s: float, save_s: float, grace_s: float | None) -> str | None:

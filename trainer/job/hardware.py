@@ -9,6 +9,8 @@ from trainer.errors import InputError, hint
 
 @dataclass(frozen=True)
 class NeuronChip:
+    """One Trainium chip. The memory and the speed are those of the whole chip."""
+
     physical_cores: int
     default_lnc: int  # Physical cores that make one logical core, which is what a rank drives.
     memory_gib: int
@@ -17,6 +19,8 @@ class NeuronChip:
 
 @dataclass(frozen=True)
 class InstanceType:
+    """An EC2 instance type. `devices` counts chips, and `memory_gib` is the host's memory."""
+
     device: str
     chip: str
     devices: int
@@ -26,14 +30,24 @@ class InstanceType:
 
 
 NEURON_CHIPS = {
-    "trn1": NeuronChip(2, 1, 32, 190.0),
-    "trn2": NeuronChip(8, 2, 96, 667.0),
-    "trn3": NeuronChip(8, 2, 144, 671.0),
+    "trn1": NeuronChip(physical_cores=2, default_lnc=1, memory_gib=32, bf16_tflops=190.0),
+    "trn2": NeuronChip(physical_cores=8, default_lnc=2, memory_gib=96, bf16_tflops=667.0),
+    "trn3": NeuronChip(physical_cores=8, default_lnc=2, memory_gib=144, bf16_tflops=671.0),
 }
 # Dense bf16, by a part of the name that the driver reports. The first match counts.
-_GPU_TFLOPS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-_GPU_TFLOPS |= {"B200": 2250, "B300": 2250, "L40S": 362}
+_GPU_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "B200": 2250,
+    "B300": 2250,
+    "L40S": 362,
+}
 
+# The columns are the device, the chip, the chips' number, EFA interfaces, vCPUs and GiB of host memory.
 INSTANCE_TYPES = {
     "trn1.2xlarge": InstanceType("neuron", "trn1", 1, 0, 8, 32),
     "trn1.32xlarge": InstanceType("neuron", "trn1", 16, 8, 128, 512),
@@ -63,7 +77,8 @@ INSTANCE_TYPES = {
 
 def instance_type(name: str) -> InstanceType:
     """Looks up an EC2 instance type. SageMaker's `ml.` prefix is accepted."""
-    if (known := INSTANCE_TYPES.get(name.removeprefix("ml."))) is None:
+    known = INSTANCE_TYPES.get(name.removeprefix("ml."))
+    if known is None:
         raise InputError(
             f"parallel.instance_type is {name!r}, which is not known.{hint(name, INSTANCE_TYPES)} For another "
             "type with GPUs, also set parallel.device=cuda, and their number as parallel.procs_per_node."
@@ -90,7 +105,8 @@ def wanted_device(parallel: ParallelConfig) -> str:
 
 def memory_capacity(chip: str, lnc: int) -> int | None:
     """Returns the bytes of device memory that one rank has, if that is known."""
-    if neuron := NEURON_CHIPS.get(chip):
+    neuron = NEURON_CHIPS.get(chip)
+    if neuron:
         return neuron.memory_gib * 2**30 * lnc // neuron.physical_cores
     stated = re.search(r"(\d+)GB", chip)
     return int(stated[1]) * 2**30 if stated else None
@@ -98,6 +114,7 @@ def memory_capacity(chip: str, lnc: int) -> int | None:
 
 def peak_flops_per_rank(chip: str, lnc: int) -> float | None:
     """Returns the bf16 FLOP/s that one rank could reach, if that is known."""
-    if neuron := NEURON_CHIPS.get(chip):
+    neuron = NEURON_CHIPS.get(chip)
+    if neuron:
         return neuron.bf16_tflops * 1e12 * lnc / neuron.physical_cores
     return next((tflops * 1e12 for name, tflops in _GPU_TFLOPS.items() if name in chip), None)

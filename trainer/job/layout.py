@@ -11,9 +11,13 @@ from trainer.model.partition import Partition
 from trainer.model.shape import ModelShape
 from trainer.model.stages import Stage, split_model
 
+_SEARCH_BEYOND = 64  # How far above an invalid size to look for a valid one.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Layout:
+    """The job's ranks, and the size of each axis of parallelism. `derive_layout` makes one that is valid."""
+
     device: str  # A PyTorch device type. "neuron" is Trainium, on either backend.
     nodes: int
     procs_per_node: int
@@ -70,9 +74,16 @@ class Layout:
         )
 
     def describe_axes(self) -> str:
-        pp = f"pp {self.pp}" + f" x {self.virtual_stages} virtual stages" * (self.virtual_stages > 1)
-        dp = f"dp {self.dp}" + f" in {self.replicas} replicas" * (self.replicas > 1)
-        return ", ".join([f"tp {self.tp}", *[f"cp {self.cp}"] * (self.cp > 1), *[pp] * (self.pp > 1), dp])
+        """Names the axes, as in `tp 8, pp 4, dp 2`. It leaves out cp and pp where they are 1."""
+        axes = [f"tp {self.tp}"]
+        if self.cp > 1:
+            axes.append(f"cp {self.cp}")
+        if self.pp > 1:
+            virtual = f" x {self.virtual_stages} virtual stages" if self.virtual_stages > 1 else ""
+            axes.append(f"pp {self.pp}{virtual}")
+        replicas = f" in {self.replicas} replicas" if self.replicas > 1 else ""
+        axes.append(f"dp {self.dp}{replicas}")
+        return ", ".join(axes)
 
 
 def derive_layout(
@@ -86,8 +97,12 @@ def derive_layout(
     lnc: int,
     backend: str,
 ) -> Layout:
-    parallel, train, ranks = config.parallel, config.train, nodes * procs_per_node
-    tp, cp, pp, replicas = parallel.tp, parallel.cp, parallel.pp, parallel.replicas
+    """Spreads a config's job over these devices. If it does not fit, the error names the nearest size that does."""
+    parallel = config.parallel
+    ranks = nodes * procs_per_node
+    tp = parallel.tp
+    cp = parallel.cp
+    pp = parallel.pp
     seq_len = config.data.seq_len
     _refuse_unsupported(config, shape, device, backend, nodes)
     _require("tp", tp, lambda size: _tp_obstacle(size, shape, seq_len, backend, procs_per_node))
@@ -96,12 +111,10 @@ def derive_layout(
     _require("virtual_stages", parallel.virtual_stages, lambda size: _virtual_stages_obstacle(size, pp, shape))
 
     dp = ranks // (tp * cp * pp)
-    if dp % replicas:
-        closest = min((size for size in range(1, dp + 1) if dp % size == 0), key=lambda size: abs(size - replicas))
-        raise InputError(
-            f"parallel.replicas is {replicas}, but must divide the {dp} data-parallel ranks. The nearest is {closest}."
-        )
-    precision = ("fp32" if device == "cpu" else "bf16") if train.precision == "auto" else train.precision
+    _check_replicas(parallel.replicas, dp)
+    precision = config.train.precision
+    if precision == "auto":
+        precision = "fp32" if device == "cpu" else "bf16"
     return Layout(
         device=device,
         nodes=nodes,
@@ -113,7 +126,7 @@ def derive_layout(
         chip=chip,
         lnc=lnc,
         backend=backend,
-        replicas=replicas,
+        replicas=parallel.replicas,
         pp=pp,
         virtual_stages=parallel.virtual_stages,
         cp=cp,
@@ -143,29 +156,42 @@ def _refuse_unsupported(config: Config, shape: ModelShape, device: str, backend:
 
 
 def _require(key: str, size: int, obstacle: Callable[[int], str | None]) -> None:
-    if reason := obstacle(size):
-        valid = (other for other in range(1, size + 65) if not obstacle(other))
+    """Refuses the size of an axis if `obstacle` gives a reason against it."""
+    reason = obstacle(size)
+    if reason:
+        valid = (other for other in range(1, size + _SEARCH_BEYOND + 1) if not obstacle(other))
         closest = min(valid, key=lambda other: abs(other - size))
         raise InputError(f"parallel.{key} is {size}, but {reason}. The nearest valid parallel.{key} is {closest}.")
 
 
-def _accumulation(config: Config, dp: int) -> int:
-    """Returns a data-parallel rank's micro-batches in a step."""
-    train, pp = config.train, config.parallel.pp
-    at_once, interleaved = dp * train.micro_batch_size, config.parallel.virtual_stages > 1
-    multiple = at_once * (pp if interleaved else 1)
-    if train.global_batch_size % multiple or train.global_batch_size < pp * at_once:
-        closest = max(pp * at_once, round(train.global_batch_size / multiple) * multiple)
-        sizes = f"train.micro_batch_size ({train.micro_batch_size}) x {dp} data-parallel ranks"
-        if train.global_batch_size % at_once:
-            reason = f"not a multiple of {sizes}"
-        else:
-            needed = f"a multiple of {pp}, with virtual stages" if interleaved else f"at least {pp}"
-            reason = f"which is {train.global_batch_size // at_once} x {sizes}. parallel.pp={pp} needs {needed}"
+def _check_replicas(replicas: int, dp: int) -> None:
+    if dp % replicas:
+        divisors = (size for size in range(1, dp + 1) if dp % size == 0)
+        closest = min(divisors, key=lambda size: abs(size - replicas))
         raise InputError(
-            f"train.global_batch_size is {train.global_batch_size}, {reason}. The nearest valid size is {closest}."
+            f"parallel.replicas is {replicas}, but must divide the {dp} data-parallel ranks. The nearest is {closest}."
         )
-    return train.global_batch_size // at_once
+
+
+def _accumulation(config: Config, dp: int) -> int:
+    """Returns a data-parallel rank's micro-batches in a step. A pipeline needs at least one for each of its ranks."""
+    batch_size = config.train.global_batch_size
+    pp = config.parallel.pp
+    is_interleaved = config.parallel.virtual_stages > 1
+    samples_at_once = dp * config.train.micro_batch_size
+    smallest = pp * samples_at_once
+    multiple = smallest if is_interleaved else samples_at_once
+    if batch_size % multiple == 0 and batch_size >= smallest:
+        return batch_size // samples_at_once
+
+    sizes = f"train.micro_batch_size ({config.train.micro_batch_size}) x {dp} data-parallel ranks"
+    if batch_size % samples_at_once:
+        reason = f"not a multiple of {sizes}"
+    else:
+        needed = f"a multiple of {pp}, with virtual stages" if is_interleaved else f"at least {pp}"
+        reason = f"which is {batch_size // samples_at_once} x {sizes}. parallel.pp={pp} needs {needed}"
+    closest = max(smallest, round(batch_size / multiple) * multiple)
+    raise InputError(f"train.global_batch_size is {batch_size}, {reason}. The nearest valid size is {closest}.")
 
 
 def _tp_obstacle(tp: int, shape: ModelShape, seq_len: int, backend: str, procs_per_node: int) -> str | None:
@@ -189,7 +215,8 @@ def _cp_obstacle(cp: int, tp: int, seq_len: int, ranks: int) -> str | None:
     if ranks % (tp * cp):
         return f"it must divide the {ranks // tp} ranks that parallel.tp={tp} leaves of {ranks}"
     # A rank takes two chunks of the sequence, and its tensor-parallel group shares those out.
-    if cp > 1 and seq_len % (parts := cp * math.lcm(2, tp)):
+    parts = cp * math.lcm(2, tp)
+    if cp > 1 and seq_len % parts:
         return f"data.seq_len is {seq_len}, and would have to be a multiple of {parts}"
     return None
 

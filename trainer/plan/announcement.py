@@ -15,7 +15,7 @@ _HARDLY_ANY_STEPS = 4
 
 
 def announce(plan: RunPlan, settled: Settled, given: Config) -> None:
-    """`given` is the config before its `auto` keys were decided."""
+    """Prints what the run will do. `given` is the config before its `auto` keys were decided."""
     config = plan.config
     data = settled.data
     point = settled.point
@@ -30,7 +30,8 @@ def announce(plan: RunPlan, settled: Settled, given: Config) -> None:
     found = (samples.boundaries for corpus in data.corpora for samples in corpus.training)
     for rule in dict.fromkeys(boundaries.describe() for boundaries in found if boundaries):
         console.say(rule)
-    for rollback in point.pending_rollbacks[-1:]:
+    if point.pending_rollbacks:
+        rollback = point.pending_rollbacks[-1]
         console.say(f"After a rollback, the run goes on past the data of {rollback.skip_steps} steps.")
     for warning in schedule_warnings(config, point):
         console.warn(warning)

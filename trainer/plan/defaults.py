@@ -15,6 +15,8 @@ _LONGEST_WARM_UP = 0.1  # As a share of the run's steps.
 
 @dataclass(frozen=True)
 class JobKind:
+    """One kind of training, with the defaults that suit it."""
+
     name: str
     lr: float
     warmup_steps: int

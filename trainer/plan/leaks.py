@@ -15,18 +15,18 @@ _REMEDY = "Hold out other text with data.val_path."
 
 
 def keep_held_out_apart(data: RunData, point: StartPoint) -> None:
-    """Refuses held-out data that any stage trains on, or that the checkpoint has been trained on.
+    """Refuses held-out data that any phase trains on, or that the checkpoint has been trained on.
 
     A run that is under way cannot begin again, so it goes on without those held-out sets.
     """
     earlier = point.saved.trained_files if point.saved else {}
     trained = trained_files([(samples.source, samples.tokens.stop) for samples in data.training], earlier)
     problems: list[str] = []
-    for stage, corpus in zip(data.phases, data.corpora, strict=True):
+    for phase, corpus in zip(data.phases, data.corpora, strict=True):
         if point.is_resume:
             problems += _drop_leaks(corpus, trained)
             continue
-        with naming_the_phase(stage.after_step):
+        with naming_the_phase(phase.after_step):
             refuse_leaks(corpus, trained)
     for problem in dict.fromkeys(problems):
         console.warn(f"{problem} So it is left out of the evaluations.")

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from trainer.config.phases import phases_of
+from trainer.config.phases import Phase, phases_of
 from trainer.config.schema import Config, OptimConfig
 
 
@@ -14,30 +14,36 @@ def learning_rate(optim: OptimConfig, step: int, max_steps: int) -> float:
         return optim.lr * step / optim.warmup_steps
     decay_start = optim.warmup_steps
     if optim.schedule == "wsd":
-        decay_start = max(decay_start, max_steps - max(1, round(optim.decay_fraction * max_steps)))
+        decay_steps = max(1, round(optim.decay_fraction * max_steps))
+        decay_start = max(decay_start, max_steps - decay_steps)
     if optim.schedule == "constant" or step <= decay_start:
         return optim.lr
+    floor = optim.min_lr or 0.0
     if step >= max_steps:
-        return optim.min_lr or 0.0
+        return floor
     progress = (step - decay_start) / (max_steps - decay_start)
     remaining = (1 + math.cos(math.pi * progress)) / 2 if optim.schedule == "cosine" else 1 - progress
-    floor = optim.min_lr or 0.0
     return floor + (optim.lr - floor) * remaining
 
 
 class Schedule:
-    """The rates of a whole run. A stage that sets a key of the schedule begins one of its own."""
+    """The learning rates of a whole run. A phase that sets a key of the schedule begins a schedule of its own."""
 
     def __init__(self, config: Config, reached: Mapping[int, float] | None = None) -> None:
         """`reached` has the rates that steps really had, where an earlier config may have decided them."""
-        self.reached, self._max_steps = dict(reached or {}), config.train.max_steps
+        self.reached = dict(reached or {})
+        self._max_steps = config.train.max_steps
         self._schedules = {0: config.optim}  # By the step after which each begins.
-        for stage in phases_of(config):
-            if stage.begins_a_schedule:
-                optim = stage.config.optim
-                peak = stage.changes.get("optim.lr", self.at(stage.after_step))
-                warm_up, floor = stage.changes.get("optim.warmup_steps", 0), min(optim.min_lr or 0.0, peak)
-                self._schedules[stage.after_step] = replace(optim, lr=peak, min_lr=floor, warmup_steps=warm_up)
+        for phase in phases_of(config):
+            if phase.begins_a_schedule:
+                self._schedules[phase.after_step] = self._begun_by(phase)
+
+    def _begun_by(self, phase: Phase) -> OptimConfig:
+        """Returns a phase's schedule. By default, it goes on from the last rate and has no warm-up."""
+        optim = phase.config.optim
+        peak = phase.changes.get("optim.lr", self.at(phase.after_step))
+        floor = min(optim.min_lr or 0.0, peak)
+        return replace(optim, lr=peak, min_lr=floor, warmup_steps=phase.changes.get("optim.warmup_steps", 0))
 
     def at(self, step: int) -> float:
         if step in self.reached:
@@ -52,4 +58,6 @@ class Schedule:
     def peak_in(self, steps: range) -> float:
         """Returns the highest rate among steps that have one schedule."""
         after_step = self.schedule_of(steps[0])
-        return self.at(min(max(steps[0], after_step + self._schedules[after_step].warmup_steps), steps[-1]))
+        end_of_warm_up = after_step + self._schedules[after_step].warmup_steps
+        nearest_step = min(max(steps[0], end_of_warm_up), steps[-1])
+        return self.at(nearest_step)

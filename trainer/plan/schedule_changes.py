@@ -1,7 +1,7 @@
 """How the learning rate's schedule goes on from a checkpoint.
 
-A schedule counts from step 0, unless a stage begins another. So a schedule that is to begin at the checkpoint becomes
-a stage of the config, and later starts of the run keep that stage.
+A schedule counts from step 0, unless a phase begins another. So a schedule that is to begin at the checkpoint becomes
+an entry of the config's `stages`, and later starts of the run keep that entry.
 """
 
 import math
@@ -51,14 +51,14 @@ def with_schedule_from(config: Config, point: StartPoint) -> Config:
 
 
 def _schedule_of_a_branch(config: Config, parent: Manifest, changes: dict[str, Any]) -> dict[str, Any]:
-    """Returns the stage with which a branch begins, if it needs one. `changes` are the keys that it sets otherwise."""
-    has_its_own_stage = schedule_after(config, parent).schedule_of(parent.step + 1) == parent.step
-    if has_its_own_stage:
+    """Returns the schedule's keys for a branch's first phase. `changes` are those that differ from the parent's."""
+    has_its_own_schedule = schedule_after(config, parent).schedule_of(parent.step + 1) == parent.step
+    if has_its_own_schedule:
         return changes
 
-    stage = config_at(config, parent.step + 1).updated(changes)
-    optim = stage.optim
-    if _needs_the_whole_schedule(stage, parent, sets_the_rate="optim.lr" in changes):
+    branch = config_at(config, parent.step + 1).updated(changes)
+    optim = branch.optim
+    if _needs_the_whole_schedule(branch, parent, sets_the_rate="optim.lr" in changes):
         warm_up = warm_up_within(config.train.max_steps - parent.step, optim.warmup_steps)
         return {"optim.lr": optim.lr, "optim.warmup_steps": warm_up} | changes
     if changes.get("optim.warmup_steps"):  # A warm-up rises to the peak, and not to the rate that was reached.
@@ -68,27 +68,27 @@ def _schedule_of_a_branch(config: Config, parent: Manifest, changes: dict[str, A
     return changes
 
 
-def _needs_the_whole_schedule(stage: Config, parent: Manifest, sets_the_rate: bool) -> bool:
+def _needs_the_whole_schedule(branch: Config, parent: Manifest, sets_the_rate: bool) -> bool:
     """Whether the parent's rate has decayed to its end, and the branch has more to learn than that rate allows."""
-    parents_stage = config_at(parent.run_config, parent.step)
+    parents_config = config_at(parent.run_config, parent.step)
     reached = _saved_schedule(parent).at(parent.step)
-    has_decayed = parent.step >= parent.run_config.train.max_steps and reached < parents_stage.optim.lr
-    anneals_further = not sets_the_rate and (stage.optim.min_lr or 0.0) < reached
+    has_decayed = parent.step >= parent.run_config.train.max_steps and reached < parents_config.optim.lr
+    anneals_further = not sets_the_rate and (branch.optim.min_lr or 0.0) < reached
     if not has_decayed or anneals_further:
         return False
-    return reached == 0 or stage.data.path != parents_stage.data.path
+    return reached == 0 or branch.data.path != parents_config.data.path
 
 
 def refuse_a_rate_of_zero(config: Config, point: StartPoint) -> None:
-    """Refuses a stage that would take over a rate of 0, and so train nothing."""
+    """Refuses a phase that would take over a rate of 0, and so train nothing."""
     rates = schedule_after(config, point.saved)
-    for stage in phases_of(config)[1:]:
-        takes_over = stage.begins_a_schedule and "optim.lr" not in stage.changes
-        is_ahead = stage.after_step >= point.step
-        if takes_over and is_ahead and stage.config.optim.lr and not rates.peak_in(stage.steps):
+    for phase in phases_of(config)[1:]:
+        takes_over = phase.begins_a_schedule and "optim.lr" not in phase.changes
+        is_ahead = phase.after_step >= point.step
+        if takes_over and is_ahead and phase.config.optim.lr and not rates.peak_in(phase.steps):
             raise InputError(
-                f"The schedule after step {stage.after_step} would begin at a rate of 0, and stay there. Give it a "
-                f"rate: stages=[{{after_step: {stage.after_step}, optim.lr: RATE}}]."
+                f"The schedule after step {phase.after_step} would begin at a rate of 0, and stay there. Give it a "
+                f"rate: stages=[{{after_step: {phase.after_step}, optim.lr: RATE}}]."
             )
 
 
@@ -118,7 +118,7 @@ def schedule_warnings(config: Config, point: StartPoint) -> Iterator[str]:
 
 
 def _jumps(config: Config, saved: Manifest) -> bool:
-    """Whether the next step's rate is far from the one that the run was heading for, with no stage that asks for it."""
+    """Whether the next step's rate is far from the one that the run was heading for, with no phase that asks for it."""
     rates = schedule_after(config, saved)
     if rates.schedule_of(saved.step + 1) == saved.step:
         return False

@@ -33,6 +33,8 @@ from trainer.plan.schedule_changes import refuse_a_rate_of_zero, with_schedule_f
 
 @dataclass(frozen=True)
 class Decided:
+    """A config whose `auto` keys have been decided, and where the values come from."""
+
     config: Config
     kind: defaults.JobKind
     stored_in: str | None  # The `run.dir` of the checkpoint from which the values come, if they do.
@@ -65,6 +67,8 @@ class Decided:
 
 @dataclass(frozen=True)
 class Settled(Decided):
+    """The decisions, with the checkpoint and the open data from which they were made."""
+
     point: StartPoint  # With its manifest in the newest format.
     data: RunData
 
@@ -91,7 +95,7 @@ def settle(
     can_mask: bool,
     from_step: int,
 ) -> Settled:
-    """Opens the data of the stages from `from_step` on, and decides all keys."""
+    """Opens the data of the phases from `from_step` on, and decides all keys."""
     for path in sources_of(config, from_step):
         opened.open(path)
     if point.saved:
@@ -116,6 +120,7 @@ def settle_without_data(config: Config, point: StartPoint, holds_examples: Holds
 
 
 def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamples, data: RunData | None) -> Decided:
+    """Decides the learning rate, the length and the warm-up, and how the schedule goes on from the checkpoint."""
     next_step = point.step + 1
     paths = config_at(config, next_step).data.path
     only_examples = bool(paths) and all(map(holds_examples, paths))
@@ -131,9 +136,9 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     if config.train.epochs and data:
         config = config_for_epochs(config, data, point)
     config = defaults.with_default_warm_up(config, point, kind)
-    for stage in phases_of(config):
-        with naming_the_phase(stage.after_step):
-            check_min_lr(stage.config)
+    for phase in phases_of(config):
+        with naming_the_phase(phase.after_step):
+            check_min_lr(phase.config)
 
     if data or config.knows_its_length:
         config = with_schedule_from(config, point)
