@@ -30,6 +30,8 @@ _KEYS_THAT_SHAPE_THE_CURVE = (
 
 @dataclass(frozen=True)
 class Curve:
+    """The steps that one run on a tracking server holds."""
+
     run_id: str  # The trainer's run, which all of its curves share.
     id: str
     replaces: list[str]  # The ids of earlier curves, which a server may hold.

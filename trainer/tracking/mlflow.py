@@ -20,6 +20,8 @@ _RUN_TAG = "trainer.run_id"
 _CURVE_TAG = "trainer.curve"  # A run without it holds the first curve.
 _DESCRIPTION_TAG = "mlflow.note.content"
 _STEPS_IN_A_REQUEST = 50
+_LONGEST_PARAMETER = 6000  # In characters. The server refuses a longer value.
+_SEND_EVERY_S = 2
 _LAST_TRY_S = 30
 _UNREACHABLE = "MLflow cannot be reached. Training goes on, and the trainer keeps trying."
 _REFUSED = (
@@ -35,10 +37,10 @@ class MLflow:
     The server's run is found by a tag, because its own id cannot be chosen, and the server may be down at the start.
     """
 
-    def __init__(self, config: Config, curve: Curve, history: RecordFile | None) -> None:
+    def __init__(self, config: Config, curve: Curve, earlier_metrics: RecordFile | None) -> None:
         self.config = config
         self.curve = curve
-        self._history = history
+        self._earlier_metrics = earlier_metrics
         self._unsent: collections.deque[dict[str, Any]] = collections.deque()
         self._final_status: str | None = None
         self._wake = threading.Event()
@@ -70,7 +72,7 @@ class MLflow:
                 client = mlflow.MlflowClient(self.config.log.mlflow_uri)
                 if run is None:
                     run, sent_tokens = self._find_run(client)
-                self._send_history(client, run, sent_tokens)
+                self._send_earlier_metrics(client, run, sent_tokens)
                 self._send(client, run, sent_tokens)
                 if final_status:
                     client.set_terminated(run, final_status)
@@ -84,7 +86,7 @@ class MLflow:
                 run = None  # A request may have arrived although its answer did not, so the server is asked again.
                 if final_status:
                     return
-            self._wake.wait(2)
+            self._wake.wait(_SEND_EVERY_S)
 
     def _find_run(self, client: Any) -> tuple[str, float]:
         """Returns the server's id for the run, and the tokens of the last step that it has."""
@@ -100,17 +102,19 @@ class MLflow:
             current = client.create_run(experiment_id, tags=tags, run_name=Path(self.config.run.dir).name)
         for each in replaced:
             self._retire(client, each.info.run_id)
+        self._send_settings(client, current)
+        client.update_run(current.info.run_id, status="RUNNING")
+        return current.info.run_id, current.data.metrics.get("tokens", -1)
+
+    def _send_settings(self, client: Any, run: Any) -> None:
+        """Logs the config. A parameter can be set only once, so what a later start changes goes into tags."""
         from mlflow.entities import Param, RunTag
 
-        settings = {key: str(value)[:6000] for key, value in self.config.flat().items()}
-        run = current.info.run_id
-        # A parameter can be set only once, so what a later start changes goes into tags.
-        first = current.data.params
+        settings = {key: str(value)[:_LONGEST_PARAMETER] for key, value in self.config.flat().items()}
+        first = run.data.params
         new = [Param(key, value) for key, value in settings.items() if key not in first]
         changed = [RunTag(f"now.{key}", value) for key, value in settings.items() if first.get(key, value) != value]
-        client.log_batch(run, params=new, tags=changed)
-        client.update_run(run, status="RUNNING")
-        return run, current.data.metrics.get("tokens", -1)
+        client.log_batch(run.info.run_id, params=new, tags=changed)
 
     def _curve_of(self, run: Any) -> str:
         return run.data.tags.get(_CURVE_TAG, self.curve.run_id)
@@ -123,13 +127,13 @@ class MLflow:
             client.update_run(run, status="KILLED", name=f"{Path(self.config.run.dir).name} (discarded)")
             client.delete_run(run)
 
-    def _send_history(self, client: Any, run: str, sent_tokens: float) -> None:
+    def _send_earlier_metrics(self, client: Any, run: str, sent_tokens: float) -> None:
         """Sends what the server lacks of earlier starts, straight from their file."""
-        if self._history:
-            missing = self._history.starting_with(lambda record: record["tokens"] > sent_tokens)
+        if self._earlier_metrics:
+            missing = self._earlier_metrics.starting_with(lambda record: record["tokens"] > sent_tokens)
             while records := list(itertools.islice(missing, _STEPS_IN_A_REQUEST)):
                 _log(client, run, records)
-            self._history = None
+            self._earlier_metrics = None
 
     def _send(self, client: Any, run: str, sent_tokens: float) -> None:
         while self._unsent:

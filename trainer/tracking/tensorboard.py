@@ -18,7 +18,7 @@ from trainer.util import console
 class TensorBoard(contextlib.AbstractContextManager):
     """One start's event file. It holds the whole curve anew, so steps that were run twice do not show twice."""
 
-    def __init__(self, *, files: LocalFolder, run_id: str, history: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, *, files: LocalFolder, run_id: str, earlier_metrics: Iterable[dict[str, Any]]) -> None:
         """`files` is TensorBoard's folder, as the run's lease guards it."""
         self._files = files
         self._writer: RecordWriter | None = None
@@ -30,7 +30,7 @@ class TensorBoard(contextlib.AbstractContextManager):
         except OSError as error:
             reason = error.strerror or error
             console.warn(f"Cannot write to {files.url}: {reason}. The next start writes the curve again.")
-        for record in history:
+        for record in earlier_metrics:
             self.log(record)
 
     def __exit__(self, *_: object) -> None:

@@ -28,10 +28,10 @@ _REFUSED = (
 class WeightsAndBiases:
     """Talks to the client from a thread of its own, because that waits for its server. The curve's id is the run id."""
 
-    def __init__(self, config: Config, curve: Curve, history: RecordFile | None) -> None:
+    def __init__(self, config: Config, curve: Curve, earlier_metrics: RecordFile | None) -> None:
         self.config = config
         self.curve = curve
-        self._history = history
+        self._earlier_metrics = earlier_metrics
         self._unsent = queue.SimpleQueue[Record | None]()
         self._exit_code = 0
         self._obstacle: str | None = None  # Why the last try to connect has failed.
@@ -43,21 +43,24 @@ class WeightsAndBiases:
         self._unsent.put(record)
 
     def close(self, status: str) -> None:
-        """The next start sends whatever is left."""
-        self._exit_code = int(status == "FAILED")
+        """Waits only for a server that has been answering. The next start sends whatever is left."""
+        self._exit_code = 1 if status == "FAILED" else 0
         self._closed.set()
         self._unsent.put(None)
         self._thread.join(0 if self._obstacle else _LAST_TRY_S)
 
     def _run(self) -> None:
         try:
-            while not (run := self._connect()):
+            run = self._connect()
+            while not run:
                 if self._closed.wait(_RETRY_S):
                     return
+                run = self._connect()
             next_step = run.step  # The server takes no earlier step.
             if next_step == 0 and not run.offline:
                 self._mark_replaced()
-            for record in itertools.chain(self._earlier_records(run, next_step), iter(self._unsent.get, None)):
+            until_closed = iter(self._unsent.get, None)
+            for record in itertools.chain(self._earlier_records(run, next_step), until_closed):
                 if record["step"] >= next_step:
                     run.log(scalars(record), step=record["step"], commit=True)
             run.finish(self._exit_code)
@@ -65,11 +68,11 @@ class WeightsAndBiases:
             console.warn(f"Weights & Biases has failed. The next start tries again: {str(error)[:200]}")
 
     def _earlier_records(self, run: Any, next_step: int) -> Iterable[Record]:
-        if not self._history:
+        if not self._earlier_metrics:
             return []
         if run.offline:  # No server says what it has, so each start writes the curve anew.
-            return self._history.overview(WHOLE_CURVE_UP_TO)
-        return self._history.starting_with(lambda record: record["step"] >= next_step)
+            return self._earlier_metrics.overview(WHOLE_CURVE_UP_TO)
+        return self._earlier_metrics.starting_with(lambda record: record["step"] >= next_step)
 
     def _connect(self) -> Any:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
