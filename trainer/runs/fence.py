@@ -40,7 +40,8 @@ class Fence(ABC):
     """One job's claim on a folder. The claim is a record in the file OWNER, which holds the job's token."""
 
     def __init__(self, root: Folder, token: str) -> None:
-        self.root, self.token = root, token
+        self.root = root
+        self.token = token
 
     @abstractmethod
     def look(self) -> bytes | None:
@@ -74,9 +75,12 @@ def fence_for(root: Folder, token: str) -> Fence:
 
 
 class LocalFence(Fence):
+    """The fence on a disk. Every change passes through the job's private folder, which a successor removes."""
+
     def __init__(self, root: Folder, token: str) -> None:
         super().__init__(root, token)
-        self._record, self._private = Path(root.url, OWNER), Path(root.url, _PRIVATE + token)
+        self._record = Path(root.url, OWNER)
+        self._private = Path(root.url, _PRIVATE + token)
 
     def look(self) -> bytes | None:
         return self.root.read(OWNER)
@@ -84,23 +88,35 @@ class LocalFence(Fence):
     def take(self, record: bytes, replacing: bytes | None) -> bool:
         self._private.mkdir(parents=True, exist_ok=True)
         try:
-            (draft := self.new_private_name()).write_bytes(record)  # First, so that a full disk leaves the old record.
-            if replacing is not None:
-                old = self._record.rename(self.new_private_name())
-                if (found := old.read_bytes()) != replacing:
-                    # An empty one holds the place of a rival's record, which may have arrived by now.
-                    old.rename(self._record) if found else self._record.touch()
-                    return False
-                old.unlink()
-            self._record.touch(exist_ok=False)
+            draft = self.new_private_name()
+            draft.write_bytes(record)  # First, so that a full disk leaves the old record.
+            if replacing is not None and not self._remove_record(expected=replacing):
+                return False
+            self._record.touch(exist_ok=False)  # Of several rivals, only one can make the file.
             draft.replace(self._record)
-            for other in set(self._private.parent.glob(f"{_PRIVATE}*")) - {self._private}:
-                # Renaming it is not enough: an NFS client may still hold its handle.
-                with contextlib.suppress(FileNotFoundError):
-                    shutil.rmtree(other.rename(self.new_private_name()), ignore_errors=True)
+            self._shut_out_others()
         except (FileExistsError, FileNotFoundError):
             return False
         return self._private.exists()
+
+    def _remove_record(self, expected: bytes) -> bool:
+        """Removes the record if it is the expected one. It is moved aside first, so that it cannot change meanwhile."""
+        old = self._record.rename(self.new_private_name())
+        found = old.read_bytes()
+        if found == expected:
+            old.unlink()
+            return True
+        if found:
+            old.rename(self._record)
+        else:  # An empty one holds the place of a rival's record, which may have arrived by now.
+            self._record.touch()
+        return False
+
+    def _shut_out_others(self) -> None:
+        """Removes the other jobs' private folders. Renaming is not enough: an NFS client may still hold the handle."""
+        for other in set(self._private.parent.glob(f"{_PRIVATE}*")) - {self._private}:
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(other.rename(self.new_private_name()), ignore_errors=True)
 
     def renew(self, record: bytes) -> bool:
         # Looked at first. A successor replaces the record before it removes this folder, so only a cleaner of empty
@@ -139,13 +155,19 @@ class LocalFence(Fence):
         except FileNotFoundError as error:
             raise error if self.stands() else self.refusal() from None
         finally:
-            path.rmdir() if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir():
+                path.rmdir()
+            else:
+                path.unlink(missing_ok=True)
 
     def stands(self) -> bool:
+        """Whether the claim still holds."""
         return self._private.exists()
 
 
 class FencedLocalFolder(LocalFolder):
+    """A folder on a disk whose changes fail once the fence's private folder is gone."""
+
     def __init__(self, url: str, fence: LocalFence) -> None:
         super().__init__(url)
         self.fence = fence
@@ -191,12 +213,15 @@ class FencedLocalFolder(LocalFolder):
 
 
 class S3Fence(Fence):
+    """The fence on S3. The record is changed only by conditional requests, and a successor aborts all uploads."""
+
     root: S3Folder
 
     def __init__(self, root: S3Folder, token: str) -> None:
         super().__init__(root, token)
         # The lease tries again by itself, and sooner than a request's retries would.
-        self._once, self._key = s3.Bucket(root.bucket.name, attempts=1), root.prefix + OWNER
+        self._once = s3.Bucket(root.bucket.name, attempts=1)
+        self._key = root.prefix + OWNER
 
     def look(self) -> bytes | None:
         return self._read(self._once)[0]
@@ -236,8 +261,10 @@ class S3Fence(Fence):
         return answer["Body"], answer["ETag"]
 
     def _write(self, bucket: s3.Bucket, record: bytes, etag: str) -> bool:
+        """Writes the record in place of the one with this ETag. With no ETag, there must be no record."""
+        condition = {"IfMatch": etag} if etag else {"IfNoneMatch": "*"}
         try:
-            bucket.call("put_object", Key=self._key, Body=record, **{"IfMatch": etag} if etag else {"IfNoneMatch": "*"})
+            bucket.call("put_object", Key=self._key, Body=record, **condition)
         except (s3.ConditionError, FileNotFoundError):
             return False
         return True

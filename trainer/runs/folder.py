@@ -1,4 +1,4 @@
-"""A run's own files: its config, its metrics and its history. Each checkpoint carries a copy."""
+"""A run's own files: its config, its metrics and its events. Each checkpoint carries a copy."""
 
 import contextlib
 import json
@@ -18,7 +18,9 @@ from trainer.runs.records import Record, RecordFile, parse_records
 from trainer.runs.saved_config import was_saved_by_a_start
 from trainer.storage.folder import Folder, LocalFolder
 
-CONFIG, METRICS, EVENTS = "config.yaml", "metrics.jsonl", "events.jsonl"
+CONFIG = "config.yaml"
+METRICS = "metrics.jsonl"
+EVENTS = "events.jsonl"
 RESOLVED_CONFIG = "config.resolved.yaml"  # Takes CONFIG's place where the user has a file of that name.
 DATA_ORDER = "data-order.json"  # What each step of the last start reads. A rollback by hand needs it.
 # How the trainer's own files begin.
@@ -26,6 +28,9 @@ _FIRST_RECORD = {
     METRICS: re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "lr": [^,]+, "tokens": '),
     EVENTS: re.compile(rb'\{"time": [^,]+, "event": '),
 }
+_RECORD_OPENINGS = (b'{"step": ', b'{"time": ')
+# Commands that look at a run need these keys of its config.
+_NEEDED_KEYS = {"run": ["dir"], "data": ["seq_len"], "train": ["max_steps", "global_batch_size"], "checkpoint": ["dir"]}
 
 
 class RunFolder:
@@ -42,8 +47,7 @@ class RunFolder:
         """Refuses a folder where a start would overwrite another program's file."""
         for name, pattern in _FIRST_RECORD.items():
             head = self._head(name).rstrip(b"\0")  # A host's crash can leave zeros where it had not synced yet.
-            cut_short = b"\n" not in head and (b'{"step": '.startswith(head[:9]) or b'{"time": '.startswith(head[:9]))
-            if not (cut_short or pattern.match(head)):
+            if not (pattern.match(head) or _is_cut_short(head)):
                 raise InputError(
                     f"{self.path / name} was not written by the trainer. Move it, or choose another run.dir."
                 )
@@ -53,24 +57,31 @@ class RunFolder:
         self.refuse_foreign_files()
         self._config = to_yaml(config).encode()
         self._files.write(self._config_name(), self._config)
-        histories: list[Folder] = [self._files]
+        # Events are never set back. A checkpoint of this run may have more of them, if run.dir has been lost.
+        copies: list[Folder] = [self._files]
         if checkpoint and checkpoint.url.startswith(f"{config.checkpoint.dir}/"):
-            histories.append(checkpoint)
-        longest = max(histories, key=lambda folder: folder.files().get(EVENTS, 0))
-        for name, source in {EVENTS: longest, METRICS: checkpoint}.items():
-            with contextlib.ExitStack() as stack:
-                earlier = stack.enter_context(source.open(name)) if source and name in source.files() else None
+            copies.append(checkpoint)
+        self._begin_journal(EVENTS, max(copies, key=lambda folder: folder.files().get(EVENTS, 0)))
+        self._begin_journal(METRICS, checkpoint)
+
+    def _begin_journal(self, name: str, source: Folder | None) -> None:
+        """Begins a file with what `source` holds under that name."""
+        if source and name in source.files():
+            with source.open(name) as earlier:
                 self._journals[name] = Journal(self._files, name, earlier)
-            self._journals[name].update_copy()
+        else:
+            self._journals[name] = Journal(self._files, name, None)
+        self._journals[name].update_copy()
 
     def write_data_order(self, rollbacks: int, segments: list[dict[str, Any]]) -> None:
-        """`rollbacks` is how many of them the segments take into account."""
+        """Stores the data's history. `rollbacks` is how many of the run's rollbacks it takes into account."""
         self._files.write(DATA_ORDER, json.dumps({"rollbacks": rollbacks, "segments": segments}).encode() + b"\n")
 
     def log(self, record: Record) -> None:
         self._append(METRICS, record)
 
     def note(self, event: str, **details: Any) -> None:
+        """Adds an event, and writes the config again if it is gone."""
         self._append(EVENTS, {"time": round(time.time(), 3), "event": event, **details})
         if self._config and not any((self.path / name).exists() for name in (CONFIG, RESOLVED_CONFIG)):
             with contextlib.suppress(OSError):  # The folder was lost, and has been made anew.
@@ -94,7 +105,8 @@ class RunFolder:
 
     def run_id(self) -> str:
         """Returns the id that the first start made, or a new one. A branch gets one of its own."""
-        return next((event["run_id"] for event in self.events() if "run_id" in event), None) or uuid.uuid4().hex
+        first_id = next((event["run_id"] for event in self.events() if "run_id" in event), None)
+        return first_id or uuid.uuid4().hex
 
     def contents(self) -> dict[str, Iterable[bytes]]:
         """Returns the files as they are now, in blocks that can be read once, and later."""
@@ -126,27 +138,35 @@ class RunFolder:
         self._journals[name].append(line)
 
 
+def _is_cut_short(head: bytes) -> bool:
+    """Whether a file can be one of the trainer's that a kill has left empty, or with a part of its first record."""
+    return b"\n" not in head and any(opening.startswith(head[: len(opening)]) for opening in _RECORD_OPENINGS)
+
+
 def read_saved_config(folder: Folder) -> dict[str, Any] | None:
     """Returns the sections of a run's resolved config, with their values as text. None if the folder holds no run."""
     for name in (RESOLVED_CONFIG, CONFIG):
-        if text := folder.read(name):
-            config = parse_yaml(text.decode(errors="replace"), f"{folder}/{name}")
-            needed = {
-                "run": ["dir"],
-                "data": ["seq_len"],
-                "train": ["max_steps", "global_batch_size"],
-                "checkpoint": ["dir"],
-            }
-            with contextlib.suppress(KeyError, TypeError):
-                if all(isinstance(config[section][key], str) for section, keys in needed.items() for key in keys):
-                    return config
+        content = folder.read(name)
+        if not content:
+            continue
+        config = parse_yaml(content.decode(errors="replace"), f"{folder}/{name}")
+        if _has_needed_keys(config):
+            return config
     return None
+
+
+def _has_needed_keys(config: Any) -> bool:
+    try:
+        return all(isinstance(config[section][key], str) for section, keys in _NEEDED_KEYS.items() for key in keys)
+    except (KeyError, TypeError):
+        return False
 
 
 def scalars(record: Record) -> dict[str, float]:
     """Returns a logged step's numbers, under flat names."""
     flat = dict(record)
     for key in ("val_loss", "val_bits_per_byte"):
-        by_source = record.get(f"{key}_by_source", {})
-        flat |= {f"{key}_of/{name.rpartition('://')[2].strip('/')}": value for name, value in by_source.items()}
+        for source, value in record.get(f"{key}_by_source", {}).items():
+            without_scheme = source.rpartition("://")[2].strip("/")
+            flat[f"{key}_of/{without_scheme}"] = value
     return {name: float(value) for name, value in flat.items() if name != "step" and isinstance(value, int | float)}

@@ -14,7 +14,7 @@ import time
 import uuid
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
@@ -26,13 +26,16 @@ from trainer.util import console
 STANDBY = ".standby.json"  # Beside the checkpoints. `standby` explains it.
 RENEW_EVERY_S = 2.0
 EXPIRY_S = 12.0
-_SLOW_STORAGE_FACTOR, _LONGEST_EXPIRY_S = 5, 600.0  # A record may stand still for this many of the slowest requests.
+_SLOW_STORAGE_FACTOR = 5  # A record may stand still for this many of the slowest requests.
+_LONGEST_EXPIRY_S = 600.0
 _RENEWALS_AT_ONCE = 4  # So a request that hangs does not silence the owner.
 _S_PER_RANK = 0.05  # On 2,048 ranks, a record may stand still for about two minutes.
 _RECORD_BYTES = 1024
 
 
 class Lease:
+    """One job's ownership of a run's folders. From `acquire` to `release`, threads keep renewing it."""
+
     def __init__(self, folders: Sequence[Folder], job_id: str = "", ranks: int = 1, restores: bool = True) -> None:
         """The last folder is the one that holds the checkpoints. `job_id` is the same in all attempts of a job.
 
@@ -43,9 +46,10 @@ class Lease:
         self.token = uuid.uuid4().hex
         self.has_changed_the_run = False
         self._owner = {"token": self.token, "job": job_id or self.token} | this_process()
-        self._extra_s, self._restores = _S_PER_RANK * ranks, restores
+        self._extra_s = _S_PER_RANK * ranks
+        self._restores = restores
         self._claims: list[_Claim] = []
-        self._lost_to: dict[str, Any] | None = None
+        self._lost_to: dict[str, Any] | None = None  # The successor's record, which is empty if it is not known.
         self._released = threading.Event()
 
     def acquire(self, restarting: bool = False, make_room: Callable[[], None] = lambda: None) -> str:
@@ -57,7 +61,8 @@ class Lease:
         if restarting:
             self._require_no_successor(self.folders[-1])
         for folder, found in zip(self.folders, self._wait_until_free(), strict=True):
-            self._claims.append(claim := _Claim(fence_for(folder, self.token), self._owner, found, self._extra_s))
+            claim = _Claim(fence_for(folder, self.token), self._owner, found, self._extra_s)
+            self._claims.append(claim)
             try:
                 taken = claim.take_making_room(make_room) or claim.take_from_own_job()
             except OSError as error:
@@ -75,6 +80,7 @@ class Lease:
         return fence_for(root, self.token).guard(url) if root else open_folder(url)
 
     def check(self) -> None:
+        """Raises an error if a renewal has found that another job has taken the run. It makes no request."""
         if self._lost_to is not None:
             raise TrainerError(f"Another job{_describe(self._lost_to)} has taken over this run. Stopping unsaved.")
 
@@ -94,13 +100,19 @@ class Lease:
         self._released.set()
         for claim in self._claims:
             with contextlib.suppress(OSError):
-                claim.end(for_restart and self._lost_to is None, refused and not self.has_changed_the_run)
+                claim.end(
+                    leave_record=for_restart and self._lost_to is None,
+                    put_back=refused and not self.has_changed_the_run,
+                )
 
     def _require_no_successor(self, folder: Folder) -> None:
-        if (record := folder.read(OWNER)) is None:
+        record = folder.read(OWNER)
+        if record is None:  # A successor has come and left, unless the whole folder was lost.
             self._lost_to = {} if _holds_anything(folder) else None
-        elif (owner := _parse(record)) and owner.get("job") != self._owner["job"]:
-            self._lost_to = owner
+        else:
+            owner = _parse(record)
+            if owner and owner.get("job") != self._owner["job"]:
+                self._lost_to = owner
         self.check()
 
     def _remove_foreign_standby(self) -> None:
@@ -113,7 +125,9 @@ class Lease:
         """Returns each folder's record, once all of them, and that of a standby, have stood still for long enough."""
         places = [*self.folders, self.folders[-1]]
         last: list[bytes | None] = []
-        changes, slowest_s, still_since = [0] * len(places), 0.0, 0.0
+        changes = [0] * len(places)
+        slowest_s = 0.0
+        still_since = 0.0
         while True:
             asked_at = time.monotonic()
             leases = [folder.read(OWNER) for folder in self.folders]
@@ -130,7 +144,8 @@ class Lease:
             expiry_s = max(_expiry_s(slowest_s), *(owner.get("expiry_s", 0) for owner in held.values()))
             expired = asked_at - still_since > expiry_s
             for index, owner in held.items():
-                changes[index] += bool(last) and records[index] != last[index]
+                if last and records[index] != last[index]:
+                    changes[index] += 1
                 # One renewal may be the last act of a job that has just been killed.
                 if changes[index] > 1 or (expired and _is_alive(owner)):
                     raise _in_use(places[index], owner)
@@ -167,15 +182,34 @@ class Lease:
                 self._lost_to = _parse(record)
 
 
+class _Moment(NamedTuple):
+    """A time by two clocks. The first stands still while the host is suspended, and the second can be set back."""
+
+    monotonic_s: float
+    wall_s: float
+
+    @classmethod
+    def now(cls) -> "_Moment":
+        return cls(time.monotonic(), time.time())
+
+    def age_s(self) -> float:
+        return max(time.monotonic() - self.monotonic_s, time.time() - self.wall_s)
+
+
 class _Claim:
     """The lease on one folder. Each is renewed on its own, so one that is full or slow does not cost the other."""
 
     def __init__(self, fence: Fence, owner: dict[str, Any], replaced: bytes | None, extra_s: float) -> None:
-        self.fence, self._owner, self._replaced, self._extra_s = fence, owner, replaced, extra_s
+        """`replaced` is the last owner's record, if the folder had one."""
+        self.fence = fence
+        self.renewals = threading.Semaphore(_RENEWALS_AT_ONCE)
+        self.mending = threading.Lock()  # Held while a failed renewal is looked into.
+        self._owner = owner
+        self._replaced = replaced
+        self._extra_s = extra_s
         self._taken = False
-        self.renewals, self.mending = threading.Semaphore(_RENEWALS_AT_ONCE), threading.Lock()
         self._slowest_s = 0.0
-        self._renewed_at = _clocks()
+        self._renewed_at = _Moment.now()
 
     def take(self, replacing: bytes | None) -> bool:
         return self._timed(lambda record: self.fence.take(record, replacing))
@@ -194,7 +228,8 @@ class _Claim:
         """Tries again where this job's entrypoint, which holds the lease between attempts, has just renewed it."""
         deadline = time.monotonic() + 5 * EXPIRY_S  # On slow storage, most tries meet another renewal.
         while not self._taken and time.monotonic() < deadline:
-            if _parse((found := self.fence.root.read(OWNER)) or b"").get("job") != self._owner["job"]:
+            found = self.fence.root.read(OWNER)
+            if job_of(found) != self._owner["job"]:
                 break
             self._taken = self.take(found)
         return self._taken
@@ -204,10 +239,11 @@ class _Claim:
 
     def restore(self) -> bool:
         """Writes a record that is gone anew, unless a successor can have come and left in the meantime."""
-        renewed_at, emptied = self._renewed_at, not _holds_anything(self.fence.root)
+        renewed_at = self._renewed_at
+        emptied = not _holds_anything(self.fence.root)
 
         def none_came() -> bool:
-            return emptied or max(now - then for now, then in zip(_clocks(), renewed_at, strict=True)) < EXPIRY_S
+            return emptied or renewed_at.age_s() < EXPIRY_S
 
         if none_came() and self.take(None) and none_came():
             return True
@@ -221,15 +257,17 @@ class _Claim:
         if self._taken and leave_record:
             self.fence.renew(self._record(ended=True))  # If that misses, the record that stays is this job's too.
             return
-        if self._taken and put_back and self._replaced and _parse(self._replaced).get("job") != self._owner["job"]:
+        if self._taken and put_back and self._replaced and job_of(self._replaced) != self._owner["job"]:
             self.fence.renew(self._replaced.ljust(_RECORD_BYTES))
         self.fence.drop()
 
     def _timed(self, write: Callable[[bytes], bool]) -> bool:
-        began = _clocks()
-        if written := write(self._record()):
+        """Writes a fresh record, and notes how slow the storage is. One slow request is forgotten by degrees."""
+        began = _Moment.now()
+        written = write(self._record())
+        if written:
             self._renewed_at = began
-            self._slowest_s = max(time.monotonic() - began[0], 0.95 * self._slowest_s)
+            self._slowest_s = max(time.monotonic() - began.monotonic_s, 0.95 * self._slowest_s)
         return written
 
     def _record(self, **more: Any) -> bytes:
@@ -305,11 +343,6 @@ def _pid_space() -> str:
         return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {Path('/proc/self/ns/pid').readlink()}"
     except OSError:
         return socket.gethostname()
-
-
-def _clocks() -> tuple[float, float]:
-    """The first stands still while the host is suspended, and the second can be set back."""
-    return time.monotonic(), time.time()
 
 
 def _expiry_s(slowest_request_s: float) -> float:

@@ -31,8 +31,12 @@ class RecordFile:
 
     def starting_with(self, is_wanted: Callable[[Record], bool]) -> Iterator[Record]:
         """Yields the records from the first that is wanted. All after that one must be wanted too."""
-        first = bisect.bisect_left(range(self._size), True, key=lambda at: all(map(is_wanted, self._first_at(at))))
-        return self._records_from(first)
+
+        def is_far_enough(offset: int) -> bool:
+            record = self._first_at(offset)
+            return record is None or is_wanted(record)
+
+        return self._records_from(bisect.bisect_left(range(self._size), True, key=is_far_enough))
 
     def at(self, step: int) -> Record | None:
         record = next(self.starting_with(lambda each: each["step"] >= step), None)
@@ -57,16 +61,23 @@ class RecordFile:
         line_bytes = len(head) // max(head.count(b"\n"), 1)
         if self._size <= whole_up_to * line_bytes:
             return list(self)
-        records = [record for index in range(samples) for record in self._first_at(self._size * index // samples)]
-        evaluated = list(self.having("val_loss"))
-        records += parse_records(b"".join(evaluated[:: -1 - len(evaluated) // samples]))
-        records += self._records_from(self._size - samples * line_bytes)
-        return sorted({record["step"]: record for record in records}.values(), key=lambda record: record["step"])
+        spaced = (self._first_at(self._size * index // samples) for index in range(samples))
+        records = [record for record in spaced if record is not None]
 
-    def _first_at(self, offset: int) -> list[Record]:
+        evaluated = list(self.having("val_loss"))
+        # Taken from the end, so that the newest evaluation is among them.
+        stride = 1 + len(evaluated) // samples
+        records += parse_records(b"".join(evaluated[::-stride]))
+
+        records += self._records_from(self._size - samples * line_bytes)
+        by_step = {record["step"]: record for record in records}
+        return [by_step[step] for step in sorted(by_step)]
+
+    def _first_at(self, offset: int) -> Record | None:
         """Returns the first record that begins at or after an offset, if there is one."""
         block = next(self._blocks(offset, 2**10), b"")
-        return parse_records(block.partition(b"\n")[0])
+        records = parse_records(block.partition(b"\n")[0])
+        return records[0] if records else None
 
     def _records_from(self, offset: int) -> Iterator[Record]:
         for block in self._blocks(offset):
@@ -75,17 +86,21 @@ class RecordFile:
 
     def _blocks(self, offset: int, size: int = _BLOCK_BYTES) -> Iterator[bytes]:
         """Yields runs of whole lines, from the first line that begins at or after the offset."""
-        in_a_line, position = offset > 0, max(offset - 1, 0)
+        # Reading begins one byte early, since only that byte tells whether a line begins right at the offset.
+        position = max(offset - 1, 0)
+        is_inside_a_line = offset > 0
         while block := self._read(position, size):
-            if end := block.rfind(b"\n") + 1:
-                start, in_a_line = block.index(b"\n") + 1 if in_a_line else 0, False
-                position += end
-                if start < end:
-                    yield block[start:end]
-            elif len(block) < size:
-                return
-            else:
+            end = block.rfind(b"\n") + 1
+            if not end:
+                if len(block) < size:  # The file's last line is still being written.
+                    return
                 size *= 2
+                continue
+            start = block.index(b"\n") + 1 if is_inside_a_line else 0
+            is_inside_a_line = False
+            position += end
+            if start < end:
+                yield block[start:end]
 
     def _read(self, offset: int, size: int) -> bytes:
         return os.pread(self._stream.fileno(), max(0, min(size, self._size - offset)), offset)

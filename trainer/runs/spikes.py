@@ -9,19 +9,23 @@ from typing import Any, Literal
 
 SUSTAINED = 4  # High steps in a row that make a spike.
 _RECOVERED = 8  # Ordinary steps in a row that end one.
-_FEWEST, _RECENT, _WINDOW = 8, 10, 100  # Steps: before any verdict, for the level, and for the noise.
+_FEWEST = 8  # Steps that must be seen before any verdict.
+_RECENT = 10  # The newest steps, which give the level of a falling loss.
+_WINDOW = 100  # The steps that give the noise.
 _SMALLEST_RISE = 0.1  # In nats, and as a share of the level. A large batch has too little noise to go by.
 
 
 @dataclass
 class SpikeWatch:
+    """Learns the usual level and noise of the loss, and follows each rise above them. Its fields are stored."""
+
     losses: list[float] = field(default_factory=list)  # The newest that belong to no spike.
     rises: list[float] = field(default_factory=list)  # How far each lay above the steps just before it.
     task: str = ""  # What the loss is of. With other data or another length, it has another level.
     batch_size: int = 0
     began: int | None = None  # The first step of a rise that has not ended.
     high: list[float | None] = field(default_factory=list)  # Its first losses. None stands for a skipped step.
-    calm: int = 0
+    calm: int = 0  # Ordinary steps in a row within a spike.
     last_loss: float | None = None
     outdated: bool = False  # The task has changed during a rise, which is judged to its end by the old level.
     # While there is no level: what is high on a task whose first steps have been seen before.
@@ -41,38 +45,62 @@ class SpikeWatch:
     def expect(self, task: str, batch_size: int) -> None:
         """Says what the next steps train on. After a change, or with a smaller and noisier batch, it learns anew."""
         if task != self.task or batch_size < self.batch_size:
-            if task == self.task and (level := self.level) is not None:
+            level = self.level
+            if task == self.task and level is not None:
                 self.ceiling = task, level + self._margin(level) * math.sqrt(self.batch_size / batch_size)
             self.outdated = True
             self._forget_if_outdated()
-        self.task, self.batch_size = task, batch_size
+        self.task = task
+        self.batch_size = batch_size
 
     def observe(self, step: int, loss: float, sane: bool) -> None:
         """Takes each step's loss, in order. One that is not `sane` is high whatever the level."""
-        level, self.last_loss = self.level, loss if math.isfinite(loss) else None
-        limit = self.ceiling[1] if self.ceiling and self.ceiling[0] == self.task else math.inf
-        is_high = not sane or loss > (limit if level is None else level + self._margin(level))
+        self.last_loss = loss if math.isfinite(loss) else None
+        is_high = not sane or loss > self._limit()
         if self.in_spike:
             self.calm = 0 if is_high else self.calm + 1
             if self.calm == _RECOVERED:
-                self.began, self.high, self.calm = None, [], 0
+                self.calm = 0
+                self._end_rise()
         elif is_high:
             self.began = self.began or step
             self.high.append(self.last_loss)
-        else:  # A rise that has ended this soon was noise, and says how large that can be.
-            noise = [*(each for each in self.high if each is not None), loss]
-            if level is not None:
-                recent = statistics.median(self.losses[-_RECENT:])
-                self.rises = (self.rises + [each - recent for each in noise])[-_WINDOW:]
-            self.losses = (self.losses + noise)[-_WINDOW:]
-            self.began, self.high = None, []
-            if level is None and self.level is not None:
-                self.ceiling = self.task, max(self.losses) + self._margin(self.level)
+        else:
+            # A rise that has ended this soon was noise, and says how large that can be.
+            brief_rise = [each for each in self.high if each is not None]
+            self._learn([*brief_rise, loss])
+            self._end_rise()
         self._forget_if_outdated()
+
+    def _limit(self) -> float:
+        """Returns the loss above which a step is high."""
+        level = self.level
+        if level is not None:
+            return level + self._margin(level)
+        if self.ceiling:
+            task, ceiling = self.ceiling
+            if task == self.task:
+                return ceiling
+        return math.inf
+
+    def _learn(self, ordinary_losses: list[float]) -> None:
+        had_a_level = self.level is not None
+        if had_a_level:
+            recent = statistics.median(self.losses[-_RECENT:])
+            self.rises = (self.rises + [loss - recent for loss in ordinary_losses])[-_WINDOW:]
+        self.losses = (self.losses + ordinary_losses)[-_WINDOW:]
+        if not had_a_level and self.level is not None:
+            self.ceiling = self.task, max(self.losses) + self._margin(self.level)
+
+    def _end_rise(self) -> None:
+        self.began = None
+        self.high = []
 
     def _forget_if_outdated(self) -> None:
         if self.outdated and not self.began:
-            self.losses, self.rises, self.outdated = [], [], False
+            self.losses = []
+            self.rises = []
+            self.outdated = False
 
     def _margin(self, level: float) -> float:
         # The median difference between neighbours is about one deviation of normal noise, and ignores a trend.
@@ -84,6 +112,8 @@ class SpikeWatch:
 
 @dataclass
 class Spike:
+    """A spike as the run's events tell of it. `step` is where the rise began."""
+
     step: int
     outcome: Literal["not recovered", "recovered", "rolled back"] = "not recovered"
     recovered_step: int | None = None
@@ -97,7 +127,8 @@ def spikes_in(events: Iterable[dict[str, Any]]) -> list[Spike]:
     """Returns the spikes that a run's events tell of, in order."""
     spikes: list[Spike] = []
     for event in events:
-        kind, step = event["event"], event.get("step", 0)
+        kind = event["event"]
+        step = event.get("step", 0)
         if kind == "spike":
             spikes.append(Spike(step))
         elif kind == "recovered" and spikes:

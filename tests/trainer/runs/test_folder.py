@@ -1,4 +1,4 @@
-"""A run's files: whose they are, and that its history stays whole."""
+"""A run's files: whose they are, and that its records stay whole."""
 
 import json
 import os
@@ -29,7 +29,7 @@ FIXTURES = Path(__file__).parents[2] / "fixtures"
     ],
     ids=["deleted", "moved", "one file deleted", "cut short"],
 )
-def test_checkpoints_and_the_folder_get_the_whole_history_whatever_happens_to_it(train, unbroken, monkeypatch, harm):
+def test_checkpoints_and_the_folder_get_all_records_whatever_happens_to_it(train, unbroken, monkeypatch, harm):
     faults.before_step(lambda step, *_: step == 3 and harm(), monkeypatch.setattr)
     train("checkpoint.dir=store")
     for folder in ("store/step-00000012", "run"):
@@ -145,7 +145,7 @@ def test_a_long_file_is_searched_and_sampled_as_if_it_had_been_parsed(count):
     assert [record for record in shown if "val_loss" in record] == records[::997]
 
 
-def test_a_start_and_status_parse_no_more_of_a_long_history_than_a_sample(train, monkeypatch, capsys):
+def test_a_start_and_status_parse_no_more_of_a_long_run_than_a_sample(train, monkeypatch, capsys):
     train("train.stop_after_steps=1")
     first, parsed = metrics()[0], []
     with Path("run/metrics.jsonl").open("w") as stream:
