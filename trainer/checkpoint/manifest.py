@@ -29,8 +29,19 @@ class FileRecord(TypedDict):
     sha256: str
 
 
+@dataclass(frozen=True, kw_only=True)
+class DataState:
+    """Where the data stands after a step. A manifest stores `identity` as `data`, and the rest under these names."""
+
+    identity: dict[str, Any]  # `Corpus.identity`, and the files' digests.
+    segments: list[dict[str, Any]]
+    trained_files: dict[str, int]
+
+
 @dataclass(frozen=True)
 class Manifest:
+    """All that a checkpoint knows beside its tensors. The fields are the keys of the stored JSON."""
+
     step: int
     position: int
     tokens: int

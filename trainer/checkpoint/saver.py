@@ -3,79 +3,97 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from trainer.checkpoint.manifest import DamagedError, FileRecord, Manifest
+from trainer.checkpoint.manifest import DamagedError, FileRecord
 from trainer.checkpoint.pruner import Pruner
+from trainer.checkpoint.snapshot import Snapshot
 from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, stored_name
 from trainer.checkpoint.writer import TileWriter, write_file
-from trainer.config.phases import config_at
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import OutageError, TrainerError
 from trainer.job import Job
 from trainer.job.grace import grace_warning
 from trainer.model.partition import Tile
+from trainer.model.shape import ModelShape
 from trainer.optim.adamw import MOMENTS
-from trainer.runs.progress import Progress
 from trainer.storage import s3
 from trainer.util import console
 
 MAX_FAILURES_IN_A_ROW = 3
-_UNKNOWN_GRACE_S = 60.0
+_UNKNOWN_GRACE_S = 60.0  # Stands in for an unset `checkpoint.grace_s`.
 _RETRY_PAUSE_S = 1.0
 
 
-@dataclass(kw_only=True)
-class Snapshot:
-    progress: Progress
-    tiles: list[Tile]
-    run_files: Mapping[str, bytes | Iterable[bytes]]  # Rank 0 has them.
-    started_at: float
-    state: dict[str, Any]  # The manifest's fields for the data, the schedule and the spike watch.
-
-
-@dataclass(kw_only=True)
 class Saver:
-    job: Job
-    store: CheckpointStore
-    cpu_group: CpuGroup  # Used only by the saving thread, or while none runs.
-    damaged_steps: set[int]
-    saved_step: int | None
-    check_ownership: Callable[[], None]
-    on_saved: Callable[[int, float], None]
-    # Every rank calls it after a save, from the saving thread.
-    on_committed: Callable[[int], None]
-    base: dict[str, str] | None  # With LoRA: `Manifest.base`.
-    # Returns when this rank learnt of a stop, if it has, by `time.monotonic`.
-    stop_time: Callable[[], float | None]
-    _thread: threading.Thread | None = None
-    _crash: BaseException | None = None
-    _failures: list[str] = field(default_factory=list)
-    _stop_delay_s: float = 0.0
-    _healthy_step: int | None = None
-    _in_outage: bool = False
-    _has_warned_of_grace: bool = False
+    """Writes one snapshot at a time from a thread, tries again where that can help, and has old checkpoints pruned.
 
-    def __post_init__(self) -> None:
-        weights = self.job.shape.trained.values()
-        shapes = {stored_name(kind, each.name): each.shape for kind in (WEIGHT, *MOMENTS) for each in weights}
-        self._writer = TileWriter(shapes, self.cpu_group)
-        self._pruner = Pruner(self.store, self.job.config.checkpoint.keep, self.damaged_steps, self.saved_step or 0)
-        self._proven_step = self.saved_step  # Until this start proves one, the checkpoint that it began with.
+    Each rank has one, and all make the same calls.
+    """
+
+    def __init__(
+        self,
+        *,
+        job: Job,
+        store: CheckpointStore,
+        cpu_group: CpuGroup,
+        damaged_steps: set[int],
+        saved_step: int | None,
+        check_ownership: Callable[[], None],
+        on_saved: Callable[[int, float], None],
+        on_committed: Callable[[int], None],
+        base: dict[str, str] | None,
+        stop_time: Callable[[], float | None],
+    ) -> None:
+        """Sets out from the checkpoints that the start has found.
+
+        cpu_group: A group for the saver alone. Only the saving thread uses it, or the caller while none runs.
+        damaged_steps: The checkpoints that could not be loaded. They do not count towards `checkpoint.keep`.
+        saved_step: That of the run's newest sound checkpoint, if it has one.
+        check_ownership: Raises an error if another job has taken the run.
+        on_saved: Rank 0 calls it after a save, with the step and the seconds that the save took.
+        on_committed: Every rank calls it after a save, with the step. Both are called from the saving thread.
+        base: With LoRA, what a manifest says of the frozen weights.
+        stop_time: Returns when this rank learnt of a stop, if it has, by `time.monotonic`.
+        """
+        self.job = job
+        self.store = store
+        self.damaged_steps = damaged_steps
+        self.saved_step = saved_step
+        self._cpu_group = cpu_group
+        self._is_first_rank = cpu_group.rank == 0
+        self._check_ownership = check_ownership
+        self._on_saved = on_saved
+        self._on_committed = on_committed
+        self._base = base
+        self._stop_time = stop_time
+
+        self._writer = TileWriter(_stored_shapes(job.shape), cpu_group)
+        self._take_snapshot: Callable[[], Snapshot] | None = None  # The last save's. A retry calls it again.
+        self._thread: threading.Thread | None = None
+        self._crash: BaseException | None = None  # An error of the thread that no retry can mend.
+        self._failures: list[str] = []  # Those since the last save that has succeeded.
+        self._in_outage = False  # Whether the last failure was an outage of S3.
+
+        self._pruner = Pruner(store, job.config.checkpoint.keep, damaged_steps, first_step=saved_step or 0)
+        self._healthy_step: int | None = None
+        self._proven_step = saved_step  # Until this start proves one, the checkpoint that it began with.
+
+        self._grace_s = job.config.checkpoint.grace_s
+        self._stop_delay_s = 0.0
+        self._has_warned_of_grace = False
 
     def save(self, take_snapshot: Callable[[], Snapshot]) -> None:
         """Takes a snapshot, and writes it in the background. It raises only after several failed saves in a row."""
         self.wait()  # Only one snapshot is in memory at a time.
         self.raise_if_crashed()
-        last_chance = len(self._failures) + 1 >= MAX_FAILURES_IN_A_ROW
+        is_last_chance = len(self._failures) + 1 >= MAX_FAILURES_IN_A_ROW
         self._take_snapshot = take_snapshot
         self._start()
-        if last_chance:
+        if is_last_chance:
             self.require_saved()
 
     def require_saved(self) -> None:
@@ -86,26 +104,24 @@ class Saver:
         self.wait()
         self.raise_if_crashed()
         tries = 1
-        while self._failures and self.cpu_group.sum([self._may_try_again(tries)])[0]:
+        while self._failures and self._any_rank_may_try_again(tries):
             time.sleep(_RETRY_PAUSE_S)
             self._start()
             self.wait()
             self.raise_if_crashed()
             tries += 1
         if self._failures:
-            self.check_ownership()
-            state = "saved and whole" if self.job.checkpoints_last else "whole, but will be lost with this container"
-            left = "There is no checkpoint" if self.saved_step is None else f"Step {self.saved_step} is {state}"
-            kind = OutageError if self._in_outage else TrainerError
-            raise kind(f"Stopping, because the run cannot be saved: {self._failures[-1]}. {left}.")
+            self._check_ownership()  # If a successor's fence is the cause, this says so.
+            raise self._giving_up()
 
     def note_healthy(self, step: int) -> None:
         """Notes a step with a sane loss. It proves the checkpoints before it, so that older ones can go."""
         self._healthy_step = step
-        if (saved := self.saved_step) is not None and saved < step:
-            self._proven_step = saved
-            if self.cpu_group.rank == 0:
-                self._pruner.start(saved, saved)
+        saved_step = self.saved_step  # Read once, since the saving thread changes it.
+        if saved_step is not None and saved_step < step:
+            self._proven_step = saved_step
+            if self._is_first_rank:
+                self._pruner.start(newest=saved_step, proven=saved_step)
 
     def spare(self, step: int | None) -> None:
         """Keeps that step's checkpoint from being pruned, in place of the last one that was spared."""
@@ -144,15 +160,32 @@ class Saver:
             raise self._crash
 
     def _start(self) -> None:
+        assert self._take_snapshot
         self._thread = threading.Thread(target=self._run, args=[self._take_snapshot()], name="saver", daemon=True)
         self._thread.start()
 
-    def _may_try_again(self, tries: int) -> bool:
-        if (since := self.stop_time()) is None:
-            return self._in_outage and tries < s3.max_attempts()
-        return time.monotonic() - since < (self.job.config.checkpoint.grace_s or _UNKNOWN_GRACE_S)
+    def _any_rank_may_try_again(self, tries: int) -> bool:
+        stopped_at = self._stop_time()
+        if stopped_at is None:
+            may_try_again = self._in_outage and tries < s3.max_attempts()
+        else:
+            may_try_again = time.monotonic() - stopped_at < (self._grace_s or _UNKNOWN_GRACE_S)
+        [ranks_that_may] = self._cpu_group.sum([may_try_again])
+        return ranks_that_may > 0
+
+    def _giving_up(self) -> TrainerError:
+        """Returns the error that ends the job: why the save has failed, and which checkpoint is left."""
+        if self.saved_step is None:
+            left = "There is no checkpoint"
+        elif self.job.checkpoints_last:
+            left = f"Step {self.saved_step} is saved and whole"
+        else:
+            left = f"Step {self.saved_step} is whole, but will be lost with this container"
+        kind = OutageError if self._in_outage else TrainerError
+        return kind(f"Stopping, because the run cannot be saved: {self._failures[-1]}. {left}.")
 
     def _run(self, snapshot: Snapshot) -> None:
+        """The body of the saving thread. It raises nothing, and leaves the outcome for the loop to find."""
         step = snapshot.progress.step
         try:
             self._write(snapshot)
@@ -164,47 +197,37 @@ class Saver:
             self.saved_step = step
             self._failures.clear()
             self.damaged_steps.discard(step)
-            self.on_committed(step)
-            if self.cpu_group.rank == 0:
+            self._on_committed(step)
+            if self._is_first_rank:
                 self._after_commit(step, time.monotonic() - snapshot.started_at)
 
     def _write(self, snapshot: Snapshot) -> None:
         step = snapshot.progress.step
-        self.cpu_group.on_each(lambda: _check_finite(snapshot.tiles, step))
-        self.cpu_group.on_first(lambda: self._begin(step))
+        self._cpu_group.on_each(lambda: _check_finite(snapshot.tiles, step))
+        self._cpu_group.on_first(lambda: self._begin(step))
         files = self._writer.write(self.store.folder(step), snapshot.tiles)
         snapshot.tiles.clear()
-        self.cpu_group.on_first(lambda: self._commit(snapshot, files))
+        self._cpu_group.on_first(lambda: self._commit(snapshot, files))
 
     def _begin(self, step: int) -> None:
-        self.check_ownership()
-        self._prune(
-            proven=None if self._healthy_step is None else self._healthy_step - 1
-        )  # The save may need the room.
+        self._check_ownership()
+        # The save may need the room. A healthy step proves only the checkpoints from before it.
+        proven = None if self._healthy_step is None else self._healthy_step - 1
+        self._prune(proven)
         self.store.begin(step)
 
     def _prune(self, proven: int | None) -> None:
-        if self.cpu_group.rank == 0 and self.saved_step is not None:
-            self._pruner.finish(self.saved_step, proven, hurry=lambda: self.stop_time() is not None)
+        if self._is_first_rank and self.saved_step is not None:
+            self._pruner.finish(self.saved_step, proven, hurry=lambda: self._stop_time() is not None)
 
     def _commit(self, snapshot: Snapshot, files: dict[str, FileRecord]) -> None:
-        step = snapshot.progress.step
+        """Adds the run's own files to the ranks' files, and then writes the manifest."""
+        folder = self.store.folder(snapshot.progress.step)
         for name, content in snapshot.run_files.items():
-            files[name] = write_file(
-                self.store.folder(step), name, [content] if isinstance(content, bytes) else content
-            )
-        shape, settings = self.job.shape_at(step), config_at(self.job.config, step).checkpoint
-        manifest = Manifest(
-            **asdict(snapshot.progress),
-            milestone=is_multiple(step, settings.keep_every_steps),
-            model=shape.to_hf(),
-            first_model=None if shape == self.job.shape else self.job.shape.to_hf(),
-            config=self.job.config.flat(),
-            files=files,
-            base=self.base,
-            **snapshot.state,
-        )
-        self.check_ownership()
+            blocks = [content] if isinstance(content, bytes) else content
+            files[name] = write_file(folder, name, blocks)
+        manifest = snapshot.manifest(self.job, files, self._base)
+        self._check_ownership()
         self.store.commit(manifest)
 
     def _after_commit(self, step: int, seconds: float) -> None:
@@ -213,20 +236,21 @@ class Saver:
         else:
             console.say(f"Wrote {self.store.folder(step)} in {seconds:.1f} s. It will be lost with this container.")
         self._compare_with_grace(seconds)
-        self.on_saved(step, seconds)
+        self._on_saved(step, seconds)
 
     def _after_failure(self, step: int, error: Exception) -> None:
-        if (failure := f"{self.store.folder(step)}: {error}") not in self._failures:
+        failure = f"{self.store.folder(step)}: {error}"
+        if failure not in self._failures:
             console.warn(f"Step {step} was not saved: {failure}. Earlier checkpoints are untouched.")
         self._failures.append(failure)
         self._in_outage = isinstance(error, s3.UnavailableError)
-        if self.cpu_group.rank == 0 and not self._in_outage:
+        if self._is_first_rank and not self._in_outage:
             with contextlib.suppress(OSError):  # Gives a full disk its space back, if it can.
                 if self.store.was_cut_off(step):
                     self.store.remove(step)
 
     def _compare_with_grace(self, save_s: float) -> None:
-        warning = grace_warning(self._stop_delay_s, save_s, self.job.config.checkpoint.grace_s)
+        warning = grace_warning(self._stop_delay_s, save_s, self._grace_s)
         if warning and not self._has_warned_of_grace:
             self._has_warned_of_grace = True
             console.warn(warning)
@@ -234,6 +258,12 @@ class Saver:
 
 def is_multiple(step: int, interval: int | None) -> bool:
     return bool(interval and step % interval == 0)
+
+
+def _stored_shapes(shape: ModelShape) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each tensor in a checkpoint: the trained weights, and Adam's moments of them."""
+    weights = shape.trained.values()
+    return {stored_name(kind, weight.name): weight.shape for kind in (WEIGHT, *MOMENTS) for weight in weights}
 
 
 def _check_finite(tiles: Iterable[Tile], step: int) -> None:

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from trainer.backends.base import Backend
-from trainer.checkpoint.saver import Saver, Snapshot
+from trainer.checkpoint.saver import Saver
+from trainer.checkpoint.snapshot import Snapshot
 from trainer.distributed.control import RankLink
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.plan.run_plan import RunPlan
@@ -53,12 +54,13 @@ class Checkpointer:
 
     def _snapshot(self) -> Snapshot:
         self._last_snapshot_at = time.monotonic()
-        rates = {str(step): lr for step, lr in self.plan.schedule.reached.items()}
-        data_fields = self.plan.samples.manifest_fields(self.progress.step)
         return Snapshot(
             progress=replace(self.progress),
             tiles=self.backend.snapshot(),
             run_files=self.run_files(),
             started_at=self._last_snapshot_at,
-            state=data_fields | {"rates": rates} | self.spike_guard.manifest_fields(),
+            data=self.plan.samples.state_after(self.progress.step),
+            rates=self.plan.schedule.reached,
+            watch=asdict(self.spike_guard.watch),
+            rollbacks=self.spike_guard.rollback_count,
         )

@@ -4,8 +4,8 @@ import contextlib
 import hashlib
 import shlex
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from dataclasses import dataclass, replace
+from typing import NamedTuple, NoReturn
 
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.parent import ParentCheckpoint
@@ -100,9 +100,6 @@ class SpikeGuard:
         self.saver.finish_in_background()
         rollback = self.cpu_group.on_first(lambda: self._decide(step))
         console.warn(f"Rolling back to step {rollback.to_step}, past the data of {rollback.skip_steps} steps.")
-
-    def manifest_fields(self) -> dict[str, Any]:
-        return {"watch": asdict(self.watch), "rollbacks": self.rollback_count}
 
     def _spare_last_checkpoint(self) -> None:
         """Keeps the last checkpoint from before a rise of the loss from being pruned."""

@@ -3,9 +3,9 @@
 import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from trainer.checkpoint.manifest import FILE_DIGESTS
+from trainer.checkpoint.manifest import FILE_DIGESTS, DataState
 from trainer.checkpoint.rollbacks import Rollback
 from trainer.checkpoint.start_point import StartPoint
 from trainer.data.corpus import Corpus
@@ -52,18 +52,18 @@ class SamplePlan:
         positions = range(segment.position_after(step - 1), segment.position_after(step))
         return StepSamples(self.data.at(step), segment, positions)
 
-    def manifest_fields(self, step: int) -> dict[str, Any]:
-        """Returns the fields with which a checkpoint's manifest says where the data stands."""
+    def state_after(self, step: int) -> DataState:
+        """Returns where the data stands after a step, for a checkpoint's manifest."""
         cuts = []
         for phase, corpus in zip(self.data.phases, self.data.corpora, strict=True):
             if phase.after_step < step:
                 cuts += [(samples.source, samples.tokens.stop) for samples in corpus.training]
         corpus = self.data.at(step)
-        return {
-            "data": corpus.identity() | {FILE_DIGESTS: corpus.file_digests()},
-            "segments": [segment.to_json() for segment in until(self.history, step)],
-            "trained_files": trained_files(cuts, self.trained_before),
-        }
+        return DataState(
+            identity=corpus.identity() | {FILE_DIGESTS: corpus.file_digests()},
+            segments=[segment.to_json() for segment in until(self.history, step)],
+            trained_files=trained_files(cuts, self.trained_before),
+        )
 
     def usage(self) -> dict[str, Usage]:
         """Returns what the run takes from each source by its end, under the source's name."""
