@@ -38,8 +38,10 @@ def dump_index(entries: Mapping[str, Sequence[Entry]], shapes: Mapping[str, Shap
     places = {}
     for file, tiles in entries.items():
         for name, offsets, sizes, start, length in tiles:
-            if (chunk := chunks.get((offsets, sizes))) is None:
-                chunk = chunks[offsets, sizes] = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+            chunk = chunks.get((offsets, sizes))
+            if chunk is None:
+                chunk = ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes))
+                chunks[offsets, sizes] = chunk
             tensors[name].chunks.append(chunk)
             volumes[name] += math.prod(sizes)
             places[_Call(MetadataIndex, (name, offsets))] = _Call(_StorageInfo, (file, start, length))
@@ -102,7 +104,9 @@ class TileIndex:
         """Returns the stored tiles that together hold a rectangle of a tensor."""
         rows = self.tiles.get(name, np.empty((0, 3 + 2 * len(sizes)), np.int64))
         starts, extents = np.hsplit(rows[:, 3:], 2)
-        low, high = np.maximum(starts, offsets), np.minimum(starts + extents, np.add(offsets, sizes))
+        # The corners of what each stored tile shares with the rectangle.
+        low = np.maximum(starts, offsets)
+        high = np.minimum(starts + extents, np.add(offsets, sizes))
         found = np.flatnonzero((low < high).all(axis=1))
         if (high - low)[found].prod(axis=1).sum() != math.prod(sizes):
             raise DamagedError(f"The checkpoint does not hold all of {name}.")
@@ -110,15 +114,16 @@ class TileIndex:
         def window(row: int, origin: Any) -> tuple[slice, ...]:
             return tuple(map(slice, (low[row] - origin).tolist(), (high[row] - origin).tolist()))
 
-        return [
-            Overlap(
-                Range(self.files[rows[row, 0]], *rows[row, 1:3].tolist()),
-                tuple(extents[row].tolist()),
-                window(row, starts[row]),
-                window(row, offsets),
+        def overlap(row: int) -> Overlap:
+            file_number, start, length = rows[row, :3].tolist()
+            return Overlap(
+                place=Range(self.files[file_number], start, length),
+                sizes=tuple(extents[row].tolist()),
+                in_stored=window(row, starts[row]),
+                in_wanted=window(row, offsets),
             )
-            for row in found.tolist()
-        ]
+
+        return [overlap(row) for row in found.tolist()]
 
 
 def load_metadata(content: bytes) -> Any:

@@ -93,8 +93,7 @@ def saved_model(name: str | None) -> dict[str, Any] | None:
     """Returns the model's config in a run or a checkpoint, and None for anything else. It reads no weights."""
     if not (name and holds_checkpoints(name)):
         return None
-    store = find_store(folder := open_folder(name))
-    for each in (folder, *map(store.folder, store.current_steps())):
+    for each in _candidates(open_folder(name)):
         with contextlib.suppress(DamagedError):
             return Manifest.read(each).model
     raise InputError(
@@ -105,9 +104,13 @@ def saved_model(name: str | None) -> dict[str, Any] | None:
 
 def newest_folder(folder: Folder) -> Folder | None:
     """Returns this checkpoint, or the newest of a run that has a manifest. It checks no file."""
+    return next((each for each in _candidates(folder) if MANIFEST in each.files()), None)
+
+
+def _candidates(folder: Folder) -> list[Folder]:
+    """Returns the folders that may hold the checkpoint: this one, and then those of its run, newest first."""
     store = find_store(folder)
-    candidates = (folder, *map(store.folder, store.current_steps()))
-    return next((each for each in candidates if MANIFEST in each.files()), None)
+    return [folder, *map(store.folder, store.current_steps())]
 
 
 def newest_start_point(config: Config) -> StartPoint:
@@ -131,7 +134,8 @@ def _newest(store: CheckpointStore) -> Checkpoint | None:
     while True:
         steps = store.steps()
         try:
-            if (checkpoint := newest_sound(store, open_verified)[0]) or store.steps() == steps:
+            checkpoint, _ = newest_sound(store, open_verified)
+            if checkpoint or store.steps() == steps:
                 return checkpoint
         except (InputError, FileNotFoundError):
             if store.steps() == steps:
@@ -140,11 +144,14 @@ def _newest(store: CheckpointStore) -> Checkpoint | None:
 
 def find_store(folder: Folder) -> CheckpointStore:
     """Finds a run's checkpoints. It looks inside the folder before it trusts the config, since runs get moved."""
-    for store in (CheckpointStore(folder), CheckpointStore(folder / "checkpoints")):
+    inside = CheckpointStore(folder / "checkpoints")
+    for store in (CheckpointStore(folder), inside):
         if store.steps():
             return store
-    if ".metadata" not in folder.files() and (config := read_saved_config(folder)):
-        named = config["checkpoint"]["dir"]
-        # By text, since the loader would fill someone else's config with this host's environment variables.
-        return CheckpointStore(open_folder(named.replace(RUN_DIR, folder.url)))
-    return store
+    is_a_checkpoint = ".metadata" in folder.files()  # Its copy of the config must not lead to another checkpoint.
+    config = None if is_a_checkpoint else read_saved_config(folder)
+    if not config:
+        return inside
+    # By text, since the loader would fill someone else's config with this host's environment variables.
+    named = config["checkpoint"]["dir"].replace(RUN_DIR, folder.url)
+    return CheckpointStore(open_folder(named))

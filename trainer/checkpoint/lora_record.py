@@ -19,6 +19,8 @@ def holds_weights(folder: str) -> bool:
 
 @dataclass(frozen=True)
 class BaseRecord:
+    """A manifest's `base`, with types."""
+
     checksum: str
     folder: str  # Where the run last read the weights.
     name: str  # What the user or an adapter called them, such as a hub id.

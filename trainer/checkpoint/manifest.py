@@ -25,6 +25,8 @@ class DamagedError(InputError):
 
 
 class FileRecord(TypedDict):
+    """What a manifest says of one file."""
+
     size: int
     sha256: str
 
@@ -57,7 +59,7 @@ class Manifest:
     rates: dict[str, float] = field(default_factory=dict)  # By step: those from which later schedules have begun.
     watch: dict[str, Any] = field(default_factory=dict)  # The state of `SpikeWatch`.
     rollbacks: int = 0  # How many the run has made.
-    first_model: dict[str, Any] | None = None  # The model's config before a stage changed it.
+    first_model: dict[str, Any] | None = None  # The model's config before a phase changed it.
     base: dict[str, str] | None = None  # With LoRA: the frozen weights' checksum, and the folder that held them.
     # Release 0.2.0 wrote none of the rest.
     trained_files: dict[str, int] = field(default_factory=dict)  # See `trainer.data.held_out`.
@@ -92,11 +94,13 @@ class Manifest:
 
     @classmethod
     def read(cls, folder: Folder) -> "Manifest":
-        if (text := folder.read(MANIFEST)) is None:
+        text = folder.read(MANIFEST)
+        if text is None:
             raise DamagedError(f"it has no {MANIFEST}")
         try:
             content = json.loads(text)
-            if (version := content["format_version"]) > FORMAT_VERSION:
+            version = content["format_version"]
+            if version > FORMAT_VERSION:
                 raise InputError(f"{folder} has format version {version}. Upgrade the trainer to read it.")
             if content.pop("sha256") != _digest(content):
                 raise DamagedError(f"its {MANIFEST} has the wrong checksum")
@@ -116,7 +120,9 @@ class Manifest:
                 raise DamagedError(f"{name} has {found[name]:,} bytes instead of {record['size']:,}")
 
     def verify_contents(self, folder: Folder, names: Iterable[str], reading: Reading = ALONE) -> None:
-        reading, digest = reading.for_folder(folder), hashlib.sha256()
+        """Compares these files with their checksums. Their blocks arrive in order, one file after the other."""
+        reading = reading.for_folder(folder)
+        digest = hashlib.sha256()
         sizes = {name: self.files[name]["size"] for name in names}
         for (name, start, length), block in reading.read(folder, reading.split(sizes)):
             digest.update(block)

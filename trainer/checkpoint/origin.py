@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Origin:
+    """Weights that have been opened, with where they come from."""
+
     name: str  # A hub id or a folder.
     folder: Folder  # Where it was read. A checkpoint is not pruned while this is in use.
     files: Folder  # Has its tokenizer and its generation config.
@@ -40,7 +42,8 @@ class Origin:
     @property
     def chain(self) -> list["Origin"]:
         """The whole model first, and then that model with each further adapter. This one is the last."""
-        return [*(self.beneath.chain if self.beneath else []), self]
+        beneath = self.beneath.chain if self.beneath else []
+        return [*beneath, self]
 
 
 class Reader:
@@ -100,7 +103,8 @@ def open_frozen(manifest: Manifest, reader: Reader, name: str | None = None) -> 
 
     `name` may be the whole model, or the adapter from which the run began.
     """
-    record, shape = BaseRecord.of(manifest), manifest.shape
+    record = BaseRecord.of(manifest)
+    shape = manifest.shape
     known = record.find(reader.holds_weights)
     place = name or known
     if not place:
@@ -139,7 +143,9 @@ def _of_a_model(name: str, folder: Path, shape: ModelShape, reader: Reader) -> O
         lambda on_progress: PretrainedWeights(shape, folder, may_grow=True, on_progress=on_progress)
     )
     files = open_folder(folder.absolute())
-    return Origin(published.lasting_name(name), files, files, weights, weights.vocab_size)
+    return Origin(
+        name=published.lasting_name(name), folder=files, files=files, weights=weights, vocab_size=weights.vocab_size
+    )
 
 
 def _of_an_adapter(name: str, folder: Path, model: Origin, shape: ModelShape, reader: Reader) -> Origin:
@@ -166,11 +172,19 @@ def _of_an_adapter(name: str, folder: Path, model: Origin, shape: ModelShape, re
 
 
 def _of_a_checkpoint(checkpoint: Checkpoint, shape: ModelShape, reader: Reader, base: str | None) -> Origin:
-    stored, folder = checkpoint.manifest.shape, checkpoint.folder
+    stored = checkpoint.manifest.shape
+    folder = checkpoint.folder
     require_shapes(shape, {name: [size] for name, size in stored.weight_shapes().items()}, folder, may_grow=True)
     refuse_unused(sorted(stored.weights.keys() - shape.weights.keys()), shape, stored.num_hidden_layers, folder)
     tensors = reader.tensors(checkpoint)
-    origin = Origin(folder.url, folder, folder, tensors, stored.vocab_size, checkpoint)
+    origin = Origin(
+        name=folder.url,
+        folder=folder,
+        files=folder,
+        weights=tensors,
+        vocab_size=stored.vocab_size,
+        checkpoint=checkpoint,
+    )
     if not stored.lora:
         return origin
     frozen = open_frozen(checkpoint.manifest, reader, base)

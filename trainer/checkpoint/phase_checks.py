@@ -21,12 +21,8 @@ _MAY_GO_BACK = {*SCHEDULE_KEYS, *_FREE_IN_STAGES} - {"data.path"}
 
 def require_same_stages(config: Config, manifest: Manifest) -> None:
     """Refuses a change to what the stages that have begun train on, and to their rates."""
-
-    def begun(of: Config) -> dict[int, dict[str, Any]]:
-        entries = (entry for entry in of.stages if entry[AFTER_STEP] < manifest.step)
-        return {entry[AFTER_STEP]: {k: v for k, v in entry.items() if k not in _FREE_IN_STAGES} for entry in entries}
-
-    before, now = begun(manifest.run_config), begun(config)
+    before = _begun_entries(manifest.run_config, manifest.step)
+    now = _begun_entries(config, manifest.step)
     for after_step in sorted(before.keys() | now.keys()):
         if before.get(after_step) != now.get(after_step):
             raise InputError(
@@ -34,6 +30,15 @@ def require_same_stages(config: Config, manifest: Manifest) -> None:
                 f"{before.get(after_step, 'not there')}, and is now {now.get(after_step, 'gone')}. A stage that has "
                 f"begun cannot change. Add one with after_step {manifest.step} or later, or branch into a new run.dir."
             )
+
+
+def _begun_entries(config: Config, step: int) -> dict[int, dict[str, Any]]:
+    """Returns the entries of `stages` that have begun by a step, with only the keys that must not change."""
+    entries = {}
+    for entry in config.stages:
+        if entry[AFTER_STEP] < step:
+            entries[entry[AFTER_STEP]] = {key: value for key, value in entry.items() if key not in _FREE_IN_STAGES}
+    return entries
 
 
 def refuse_dropped_stages(config: Config, parent: Manifest) -> None:

@@ -15,7 +15,7 @@ from trainer.util import console
 
 @dataclass
 class Pruner:
-    """Only rank 0 has one."""
+    """Removes old checkpoints from a thread. Only rank 0 starts it."""
 
     store: CheckpointStore
     keep: int | None
@@ -28,7 +28,9 @@ class Pruner:
 
     def start(self, newest: int, proven: int | None) -> None:
         """Prunes, unless that is done or under way. Checkpoints up to step `proven` are proven; None: not known yet."""
-        state = newest, None if proven is None else min(proven, newest)
+        if proven is not None:
+            proven = min(proven, newest)
+        state = (newest, proven)
         if state != self._done_for and not self._busy:
             self._done_for = state
             self._thread = threading.Thread(target=self._prune, args=state, name="pruner", daemon=True)
@@ -47,7 +49,7 @@ class Pruner:
     def _busy(self) -> bool:
         return bool(self._thread and self._thread.is_alive())
 
-    def wait(self, hurry: Callable[[], bool] = bool) -> None:
+    def wait(self, hurry: Callable[[], bool] = lambda: False) -> None:
         while self._thread and self._busy and not hurry():
             self._thread.join(0.05)
 

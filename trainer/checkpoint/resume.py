@@ -73,7 +73,8 @@ def locate_start(job: Job, cpu_group: CpuGroup, holds: ExitStack) -> ResumePoint
     Another run's checkpoint is kept from being pruned until `holds` is closed.
     """
     config = job.config
-    store, run = CheckpointStore(open_folder(config.checkpoint.dir)), RunFolder(config.run.dir)
+    store = CheckpointStore(open_folder(config.checkpoint.dir))
+    run = RunFolder(config.run.dir)
     resume = cpu_group.broadcast(config.checkpoint.resume)
     if resume == "never":
         cpu_group.on_first(lambda: _require_no_run(store, run))
@@ -81,15 +82,9 @@ def locate_start(job: Job, cpu_group: CpuGroup, holds: ExitStack) -> ResumePoint
     rollbacks = cpu_group.on_first(lambda: read_rollbacks(store.root))
     own, damaged = newest_sound(store, lambda folder: verify_together(folder, cpu_group), cpu_group.on_first)
     if own:
-        # A branch that kept its parent's checkpoint.dir would otherwise pass for the parent, and prune it.
-        saved = own.manifest.config
-        same_run = saved["run.dir"] == config.run.dir or config.checkpoint.dir.startswith(f"{config.run.dir}/")
-        if resume != "auto" and not (same_run and resume in (own.folder.url, saved["checkpoint.resume"])):
-            raise InputError(
-                f"checkpoint.resume is {resume}, but {store.root} already holds a run at step {own.manifest.step}. "
-                "Branch into a new run.dir and checkpoint.dir, or continue this run with checkpoint.resume=auto."
-            )
-        return ResumePoint(own, own.manifest.progress, False, damaged, rollbacks)
+        if resume != "auto":
+            _require_same_run(config, resume, own, store)
+        return ResumePoint(own, own.manifest.progress, damaged_steps=damaged, rollbacks=rollbacks)
 
     start = ResumePoint() if resume in ("auto", "never") else _branch(open_folder(resume), cpu_group, holds)
     cpu_group.on_first(lambda: _require_no_lost_checkpoints(store, run, rollbacks, start.progress.step))
@@ -104,39 +99,62 @@ def check_start(
     changed_file: ChangedFile = lambda _: None,
 ) -> None:
     """Refuses a checkpoint that the job cannot go on from. `identity` is the data's, in the checkpoint's step."""
-    if not (checkpoint := start.checkpoint):
+    checkpoint = start.checkpoint
+    if not checkpoint:
         return
-    folder, manifest = checkpoint.folder, checkpoint.manifest
+    manifest = checkpoint.manifest
     model_changes = _model_changes(job, manifest)
     if start.branched:
-        if bool(manifest.shape.lora) != bool(job.shape.lora):
-            how = "Export it, and give that" if manifest.shape.lora else "Give it"
-            raise InputError(f"A branch cannot turn LoRA on or off, as from {folder}. {how} as model.init_from.")
-        if (manifest.shape.weights, manifest.shape.trained) != (job.shape.weights, job.shape.trained):
-            raise InputError(f"The weights in {folder} do not fit this model: {'; '.join(model_changes)}.")
-        refuse_dropped_stages(job.config, manifest)
-        console.say(f"Branching from {folder}, after step {manifest.step}.")
+        _check_branch(job, checkpoint, model_changes)
+        console.say(f"Branching from {checkpoint.folder}, after step {manifest.step}.")
     else:
         require_same_stages(job.config, manifest)
         differences = model_changes + _mask_change(job, manifest) + data_changes(identity, manifest)
-        if not differences and (
-            file := cpu_group.on_first(lambda: changed_file(upgraded_identity(manifest)[FILE_DIGESTS]))
-        ):
-            differences = [f"{file} holds other tokens"]
+        differences = differences or _file_change(manifest, cpu_group, changed_file)
         if differences:
-            raise InputError(
-                f"{folder} is of another model or other data: {'; '.join(differences)}. To continue this run, give it "
-                f"the settings that it had, which are in {folder}/config.yaml. Otherwise start afresh in a new "
-                f"run.dir, or branch on purpose: run.dir=NEW_FOLDER checkpoint.resume={folder} "
-                "(and a new checkpoint.dir, if that is set). A stage changes the mix or the length within this run."
-            )
-        console.say(f"Resuming from {folder}, after step {manifest.step}.")
+            raise _of_another_run(checkpoint.folder, differences)
+        console.say(f"Resuming from {checkpoint.folder}, after step {manifest.step}.")
         _warn_of_unread_weights(job.config, manifest)
     for key, value in job.config.flat().items():
         if manifest.config.get(key, value) != value:
             console.say(f"  {key} changed: {manifest.config[key]} -> {value}")
     for change in model_changes:
         console.say(f"  The model's {change}.")
+
+
+def _require_same_run(config: Config, resume: str, own: Checkpoint, store: CheckpointStore) -> None:
+    """Refuses a branch into a folder that holds checkpoints, unless they are that very branch's.
+
+    A branch that kept its parent's checkpoint.dir would otherwise pass for the parent, and prune it.
+    """
+    saved = own.manifest.config
+    is_same_run = saved["run.dir"] == config.run.dir or config.checkpoint.dir.startswith(f"{config.run.dir}/")
+    leads_here = resume in (own.folder.url, saved["checkpoint.resume"])
+    if not (is_same_run and leads_here):
+        raise InputError(
+            f"checkpoint.resume is {resume}, but {store.root} already holds a run at step {own.manifest.step}. "
+            "Branch into a new run.dir and checkpoint.dir, or continue this run with checkpoint.resume=auto."
+        )
+
+
+def _check_branch(job: Job, parent: Checkpoint, model_changes: list[str]) -> None:
+    """Refuses a branch whose model cannot take the parent's weights, or that drops a phase of the parent's."""
+    stored = parent.manifest.shape
+    if bool(stored.lora) != bool(job.shape.lora):
+        how = "Export it, and give that" if stored.lora else "Give it"
+        raise InputError(f"A branch cannot turn LoRA on or off, as from {parent.folder}. {how} as model.init_from.")
+    if stored.weights != job.shape.weights or stored.trained != job.shape.trained:
+        raise InputError(f"The weights in {parent.folder} do not fit this model: {'; '.join(model_changes)}.")
+    refuse_dropped_stages(job.config, parent.manifest)
+
+
+def _of_another_run(folder: Folder, differences: list[str]) -> InputError:
+    return InputError(
+        f"{folder} is of another model or other data: {'; '.join(differences)}. To continue this run, give it "
+        f"the settings that it had, which are in {folder}/config.yaml. Otherwise start afresh in a new "
+        f"run.dir, or branch on purpose: run.dir=NEW_FOLDER checkpoint.resume={folder} "
+        "(and a new checkpoint.dir, if that is set). A stage changes the mix or the length within this run."
+    )
 
 
 def _warn_of_unread_weights(config: Config, manifest: Manifest) -> None:
@@ -197,7 +215,8 @@ def _require_no_lost_checkpoints(store: CheckpointStore, run: RunFolder, rollbac
 
 
 def _model_changes(job: Job, manifest: Manifest) -> list[str]:
-    before, now = asdict(manifest.shape), asdict(job.shape_at(manifest.step))
+    before = asdict(manifest.shape)
+    now = asdict(job.shape_at(manifest.step))
     return [
         f"{name} was {before[name]}, is {now[name]}"
         for name in now
@@ -207,12 +226,18 @@ def _model_changes(job: Job, manifest: Manifest) -> list[str]:
 
 def _mask_change(job: Job, manifest: Manifest) -> list[str]:
     """The mask changes what the model learns, but not which tokens it reads. So a branch keeps its position."""
-    configs = manifest.run_config, job.config
-    before, now = (config_at(config, manifest.step).data.document_mask for config in configs)
+    before = config_at(manifest.run_config, manifest.step).data.document_mask
+    now = config_at(job.config, manifest.step).data.document_mask
     return [] if before == now else [f"data.document_mask was {before}, is {now}"]
 
 
+def _file_change(manifest: Manifest, cpu_group: CpuGroup, changed_file: ChangedFile) -> list[str]:
+    file = cpu_group.on_first(lambda: changed_file(upgraded_identity(manifest)[FILE_DIGESTS]))
+    return [f"{file} holds other tokens"] if file else []
+
+
 def data_changes(identity: dict[str, Any], manifest: Manifest) -> list[str]:
+    """Says how the data's identity differs from the one that the checkpoint has stored."""
     before = upgraded_identity(manifest)
     words = {
         "data.path": "data.path holds other tokens",

@@ -19,6 +19,8 @@ _RECORD = re.compile(rf"{PREFIX}(\d+)\.json")
 
 @dataclass(frozen=True)
 class Rollback:
+    """One decision to go back. The fields are the keys of the stored JSON."""
+
     number: int  # Counted from 1.
     to_step: int
     skip_steps: int  # The data of this many steps after `to_step` is passed over.

@@ -9,6 +9,8 @@ from trainer.checkpoint.rollbacks import Rollback
 
 @dataclass(frozen=True)
 class StartPoint:
+    """All that planning needs to know of a start's checkpoint. It holds no folder and no tensors."""
+
     saved: Manifest | None = None  # A new run has none.
     is_branch: bool = False  # Whether the checkpoint is another run's.
     pending_rollbacks: Sequence[Rollback] = ()  # Those that were decided after it was saved.

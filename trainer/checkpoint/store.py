@@ -26,11 +26,15 @@ _OUR_FILES = re.compile(
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose manifest has been read."""
+
     folder: Folder
     manifest: Manifest
 
 
 class CheckpointStore:
+    """A run's `checkpoint.dir`, which has a folder for each saved step."""
+
     def __init__(self, root: Folder) -> None:
         self.root = root
 
@@ -39,25 +43,32 @@ class CheckpointStore:
 
     def steps(self) -> list[int]:
         """Lists the steps that have a folder, whole or not, newest first."""
-        return sorted((int(match[1]) for name in self.root.folders() if (match := _STEP.fullmatch(name))), reverse=True)
+        matches = map(_STEP.fullmatch, self.root.folders())
+        return sorted((int(match[1]) for match in matches if match), reverse=True)
 
     def current_steps(self, rollbacks: list[Rollback] | None = None) -> list[int]:
-        """Lists them without those that the run's rollbacks, or else these, have retired."""
-        steps, rollbacks = self.steps(), read_rollbacks(self.root) if rollbacks is None else rollbacks
+        """Lists the steps that no rollback has retired. By default, the rollbacks are those that the run has stored."""
+        steps = self.steps()
+        if rollbacks is None:
+            rollbacks = read_rollbacks(self.root)
+        return [step for step in steps if not self._is_retired(step, rollbacks)]
 
-        def is_retired(step: int) -> bool:
-            if earlier := [rollback.number for rollback in rollbacks if rollback.to_step < step]:
-                with contextlib.suppress(DamagedError):
-                    return Manifest.read(self.folder(step)).rollbacks < max(earlier)
+    def _is_retired(self, step: int, rollbacks: list[Rollback]) -> bool:
+        """Whether the run has gone back to an earlier step since it saved this checkpoint."""
+        numbers = [rollback.number for rollback in rollbacks if rollback.to_step < step]
+        if not numbers:
             return False
-
-        return [step for step in steps if not is_retired(step)]
+        try:
+            return Manifest.read(self.folder(step)).rollbacks < max(numbers)
+        except DamagedError:
+            return False
 
     def remove_retired(self) -> None:
         for step in set(self.steps()) - set(self.current_steps()):
             self.remove(step)
 
     def was_cut_off(self, step: int) -> bool:
+        """Whether a folder is what an interrupted save or removal has left, and not a checkpoint that was harmed."""
         names = [
             name
             for name in self.folder(step).files()
@@ -67,7 +78,9 @@ class CheckpointStore:
 
     def begin(self, step: int) -> None:
         """Clears what an earlier attempt at this step has left."""
-        self._clear(folder := self.folder(step), self._mark(folder))
+        folder = self.folder(step)
+        names = self._mark(folder)
+        self._clear(folder, names)
 
     def commit(self, manifest: Manifest) -> None:
         folder = self.folder(manifest.step)
@@ -78,7 +91,8 @@ class CheckpointStore:
 
     def remove(self, step: int) -> None:
         """Deletes a checkpoint, unless it is being read. Files that someone else has put in its folder stay."""
-        names = self._mark(folder := self.folder(step))
+        folder = self.folder(step)
+        names = self._mark(folder)
         if not (MANIFEST in names and readers.is_being_read(folder, names)):
             self._clear(folder, names)
         folder.delete(UNFINISHED)
@@ -87,7 +101,10 @@ class CheckpointStore:
     def remove_cut_off(self, after: int) -> None:
         """Removes what killed saves of later steps have left, because the next save may need the room."""
         for step in self.steps():
-            if step > after and UNFINISHED in (names := self.folder(step).files()) and MANIFEST not in names:
+            if step <= after:
+                continue
+            names = self.folder(step).files()
+            if UNFINISHED in names and MANIFEST not in names:
                 self.remove(step)
 
     def prune(
@@ -104,21 +121,27 @@ class CheckpointStore:
         Checkpoints after step `proven` are counted apart, so they push out none before it. A later step than `newest`
         is left alone too, because its save may be under way, and so is the `spared` one.
         """
-        kept = {True: 0, False: 0}
-        for step in (step for step in self.current_steps() if only_after < step <= newest and step != spared):
-            folder, is_proven = self.folder(step), proven is None or step <= proven
+        kept = {"proven": 0, "unproven": 0}
+        for step in self.current_steps():
+            if not only_after < step <= newest or step == spared:
+                continue
+            folder = self.folder(step)
+            group = "proven" if proven is None or step <= proven else "unproven"
             try:
                 manifest = Manifest.read(folder)
             except InputError:
                 if UNFINISHED in folder.files():
                     self.remove(step)
                 continue
-            if keep is not None and kept[is_proven] < keep:
+            if keep is None:
+                continue
+            if kept[group] < keep:
                 with contextlib.suppress(DamagedError):
                     manifest.verify_sizes(folder)
-                    kept[is_proven] += step not in damaged
+                    if step not in damaged:
+                        kept[group] += 1
                 folder.delete(UNFINISHED)
-            elif keep is not None and not manifest.milestone:
+            elif not manifest.milestone:
                 self.remove(step)
 
     @staticmethod
@@ -130,6 +153,7 @@ class CheckpointStore:
 
     @staticmethod
     def _clear(folder: Folder, names: list[str]) -> None:
+        """Deletes the manifest first, so that a checkpoint never seems whole while its files go."""
         folder.delete_all([MANIFEST] if MANIFEST in names else [])
         folder.delete_all(list(filter(_OUR_FILES.fullmatch, names)))
 

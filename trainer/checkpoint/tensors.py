@@ -30,8 +30,10 @@ class StoredTensors:
 
     def __init__(self, folder: Folder, index: TileIndex | None = None, reading: Reading = ALONE) -> None:
         """Ranks pass the `index` that one of them has read."""
-        self.folder, self.kind = folder, WEIGHT
-        self._index, self._reading = index or read_index(folder), reading.for_folder(folder)
+        self.folder = folder
+        self.kind = WEIGHT
+        self._index = index or read_index(folder)
+        self._reading = reading.for_folder(folder)
 
     def of_kind(self, kind: str) -> "StoredTensors":
         other = copy.copy(self)
@@ -52,10 +54,12 @@ class StoredTensors:
     def _read(self, places: list[Range]) -> Iterator[tuple[Range, bytearray]]:
         """Yields the content of each place. They must be in order, and a request may hold several or a part of one."""
         requests = self._reading.read(self.folder, _requests(places, self._reading.request_bytes))
-        request, block = Range("", 0, 0), b""
+        request = Range("", 0, 0)
+        block = b""
         for place in places:
             content = bytearray()
-            while (missing := place.length - len(content)) > 0:
+            while len(content) < place.length:
+                missing = place.length - len(content)
                 at = place.start + len(content) - request.start
                 if request.name != place.name or at >= request.length:
                     request, block = next(requests)
@@ -82,4 +86,5 @@ def _requests(places: list[Range], request_bytes: int) -> Iterator[Range]:
 
 def _values(archive: bytearray) -> torch.Tensor:
     """Reads a tile straight from torch.save's archive. DCP would call torch.load, which is unsafe before 2.10."""
-    return torch.frombuffer(bytearray(zipfile.ZipFile(io.BytesIO(archive)).read("archive/data/0")), dtype=torch.float32)
+    storage = zipfile.ZipFile(io.BytesIO(archive)).read("archive/data/0")
+    return torch.frombuffer(bytearray(storage), dtype=torch.float32)

@@ -5,6 +5,7 @@ import io
 import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
@@ -17,11 +18,20 @@ from trainer.model.partition import Tile
 from trainer.storage.folder import Folder
 
 
+class _Report(NamedTuple):
+    """What a rank tells rank 0 of the file that it has written."""
+
+    file: str
+    record: FileRecord
+    entries: list[Entry] | None  # None if they are the same as in the last save.
+
+
 class TileWriter:
     """Writes the checkpoints of one start. The tiles lie at the same places in each, so rank 0 makes the index once."""
 
     def __init__(self, shapes: Mapping[str, Shape], cpu_group: CpuGroup) -> None:
-        self._shapes, self._cpu_group = shapes, cpu_group
+        self._shapes = shapes
+        self._cpu_group = cpu_group
         self._id = uuid.uuid4()
         self._reported: list[Entry] | None = None
         self._entries: dict[str, list[Entry]] = {}  # Rank 0 has these two.
@@ -34,17 +44,18 @@ class TileWriter:
         entries: list[Entry] = []
         files: dict[str, FileRecord] = {}
 
-        def write_own() -> tuple[str, FileRecord, list[Entry] | None]:
+        def write_own() -> _Report:
             files[name] = write_file(folder, name, self._archives(ordered, entries))
             if self._reported is None and self._cpu_group.rank == 0 and ordered:
                 _require_readable(folder, name, entries[0], ordered[0])
-            return name, files[name], None if entries == self._reported else entries
+            return _Report(name, files[name], None if entries == self._reported else entries)
 
-        def write_index(reports: list[tuple[str, FileRecord, list[Entry] | None]]) -> None:
-            files.update({file: record for file, record, _ in reports})
-            if changed := {file: of_rank for file, _, of_rank in reports if of_rank is not None}:
-                self._entries |= changed
-                self._index = None
+        def write_index(reports: list[_Report]) -> None:
+            for report in reports:
+                files[report.file] = report.record
+                if report.entries is not None:
+                    self._entries[report.file] = report.entries
+                    self._index = None
             self._index = self._index or dump_index(self._entries, self._shapes, self._id.hex)
             files[METADATA] = write_file(folder, METADATA, [self._index])
 
@@ -53,14 +64,15 @@ class TileWriter:
         return files
 
     def _archives(self, tiles: Sequence[Tile], entries: list[Entry]) -> Iterator[bytes]:
+        """Yields the content of this rank's file, and adds to `entries` where each tile lies in it."""
         start = 0
         for tile in tiles:
             values = tile.values
+            # torch.save writes a view's whole storage.
             if values.untyped_storage().nbytes() != values.nbytes or not values.is_contiguous():
-                values = values.clone(
-                    memory_format=torch.contiguous_format
-                )  # torch.save writes a view's whole storage.
-            torch.save(values, archive := io.BytesIO())
+                values = values.clone(memory_format=torch.contiguous_format)
+            archive = io.BytesIO()
+            torch.save(values, archive)
             entries.append((tile.name, tuple(tile.offsets), tuple(values.shape), start, archive.tell()))
             start += archive.tell()
             yield archive.getvalue()
@@ -69,7 +81,9 @@ class TileWriter:
 
 
 def write_file(folder: Folder, name: str, blocks: Iterable[bytes]) -> FileRecord:
-    digest, size = hashlib.sha256(), 0
+    """Writes a file, and returns its size and checksum for the manifest."""
+    digest = hashlib.sha256()
+    size = 0
     with folder.create(name) as stream:
         for block in blocks:
             stream.write(block)
@@ -80,7 +94,8 @@ def write_file(folder: Folder, name: str, blocks: Iterable[bytes]) -> FileRecord
 
 def _file_order(tile: Tile) -> tuple[str, int]:
     """Keeps together what is read together: each kind of tensor, and within it the tiles that other ranks hold too."""
-    return tile.name.split(".")[1] if tile.name.startswith("optimizer.") else "", -tile.copies
+    kind = tile.name.split(".")[1] if tile.name.startswith("optimizer.") else ""
+    return kind, -tile.copies
 
 
 def _require_readable(folder: Folder, file: str, entry: Entry, tile: Tile) -> None:
