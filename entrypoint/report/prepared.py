@@ -27,7 +27,7 @@ _LENGTHS_SAMPLED = 2**18
 
 def report(out: Path, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
     tally = Tally.from_json(manifest.tally or {})
-    file = TokenFile(str(out / PREFIX))
+    file = TokenFile.at(str(out / PREFIX))
     if manifest.has_examples:
         _show_first_example(file, tokenizer)
     _say_fields("Fields used", tally.used)

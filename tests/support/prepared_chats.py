@@ -60,7 +60,7 @@ def prepare(file, template="headers.jinja", *flags, status=0):
 
 def examples():
     """Returns each example's ids, and the text of each stretch that counts."""
-    file, tokenizer, found = TokenFile("tokens/tokens"), AutoTokenizer.from_pretrained("tokens"), []
+    file, tokenizer, found = TokenFile.at("tokens/tokens"), AutoTokenizer.from_pretrained("tokens"), []
     for start, length in zip(*file.examples(), strict=True):
         ids, counted = file.read(start, start + length).tolist(), file.counted(start, start + length)
         runs = itertools.groupby(range(length), counted.__getitem__)

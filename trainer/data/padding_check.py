@@ -5,7 +5,6 @@ from collections.abc import Collection, Iterable
 from trainer.data.samples import Samples
 from trainer.errors import InputError
 from trainer.formats.arrow_padding import find_padding
-from trainer.formats.megatron import TokenFile
 
 
 def check_padding(sources: Iterable[Samples], accepted: Collection[str] = ()) -> list[str]:
@@ -15,7 +14,7 @@ def check_padding(sources: Iterable[Samples], accepted: Collection[str] = ()) ->
     """
     warnings = []
     for source in dict.fromkeys(samples.source for samples in sources):
-        padding = find_padding([part for part in source.parts if not isinstance(part, TokenFile)])
+        padding = find_padding([part for part in source.parts if part.has_rows])
         if not padding:
             continue
         found = f"Rows of {source.name} begin or end with a run of id {padding.token_id}"

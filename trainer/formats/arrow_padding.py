@@ -3,9 +3,10 @@
 import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
+
+from trainer.formats.token_part import TokenPart
 
 _SHORTEST_RUN = 4  # This many equal ids at the edge of a row look like padding.
 _BATCHES_SAMPLED = 64
@@ -13,22 +14,16 @@ _TOKENS_SAMPLED = 2**21
 _SMALLEST_SHARE = 0.01
 
 
-class Rows(Protocol):
-    @property
-    def length(self) -> int: ...
-    def read(self, start: int, stop: int) -> np.ndarray: ...
-    def starts(self, start: int, stop: int) -> np.ndarray: ...
-    def counted(self, start: int, stop: int) -> np.ndarray: ...
-
-
 @dataclass(frozen=True)
 class Padding:
+    """An id that fills the edges of rows, and counts in the loss there."""
+
     token_id: int
     share: float  # Of the ids that count in the loss.
     is_plain: bool  # Otherwise it may be text, such as indented code that was cut into rows.
 
 
-def find_padding(batches: Sequence[Rows]) -> Padding | None:
+def find_padding(batches: Sequence[TokenPart]) -> Padding | None:
     """Returns the id that fills the edges of the rows, if one does.
 
     Text that repeats an id does so anywhere in a row. So runs that keep to the edges are plainly padding.
@@ -36,7 +31,8 @@ def find_padding(batches: Sequence[Rows]) -> Padding | None:
     at_edges = collections.Counter[int]()
     inside = collections.Counter[int]()
     edge_tokens = collections.Counter[int]()
-    rows = counted_tokens = 0
+    rows = 0
+    counted_tokens = 0
     for ids, counted in _sampled_rows(batches):
         rows += 1
         counted_tokens += int(counted.sum())
@@ -59,17 +55,21 @@ def find_padding(batches: Sequence[Rows]) -> Padding | None:
     return Padding(token_id, share, is_plain=keeps_to_edges and share >= _SMALLEST_SHARE)
 
 
-def _sampled_rows(batches: Sequence[Rows]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+def _sampled_rows(batches: Sequence[TokenPart]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields the first rows of evenly spaced batches: their ids, and whether each counts in the loss."""
     picked = batches[:: len(batches) // _BATCHES_SAMPLED + 1]
     for batch in picked:
+        tokens_per_batch = _TOKENS_SAMPLED // len(picked)
         if not batch.length:
             continue
         bounds = np.unique(np.append(batch.starts(0, batch.length), batch.length))
-        rows = max(1, int(np.searchsorted(bounds, _TOKENS_SAMPLED // len(picked), "right")) - 1)
+        rows_that_fit = int(np.searchsorted(bounds, tokens_per_batch, "right")) - 1
+        rows = max(1, rows_that_fit)
         stop = min(int(bounds[rows]), _TOKENS_SAMPLED)
         cuts = bounds[1:rows]
-        yield from zip(np.split(batch.read(0, stop), cuts), np.split(batch.counted(0, stop), cuts), strict=True)
+        ids = np.split(batch.read(0, stop), cuts)
+        counted = np.split(batch.counted(0, stop), cuts)
+        yield from zip(ids, counted, strict=True)
 
 
 def _runs(ids: np.ndarray) -> Iterator[tuple[int, int]]:

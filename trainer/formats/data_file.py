@@ -1,46 +1,68 @@
 """A file of token ids, read by position. Unlike a memory map, that turns a lost or shortened file into an error."""
 
 import bisect
-import functools
-import io
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from trainer.errors import InputError
+from trainer.storage.folder import FileVersion, Folder, LocalFolder
 
 _SEARCH_BLOCK = 2**10  # A read of this many numbers costs no more than a read of one.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class DataFile:
-    """A file as it was when it was found. Once it has been written to, `now` returns one that is not equal."""
+    """A file of a folder, on a disk or in S3, as it was when it was found."""
 
-    path: Path
-    size: int
-    modified_ns: int
+    folder: Folder
+    name: str
+    version: FileVersion
+
+    @classmethod
+    def find(cls, folder: Folder, name: str) -> "DataFile":
+        """Raises FileNotFoundError if the folder has no such file."""
+        return cls(folder, name, folder.stat(name))
 
     @classmethod
     def at(cls, path: Path) -> "DataFile":
-        found = path.stat()
-        return cls(path, found.st_size, found.st_mtime_ns)
+        """Finds a file on a disk."""
+        return cls.find(LocalFolder(str(path.parent)), path.name)
+
+    @property
+    def path(self) -> str:
+        return self.folder.path_of(self.name)
+
+    @property
+    def size(self) -> int:
+        return self.version.size
+
+    def has_changed(self) -> bool:
+        """Whether the file has been written to, replaced or touched since it was found."""
+        return self._current_version() != self.version
 
     def now(self) -> "DataFile":
-        try:
-            return self.at(self.path)
-        except FileNotFoundError as error:
-            raise OSError(f"{self.path} is gone. Is its folder still mounted?") from error
+        """Returns the file as it is now."""
+        return DataFile(self.folder, self.name, self._current_version())
 
     def read(self, offset: int, dtype: np.dtype, count: int) -> np.ndarray:
-        ids = np.empty(count, dtype)
-        unread, stream = ids.view(np.uint8).data, _opened(self)  # Held, since another thread may evict it meanwhile.
-        while unread and (done := os.preadv(stream.fileno(), [unread], offset + ids.nbytes - len(unread))):
-            unread = unread[done:]
-        if unread:
+        """Reads `count` numbers, of which the first begins `offset` bytes into the file."""
+        numbers = np.empty(count, dtype)
+        bytes_read = self.folder.read_into(self.name, self.version, offset, numbers.view(np.uint8).data)
+        if bytes_read < numbers.nbytes:
             raise InputError(f"{self.path} has been cut short. Restore it, and run the same command.")
-        return ids
+        return numbers
+
+    def head(self, limit: int) -> bytes:
+        """Returns the first `limit` bytes, or the whole file if it is shorter."""
+        return self.read(0, np.dtype(np.uint8), min(limit, self.size)).tobytes()
+
+    def _current_version(self) -> FileVersion:
+        try:
+            return self.folder.stat(self.name)
+        except FileNotFoundError as error:
+            raise OSError(f"{self.path} is gone. Is its folder still mounted?") from error
 
 
 @dataclass(frozen=True)
@@ -59,18 +81,26 @@ class StoredNumbers:
         start, stop, _ = part.indices(self.length)
         return self.file.read(self.offset + start * self.dtype.itemsize, self.dtype, max(0, stop - start))
 
-
-def between(rising: StoredNumbers | np.ndarray, low: int, high: int) -> tuple[int, np.ndarray]:
-    """Returns the numbers from `low` to below `high`, and before them the index of the first."""
-    blocks = range(0, len(rising), _SEARCH_BLOCK)
-    start = max(0, bisect.bisect_left(blocks, low, key=lambda at: rising[at : at + 1][0]) - 1) * _SEARCH_BLOCK
-    size = 2 * _SEARCH_BLOCK
-    while len(near := rising[start : start + size].astype(np.int64)) == size and near[-1] < high:
-        size *= 4
-    first, last = np.searchsorted(near, [low, high])
-    return start + int(first), near[first:last]
+    def last(self) -> int:
+        return int(self[-1:][0])
 
 
-@functools.lru_cache(maxsize=256)  # A corpus may have thousands of files.
-def _opened(file: DataFile) -> io.FileIO:
-    return io.FileIO(file.path)
+Numbers = StoredNumbers | np.ndarray  # Both have a length, and a slice of either is an array.
+
+
+def between(rising: Numbers, low: int, high: int) -> tuple[int, np.ndarray]:
+    """Finds the numbers from `low` to below `high`. Returns the index of the first, and the numbers."""
+    # A binary search over the blocks' first numbers finds the block in which `low` belongs.
+    block_starts = range(0, len(rising), _SEARCH_BLOCK)
+    blocks_below = bisect.bisect_left(block_starts, low, key=lambda index: rising[index : index + 1][0])
+    start = max(0, blocks_below - 1) * _SEARCH_BLOCK
+
+    # From there, ever longer reads go on until one reaches `high` or the end.
+    count = 2 * _SEARCH_BLOCK
+    while True:
+        nearby = rising[start : start + count].astype(np.int64)
+        if len(nearby) < count or nearby[-1] >= high:
+            break
+        count *= 4
+    first, stop = np.searchsorted(nearby, [low, high])
+    return start + int(first), nearby[first:stop]

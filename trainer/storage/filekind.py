@@ -11,6 +11,8 @@ _NOT_TEXT = re.compile("[\x01-\x08\x0e-\x19\u0a00\u2000]|\0[^\0]\0[^\0]\0")
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _JSON_LINES = re.compile(r'\{ ?"(.*\}\s*\n\{ ?"|.{8000})')
 _TABLES = {b"PAR1": "parquet", b"ARRO": "arrow", b"\xff\xff\xff\xff": "arrow"}
+_ARCHIVES = ("tar", "zip", "7z", "rar", "lz4")
+LFS_HEAD_BYTES = 200  # This much of a file shows whether it is a Git LFS pointer.
 _COMPRESSION_MARKS = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd")
 
 
@@ -29,7 +31,7 @@ def refuse_stub(head: bytes, name: str) -> None:
 
 
 def refuse_lfs_pointer(head: bytes, name: object) -> None:
-    if head.startswith(b"version https://git-lfs.github.com/spec/v1") and b"\noid sha256:" in head[:200]:
+    if head.startswith(b"version https://git-lfs.github.com/spec/v1") and b"\noid sha256:" in head[:LFS_HEAD_BYTES]:
         raise InputError(f"{name} is a Git LFS pointer, and not the file itself. Fetch it with: git lfs pull")
 
 

@@ -1,15 +1,27 @@
 """A folder on a disk or in S3, behind one interface. Every failure is an OSError."""
 
 import contextlib
+import functools
 import io
 import os
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from trainer.storage import s3
+
+_FILES_KEPT_OPEN = 256  # A corpus may have thousands of files.
+_DOWNLOAD_BUFFER_BYTES = 2**23
+
+
+class FileVersion(NamedTuple):
+    """What tells one state of a file from another, without reading it."""
+
+    size: int
+    modified_ns: int
+    etag: str = ""  # Only S3 has one. Its times are whole seconds, so they may not show a change.
 
 
 def open_folder(url: str | Path) -> "Folder":
@@ -17,6 +29,8 @@ def open_folder(url: str | Path) -> "Folder":
 
 
 class Folder(ABC):
+    """Files under one path or S3 prefix. Their names are relative to it."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/") or "/"
 
@@ -26,7 +40,14 @@ class Folder(ABC):
     def __truediv__(self, name: str) -> "Folder":
         return type(self)(f"{self.url}/{name}")
 
+    def path_of(self, name: str) -> str:
+        """Returns the path or the address of a file, as a user would write it."""
+        if self.url == ".":
+            return name
+        return f"{self.url.rstrip('/')}/{name}"
+
     def read(self, name: str) -> bytes | None:
+        """Returns a file's content, or None if there is no such file."""
         try:
             with self.open(name) as stream:
                 return stream.read()
@@ -38,6 +59,10 @@ class Folder(ABC):
         with self.open(name) as stream:
             stream.seek(start)
             return stream.read(length)
+
+    def version(self, name: str) -> str:
+        """Returns a text that changes when the file is written again. The manifests of token files depend on it."""
+        return str(self.stat(name).modified_ns)
 
     def delete_all(self, names: Collection[str]) -> None:
         for name in names:
@@ -51,8 +76,16 @@ class Folder(ABC):
     def folders(self) -> list[str]: ...
 
     @abstractmethod
-    def version(self, name: str) -> str:
-        """Returns a text that changes when the file is written again."""
+    def stat(self, name: str) -> FileVersion:
+        """Returns the version that a file has now, or raises FileNotFoundError."""
+
+    @abstractmethod
+    def read_into(self, name: str, version: FileVersion, start: int, buffer: memoryview) -> int:
+        """Fills a buffer from a file's byte `start` on. Returns how many bytes it got: fewer if the file ends before.
+
+        This is `read_range` for a file that is read again and again, and whose `version` the caller has from `stat`.
+        S3 refuses the read if the object has other content by now. A disk does not, so the caller compares versions.
+        """
 
     @abstractmethod
     def open(self, name: str) -> IO[bytes]: ...
@@ -74,6 +107,8 @@ class Folder(ABC):
 
 
 class LocalFolder(Folder):
+    """A folder on a disk, or on a mounted file system."""
+
     def files(self, recursive: bool = False) -> dict[str, int]:
         sizes = {}
         for entry in self._entries():
@@ -81,14 +116,27 @@ class LocalFolder(Folder):
                 if not entry.is_dir():
                     sizes[entry.name] = entry.stat().st_size
                 elif recursive:
-                    sizes |= {f"{entry.name}/{name}": size for name, size in (self / entry.name).files(True).items()}
+                    below = (self / entry.name).files(recursive=True)
+                    sizes |= {f"{entry.name}/{name}": size for name, size in below.items()}
         return sizes
 
     def folders(self) -> list[str]:
         return [entry.name for entry in self._entries() if entry.is_dir()]
 
-    def version(self, name: str) -> str:
-        return str(Path(self.url, name).stat().st_mtime_ns)
+    def stat(self, name: str) -> FileVersion:
+        # This runs for each sample, and making a Path would take longer than the call itself.
+        found = os.stat(self.path_of(name))  # noqa: PTH116
+        return FileVersion(found.st_size, found.st_mtime_ns)
+
+    def read_into(self, name: str, version: FileVersion, start: int, buffer: memoryview) -> int:
+        stream = _kept_open(self.path_of(name), version)  # The name keeps it open if another thread evicts it.
+        filled = 0
+        while filled < len(buffer):
+            count = os.preadv(stream.fileno(), [buffer[filled:]], start + filled)
+            if not count:
+                break
+            filled += count
+        return filled
 
     def open(self, name: str) -> IO[bytes]:
         return Path(self.url, name).open("rb")
@@ -149,31 +197,41 @@ class LocalFolder(Folder):
                 os.close(descriptor)
 
 
+@functools.lru_cache(maxsize=_FILES_KEPT_OPEN)
+def _kept_open(path: str, _version: FileVersion) -> io.FileIO:
+    """Opens a file once for each version, because a new version may be another file under the same name."""
+    return io.FileIO(path)
+
+
 def _sync(stream: IO[bytes]) -> None:
     stream.flush()
     os.fsync(stream.fileno())
 
 
 class S3Folder(Folder):
+    """The objects under a prefix, with an address of the form s3://bucket/prefix."""
+
     def __init__(self, url: str) -> None:
         super().__init__(url)
         bucket, _, path = self.url.removeprefix("s3://").partition("/")
-        self.bucket, self.prefix = s3.Bucket(bucket), f"{path}/" if path else ""
+        self.bucket = s3.Bucket(bucket)
+        self.prefix = f"{path}/" if path else ""
 
     def objects(self, recursive: bool = False) -> dict[str, dict[str, Any]]:
         """Returns what S3 lists of each file, by relative name. Other tools mark folders with keys that end in /."""
-        listed = (item for page in self.bucket.pages(self.prefix, recursive) for item in page.get("Contents", []))
+        listed = self._list("Contents", recursive)
         return {item["Key"].removeprefix(self.prefix): item for item in listed if not item["Key"].endswith("/")}
 
     def files(self, recursive: bool = False) -> dict[str, int]:
         return {name: item["Size"] for name, item in self.objects(recursive).items()}
 
     def folders(self) -> list[str]:
-        listed = (item for page in self.bucket.pages(self.prefix, False) for item in page.get("CommonPrefixes", []))
+        listed = self._list("CommonPrefixes", recursive=False)
         return [item["Prefix"].removeprefix(self.prefix).rstrip("/") for item in listed]
 
-    def version(self, name: str) -> str:
-        return str(modified_ns(self.bucket.call("head_object", Key=self.prefix + name)))
+    def stat(self, name: str) -> FileVersion:
+        head = self.bucket.call("head_object", Key=self.prefix + name)
+        return FileVersion(head["ContentLength"], modified_ns(head), head["ETag"])
 
     def read(self, name: str) -> bytes | None:
         try:
@@ -182,11 +240,16 @@ class S3Folder(Folder):
             return None
 
     def read_range(self, name: str, start: int, length: int) -> bytes:
-        wanted = f"bytes={start}-{start + length - 1}"
-        return self.bucket.call("get_object", Key=self.prefix + name, Range=wanted)["Body"] if length else b""
+        return self._get_range(name, start, length)
+
+    def read_into(self, name: str, version: FileVersion, start: int, buffer: memoryview) -> int:
+        available = max(0, version.size - start)  # S3 refuses a range that begins after the end.
+        content = self._get_range(name, start, min(len(buffer), available), IfMatch=version.etag)
+        buffer[: len(content)] = content
+        return len(content)
 
     def open(self, name: str) -> IO[bytes]:
-        return io.BufferedReader(s3.Download(self.bucket, self.prefix + name), 2**23)
+        return io.BufferedReader(s3.Download(self.bucket, self.prefix + name), _DOWNLOAD_BUFFER_BYTES)
 
     def create(self, name: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         return s3.Upload(self.bucket, self.prefix + name)  # type: ignore[return-value]
@@ -203,6 +266,17 @@ class S3Folder(Folder):
 
     def delete_if_empty(self) -> None:
         self.bucket.call("delete_object", Key=self.prefix)  # A folder is only a prefix, but may have a marker.
+
+    def _list(self, field: str, recursive: bool) -> Iterator[dict[str, Any]]:
+        """Yields the entries in one field of all pages of the listing."""
+        for page in self.bucket.pages(self.prefix, recursive):
+            yield from page.get(field, [])
+
+    def _get_range(self, name: str, start: int, length: int, **conditions: str) -> bytes:
+        if not length:
+            return b""
+        wanted = f"bytes={start}-{start + length - 1}"
+        return self.bucket.call("get_object", Key=self.prefix + name, Range=wanted, **conditions)["Body"]
 
 
 def modified_ns(s3_object: Mapping[str, Any]) -> int:

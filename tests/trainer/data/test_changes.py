@@ -13,7 +13,7 @@ from tests.support import faults
 from tests.support.arrow import save_to_disk
 from tests.support.in_process import QuietLink, job_for, single_rank
 from tests.support.small import assert_same_curve, learnable_tokens, saved_steps, write_tokens
-from trainer.data import source
+from trainer.data import digests, source
 from trainer.errors import InputError, OutageError
 from trainer.job import Attempts
 from trainer.loop.train import train as train_on
@@ -48,18 +48,19 @@ def test_one_changed_file_among_hundreds_is_named_at_a_resume_and_a_new_split_is
 
 
 def test_each_of_many_large_files_is_sampled_and_an_edit_between_the_samples_shows_by_its_time(monkeypatch, capsys):
-    monkeypatch.setattr(source, "_DIGEST_TOKENS", 1000)
-    monkeypatch.setattr(source, "_DIGEST_WINDOWS", 1)
+    monkeypatch.setattr(digests, "_DIGEST_TOKENS", 1000)
+    monkeypatch.setattr(digests, "_DIGEST_WINDOWS", 1)
     write_shards("d", 30)
-    digests = (in_use := source.Source("d", "d")).file_digests
+    in_use = source.Source("d", "d")
+    recorded = in_use.file_digests
     overwrite("d/001.bin", 4000)
     os.utime("d/001.bin", (1, 1))
     with pytest.raises(InputError, match="001.bin has changed"):
         in_use.read(10_000, 10_001)
-    assert source.Source("d", "d").changed_file(digests) is None
+    assert source.Source("d", "d").changed_file(recorded) is None
     assert "1 of 30 files have a new modification time, such as d/001.bin" in capsys.readouterr().err
     overwrite("d/017.bin", 4000, 3000)
-    assert source.Source("d", "d").changed_file(digests).endswith("017.bin")
+    assert source.Source("d", "d").changed_file(recorded).endswith("017.bin")
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,30 @@ def test_a_changed_arrow_file_is_noticed_too():
     assert opened.read(0, 80).tolist() == list(range(80))
     with pytest.raises(InputError, match="00002.arrow has changed"):
         opened.read(70, 90)
+
+
+def test_a_touched_file_does_not_hide_a_change_in_the_next_one():
+    write_shards("d", 2)
+    opened = source.Source("d", "d")
+    assert len(opened.file_digests) == 2
+    overwrite("d/001.bin", 0)
+    for path in ("d/000.bin", "d/001.bin"):
+        os.utime(path, (1, 1))
+    with pytest.raises(InputError, match="001.bin has changed"):
+        opened.read(0, len(TOKENS))
+
+
+def test_a_mask_may_be_touched_and_is_refused_at_each_read_once_it_has_changed():
+    write_tokens("d/a", TOKENS[:100])
+    Path("d/a.mask").write_bytes(b"\1" * 100)
+    opened = source.Source("d", "d")
+    assert len(opened.file_digests) == 1
+    os.utime("d/a.mask", (1, 1))
+    assert opened.counted(0, 100).all()
+    overwrite("d/a.mask", 10)
+    for _ in range(2):
+        with pytest.raises(InputError, match="a.mask has changed"):
+            opened.counted(0, 100)
 
 
 def test_threads_that_open_the_same_files_read_their_own_tokens():

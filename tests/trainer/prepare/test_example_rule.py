@@ -62,7 +62,7 @@ def prepare(chats, *flags, out="tokens"):
 
 
 def read_stretches(folder):
-    file = TokenFile(f"{folder}/tokens")
+    file = TokenFile.at(f"{folder}/tokens")
     stretches = []
     for first, length in zip(*file.examples(), strict=True):
         example = file.read(first, first + length).tolist()
