@@ -17,10 +17,12 @@ _COMPRESSION_MARKS = (b"\x1f\x8b\x08", b"BZh", b"\xfd7zXZ\0", b"\x28\xb5\x2f\xfd
 
 
 def compression_of(head: bytes) -> Any:
-    """xopen would go by the name, but browsers unpack a download and keep its name."""
+    """Returns the kind of a file's compression, or None. The name may mislead: browsers unpack a file and keep it."""
     import filetype  # Only `prepare` needs it.
 
-    kind = "zst" if head[1:4] == b"*M\x18" else filetype.guess_extension(head)  # zstd may begin with a frame to skip.
+    if head[1:4] == b"*M\x18":  # zstd may begin with a frame to skip.
+        return "zst"
+    kind = filetype.guess_extension(head)
     return kind if kind in ("gz", "bz2", "xz", "zst") else None
 
 
@@ -36,14 +38,17 @@ def refuse_lfs_pointer(head: bytes, name: object) -> None:
 
 
 def refuse_binary(head: bytes, name: str) -> None:
+    """Refuses a file that would be taken for text, and is not."""
     import filetype
 
     if b"\0" not in head:
         return
-    if table := _TABLES.get(head[:4]):
+    table = _TABLES.get(head[:4])
+    if table:
         raise InputError(f"{name} is in the {table} format. Name it .{table}, or use --format {table}.")
-    if kind := filetype.guess_extension(head):
-        what = f"a {kind} archive. Unpack it" if kind in ("tar", "zip", "7z", "rar", "lz4") else f"a {kind} file"
+    kind = filetype.guess_extension(head)
+    if kind:
+        what = f"a {kind} archive. Unpack it" if kind in _ARCHIVES else f"a {kind} file"
         raise InputError(f"{name} is not text, but {what}.")
     encoding = json.detect_encoding(head)
     if encoding not in ("utf-16", "utf-32") and _NOT_TEXT.search(head.decode(encoding, "ignore")):
@@ -52,5 +57,7 @@ def refuse_binary(head: bytes, name: str) -> None:
 
 def refuse_json(head: bytes, name: str, has_suffix: bool) -> None:
     """Refuses JSON that would be taken for text. Under a suffix, such as .ipynb, only JSON Lines count."""
-    if (_JSON_LINES if has_suffix else _JSON_START).match(head.decode(json.detect_encoding(head), "ignore")):
+    text = head.decode(json.detect_encoding(head), "ignore")
+    pattern = _JSON_LINES if has_suffix else _JSON_START
+    if pattern.match(text):
         raise InputError(f"{name} holds JSON. Use --format json, or --format text to train on its syntax.")

@@ -16,8 +16,8 @@ _FILE_SUFFIXES = (".json", ".model", ".txt", ".jsonl", ".csv", ".parquet", ".arr
 def is_hub_id(name: str) -> bool:
     """Whether the name has the form `owner/name`, and does not look like the mistyped path of a local file."""
     path = expand_home(name)
-    local = path.exists() or path.parent.is_dir() or path.suffix.lower() in _FILE_SUFFIXES
-    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not local
+    looks_local = path.exists() or path.parent.is_dir() or path.suffix.lower() in _FILE_SUFFIXES
+    return bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not looks_local
 
 
 def locate(key: str, name: str, patterns: list[str], cache: Path | None = None) -> Path:
@@ -26,14 +26,15 @@ def locate(key: str, name: str, patterns: list[str], cache: Path | None = None) 
     `cache` takes the place of the hub library's own folder, unless that already has the repository's weights.
     """
     if not is_hub_id(name):
-        if not (path := expand_home(name)).exists():
+        path = expand_home(name)
+        if not path.exists():
             raise InputError(f"{key} is {name!r}, which does not exist and is no hub id of the form owner/name.")
         return path
 
     from huggingface_hub import snapshot_download
 
     with explained(key, name):
-        folder = None if _in_own_cache(name) else cache
+        folder = _cache_for(name, cache)
         return Path(snapshot_download(name, allow_patterns=patterns, cache_dir=folder))
 
 
@@ -48,7 +49,7 @@ def locate_any(key: str, name: str, files: list[str], cache: Path | None) -> Pat
     from huggingface_hub import errors, hf_hub_download
 
     with explained(key, name):
-        folder = None if _in_own_cache(name) else cache
+        folder = _cache_for(name, cache)
         for file in files[:-1]:
             try:
                 return Path(hf_hub_download(name, file, cache_dir=folder)).parent
@@ -97,22 +98,25 @@ def download(key: str, name: str, commit: str, files: list[str], cache: Path | N
     from huggingface_hub import hf_hub_download
 
     with explained(key, name), ThreadPoolExecutor(8, "download") as pool:
-        folder = None if _in_own_cache(name) else cache
+        folder = _cache_for(name, cache)
         paths = list(pool.map(lambda file: hf_hub_download(name, file, revision=commit, cache_dir=folder), files))
-    return Path(paths[0]).parents[files[0].count("/")]
+    depth = files[0].count("/")
+    return Path(paths[0]).parents[depth]
 
 
 def cache_in(data_cache: str) -> Path:
     return Path(data_cache, "hub")
 
 
-def _in_own_cache(name: str) -> bool:
+def _cache_for(name: str, cache: Path | None) -> Path | None:
+    """Returns `cache`, or None for the hub library's own folder if that already has the repository's weights."""
     from huggingface_hub import constants
 
     files = ["model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"]
     if constants.HF_HUB_OFFLINE:
         files.append("config.json")
-    return find_cached(name, files, None) is not None
+    is_in_own_cache = find_cached(name, files, None) is not None
+    return None if is_in_own_cache else cache
 
 
 @contextlib.contextmanager

@@ -8,8 +8,12 @@ from typing import NamedTuple
 from trainer.storage.folder import Folder, LocalFolder
 from trainer.util.prefetch import prefetch
 
+_DISK_STREAMS = 8
+
 
 class Range(NamedTuple):
+    """Some bytes of a file."""
+
     name: str
     start: int
     length: int
@@ -23,9 +27,10 @@ class Reading:
     streams: int
 
     def for_folder(self, folder: Folder) -> "Reading":
-        """Large requests save only S3's work, so a disk is read in small ones."""
-        small = min(self.request_bytes, ALONE.request_bytes)
-        return Reading(small, min(self.streams, 8)) if isinstance(folder, LocalFolder) else self
+        """Returns this reading for S3, and a smaller one for a disk, because large requests save only S3's work."""
+        if not isinstance(folder, LocalFolder):
+            return self
+        return Reading(min(self.request_bytes, ALONE.request_bytes), min(self.streams, _DISK_STREAMS))
 
     def split(self, sizes: Mapping[str, int]) -> Iterator[Range]:
         """Cuts whole files into requests. An empty file gets one too."""
@@ -35,19 +40,21 @@ class Reading:
 
     def read(self, folder: Folder, ranges: Iterable[Range]) -> Iterator[tuple[Range, bytes]]:
         """Yields the ranges in their order, with their content."""
+
+        def read_one(wanted: Range) -> tuple[Range, bytes]:
+            return wanted, folder.read_range(wanted.name, wanted.start, wanted.length)
+
         pool = ThreadPoolExecutor(self.streams, "read")
         try:
-            yield from prefetch(
-                lambda wanted: pool.submit(lambda: (wanted, folder.read_range(*wanted))), ranges, self.streams
-            )
+            yield from prefetch(lambda wanted: pool.submit(read_one, wanted), ranges, self.streams)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
 
-ALONE = Reading(2**22, 64)  # One process does all the reading.
-SMALL = Reading(2**23, 3)  # For little memory.
+ALONE = Reading(request_bytes=2**22, streams=64)  # One process does all the reading.
+SMALL = Reading(request_bytes=2**23, streams=3)  # For little memory.
 
 
 def reading_among(ranks: int) -> Reading:
     """Returns how each rank reads its share. Its requests are few, since S3 answers 5,500 a second for a prefix."""
-    return Reading(2**28, 3 if ranks > 8 else 6)
+    return Reading(request_bytes=2**28, streams=3 if ranks > 8 else 6)

@@ -17,7 +17,10 @@ from trainer.storage import s3_errors
 from trainer.storage.s3_errors import ConditionError, UnavailableError, UploadConflictError
 
 ATTEMPTS = 10  # With their pauses, they outlast about 20 s of errors.
-_PART_BYTES, _PARTS_IN_FLIGHT = 2**24, 8
+_PART_BYTES = 2**24
+_PARTS_IN_FLIGHT = 8
+_PARTS_OF_ONE_SIZE = 1000  # S3 takes 10,000 parts, so their size doubles after this many.
+_DELETIONS_PER_REQUEST = 1000
 _connecting = threading.Lock()
 
 
@@ -27,6 +30,8 @@ def max_attempts() -> int:
 
 @dataclass(frozen=True)
 class Bucket:
+    """Makes the requests to one bucket."""
+
     name: str
     attempts: int | None = None  # Default: `max_attempts`.
 
@@ -47,9 +52,13 @@ class Bucket:
         return retrying(self._call_once, operation, arguments)
 
     def pages(self, prefix: str, recursive: bool) -> Iterator[dict[str, Any]]:
-        arguments = {"Prefix": prefix} | ({} if recursive else {"Delimiter": "/"})
+        """Yields the pages of a folder's listing."""
+        arguments = {"Prefix": prefix}
+        if not recursive:
+            arguments["Delimiter"] = "/"
         while True:
-            yield (page := self.call("list_objects_v2", **arguments))
+            page = self.call("list_objects_v2", **arguments)
+            yield page
             if not page.get("IsTruncated"):
                 return
             arguments["ContinuationToken"] = page["NextContinuationToken"]
@@ -70,8 +79,9 @@ class Bucket:
         """Deletes objects by `Key`, a thousand to a request. One that has another `ETag` than is given stays."""
         # S3 lists an ETag in quotes. AWS's example of this request has none, and it has refused them as MalformedXML.
         unquoted = [item | {"ETag": item["ETag"].strip('"')} if "ETag" in item else item for item in objects]
-        for first in range(0, len(unquoted), 1000):
-            self.call("delete_objects", Delete={"Objects": unquoted[first : first + 1000], "Quiet": True})
+        for first in range(0, len(unquoted), _DELETIONS_PER_REQUEST):
+            batch = unquoted[first : first + _DELETIONS_PER_REQUEST]
+            self.call("delete_objects", Delete={"Objects": batch, "Quiet": True})
 
     def _call_once(self, operation: str, arguments: dict[str, Any]) -> dict[str, Any]:
         from botocore import UNSIGNED, exceptions
@@ -80,12 +90,14 @@ class Bucket:
         place = f"s3://{self.name}/{arguments.get('Key') or arguments.get('Prefix', '')}"
         try:
             with _connecting:
-                client = _client(tuple(sorted(item for item in os.environ.items() if item[0].startswith("AWS_"))))
+                client = _client(_aws_variables())
             answer = getattr(client, operation)(Bucket=self.name, **arguments)
             for failure in answer.get("Errors", []):  # A deletion of many answers 200 although some have failed.
                 if failure["Code"] != "NoSuchKey":
                     raise s3_errors.of_failed_deletion(failure, self.name)
-            return answer | {"Body": answer["Body"].read()} if "Body" in answer else answer
+            if "Body" in answer:
+                return answer | {"Body": answer["Body"].read()}
+            return answer
         except exceptions.ClientError as error:
             if error.response["Error"].get("Code") in s3_errors.EXPIRED:
                 _client.cache_clear()  # boto3 reads a file of keys only once, and it may hold new ones by now.
@@ -116,6 +128,11 @@ def _is_worth_repeating(error: BaseException) -> bool:
     return isinstance(error, UnavailableError) and not isinstance(error, UploadConflictError)
 
 
+def _aws_variables() -> tuple[tuple[str, str], ...]:
+    variables = [(name, value) for name, value in os.environ.items() if name.startswith("AWS_")]
+    return tuple(sorted(variables))
+
+
 @functools.cache
 def _client(_variables: tuple[tuple[str, str], ...]) -> Any:
     """Makes the client for these AWS_ variables."""
@@ -125,9 +142,8 @@ def _client(_variables: tuple[tuple[str, str], ...]) -> Any:
 
     core = botocore.session.get_session()
     # All ranks of a node ask its metadata service for credentials at once, and it turns some away.
-    core.set_config_variable(
-        "metadata_service_num_attempts", max(3, core.get_config_variable("metadata_service_num_attempts"))
-    )
+    configured_attempts = core.get_config_variable("metadata_service_num_attempts")
+    core.set_config_variable("metadata_service_num_attempts", max(3, configured_attempts))
     session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION"))
     settings = Config(
         connect_timeout=10,
@@ -145,7 +161,8 @@ class Download(io.RawIOBase):
     def __init__(self, bucket: Bucket, key: str) -> None:
         head = bucket.call("head_object", Key=key)
         self._get = functools.partial(bucket.call, "get_object", Key=key, IfMatch=head["ETag"])
-        self._size, self._position = head["ContentLength"], 0
+        self._size = head["ContentLength"]
+        self._position = 0
 
     def readable(self) -> bool:
         return True
@@ -154,7 +171,8 @@ class Download(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readinto(self, buffer: Any) -> int:
@@ -166,7 +184,8 @@ class Download(io.RawIOBase):
         return self._next(self._size)
 
     def _next(self, count: int) -> bytes:
-        start, stop = self._position, min(self._position + count, self._size)
+        start = self._position
+        stop = min(start + count, self._size)
         content = self._get(Range=f"bytes={start}-{stop - 1}")["Body"] if start < stop else b""
         self._position += len(content)
         return content
@@ -182,7 +201,8 @@ class Upload(io.RawIOBase):
     def __init__(
         self, bucket: Bucket, key: str, confirm: Callable[[], None] | None = None, replacing: str | None = None
     ) -> None:
-        self._call, self._confirm = functools.partial(bucket.call, Key=key), confirm
+        self._call = functools.partial(bucket.call, Key=key)
+        self._confirm = confirm
         self._condition = {"IfMatch": replacing} if replacing else {"IfNoneMatch": "*"}
         self._pending = bytearray()
         self._id: str | None = None
@@ -196,8 +216,8 @@ class Upload(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         self._pending += data
-        # S3 takes 10,000 parts, so they grow with the object.
-        while len(self._pending) > (size := _PART_BYTES << len(self._parts) // 1000):
+        while len(self._pending) > self._part_bytes():
+            size = self._part_bytes()
             self._send(self._pending[:size])
             del self._pending[:size]
         return len(data)
@@ -212,6 +232,10 @@ class Upload(io.RawIOBase):
                 with contextlib.suppress(OSError):
                     self._call("abort_multipart_upload", UploadId=self._id)
 
+    def _part_bytes(self) -> int:
+        doublings = len(self._parts) // _PARTS_OF_ONE_SIZE
+        return _PART_BYTES * 2**doublings
+
     def _send(self, content: bytearray) -> None:
         if not self._id:
             self._id = self._call("create_multipart_upload", Metadata=self._mark)["UploadId"]
@@ -219,13 +243,14 @@ class Upload(io.RawIOBase):
                 self._confirm()
         self._collect(leave=_PARTS_IN_FLIGHT - 1)
         number = len(self._parts) + len(self._sending) + 1
-        self._sending.append(
-            self._senders.submit(self._call, "upload_part", UploadId=self._id, PartNumber=number, Body=content)
-        )
+        sending = self._senders.submit(self._call, "upload_part", UploadId=self._id, PartNumber=number, Body=content)
+        self._sending.append(sending)
 
     def _collect(self, leave: int) -> None:
+        """Waits for the oldest parts, until no more than `leave` are being sent."""
         while len(self._sending) > leave:
-            self._parts.append({"PartNumber": len(self._parts) + 1, "ETag": self._sending.popleft().result()["ETag"]})
+            answer = self._sending.popleft().result()
+            self._parts.append({"PartNumber": len(self._parts) + 1, "ETag": answer["ETag"]})
 
     def _finish(self) -> None:
         if not (self._id or self._confirm):

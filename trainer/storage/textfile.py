@@ -10,6 +10,7 @@ from trainer.errors import InputError
 from trainer.storage.filekind import refuse_lfs_pointer
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ESCAPED_BYTES = 0xDC00  # Python's surrogateescape adds this to a byte that it cannot decode.
 
 
 def open_text(stream: IO[bytes]) -> io.TextIOWrapper:
@@ -19,21 +20,26 @@ def open_text(stream: IO[bytes]) -> io.TextIOWrapper:
 
 
 def bad_character(text: str) -> str | None:
-    if text.isascii() or not (found := _SURROGATE.search(text)):
+    """Describes the first character that is not valid Unicode, if the text has one."""
+    found = None if text.isascii() else _SURROGATE.search(text)
+    if not found:
         return None
-    if 0x80 <= (byte := ord(found.group()) - 0xDC00) <= 0xFF:
+    byte = ord(found.group()) - _ESCAPED_BYTES
+    if 0x80 <= byte <= 0xFF:
         return f"byte 0x{byte:02x} is not UTF-8. Save the file as UTF-8."
     return "the text has half of a surrogate pair, which is no character."
 
 
 def read_text(path: Path) -> str:
     try:
-        refuse_lfs_pointer(content := path.read_bytes(), path)
+        content = path.read_bytes()
+        refuse_lfs_pointer(content, path)
         text = open_text(io.BytesIO(content)).read()
     except (OSError, UnicodeError) as error:
         raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
     for number, line in enumerate(text.split("\n"), 1):
-        if problem := bad_character(line):
+        problem = bad_character(line)
+        if problem:
             raise InputError(f"{path}, line {number}: {problem}")
     return text
 

@@ -9,6 +9,8 @@ from trainer.errors import InputError
 
 @dataclass(frozen=True)
 class Listing:
+    """All that lies below a folder, at any depth."""
+
     files: list[Path] = field(default_factory=list)
     hidden: list[Path] = field(default_factory=list)  # Files, and folders that were not entered.
 
@@ -19,7 +21,7 @@ def is_hidden(relative_name: str) -> bool:
 
 
 def list_below(top: Path) -> Listing:
-    """Follows links to folders, and refuses broken ones, so that no data goes missing."""
+    """Lists a folder. It follows links to folders, and refuses broken ones, so that no data goes missing."""
     listing = Listing()
     _walk(top, (), listing)
     return listing
@@ -33,7 +35,8 @@ def refuse_broken_link(path: Path) -> None:
 
 
 def _walk(folder: Path, above: tuple[Path, ...], listing: Listing) -> None:
-    if (real := folder.resolve()) in above:
+    real = folder.resolve()
+    if real in above:
         raise InputError(f"{folder} leads back to {real}, which holds it. Remove that link.")
     with os.scandir(folder) as scan:  # Unlike iterdir, it tells folders from files without a call for each.
         entries = list(scan)

@@ -43,7 +43,9 @@ def _discard_unwritten() -> None:
 
 def redact(text: str) -> str:
     """Hides the credentials in any address. Errors repeat what was typed, also in the wrong place."""
-    return _QUERY.sub(r"\1***", _CUT_PASSWORD.sub(r"\1***", _PASSWORD.sub(r"\1***@", text)))
+    text = _PASSWORD.sub(r"\1***@", text)
+    text = _CUT_PASSWORD.sub(r"\1***", text)
+    return _QUERY.sub(r"\1***", text)
 
 
 def say(message: str) -> None:
@@ -64,9 +66,11 @@ def error(message: str) -> None:
 
 
 def _write(line: str, stream: TextIO) -> None:
+    if _muted:
+        return
     # Ctrl-C also ends a `| tee`, and a closed pipe must not cost the last save.
     with contextlib.suppress(OSError):
-        if not _muted:
-            encoding = stream.encoding or "utf-8"
-            stream.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-            stream.flush()
+        encoding = stream.encoding or "utf-8"
+        printable = line.encode(encoding, "backslashreplace").decode(encoding)
+        stream.write(printable + "\n")
+        stream.flush()

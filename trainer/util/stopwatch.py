@@ -25,9 +25,12 @@ class Laps:
     """One reader's view of a stopwatch."""
 
     def __init__(self, stopwatch: Stopwatch) -> None:
-        self._stopwatch, self._seen = stopwatch, dict(stopwatch)
+        self._stopwatch = stopwatch
+        self._seen = dict(stopwatch)
 
     def take(self) -> collections.defaultdict[str, float]:
         """Returns the seconds since the last call."""
-        before, self._seen = self._seen, dict(self._stopwatch)
-        return collections.defaultdict(float, {name: now - before.get(name, 0) for name, now in self._seen.items()})
+        before = self._seen
+        self._seen = dict(self._stopwatch)
+        added = {name: total - before.get(name, 0) for name, total in self._seen.items()}
+        return collections.defaultdict(float, added)
