@@ -20,13 +20,16 @@ def may_mask(column: str) -> bool:
 
 
 def unmasked(column: str, values: np.ndarray) -> np.ndarray:
-    numbers = np.nan_to_num(values.astype(float), nan=-1) if values.dtype.kind in "Of" else values  # A null masks too.
-    return numbers >= 0 if _LABELS.fullmatch(column) else numbers > 0
+    """Returns where a column masks nothing: a label masks if it is negative, and a flag if it is 0."""
+    if values.dtype.kind in "Of":  # Only objects and floats can hold a null, which masks too.
+        values = np.nan_to_num(values.astype(float), nan=-1)
+    return values >= 0 if _LABELS.fullmatch(column) else values > 0
 
 
 def counted(column: str, values: np.ndarray, read_ids: Callable[[], np.ndarray], place: str) -> np.ndarray:
     """Returns which ids a column lets count. Refuses one that masks some in a way that cannot be followed."""
-    if (kept := unmasked(column, values)).all() or _FLAGS.fullmatch(column):
+    kept = unmasked(column, values)
+    if kept.all() or _FLAGS.fullmatch(column):
         return kept
     if not _LABELS.fullmatch(column):
         refuse_if_masked(column, values, place, "what a 0 means there is not known. Rename it loss_mask if it is one")
@@ -45,9 +48,13 @@ def refuse_if_masked(column: str, values: np.ndarray, place: str, reason: str) -
 
 def without_padding(starts: np.ndarray, attended: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns the start and the length of each row, from its first attended id to its last, if it has a label."""
-    real, labelled = np.flatnonzero(attended), np.flatnonzero(labels)
-    bounds = np.searchsorted(real, np.append(starts, len(attended)))
-    filled = np.diff(bounds) > 0
-    first, stop = real[bounds[:-1][filled]], real[bounds[1:][filled] - 1] + 1
-    useful = np.searchsorted(labelled, stop) > np.searchsorted(labelled, first + 1)
-    return first[useful], (stop - first)[useful]
+    attended_at = np.flatnonzero(attended)
+    bounds = np.searchsorted(attended_at, np.append(starts, len(attended)))  # Of each row, within `attended_at`.
+    is_filled = np.diff(bounds) > 0
+    firsts = attended_at[bounds[:-1][is_filled]]
+    stops = attended_at[bounds[1:][is_filled] - 1] + 1
+
+    # A row's first id is never a label, since nothing comes before it.
+    labels_at = np.flatnonzero(labels)
+    has_label = np.searchsorted(labels_at, stops) > np.searchsorted(labels_at, firsts + 1)
+    return firsts[has_label], (stops - firsts)[has_label]

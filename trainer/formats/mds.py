@@ -14,9 +14,10 @@ import numpy as np
 
 from trainer.errors import InputError
 from trainer.storage.compression import open_unpacked, read_at_most
-from trainer.storage.filekind import refuse_lfs_pointer
+from trainer.storage.filekind import LFS_HEAD_BYTES, refuse_lfs_pointer
 
 INDEX = "index.json"
+INDEX_HEAD_BYTES = 4096  # This much of an index.json shows whether it is that of an MDS folder.
 _CODECS = {"zstd": "zstd", "gz": "gzip", "br": "brotli", "snappy": "snappy", "bz2": "bz2"}  # pyarrow's names.
 _HASHES = ("sha1", "sha256", "md5")
 _ARRAY_KINDS = "uif"  # By the last bits of an array's type code. The others are its number of bits.
@@ -33,6 +34,19 @@ class Shard:
     compressed_name: str | None
     columns: dict[str, str]  # Each column's encoding.
 
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Shard":
+        raw = entry["raw_data"]
+        compressed = entry["zip_data"]
+        return cls(
+            name=str(raw["basename"]),
+            size=int(raw["bytes"]),
+            hashes=dict(raw["hashes"]),
+            compression=entry["compression"],
+            compressed_name=str(compressed["basename"]) if compressed else None,
+            columns=dict(zip(entry["column_names"], entry["column_encodings"], strict=True)),
+        )
+
     def stored_name(self, present: Any, folder: object) -> str:
         """Returns whichever of its two names is `present`. MosaicML's reader unpacks a shard in its folder."""
         for name in (self.compressed_name, self.name):
@@ -42,24 +56,29 @@ class Shard:
 
     def unpack(self, name: str, content: bytes, folder: object) -> bytes:
         """Turns the content of a file that `stored_name` has named into the shard, and checks that."""
-        import pyarrow
-
-        refuse_lfs_pointer(content[:200], place := f"{folder}/{name}")
+        place = f"{folder}/{name}"
+        refuse_lfs_pointer(content[:LFS_HEAD_BYTES], place)
         if name != self.name:
-            kind = str(self.compression).partition(":")[0]
-            if kind not in _CODECS:
-                raise InputError(f"{place} is compressed with {kind}, which cannot be read.")
-            try:
-                content = _decompress(content, _CODECS[kind], limit=self.size + 1)
-            except (OSError, EOFError, ValueError, MemoryError, pyarrow.ArrowException) as error:
-                raise InputError(f"{place} is truncated or damaged: {error}") from error
-            if len(content) > self.size:
-                raise InputError(f"{place} holds more than the {self.size:,} bytes that {INDEX} says.")
+            content = self._decompressed(content, place)
         if len(content) != self.size:
             raise InputError(f"{place} holds {len(content):,} bytes, but {INDEX} says {self.size:,}.")
-        for algorithm in [name for name in _HASHES if name in self.hashes][:1]:
-            if hashlib.new(algorithm, content).hexdigest() != self.hashes[algorithm]:
-                raise InputError(f"{place} is damaged: it does not have the {algorithm} that {INDEX} gives.")
+        algorithm = next((known for known in _HASHES if known in self.hashes), None)
+        if algorithm and hashlib.new(algorithm, content).hexdigest() != self.hashes[algorithm]:
+            raise InputError(f"{place} is damaged: it does not have the {algorithm} that {INDEX} gives.")
+        return content
+
+    def _decompressed(self, packed: bytes, place: str) -> bytes:
+        import pyarrow
+
+        kind, _, _level = str(self.compression).partition(":")
+        if kind not in _CODECS:
+            raise InputError(f"{place} is compressed with {kind}, which cannot be read.")
+        try:
+            content = _decompress(packed, _CODECS[kind], limit=self.size + 1)
+        except (OSError, EOFError, ValueError, MemoryError, pyarrow.ArrowException) as error:
+            raise InputError(f"{place} is truncated or damaged: {error}") from error
+        if len(content) > self.size:
+            raise InputError(f"{place} holds more than the {self.size:,} bytes that {INDEX} says.")
         return content
 
 
@@ -86,26 +105,17 @@ def _snappy_size(packed: bytes) -> int:
 
 def is_index(head: bytes) -> bool:
     """Tells MDS's index.json from other files of that name, by its first bytes."""
-    return b'"shards"' in head[:4096].replace(b"\0", b"")
+    return b'"shards"' in head[:INDEX_HEAD_BYTES].replace(b"\0", b"")
 
 
 def read_index(content: bytes, folder: object) -> list[Shard]:
+    """Returns the shards that an index lists, without those that have no rows."""
     try:
         entries = json.loads(content)["shards"]
-        if others := {entry["format"] for entry in entries} - {"mds"}:
-            raise InputError(f"{folder}/{INDEX} lists shards in the {min(others)} format. Only mds is read.")
-        shards = [
-            Shard(
-                str(entry["raw_data"]["basename"]),
-                int(entry["raw_data"]["bytes"]),
-                dict(entry["raw_data"]["hashes"]),
-                entry["compression"],
-                entry["zip_data"] and str(entry["zip_data"]["basename"]),
-                dict(zip(entry["column_names"], entry["column_encodings"], strict=True)),
-            )
-            for entry in entries
-            if entry["samples"]
-        ]
+        other_formats = {entry["format"] for entry in entries} - {"mds"}
+        if other_formats:
+            raise InputError(f"{folder}/{INDEX} lists shards in the {min(other_formats)} format. Only mds is read.")
+        shards = [Shard.from_json(entry) for entry in entries if entry["samples"]]
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(f"{folder}/{INDEX} is truncated, or is not the index of an MDS folder.") from error
     if not shards:
@@ -141,14 +151,18 @@ def rows(shard: bytes, place: str) -> Iterator[dict[str, tuple[str, bytes]]]:
         (count,) = struct.unpack_from("<I", shard)
         offsets = struct.unpack_from(f"<{count + 1}I", shard, 4)
         header = json.loads(shard[4 * count + 8 : offsets[0]])
-        columns = list(zip(*(header[f"column_{part}"] for part in ("names", "encodings", "sizes")), strict=True))
-        varying = struct.Struct(f"<{sum(size is None for *_, size in columns)}I")
+        sizes = header["column_sizes"]  # None stands for a size that varies. Each row begins with those.
+        columns = list(zip(header["column_names"], header["column_encodings"], sizes, strict=True))
+        varying = struct.Struct(f"<{sum(size is None for size in sizes)}I")
         for start, stop in itertools.pairwise(offsets):
-            sizes, at, row = iter(varying.unpack_from(shard, start)), start + varying.size, {}
-            for name, encoding, size in columns:
-                size = next(sizes) if size is None else size
-                row[name], at = (encoding, shard[at : at + size]), at + size
-            if not at == stop <= len(shard):
+            varying_sizes = iter(varying.unpack_from(shard, start))
+            position = start + varying.size
+            row = {}
+            for name, encoding, fixed_size in columns:
+                size = next(varying_sizes) if fixed_size is None else fixed_size
+                row[name] = (encoding, shard[position : position + size])
+                position += size
+            if position != stop or stop > len(shard):
                 raise ValueError("a row has the wrong length")
             yield row
     except (struct.error, ValueError, KeyError, TypeError) as error:
@@ -172,9 +186,16 @@ def decode(column: str, encoding: str, cell: bytes, place: str) -> Any:
 
 
 def _array(details: list[str], cell: bytes) -> np.ndarray:
-    """Whichever of the type and the shape the encoding leaves out stands before the values."""
-    at = 0 if details else 1
-    dtype = np.dtype(details[0] if details else f"<{_ARRAY_KINDS[cell[0] & 3]}{cell[0] // 8}")
-    if len(details) < 2:
-        at += 1 + (cell[at] >> 2) * 2 ** (cell[at] & 3)
-    return np.frombuffer(cell, dtype, offset=at)
+    """Decodes an ndarray. Whichever of the type and the shape the encoding leaves out stands before the values."""
+    if details:
+        dtype = np.dtype(details[0])
+        position = 0
+    else:
+        type_code = cell[0]
+        dtype = np.dtype(f"<{_ARRAY_KINDS[type_code & 3]}{type_code // 8}")
+        position = 1
+    has_fixed_shape = len(details) >= 2
+    if not has_fixed_shape:
+        dimensions, width_code = divmod(cell[position], 4)
+        position += 1 + dimensions * 2**width_code
+    return np.frombuffer(cell, dtype, offset=position)

@@ -16,11 +16,14 @@ SKIPPED = "skipped-records.txt"
 _DATA_FILES = [f"{PREFIX}{suffix}" for suffix in (".bin", ".idx", MASK_SUFFIX)]
 OUTPUT_FILES = (MANIFEST, *_DATA_FILES, *TOKENIZER_FILES, MODEL_FILE, SKIPPED)
 _FORMAT = "trainer-tokens"
-_VERSIONS = _OF_TEXT, _OF_EXAMPLES = 1, 2  # Release 0.1.0 would train on the prompts, so it must refuse examples.
+_TEXT_VERSION = 1
+_EXAMPLES_VERSION = 2  # Release 0.1.0 would train on the prompts, so it must refuse examples.
 
 
 @dataclass(frozen=True)
 class TokenManifest:
+    """What a folder of token files holds, and what it was made from."""
+
     documents: int
     empty_documents: int
     tokens: int
@@ -42,7 +45,8 @@ class TokenManifest:
         return self.counted_tokens is not None
 
     def write(self, folder: Path) -> None:
-        content = {"format": _FORMAT, "format_version": _OF_EXAMPLES if self.has_examples else _OF_TEXT, **asdict(self)}
+        version = _EXAMPLES_VERSION if self.has_examples else _TEXT_VERSION
+        content = {"format": _FORMAT, "format_version": version, **asdict(self)}
         if not self.has_examples:
             del content["counted_tokens"], content["turn_end_id"]
         LocalFolder(str(folder)).write(MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
@@ -51,10 +55,18 @@ class TokenManifest:
     def read(cls, folder: Path) -> "TokenManifest | None":
         """Reads the folder's manifest. Returns None where there is none, or it is another tool's."""
         path = folder / MANIFEST
-        if not path.exists() or (content := read_json_object(path)).get("format") != _FORMAT:
+        if not path.exists():
             return None
-        if (version := content.get("format_version")) not in _VERSIONS:
+        content = read_json_object(path)
+        if content.get("format") != _FORMAT:
+            return None
+        version = content.get("format_version")
+        if version not in (_TEXT_VERSION, _EXAMPLES_VERSION):
             raise InputError(f"{path} has format version {version}. Upgrade the trainer to read it.")
-        if missing := [field.name for field in fields(cls) if field.name not in content and field.default is MISSING]:
-            raise InputError(f"{path} is damaged: it has no {missing[0]}.")
-        return cls(**{field.name: content[field.name] for field in fields(cls) if field.name in content})
+        values = {}
+        for field in fields(cls):
+            if field.name in content:
+                values[field.name] = content[field.name]
+            elif field.default is MISSING:
+                raise InputError(f"{path} is damaged: it has no {field.name}.")
+        return cls(**values)
