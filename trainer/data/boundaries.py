@@ -20,6 +20,8 @@ _TOKENS_EXAMINED = 2**22  # From a source's start, to learn how it was made. Tha
 
 @dataclass(frozen=True)
 class Boundaries:
+    """The rule by which the documents of a source are told apart."""
+
     source: Source
     listed: bool = True  # Whether a document begins where the files begin one, or a row.
     begin_id: int | None = None
@@ -27,7 +29,10 @@ class Boundaries:
 
     @classmethod
     def of(cls, source: Source, shape: ModelShape, beside_examples: bool = False) -> "Boundaries":
-        """Refuses a source that shows no boundary, unless the mask is there for the examples beside it."""
+        """Infers the rule from a source's first tokens.
+
+        Refuses a source that shows no boundary, unless the mask is there for the examples beside it.
+        """
         if len(source.manifests) == len(source.parts):  # `prepare` has listed exactly the documents.
             return cls(source)
         ids = source.read(0, min(source.length, _TOKENS_EXAMINED))
@@ -36,9 +41,10 @@ class Boundaries:
         begin_id = None if shape.bos_token_id == end_id else shape.bos_token_id
         is_cut = _mostly_equal(np.diff(rows))
         if len(rows) > 1 and not is_cut and (ids[rows] == begin_id).all():
-            return cls(source, True, begin_id)  # So an end token that no begin token follows ends only a turn.
-        by_tokens = cls(source, False, begin_id, end_id)
-        is_packed = np.delete(by_tokens.find(0, ids), rows).any()
+            # Each row has a begin token, so an end token that no begin token follows ends only a turn.
+            return cls(source, listed=True, begin_id=begin_id)
+        by_tokens = cls(source, listed=False, begin_id=begin_id, end_id=end_id)
+        is_packed = np.delete(by_tokens.find(0, ids), rows).any()  # Some document begins inside a row.
         if not is_packed and len(rows) < 2 and not beside_examples:
             raise InputError(
                 f"data.document_mask is set, but the first {len(ids):,} tokens of {source.name} are stored as one "
@@ -67,14 +73,19 @@ class Boundaries:
         return begins
 
     def describe(self) -> str:
-        rules = {
-            "where its files begin one": self.listed,
-            f"at id {self.begin_id}": self.begin_id is not None,
-            f"after id {self.end_id}": self.end_id is not None,
-        }
-        return f"In {self.source.name}, a document begins {', and '.join(rule for rule in rules if rules[rule])}."
+        rules = []
+        if self.listed:
+            rules.append("where its files begin one")
+        if self.begin_id is not None:
+            rules.append(f"at id {self.begin_id}")
+        if self.end_id is not None:
+            rules.append(f"after id {self.end_id}")
+        return f"In {self.source.name}, a document begins {', and '.join(rules)}."
 
 
 def _mostly_equal(lengths: np.ndarray) -> bool:
     """Whether rows of these lengths were cut to size, and so in the middle of documents. A few hold what remained."""
-    return len(lengths) > 1 and 2 * np.unique(lengths, return_counts=True)[1].max() > len(lengths)
+    if len(lengths) <= 1:
+        return False
+    _, counts = np.unique(lengths, return_counts=True)
+    return 2 * counts.max() > len(lengths)

@@ -24,7 +24,7 @@ from trainer.model.shape import ModelShape
 
 
 class Corpus:
-    """The data of one stage. `RunData` has one for each."""
+    """The data of one phase. `RunData` has one for each."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Corpus:
         shape: ModelShape | None = None,
         auto_is_masked: bool = True,
     ) -> None:
-        """Opens and checks the config's sources. A run's stages share those that are `opened`.
+        """Opens and checks the config's sources. A run's phases share those that are `opened`.
 
         Documents are found only if the model's `shape` is given, which names their begin and end tokens. Where
         `data.document_mask` is auto, examples are packed under a mask if `auto_is_masked`, and otherwise stand alone.
@@ -70,13 +70,13 @@ class Corpus:
 
         self.held_out = limit_samples(held_out, config.eval.max_samples)
         self.order = SampleOrder([len(samples) for samples in self.training], data.weights, config.run.seed)
-        if opened is None:  # Otherwise the caller does that, for all stages at once.
+        if opened is None:  # Otherwise the caller does that, for all phases at once.
             check_one_tokenizer(self.training + self.held_out)
 
     def read(self, positions: range, order: SampleOrder | None = None) -> np.ndarray:
         """Returns the samples at these positions of an order, as [len(positions), seq_len + 1] token ids.
 
-        The default is the order of a run with no stages.
+        The default is the order of a run of one phase.
         """
         if order is None:
             order = self.order
@@ -103,41 +103,52 @@ class Corpus:
         return [samples.describe() for samples in self.packed]
 
     def example_warnings(self) -> Iterator[str]:
-        kinds = {
-            "examples": self.packed,
-            "held-out examples": [s for s in self.held_out if isinstance(s, PackedSamples)],
-        }
-        for kind, samples in ((name, each) for name, sources in kinds.items() for each in sources):
-            if samples.packs.cut or samples.packs.left_out:
-                yield (
-                    f"Some {kind} of {samples.name} are too long for data.seq_len={samples.seq_len}: "
-                    f"{samples.packs.cut:,} are cut, and {samples.packs.left_out:,} are left out."
-                )
+        packed_held_out = [samples for samples in self.held_out if isinstance(samples, PackedSamples)]
+        for kind, sources in (("examples", self.packed), ("held-out examples", packed_held_out)):
+            for samples in sources:
+                if samples.packs.cut or samples.packs.left_out:
+                    yield (
+                        f"Some {kind} of {samples.name} are too long for data.seq_len={samples.seq_len}: "
+                        f"{samples.packs.cut:,} are cut, and {samples.packs.left_out:,} are left out."
+                    )
         mask_is_refused = MASK not in self.config.undecided and not self.config.data.document_mask
-        if mask_is_refused and any(kinds.values()):
+        if mask_is_refused and (self.packed or packed_held_out):
             yield "The examples in a sample see each other, because data.document_mask is false."
 
     def document_starts(self, positions: range, rows: np.ndarray, order: SampleOrder) -> np.ndarray:
         """Returns where in its sample each token's document begins, for the `rows` that `read` has given."""
-        places = zip((order[position] for position in positions), rows, strict=True)
-        return np.stack([self.training[source].document_starts(index, row) for (source, index), row in places])
+        starts = []
+        for position, row in zip(positions, rows, strict=True):
+            source, index = order[position]
+            starts.append(self.training[source].document_starts(index, row))
+        return np.stack(starts)
 
     def identity(self) -> dict[str, Any]:
         """Returns all that decides which tokens stand at a position. Sources count by their tokens, not their paths."""
         fingerprints = [samples.source.fingerprint for samples in self.training]
-        documents = [samples.boundaries.digest for samples in self.training if samples.boundaries]
         identity = self.config.select("data_identity") | {"data.path": fingerprints}
-        digests = {"documents": documents, "examples": [samples.packs.digest for samples in self.packed]}
-        return identity | {key: value for key, value in digests.items() if value}
+        documents = [samples.boundaries.digest for samples in self.training if samples.boundaries]
+        if documents:
+            identity["documents"] = documents
+        if self.packed:
+            identity["examples"] = [samples.packs.digest for samples in self.packed]
+        return identity
 
     def file_digests(self) -> list[list[str]]:
-        """Returns a digest of each training file, by source. Those of held-out files are taken too, and kept."""
-        return [samples.source.file_digests for samples in self.training + self.held_out][: len(self.training)]
+        """Returns a digest of each training file, by source.
+
+        Those of the held-out files are taken too, and their sources keep them to notice a later change.
+        """
+        of_all_sources = [samples.source.file_digests for samples in self.training + self.held_out]
+        return of_all_sources[: len(self.training)]
 
     def changed_file(self, digests: Sequence[Sequence[str]] | None) -> str | None:
         """Names a training file that holds other tokens than when `file_digests` gave these."""
-        pairs = zip(self.training, digests or [], strict=False)
-        return next(filter(None, (samples.source.changed_file(of_source) for samples, of_source in pairs)), None)
+        for samples, of_source in zip(self.training, digests or [], strict=False):
+            changed = samples.source.changed_file(of_source)
+            if changed:
+                return changed
+        return None
 
     def is_untouched(self) -> bool:
         return all(samples.source.is_untouched() for samples in self.training + self.held_out)
@@ -148,8 +159,10 @@ def limit_samples(sources: list[Samples], limit: int | None) -> list[Samples]:
     if limit is None:
         return sources
     counts = {}
-    for done, index in enumerate(sorted(range(len(sources)), key=lambda index: len(sources[index]))):
-        counts[index] = min(len(sources[index]), limit // (len(sources) - done))
+    smallest_first = sorted(range(len(sources)), key=lambda index: len(sources[index]))
+    for done, index in enumerate(smallest_first):  # What a small source cannot fill goes to the larger ones.
+        even_share = limit // (len(sources) - done)
+        counts[index] = min(len(sources[index]), even_share)
         limit -= counts[index]
     return [samples.part(None, counts[index]) for index, samples in enumerate(sources) if counts[index]]
 
@@ -161,15 +174,17 @@ def loss_fields(
 
     `sizes` are those tokens' bytes of text, where the tokenizer is known.
     """
+    losses = [loss for loss, _ in sums]
+    token_counts = [count for _, count in sums]
     fields: dict[str, Any] = {}
 
     def add(key: str, divisors: Sequence[float]) -> None:
-        means = [_mean(loss, divisor) for (loss, _), divisor in zip(sums, divisors, strict=True)]
-        fields[key] = _mean(sum(loss for loss, _ in sums), sum(divisors))
+        means = [_mean(loss, divisor) for loss, divisor in zip(losses, divisors, strict=True)]
+        fields[key] = _mean(sum(losses), sum(divisors))
         if len(sources) > 1 or sources[0].given_name:
             fields[f"{key}_by_source"] = {samples.name: mean for samples, mean in zip(sources, means, strict=True)}
 
-    add("val_loss", [count for _, count in sums])
+    add("val_loss", token_counts)
     if any(sizes):
         add("val_bits_per_byte", [size * math.log(2) for size in sizes])
     return fields

@@ -18,36 +18,48 @@ _POLL_S = 0.5
 
 def fetch_files(remote: S3Folder, objects: Mapping[str, Any], local: Path, on_progress: Callable[[], None]) -> None:
     """Copies the objects that `local` lacks. A file gets its name only once it is whole, and a cut-off copy goes on."""
-    sizes, moved_at = None, time.monotonic()
-    while missing := [name for name in objects if not (local / name).exists()]:
-        _copy_unlocked(remote, {name: objects[name] for name in missing}, local, on_progress)
-        theirs = {name: _size(_partial(local / name)) for name in missing if not (local / name).exists()}
-        if theirs != sizes:
-            sizes, moved_at = theirs, time.monotonic()
+    last_sizes = None
+    last_progress = time.monotonic()
+    while True:
+        missing = {name: item for name, item in objects.items() if not (local / name).exists()}
+        if not missing:
+            return
+        _copy_unlocked(remote, missing, local, on_progress)
+
+        # Other processes hold what is still missing. They are waited for as long as their copies grow.
+        their_sizes = {name: _size(_partial(local / name)) for name in missing if not (local / name).exists()}
+        if their_sizes != last_sizes:
+            last_sizes = their_sizes
+            last_progress = time.monotonic()
             on_progress()
-        elif time.monotonic() - moved_at > _SILENCE_S:
-            raise OSError(f"Another process holds {_partial(local / min(theirs))}, and has stopped fetching it.")
-        if theirs:
+        elif time.monotonic() - last_progress > _SILENCE_S:
+            raise OSError(f"Another process holds {_partial(local / min(their_sizes))}, and has stopped fetching it.")
+        if their_sizes:
             time.sleep(_POLL_S)
 
 
 def bytes_missing(objects: Mapping[str, Any], local: Path) -> int:
-    wanted = {local / name: item["Size"] for name, item in objects.items()}
-    return sum(size - _size(_partial(path)) for path, size in wanted.items() if not path.exists())
+    """Returns how much of the objects is yet to be copied. A cut-off copy counts with what it has."""
+    missing = 0
+    for name, item in objects.items():
+        if not (local / name).exists():
+            missing += item["Size"] - _size(_partial(local / name))
+    return missing
 
 
 def _copy_unlocked(remote: S3Folder, objects: Mapping[str, Any], local: Path, on_progress: Callable[[], None]) -> None:
     """Copies those of the objects that no other process is copying. Each is locked only when its turn comes."""
-    copies: collections.deque[IO[bytes]] = collections.deque()
+    copies: collections.deque[IO[bytes]] = collections.deque()  # The next block belongs to the first of these.
 
     def requests() -> Iterator[Range]:
         for name, item in objects.items():
-            if copy := _lock(local / name):
-                copies.append(copy)
-                done = copy.seek(0, os.SEEK_END)
-                yield from (
-                    Range(name, done + start, length) for _, start, length in ALONE.split({name: item["Size"] - done})
-                )
+            copy = _lock(local / name)
+            if not copy:
+                continue
+            copies.append(copy)
+            done = copy.seek(0, os.SEEK_END)
+            for request in ALONE.split({name: item["Size"] - done}):
+                yield Range(name, done + request.start, request.length)
 
     try:
         for (name, start, length), block in ALONE.read(remote, requests()):
@@ -63,6 +75,7 @@ def _copy_unlocked(remote: S3Folder, objects: Mapping[str, Any], local: Path, on
 
 
 def _lock(target: Path) -> IO[bytes] | None:
+    """Opens and locks the partial copy of a file. Returns None if another process holds it, or has finished it."""
     target.parent.mkdir(parents=True, exist_ok=True)
     if target.exists():
         return None
@@ -82,6 +95,7 @@ def _lock(target: Path) -> IO[bytes] | None:
 
 
 def _finish(remote: S3Folder, name: str, listed: Mapping[str, Any], copy: IO[bytes], target: Path) -> None:
+    """Gives a whole copy its name, unless the object was replaced while it was being copied."""
     copy.flush()
     os.fsync(copy.fileno())
     # An object of one request cannot be a mix of two versions.

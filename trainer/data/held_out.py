@@ -20,11 +20,15 @@ def cut_for(source: Source, val_fraction: float, seq_len: int) -> int:
         return source.length
     if source.has_examples:
         starts, _ = source.examples()
-        return int(starts[_kept(len(starts), val_fraction)]) if len(starts) else 0
-    return _kept((source.length - 1) // seq_len, val_fraction) * seq_len
+        if not len(starts):
+            return 0
+        return int(starts[_kept(len(starts), val_fraction)])
+    samples = (source.length - 1) // seq_len
+    return _kept(samples, val_fraction) * seq_len
 
 
 def _kept(count: int, val_fraction: float) -> int:
+    """Returns how many of `count` samples or examples are left for training."""
     return count - math.ceil(count * Fraction(str(val_fraction)))
 
 

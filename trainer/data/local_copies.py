@@ -21,6 +21,7 @@ from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES, load_tokenizer
 from trainer.util import console
 
 PYDOC = "builtin:pydoc"
+_DOWNLOADED_ENDINGS = (".bin", ".idx", MASK_SUFFIX, ".arrow", ".json", MODEL_FILE)
 
 
 def needs_local_copy(path: str) -> bool:
@@ -30,21 +31,24 @@ def needs_local_copy(path: str) -> bool:
 def make_local_copies(
     config: Config, on_progress: Callable[[], None] = lambda: None, from_step: int = 0
 ) -> dict[str, str]:
-    """Fetches or makes the sources that are not on a disk yet, and returns their local paths.
+    """Downloads or makes the sources that are not on a disk yet, and returns their local paths.
 
     The work is done once, and only one rank of a node may call it.
     """
-    staged = {}
+    cache = Path(config.data.cache)
+    copies = {}
     for path in filter(needs_local_copy, sources_of(config, from_step)):
-        if found := find_mds(path):
-            staged[path] = str(found.stage(Path(config.data.cache), on_progress))
+        mds_tokens = find_mds(path)
+        if mds_tokens:
+            local = mds_tokens.make_local_copy(cache, on_progress)
         elif path.startswith("s3://"):
-            staged[path] = str(_fetch(path, Path(config.data.cache), on_progress))
+            local = _download(path, cache, on_progress)
         elif path == PYDOC:
-            staged[path] = str(_prepare_pydoc(Path(config.run.dir, "data", "pydoc")))
+            local = _prepare_pydoc(Path(config.run.dir, "data", "pydoc"))
         else:
             raise InputError(f"data.path is {path!r}, but the only built-in data is {PYDOC}.")
-    return staged
+        copies[path] = str(local)
+    return copies
 
 
 def make_local_copy(config: Config, path: str) -> str:
@@ -55,18 +59,27 @@ def make_local_copy(config: Config, path: str) -> str:
 
 def is_gone(path: str) -> bool:
     """Whether nothing is left of a source."""
-    if path.startswith("s3://"):
+    if path == PYDOC:
+        return False
+    if not path.startswith("s3://"):
+        return not Path(path).exists() and not Path(f"{path}.bin").exists()
+    if not _is_whole_bucket(path):
         parent, _, name = path.rpartition("/")
-        has_pair = path.count("/") > 2 and {name, f"{name}.bin"} & S3Folder(parent).files().keys()
-        return not (has_pair or S3Folder(path).files(recursive=True))
-    return not (path == PYDOC or Path(path).exists() or Path(f"{path}.bin").exists())
+        beside = S3Folder(parent).files()
+        if name in beside or f"{name}.bin" in beside:
+            return False
+    return not S3Folder(path).files(recursive=True)
 
 
 def find_mds(path: str) -> MdsTokens | None:
-    if path.startswith("s3://"):
-        is_mds = mds.INDEX in (folder := S3Folder(path)).files() and mds.is_index(folder.read_range(mds.INDEX, 0, 4096))
-        return MdsTokens(folder) if is_mds else None
-    return MdsTokens(LocalFolder(path)) if is_local_mds(path) else None
+    """Opens the MDS folder at a local path or in S3. Returns None if something else is there."""
+    if not path.startswith("s3://"):
+        return MdsTokens(LocalFolder(path)) if is_local_mds(path) else None
+    folder = S3Folder(path)
+    if mds.INDEX not in folder.files():
+        return None
+    head = folder.read_range(mds.INDEX, 0, mds.INDEX_HEAD_BYTES)
+    return MdsTokens(folder) if mds.is_index(head) else None
 
 
 def find_in_s3(url: str) -> tuple[Folder, dict[str, int]]:
@@ -75,38 +88,53 @@ def find_in_s3(url: str) -> tuple[Folder, dict[str, int]]:
     return folder, {name: item["Size"] for name, item in objects.items()}
 
 
+def _is_whole_bucket(url: str) -> bool:
+    return "/" not in url.removeprefix("s3://")
+
+
 def _list(url: str) -> tuple[S3Folder, dict[str, Any]]:
+    """Returns the folder of a source, and what S3 lists of each object that a local copy needs."""
     folder = S3Folder(url)
     below = folder.objects(recursive=True)
-    if outside := [name for name in below if ".." in Path(name).parts or name.startswith("/")]:
-        raise InputError(f"{url} holds the key {outside[0]}, which leads outside the folder.")
+    for name in below:
+        if ".." in Path(name).parts or name.startswith("/"):
+            raise InputError(f"{url} holds the key {name}, which leads outside the folder.")
+
     found = {name: item for name, item in below.items() if not is_hidden(name)}
-    if not found and url.count("/") > 2:
-        parent, _, prefix = url.rpartition("/")
-        folder, prefix = S3Folder(parent), prefix.removesuffix(".bin").removesuffix(".idx")
-        beside = folder.objects()
-        if f"{prefix}.bin" in beside:
-            wanted = (f"{prefix}.bin", f"{prefix}.idx", prefix + MASK_SUFFIX, MANIFEST, *TOKENIZER_FILES, MODEL_FILE)
-            found = {name: beside[name] for name in wanted if name in beside}
-    found = {
-        name: item
-        for name, item in found.items()
-        if name.endswith((".bin", ".idx", MASK_SUFFIX, ".arrow", ".json", MODEL_FILE))
-    }
-    if not any(name.endswith((".bin", ".arrow")) for name in found):
+    if not found and not _is_whole_bucket(url):
+        parent, _, name = url.rpartition("/")
+        folder = S3Folder(parent)
+        found = _list_pair(folder, prefix=name.removesuffix(".bin").removesuffix(".idx"))
+
+    needed = {name: item for name, item in found.items() if name.endswith(_DOWNLOADED_ENDINGS)}
+    if not any(name.endswith((".bin", ".arrow")) for name in needed):
         mds.refuse_splits(url, below)
         raise InputError(f"There are no token files at {url}.")
-    return folder, found
+    return folder, needed
 
 
-def _fetch(url: str, cache: Path, on_progress: Callable[[], None]) -> Path:
+def _list_pair(folder: S3Folder, prefix: str) -> dict[str, Any]:
+    """Lists one pair of Megatron files, with its mask, and with the manifest and the tokenizer beside it."""
+    objects = folder.objects()
+    if f"{prefix}.bin" not in objects:
+        return {}
+    wanted = (f"{prefix}.bin", f"{prefix}.idx", prefix + MASK_SUFFIX, MANIFEST, *TOKENIZER_FILES, MODEL_FILE)
+    return {name: objects[name] for name in wanted if name in objects}
+
+
+def _download(url: str, cache: Path, on_progress: Callable[[], None]) -> Path:
+    """Copies a source from S3 into a folder of the cache. Other versions of its objects get another folder."""
     remote, objects = _list(url)
     versions = [(name, item["Size"], str(modified_ns(item))) for name, item in sorted(objects.items())]
-    local = cache / hashlib.sha256(repr([url, versions]).encode()).hexdigest()[:16]
-    if missing := bytes_missing(objects, local):
+    cache_key = hashlib.sha256(repr([url, versions]).encode()).hexdigest()[:16]
+    local = cache / cache_key
+
+    missing = bytes_missing(objects, local)
+    if missing:
         cache.mkdir(parents=True, exist_ok=True)
-        # Asked again, since a node that shares the cache may have fetched a part of it in between.
-        if (free := shutil.disk_usage(cache).free) < bytes_missing(objects, local):
+        free = shutil.disk_usage(cache).free
+        # The need is measured again, since a node that shares the cache may have fetched a part in between.
+        if free < bytes_missing(objects, local):
             raise TrainerError(
                 f"{url} needs {missing / 1e9:,.2f} GB more in data.cache, but {cache} has {free / 1e9:,.2f} GB free. "
                 "Make room, or name a larger disk."

@@ -1,4 +1,4 @@
-"""The sources that a start has opened. Its stages share them, with their held-out cuts and their packs."""
+"""The sources that a start has opened. Its phases share them, with their held-out cuts and their packs."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,13 +11,15 @@ from trainer.data.source import Source
 
 @dataclass
 class OpenSources:
-    staged: Mapping[str, str] = field(default_factory=dict)  # The local copies of the sources that need one.
+    """Opens each source once, however many phases use it."""
+
+    local_copies: Mapping[str, str] = field(default_factory=dict)  # Their paths, for the sources that need one.
     cuts: dict[str, int] = field(default_factory=dict)  # By fingerprint: where a source's held-out part begins.
     by_path: dict[str, Source] = field(default_factory=dict)
     _samples: dict[tuple, Samples] = field(default_factory=dict)
 
     def local_path(self, path: str) -> str:
-        return self.staged.get(path, path)
+        return self.local_copies.get(path, path)
 
     def open(self, path: str) -> Source:
         if path not in self.by_path:

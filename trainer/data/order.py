@@ -10,7 +10,7 @@ import struct
 from collections.abc import Sequence
 from fractions import Fraction
 
-_MASK = 2**64 - 1
+_LOW_64_BITS = 2**64 - 1
 Reshuffle = tuple[int, str]  # From this draw on, what is left of each epoch is shuffled again with this key.
 
 
@@ -22,12 +22,15 @@ def shuffled(index: int, size: int, key: str) -> int:
     half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
     low_half = (1 << half_bits) - 1
     while True:
-        left, right = index >> half_bits, index & low_half
+        left = index >> half_bits
+        right = index & low_half
         for round_key in _round_keys(key):
-            mixed = (right ^ round_key) * 0x9E3779B97F4A7C15 & _MASK
-            mixed = (mixed ^ mixed >> 32) * 0xD6E8FEB86659FD93 & _MASK
-            left, right = right, left ^ mixed >> 64 - half_bits
-        index = left << half_bits | right
+            mixed = ((right ^ round_key) * 0x9E3779B97F4A7C15) & _LOW_64_BITS
+            mixed = ((mixed ^ (mixed >> 32)) * 0xD6E8FEB86659FD93) & _LOW_64_BITS
+            new_right = left ^ (mixed >> (64 - half_bits))
+            left = right
+            right = new_right
+        index = (left << half_bits) | right
         if index < size:
             return index
 
@@ -38,42 +41,54 @@ def _round_keys(key: str) -> tuple[int, ...]:
 
 
 class Mix:
-    """Deals positions to sources by weight. After any number of draws, each count is within log2(sources) of exact."""
+    """Deals positions to sources by weight. After any number of draws, each count is within log2(sources) of exact.
+
+    The sources are halved again and again, and each half gets its rounded share of the draws.
+    """
 
     def __init__(self, weights: Sequence[float]) -> None:
         exact = [Fraction(str(weight)) for weight in weights]
         scale = math.lcm(*(weight.denominator for weight in exact))
-        self._totals = [0]
+        self._totals = [0]  # The running sum of the weights, as whole numbers.
         for weight in exact:
             self._totals.append(self._totals[-1] + int(weight * scale))
 
     def locate(self, position: int) -> tuple[int, int]:
         """Returns the source at this position, and how often it was drawn before."""
-        low, high = 0, len(self._totals) - 1
+        low = 0
+        high = len(self._totals) - 1
         while high - low > 1:
             middle = (low + high) // 2
-            before = self._left_share(position, low, high)
-            if self._left_share(position + 1, low, high) > before:
-                position, high = before, middle
+            left_before = self._left_share(position, low, high)
+            goes_left = self._left_share(position + 1, low, high) > left_before
+            if goes_left:
+                position = left_before
+                high = middle
             else:
-                position, low = position - before, middle
+                position -= left_before
+                low = middle
         return low, position
 
     def counts(self, draws: int, low: int = 0, high: int | None = None) -> list[int]:
-        """How many of the first `draws` positions go to each source."""
+        """Returns how many of the first `draws` positions go to each source."""
         high = len(self._totals) - 1 if high is None else high
         if high - low == 1:
             return [draws]
-        left, middle = self._left_share(draws, low, high), (low + high) // 2
+        middle = (low + high) // 2
+        left = self._left_share(draws, low, high)
         return self.counts(left, low, middle) + self.counts(draws - left, middle, high)
 
     def _left_share(self, draws: int, low: int, high: int) -> int:
         """Returns the first half's share of the draws for sources low to high, rounded."""
-        left, both = (self._totals[end] - self._totals[low] for end in ((low + high) // 2, high))
-        return (2 * draws * left + both) // (2 * both)
+        middle = (low + high) // 2
+        left_weight = self._totals[middle] - self._totals[low]
+        whole_weight = self._totals[high] - self._totals[low]
+        return (2 * draws * left_weight + whole_weight) // (2 * whole_weight)
 
 
 class SampleOrder:
+    """An endless sequence of samples: the sources are mixed by weight, and each is shuffled anew in each epoch."""
+
     def __init__(
         self,
         sizes: Sequence[int],
@@ -87,7 +102,8 @@ class SampleOrder:
 
         Sources that an earlier mix has used bring their `shuffles` and `reshuffles`, and the number of samples `drawn`.
         """
-        self.sizes, self.seed = sizes, seed
+        self.sizes = sizes
+        self.seed = seed
         self.shuffles = shuffles or [f"{seed}/{source}" for source in range(len(sizes))]
         self.drawn = drawn or [0] * len(sizes)
         self.reshuffles = reshuffles or [()] * len(sizes)

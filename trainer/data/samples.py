@@ -30,7 +30,8 @@ class Samples:
         if source.length <= seq_len:
             raise InputError(f"{source.name} has {source.length} tokens, too few for data.seq_len={seq_len}.")
         source.check_vocabulary(vocab_size)
-        return cls(source, range((source.length - 1) // seq_len), seq_len, vocab_size, range(source.length))
+        count = (source.length - 1) // seq_len
+        return cls(source, range(count), seq_len, vocab_size, tokens=range(source.length))
 
     @property
     def name(self) -> str:
@@ -50,7 +51,8 @@ class Samples:
         """Returns whether each of a sample's tokens counts in the loss, as the label of the one before."""
         if not self.source.has_masks:
             return np.ones(self.seq_len + 1, dtype=bool)
-        return self.source.counted(start := self.offset(index), start + self.seq_len + 1)
+        start = self.offset(index)
+        return self.source.counted(start, start + self.seq_len + 1)
 
     def offset(self, index: int) -> int:
         """Returns where a sample begins in the source."""
@@ -89,7 +91,8 @@ class PackedSamples(Samples):
         return self._joined(index, counted, bool)
 
     def offset(self, index: int) -> int:
-        return self.packs[self.indices[index]][0][0]
+        first_start, _ = self.packs[self.indices[index]][0]
+        return first_start
 
     @property
     def keeps_documents_apart(self) -> bool:
@@ -102,20 +105,20 @@ class PackedSamples(Samples):
         return np.maximum.accumulate(starts[: self.seq_len])
 
     def describe(self) -> str:
-        packs, room = self.packs, len(self.packs) * (self.seq_len + 1)
-        packed = f"{len(packs.lengths):,} examples of {self.name} fill {len(packs):,} samples"
-        return f"{packed}, with {1 - packs.lengths.sum() / room:.1%} padding."
+        room = len(self.packs) * (self.seq_len + 1)
+        padding = 1 - self.packs.lengths.sum() / room
+        packed = f"{len(self.packs.lengths):,} examples of {self.name} fill {len(self.packs):,} samples"
+        return f"{packed}, with {padding:.1%} padding."
 
     def _joined(self, index: int, read: Callable[[int, int], np.ndarray], dtype: type) -> np.ndarray:
+        """Joins what `read` gives for each example of a sample, and fills the rest with zeros."""
         values = np.concatenate([read(start, stop) for start, stop in self.packs[self.indices[index]]])
         return np.pad(values.astype(dtype), (0, self.seq_len + 1 - len(values)))
 
 
 def open_samples(source: Source, tokens: range, seq_len: int, vocab_size: int, packing: Packing) -> Samples:
     """Returns the samples in a part of a source: all of it, or what lies before or after its held-out cut."""
-    use = "hold out" if tokens.start else "train on"
-    if len(tokens) == source.length:
-        use = "read"
+    use = _use_of(tokens, source)
     if source.has_examples:
         return _packed_samples(source, tokens, seq_len, vocab_size, packing, use)
 
@@ -126,6 +129,13 @@ def open_samples(source: Source, tokens: range, seq_len: int, vocab_size: int, p
     return replace(samples, tokens=tokens)
 
 
+def _use_of(tokens: range, source: Source) -> str:
+    """Returns the verb with which messages say what a part of a source is for."""
+    if len(tokens) == source.length:
+        return "read"
+    return "hold out" if tokens.start else "train on"
+
+
 def _packed_samples(
     source: Source, tokens: range, seq_len: int, vocab_size: int, packing: Packing, use: str
 ) -> Samples:
@@ -133,7 +143,8 @@ def _packed_samples(
     starts, lengths = source.examples()
     if not len(starts):
         raise InputError(f"{source.name}: Its masks count no token, which leaves no example to {use}.")
-    part = slice(*np.searchsorted(starts, [tokens.start, tokens.stop]))
+    first, stop = np.searchsorted(starts, [tokens.start, tokens.stop])
+    part = slice(first, stop)
     if not len(starts[part]):
         raise InputError(f"{source.name}: data.val_fraction leaves no example to {use}.")
     packs = Packs.of(source, starts[part], lengths[part], seq_len + 1, packing)

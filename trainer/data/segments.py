@@ -58,6 +58,8 @@ class StreamKey(NamedTuple):
 
 @dataclass(frozen=True)
 class Segment:
+    """Steps in a row that read one mix of streams, with one batch size."""
+
     after_step: int
     last_step: int
     position: int  # Of its first sample, in its mix.
@@ -92,7 +94,8 @@ class Segment:
 
     def drawn_by(self, step: int) -> list[int]:
         """Returns how many samples each stream has given by the end of a step."""
-        counts = Mix(self.weights or [stream.samples for stream in self.streams]).counts(self.position_after(step))
+        mix = Mix(self.weights or [stream.samples for stream in self.streams])
+        counts = mix.counts(self.position_after(step))
         return [stream.drawn + count for stream, count in zip(self.streams, counts, strict=True)]
 
     def drawn_by_stream(self, step: int) -> dict[StreamKey, int]:
@@ -151,7 +154,11 @@ def _in_same_mix(last: Segment, fresh: Segment) -> list[Segment]:
 
 
 def segment_of(history: Sequence[Segment], step: int) -> Segment | None:
-    return next((segment for segment in reversed(history) if segment.after_step < step <= segment.last_step), None)
+    """Returns the segment that counts for a step, which is the latest that holds it."""
+    for segment in reversed(history):
+        if segment.after_step < step <= segment.last_step:
+            return segment
+    return None
 
 
 def until(history: Sequence[Segment], step: int) -> list[Segment]:

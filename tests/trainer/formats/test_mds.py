@@ -24,8 +24,8 @@ TOKENS = json.loads((FIXTURES / "expected.json").read_text())
 
 
 def tokens_of(path):
-    staged = make_local_copies(Config().updated({"data.path": [str(path)], "data.cache": "cache"}))
-    source = Source(staged.get(str(path), str(path)), "x")
+    copies = make_local_copies(Config().updated({"data.path": [str(path)], "data.cache": "cache"}))
+    source = Source(copies.get(str(path), str(path)), "x")
     return source.read(0, source.length).tolist()
 
 
