@@ -35,10 +35,18 @@ needs_flash_source = _skipped_unless(locations.has_flash_kernels(), "AWS's flash
 needs_bounds_source = _skipped_unless(locations.has_bounds_kernels(), "AWS's nkilib 2.29 is not importable")
 
 
+def _python_path(*folders):
+    """Puts the folders before the caller's PYTHONPATH, which may name the checkout that is under test."""
+    entries = [str(folder) for folder in folders]
+    if os.environ.get("PYTHONPATH"):
+        entries.append(os.environ["PYTHONPATH"])
+    return os.pathsep.join(entries)
+
+
 def simulated(chip="trn1", **more):
     return {
         "PJRT_DEVICE": "CPU",
-        "PYTHONPATH": str(STANDINS),
+        "PYTHONPATH": _python_path(STANDINS),
         # The stand-in needs this Python. A version manager's shim would add variables of its own.
         "PATH": os.pathsep.join([str(STANDINS / "bin"), str(BIN), os.environ["PATH"]]),
         "TEST_CHIP": chip,
@@ -53,7 +61,7 @@ def trace(rank, world, recipe, *settings, chip="trn1", weights=False, module="tr
     data = write_tokens("tokens", learnable_tokens(2 * 8192 + 1, 0))
     held_out = write_tokens("held-out-tokens", learnable_tokens(2 * 8192 + 1, 1))
     command = [sys.executable, "-m", f"tests.neuron.{module}", recipe, f"data.path={data}", f"data.val_path={held_out}"]
-    place = {"RANK": str(rank), "WORLD_SIZE": str(world), "PYTHONPATH": f"{STANDINS}{os.pathsep}{ROOT}"}
+    place = {"RANK": str(rank), "WORLD_SIZE": str(world), "PYTHONPATH": _python_path(STANDINS, ROOT)}
     environment = os.environ | simulated(chip, TEST_TRACE_ONLY="1", TEST_SKIP_WEIGHTS="" if weights else "1", **place)
     environment = with_hooks(environment | variables)
     result = subprocess.run(
