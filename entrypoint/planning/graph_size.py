@@ -47,11 +47,9 @@ def _flops_by_rank(workload: Workload) -> list[list[tuple[int, int]]]:
 
 def _adapter_values(workload: Workload) -> int:
     """Returns the values in a rank's part of one block's adapters. That is at least their multiply-adds for a token."""
-    partition, modules = (
-        Partition(workload.shape, workload.layout.tp),
-        set(workload.shape.block_modules) - set(workload.shape.base_by_module),
-    )
-    return sum(math.prod(partition.local_shape(module)) for module in modules)
+    partition = Partition(workload.shape, workload.layout.tp)
+    factors = set(workload.shape.block_parameters) - set(workload.shape.base_by_parameter)
+    return sum(math.prod(partition.local_shape(parameter)) for parameter in factors)
 
 
 def matrix_instructions(workload: Workload) -> int | None:

@@ -46,9 +46,8 @@ def memory_needed(workload: Workload) -> Memory:
 def memory_by_stage(workload: Workload) -> list[Memory]:
     """Returns the memory of each rank of a pipeline."""
     partition, each = Partition(workload.shape, workload.layout.tp), _activations(workload)
-    shapes = {
-        module: partition.local_shape(module) for module in ("embed_tokens", "norm", *workload.shape.block_modules)
-    }
+    parameters = ("embed_tokens.weight", "norm.weight", *workload.shape.block_parameters)
+    shapes = {name: partition.local_shape(name) for name in parameters}
     return [_memory_of_rank(workload, stages, shapes, each) for stages in workload.layout.stages(workload.shape)]
 
 
@@ -56,11 +55,11 @@ def _memory_of_rank(
     workload: Workload, stages: Sequence[Stage], shapes: dict[str, tuple[int, ...]], each: _Activations
 ) -> Memory:
     layout, size, is_last = workload.layout, value_bytes(workload), stages[-1].is_last
-    counts = dict.fromkeys(workload.shape.block_modules, sum(len(stage.layers) for stage in stages))
+    counts = dict.fromkeys(workload.shape.block_parameters, sum(len(stage.layers) for stage in stages))
     has_head = is_last and not workload.shape.tie_word_embeddings  # It has the embedding's shape.
-    counts |= {"embed_tokens": stages[0].is_first + has_head, "norm": is_last}
+    counts |= {"embed_tokens.weight": stages[0].is_first + has_head, "norm.weight": is_last}
     sizes = {module: math.prod(shape) for module, shape in shapes.items()}
-    trained = {name for name in shapes if workload.shape.weights_by_module[name][0].name in workload.shape.trained}
+    trained = {name for name in shapes if workload.shape.is_trained(name)}
     local, local_trained = (sum(counts[name] * sizes[name] for name in names) for names in (shapes, trained))
     # Both backends split a parameter's rows over the data-parallel ranks, and the first rank has the most.
     shards = {
@@ -78,17 +77,17 @@ def _memory_of_rank(
         scratch = max(0, (4 + size) * shard - activations - moment)
         return Memory(size * local, 4 * local_trained, 12 * shard, activations, moment, size * local_trained + scratch)
     gathered = 0
-    root = sizes["embed_tokens"] + sizes["norm"] if stages[0].is_first or is_last else 0
+    root = sizes["embed_tokens.weight"] + sizes["norm.weight"] if stages[0].is_first or is_last else 0
     if layout.shards == 1 and layout.precision != "fp32":
         # The model's bf16 weights lie beside their masters. One gradient at a time is on its way to its fp32 sum.
         largest = max(sizes[module] for module in trained if counts[module])
         gathered = size * (local_trained + largest)
     elif layout.shards > 1:
-        one = sum(sizes[module] for module in workload.shape.block_modules)
-        one_trained = sum(sizes[module] for module in workload.shape.block_modules if module in trained)
+        one = sum(sizes[module] for module in workload.shape.block_parameters)
+        one_trained = sum(sizes[module] for module in workload.shape.block_parameters if module in trained)
         # FSDP holds the root and two blocks, and a block's gradients. Or it holds all, with fp32 sums.
         gathered = size * local + 4 * local_trained if workload.gathers_once_a_step else size * (root + 2 * one)
-        gathered += (size + 4) * max(one_trained, root * ("norm" in trained))
+        gathered += (size + 4) * max(one_trained, root * ("norm.weight" in trained))
     return Memory(4 * shard + size * frozen_shard, 4 * shard, 8 * shard, activations, moment + gathered)
 
 
@@ -135,7 +134,7 @@ def value_bytes(workload: Workload) -> int:
 def local_widths(workload: Workload) -> tuple[int, int, int, int]:
     """Returns a rank's share of the queries, of the keys, of the MLP and of the vocabulary."""
     partition = Partition(workload.shape, workload.layout.tp)
-    ffn = partition.local_shape("layers.0.mlp.down_proj")[1]
+    ffn = partition.local_shape("layers.0.mlp.down_proj.weight")[1]
     return partition.query_width, partition.kv_width, ffn, partition.vocab_rows
 
 

@@ -53,10 +53,10 @@ ONE_LAYER = replace(LLAMA, num_hidden_layers=1, vocab_size=4096)
 def tiles_of(shape: ModelShape, rank: int, ranks: int, device: str) -> list[Tile]:
     """Returns a rank's tiles of the weights, as ZeRO-1 deals them out."""
     partition, tiles = Partition(shape, TP, rank % TP, rank % TP), []
-    for module in shape.weights_by_module:
-        rows, *columns = partition.local_shape(module)
+    for parameter in shape.weights_by_parameter:
+        rows, *columns = partition.local_shape(parameter)
         share = -(-rows * TP // ranks)
-        tiles += partition.tiles(f"{module}.weight", torch.zeros(share, *columns, device=device), rank // TP * share)
+        tiles += partition.tiles(parameter, torch.zeros(share, *columns, device=device), rank // TP * share)
     return tiles
 
 

@@ -1,4 +1,8 @@
-"""Llama: a sequence of blocks between an embedding and a head. Shapes are described in `ops`."""
+"""Llama: a sequence of blocks between an embedding and a head. Shapes are described in `ops`.
+
+Each layer is given its own name within the model as `module`, such as layers.0.mlp. It finds its parameters in the
+table of weights under that name.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, cast
@@ -16,12 +20,15 @@ from trainer.model.stages import Stage, split_model
 
 
 def _linear(ops: Ops, module: str) -> nn.Module:
-    """Builds a linear layer as the table of weights describes it. All blocks are alike, so block 0 stands for each."""
+    """Builds a linear layer as the table of weights describes it."""
     partition = ops.partition
-    outputs, inputs = partition.local_shape(module)
-    split = partition.shape.weights_by_module[module][0].split
+    parameter = f"{module}.weight"
+    outputs, inputs = partition.local_shape(parameter)
+    split = partition.shape.weights_in(parameter)[0].split
     assert split, f"{module} is not split, so it cannot be a parallel layer."
-    return ops.column(inputs, outputs * partition.tp) if split.dim == ROWS else ops.row(inputs * partition.tp, outputs)
+    if split.dim == ROWS:
+        return ops.column(inputs, outputs * partition.tp)
+    return ops.row(inputs * partition.tp, outputs)
 
 
 def _adapted(layer: nn.Module, adapters: Adapters | None, hidden: torch.Tensor) -> torch.Tensor:
@@ -50,26 +57,30 @@ def _gated(gate_up: torch.Tensor) -> tuple[torch.Tensor]:
 
 
 class RMSNorm(nn.Module):
-    def __init__(self, ops: Ops) -> None:
+    """A norm over the last dimension, whose size the table of weights gives."""
+
+    def __init__(self, ops: Ops, module: str) -> None:
         super().__init__()
         self.normalize = ops.rms_norm
         self.eps = ops.partition.shape.rms_norm_eps
-        self.weight = nn.Parameter(torch.empty(ops.partition.local_shape("norm")))
+        self.weight = nn.Parameter(torch.empty(ops.partition.local_shape(f"{module}.weight")))
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         return self.normalize(hidden, self.weight, self.eps)
 
 
 class Attention(nn.Module):
-    def __init__(self, ops: Ops) -> None:
+    """Grouped-query attention with RoPE. It returns this rank's term of the result."""
+
+    def __init__(self, ops: Ops, module: str) -> None:
         super().__init__()
         self.attend = ops.attend
         self.elementwise = ops.elementwise
         self.head_dim = ops.partition.shape.head_dim
         self.qkv_proj = ops.qkv()
-        self.o_proj = _linear(ops, "layers.0.self_attn.o_proj")
-        self.qkv_proj_lora = adapters_for(ops, "layers.0.self_attn.qkv_proj")
-        self.o_proj_lora = adapters_for(ops, "layers.0.self_attn.o_proj")
+        self.o_proj = _linear(ops, f"{module}.o_proj")
+        self.qkv_proj_lora = adapters_for(ops, f"{module}.qkv_proj")
+        self.o_proj_lora = adapters_for(ops, f"{module}.o_proj")
 
     def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
         parts = self.qkv_proj_lora(hidden, self.qkv_proj(hidden)) if self.qkv_proj_lora else self.qkv_proj(hidden)
@@ -79,14 +90,16 @@ class Attention(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    def __init__(self, ops: Ops) -> None:
+    """The gated feed-forward layer. It returns this rank's term of the result."""
+
+    def __init__(self, ops: Ops, module: str) -> None:
         super().__init__()
         self.recompute_activation = ops.recompute_activation
         self.elementwise = ops.elementwise
-        self.gate_up_proj = _linear(ops, "layers.0.mlp.gate_up_proj")
-        self.down_proj = _linear(ops, "layers.0.mlp.down_proj")
-        self.gate_up_proj_lora = adapters_for(ops, "layers.0.mlp.gate_up_proj")
-        self.down_proj_lora = adapters_for(ops, "layers.0.mlp.down_proj")
+        self.gate_up_proj = _linear(ops, f"{module}.gate_up_proj")
+        self.down_proj = _linear(ops, f"{module}.down_proj")
+        self.gate_up_proj_lora = adapters_for(ops, f"{module}.gate_up_proj")
+        self.down_proj_lora = adapters_for(ops, f"{module}.down_proj")
 
     def forward(self, hidden: torch.Tensor) -> torch.Tensor:
         gate_up = _adapted(self.gate_up_proj, self.gate_up_proj_lora, hidden)
@@ -97,14 +110,17 @@ class SwiGLU(nn.Module):
 
 
 class Block(nn.Module):
-    def __init__(self, ops: Ops, recompute: str) -> None:
+    """One transformer layer. Its two halves, attention and feed-forward, each add to the hidden states."""
+
+    def __init__(self, ops: Ops, module: str, recompute: str) -> None:
         super().__init__()
-        self.recompute, self.sum_and_scatter = ops.recompute, ops.sum_and_scatter
+        self.recompute = ops.recompute
+        self.sum_and_scatter = ops.sum_and_scatter
         self.recompute_mode = recompute
-        self.input_layernorm = RMSNorm(ops)
-        self.self_attn = Attention(ops)
-        self.post_attention_layernorm = RMSNorm(ops)
-        self.mlp = SwiGLU(ops)
+        self.input_layernorm = RMSNorm(ops, f"{module}.input_layernorm")
+        self.self_attn = Attention(ops, f"{module}.self_attn")
+        self.post_attention_layernorm = RMSNorm(ops, f"{module}.post_attention_layernorm")
+        self.mlp = SwiGLU(ops, f"{module}.mlp")
 
     def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
         hidden = hidden + self._half(self._attention, self.recompute_mode == "full", hidden, cos, sin, documents)
@@ -140,13 +156,14 @@ class Llama(nn.Module):
             if self.stages[0].is_first:
                 self.embed_tokens = ops.embedding()
             self.layers = nn.ModuleList()
-            for index in (index for stage in self.stages for index in stage.layers):
-                self.layers.add_module(str(index), Block(ops, recompute))
+            for stage in self.stages:
+                for index in stage.layers:
+                    self.layers.add_module(str(index), Block(ops, f"layers.{index}", recompute))
             if self.stages[-1].is_last:
-                self.norm = RMSNorm(ops)
+                self.norm = RMSNorm(ops, "norm")
                 self.lm_head = None if shape.tie_word_embeddings else _linear(ops, "lm_head")
         for name, parameter in self.named_parameters():
-            parameter.requires_grad_(shape.weights_in(name)[0].name in shape.trained)
+            parameter.requires_grad_(shape.is_trained(name))
 
     def reconfigure(self, shape: ModelShape, recompute: str) -> None:
         """Takes a later stage's RoPE settings and recompute. `set_positions` has to follow."""

@@ -75,10 +75,11 @@ class Partition:
         first = self.rank * self.vocab_rows
         return range(first, min(first + self.vocab_rows, self.shape.vocab_size))
 
-    def local_shape(self, module: str) -> tuple[int, ...]:
-        """Returns the shape of this rank's parameter in a module of `Llama`."""
-        shapes = [self._share(weight).shape for weight in self.shape.weights_by_module[module]]
-        return sum(shape[0] for shape in shapes), *shapes[0][1:]
+    def local_shape(self, parameter: str) -> tuple[int, ...]:
+        """Returns the shape that a parameter of `Llama` has on this rank."""
+        shapes = [self._share(weight).shape for weight in self.shape.weights_in(parameter)]
+        rows = sum(shape[0] for shape in shapes)
+        return rows, *shapes[0][1:]
 
     def tiles(self, parameter: str, values: "torch.Tensor", first_row: int = 0) -> Iterator[Tile]:
         """Splits `values`, the rows from `first_row` on of a parameter of `Llama`. Padding belongs to no tile."""

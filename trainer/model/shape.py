@@ -1,7 +1,6 @@
 """A Llama's sizes and constants."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -74,17 +73,24 @@ class ModelShape:
         return {weight.name: weight for weight in adapter_table(self)} if self.lora else self.weights
 
     @functools.cached_property
-    def base_by_module(self) -> dict[str, list[WeightSpec]]:
-        return _by_module(self.weights.values())
+    def base_by_parameter(self) -> dict[str, list[WeightSpec]]:
+        """The weights that are fused in each parameter of `Llama`, without the adapters."""
+        return _by_parameter(self.weights.values())
 
     @functools.cached_property
-    def weights_by_module(self) -> dict[str, list[WeightSpec]]:
-        """The weights of each module of `Llama`, adapters too."""
-        return self.base_by_module | _by_module(self.trained.values())
+    def weights_by_parameter(self) -> dict[str, list[WeightSpec]]:
+        """The weights that are fused in each parameter of `Llama`, with the adapters."""
+        return self.base_by_parameter | _by_parameter(self.trained.values())
 
     def weights_in(self, parameter: str) -> list[WeightSpec]:
         """Returns the weights that are fused in a parameter of `Llama`, such as `layers.0.mlp.gate_up_proj.weight`."""
-        return self.weights_by_module[parameter.rpartition(".")[0]]
+        if parameter not in self.weights_by_parameter:
+            raise KeyError(f"The table of weights in trainer/model/spec.py has no row for the parameter {parameter}.")
+        return self.weights_by_parameter[parameter]
+
+    def is_trained(self, parameter: str) -> bool:
+        """Whether the optimizer changes a parameter of `Llama`."""
+        return self.weights_in(parameter)[0].name in self.trained
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: weight.shape for name, weight in self.weights.items()}
@@ -98,9 +104,9 @@ class ModelShape:
         return sum(math.prod(weight.shape) for weight in self.trained.values())
 
     @functools.cached_property
-    def block_modules(self) -> list[str]:
-        """The modules of block 0 that hold weights. All blocks are alike."""
-        return [module for module in self.weights_by_module if module.startswith("layers.0.")]
+    def block_parameters(self) -> list[str]:
+        """The parameters of block 0. All blocks are alike."""
+        return [parameter for parameter in self.weights_by_parameter if parameter.startswith("layers.0.")]
 
     def flops_per_token(self, seq_len: int) -> int:
         """Counts the forward and backward pass, without recompute.
@@ -130,5 +136,8 @@ LABEL_FIELDS = ("max_position_embeddings", "initializer_range", "bos_token_id", 
 HF_FIELDS = [each.name for each in fields(ModelShape) if each.name != "lora"]
 
 
-def _by_module(weights: Iterable[WeightSpec]) -> dict[str, list[WeightSpec]]:
-    return {module: list(fused) for module, fused in itertools.groupby(weights, lambda weight: weight.module)}
+def _by_parameter(weights: Iterable[WeightSpec]) -> dict[str, list[WeightSpec]]:
+    fused: dict[str, list[WeightSpec]] = {}
+    for weight in weights:
+        fused.setdefault(weight.parameter, []).append(weight)
+    return fused

@@ -3,14 +3,19 @@
 The model's layers, the ranks' tiles, initialisation, weight decay, checkpoints and `plan` all follow from it.
 """
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 if TYPE_CHECKING:
     from trainer.model.shape import ModelShape
 
-ROWS, COLUMNS = 0, 1
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+ROWS = 0
+COLUMNS = 1
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+# How a weight gets its first values. A residual weight adds to the blocks' stream.
+Init = Literal["normal", "residual", "ones", "uniform", "zeros"]
 
 
 class Split(NamedTuple):
@@ -22,43 +27,60 @@ class Split(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightSpec:
+    """One row of the table. Weights that share a parameter are fused in it by rows, in the table's order."""
+
     name: str  # As Hugging Face and checkpoints call it.
-    module: str  # The module of `Llama` that holds it. Weights that share one are fused by rows, in the table's order.
+    parameter: str  # The parameter of `Llama` that holds it, such as layers.0.mlp.gate_up_proj.weight.
     shape: tuple[int, ...]
     split: Split | None  # None: each tensor-parallel rank has all of the weight, and a part of its gradient.
-    init: Literal["normal", "residual", "ones", "uniform", "zeros"]  # A residual weight adds to the blocks' stream.
+    init: Init
     decay: bool
 
 
 def weight_table(shape: "ModelShape") -> list[WeightSpec]:
     """Lists every weight, in the model's order."""
-    vocab, hidden, ffn = shape.vocab_size, shape.hidden_size, shape.intermediate_size
-    queries, keys = shape.num_attention_heads * shape.head_dim, shape.num_key_value_heads * shape.head_dim
-    first = [
-        ("model.embed_tokens", "embed_tokens", (vocab, hidden), Split(ROWS, "vocabulary"), "normal", True),
+    embedding_size = (shape.vocab_size, shape.hidden_size)
+    by_vocabulary = Split(ROWS, "vocabulary")
+    table = [_matrix("model.embed_tokens", "embed_tokens", embedding_size, by_vocabulary)]
+    block = _block_table(shape)
+    for index in range(shape.num_hidden_layers):
+        table += [_in_layer(weight, index) for weight in block]
+    table.append(_norm("model.norm", "norm", shape.hidden_size))
+    if not shape.tie_word_embeddings:
+        table.append(_matrix("lm_head", "lm_head", embedding_size, by_vocabulary))
+    return table
+
+
+def _block_table(shape: "ModelShape") -> list[WeightSpec]:
+    """Lists one block's weights, under their names within the block."""
+    hidden = shape.hidden_size
+    ffn = shape.intermediate_size
+    queries = shape.num_attention_heads * shape.head_dim
+    keys = shape.num_key_value_heads * shape.head_dim
+    return [
+        _norm("input_layernorm", "input_layernorm", hidden),
+        _matrix("self_attn.q_proj", "self_attn.qkv_proj", (queries, hidden), Split(ROWS, "query heads")),
+        _matrix("self_attn.k_proj", "self_attn.qkv_proj", (keys, hidden), Split(ROWS, "KV heads")),
+        _matrix("self_attn.v_proj", "self_attn.qkv_proj", (keys, hidden), Split(ROWS, "KV heads")),
+        _matrix("self_attn.o_proj", "self_attn.o_proj", (hidden, queries), Split(COLUMNS, "query heads"), "residual"),
+        _norm("post_attention_layernorm", "post_attention_layernorm", hidden),
+        _matrix("mlp.gate_proj", "mlp.gate_up_proj", (ffn, hidden), Split(ROWS, "features")),
+        _matrix("mlp.up_proj", "mlp.gate_up_proj", (ffn, hidden), Split(ROWS, "features")),
+        _matrix("mlp.down_proj", "mlp.down_proj", (hidden, ffn), Split(COLUMNS, "features"), "residual"),
     ]
-    block = [
-        ("input_layernorm", "input_layernorm", (hidden,), None, "ones", False),
-        ("self_attn.q_proj", "self_attn.qkv_proj", (queries, hidden), Split(ROWS, "query heads"), "normal", True),
-        ("self_attn.k_proj", "self_attn.qkv_proj", (keys, hidden), Split(ROWS, "KV heads"), "normal", True),
-        ("self_attn.v_proj", "self_attn.qkv_proj", (keys, hidden), Split(ROWS, "KV heads"), "normal", True),
-        ("self_attn.o_proj", "self_attn.o_proj", (hidden, queries), Split(COLUMNS, "query heads"), "residual", True),
-        ("post_attention_layernorm", "post_attention_layernorm", (hidden,), None, "ones", False),
-        ("mlp.gate_proj", "mlp.gate_up_proj", (ffn, hidden), Split(ROWS, "features"), "normal", True),
-        ("mlp.up_proj", "mlp.gate_up_proj", (ffn, hidden), Split(ROWS, "features"), "normal", True),
-        ("mlp.down_proj", "mlp.down_proj", (hidden, ffn), Split(COLUMNS, "features"), "residual", True),
-    ]
-    last = [
-        ("model.norm", "norm", (hidden,), None, "ones", False),
-        ("lm_head", "lm_head", (vocab, hidden), Split(ROWS, "vocabulary"), "normal", True),
-    ]
-    blocks = [
-        (f"model.layers.{index}.{name}", f"layers.{index}.{module}", *rest)
-        for index in range(shape.num_hidden_layers)
-        for name, module, *rest in block
-    ]
-    rows: list[Any] = [*first, *blocks, *(last[:1] if shape.tie_word_embeddings else last)]
-    return [WeightSpec(f"{name}.weight", *rest) for name, *rest in rows]
+
+
+def _matrix(hf_module: str, module: str, size: tuple[int, int], split: Split, init: Init = "normal") -> WeightSpec:
+    """Describes the `weight` of a linear layer or an embedding, given its module in transformers and in `Llama`."""
+    return WeightSpec(f"{hf_module}.weight", f"{module}.weight", size, split, init, decay=True)
+
+
+def _norm(hf_module: str, module: str, size: int) -> WeightSpec:
+    return WeightSpec(f"{hf_module}.weight", f"{module}.weight", (size,), split=None, init="ones", decay=False)
+
+
+def _in_layer(weight: WeightSpec, index: int) -> WeightSpec:
+    return replace(weight, name=f"model.layers.{index}.{weight.name}", parameter=f"layers.{index}.{weight.parameter}")
 
 
 def adapter_table(shape: "ModelShape") -> list[WeightSpec]:
@@ -66,19 +88,41 @@ def adapter_table(shape: "ModelShape") -> list[WeightSpec]:
 
     The factor that shares the weight's split dimension is split like it. Where weights are fused, so are their As.
     """
+    assert shape.lora
     table = []
-    for module, weights in shape.base_by_module.items():
-        targets = [weight for weight in weights if shape.lora and layer_name(weight) in shape.lora.targets]
-        for factor, weight in ((factor, weight) for factor in "AB" for weight in targets):
-            assert shape.lora and weight.split
-            name, (outputs, inputs) = factor_name(weight.name, factor), weight.shape
-            split = weight.split if (weight.split.dim == COLUMNS) == (factor == "A") else None
-            if factor == "A":
-                table.append(WeightSpec(name, f"{module}_lora.a", (shape.lora.rank, inputs), split, "uniform", True))
-            else:
-                holder = f"{module}_lora.b.{layer_name(weight)}"
-                table.append(WeightSpec(name, holder, (outputs, shape.lora.rank), split, "zeros", True))
+    for parameter, weights in shape.base_by_parameter.items():
+        if not parameter.endswith(".weight"):  # A layer's other parameters, such as a bias, get no adapter.
+            continue
+        targets = [weight for weight in weights if layer_name(weight) in shape.lora.targets]
+        table += [_factor_a(weight, shape.lora.rank) for weight in targets]
+        table += [_factor_b(weight, shape.lora.rank) for weight in targets]
     return table
+
+
+def _factor_a(weight: WeightSpec, rank: int) -> WeightSpec:
+    assert weight.split
+    module = weight.parameter.removesuffix(".weight")
+    return WeightSpec(
+        name=factor_name(weight.name, "A"),
+        parameter=f"{module}_lora.a.weight",
+        shape=(rank, weight.shape[COLUMNS]),
+        split=weight.split if weight.split.dim == COLUMNS else None,
+        init="uniform",
+        decay=True,
+    )
+
+
+def _factor_b(weight: WeightSpec, rank: int) -> WeightSpec:
+    assert weight.split
+    module = weight.parameter.removesuffix(".weight")
+    return WeightSpec(
+        name=factor_name(weight.name, "B"),
+        parameter=f"{module}_lora.b.{layer_name(weight)}.weight",
+        shape=(weight.shape[ROWS], rank),
+        split=weight.split if weight.split.dim == ROWS else None,
+        init="zeros",
+        decay=True,
+    )
 
 
 def layer_name(weight: WeightSpec) -> str:
@@ -87,4 +131,5 @@ def layer_name(weight: WeightSpec) -> str:
 
 
 def factor_name(weight_name: str, factor: str) -> str:
+    """Returns PEFT's name for the factor "A" or "B" of a weight's adapter."""
     return f"{weight_name.removesuffix('.weight')}.lora_{factor}.weight"

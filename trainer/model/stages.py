@@ -28,7 +28,7 @@ def split_model(shape: ModelShape, count: int = 1) -> tuple[Stage, ...]:
     The embedding counts as one block, and the head as its size in blocks. In a tie a middle stage takes the block, and
     of those the latest, because it keeps the activations of the fewest micro-batches.
     """
-    block = sum(math.prod(weight.shape) for name in shape.block_modules for weight in shape.weights_by_module[name])
+    block = sum(math.prod(weight.shape) for name in shape.block_parameters for weight in shape.weights_in(name))
     layers, ends = [1] * count, [0.0] * count
     ends[0] += 1
     ends[-1] += max(1, shape.vocab_size * shape.hidden_size / block)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
@@ -10,11 +11,11 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
 from trainer.backends.native.ops import NativeOps
 from trainer.config.catalog import BUILT_IN
-from trainer.config.schema import ModelConfig
+from trainer.config.schema import LoraConfig, ModelConfig
 from trainer.model.hf_config import resolve_shape
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
-from trainer.model.spec import COLUMNS, ROWS
+from trainer.model.spec import COLUMNS, ROWS, WeightSpec, weight_table
 from trainer.model.weights import SeededWeights
 
 
@@ -41,8 +42,66 @@ def test_it_has_the_names_shapes_splits_and_norms_of_transformers(name):
 @pytest.mark.parametrize("tp", [1, 8, 32])
 def test_the_model_has_the_parameters_that_the_table_gives(tp):
     partition = Partition(resolve_shape(ModelConfig("llama3.1-8b", overrides={"vocab_size": 1001})), tp)
-    built = {name.removesuffix(".weight"): p.shape for name, p in Llama(NativeOps(partition)).named_parameters()}
-    assert built == {module: partition.local_shape(module) for module in partition.shape.weights_by_module}
+    built = {name: p.shape for name, p in Llama(NativeOps(partition)).named_parameters()}
+    assert built == {name: partition.local_shape(name) for name in partition.shape.weights_by_parameter}
+
+
+@pytest.mark.parametrize("name", ["layers.0.self_attn.qkv_proj.bias", "layers.0.self_attn.qkv_proj", "lm_head.wieght"])
+def test_an_unknown_parameter_is_an_error(name):
+    partition = Partition(resolve_shape(ModelConfig("tiny")))
+    with pytest.raises(KeyError, match=f"no row for the parameter {name}"):
+        partition.shape.weights_in(name)
+    with pytest.raises(KeyError, match=f"no row for the parameter {name}"):
+        partition.local_shape(name)
+
+
+def with_qkv_biases(shape):
+    """Puts each bias right after its matrix, so that the rows of the two parameters alternate."""
+    table = []
+    for weight in weight_table(shape):
+        table.append(weight)
+        if "qkv_proj" in weight.parameter:
+            name = weight.name.replace(".weight", ".bias")
+            parameter = weight.parameter.replace(".weight", ".bias")
+            table.append(WeightSpec(name, parameter, weight.shape[:1], weight.split, "zeros", decay=False))
+    return table
+
+
+def test_a_module_can_have_a_second_parameter(monkeypatch):
+    monkeypatch.setattr("trainer.model.shape.weight_table", with_qkv_biases)
+    shape = resolve_shape(ModelConfig("llama3.1-8b"))
+    partition = Partition(shape, tp=8, rank=1, head_rank=1)
+    assert partition.local_shape("layers.3.self_attn.qkv_proj.weight") == (768, 4096)
+    assert partition.local_shape("layers.3.self_attn.qkv_proj.bias") == (768,)
+    tiles = partition.tiles("layers.3.self_attn.qkv_proj.bias", torch.zeros(768))
+    assert {tile.name: tile.slices for tile in tiles} == {
+        "model.layers.3.self_attn.q_proj.bias": (slice(512, 1024),),
+        "model.layers.3.self_attn.k_proj.bias": (slice(128, 256),),
+        "model.layers.3.self_attn.v_proj.bias": (slice(128, 256),),
+    }
+
+
+def test_a_second_parameter_gets_no_adapter(monkeypatch):
+    lora = LoraConfig(rank=4)
+    without_biases = resolve_shape(ModelConfig("tiny")).with_lora(lora).trained
+    monkeypatch.setattr("trainer.model.shape.weight_table", with_qkv_biases)
+    assert resolve_shape(ModelConfig("tiny")).with_lora(lora).trained == without_biases
+
+
+def test_each_norm_takes_its_own_size_from_the_table(monkeypatch):
+    sizes = {
+        "layers.0.input_layernorm.weight": (3,),
+        "layers.1.input_layernorm.weight": (5,),
+        "layers.1.post_attention_layernorm.weight": (7,),
+        "norm.weight": (11,),
+    }
+
+    def with_other_sizes(shape):
+        return [replace(weight, shape=sizes.get(weight.parameter, weight.shape)) for weight in weight_table(shape)]
+
+    monkeypatch.setattr("trainer.model.shape.weight_table", with_other_sizes)
+    model = Llama(NativeOps(Partition(resolve_shape(ModelConfig("tiny")))))
+    assert {name: model.get_parameter(name).shape for name in sizes} == sizes
 
 
 def test_it_needs_no_torch():
