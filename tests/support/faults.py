@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from tests.support import peak_memory
+from tests.support import peak_memory, token_losses
 from trainer.backends.base import Backend
 from trainer.checkpoint.store import CheckpointStore
 from trainer.data import local_copies
@@ -50,6 +50,10 @@ def before(owner, method, action, patch=setattr):
 def before_step(action, patch=setattr):
     """`action` gets the step's number, the `TrainStep` and the batch."""
     before(TrainStep, "run", lambda train_step, batch, step, *_: action(step, train_step, batch), patch)
+
+
+def record_token_losses():
+    before_step(lambda _step, train_step, batch: token_losses.record(train_step.backend, batch[0]))
 
 
 def wait_for_the_save():

@@ -149,8 +149,11 @@ class Llama(nn.Module):
 
     def __init__(self, ops: Ops, recompute: str = "none", stages: Sequence[Stage] | None = None) -> None:
         super().__init__()
-        self.loss, self.tp = ops.loss, ops.partition.tp
-        self.shape = shape = ops.partition.shape
+        shape = ops.partition.shape
+        self.shape = shape
+        self.tp = ops.partition.tp
+        self.loss = ops.loss
+        self.token_losses = ops.token_losses
         self.stages = list(stages or split_model(shape))
         with torch.device("meta"):
             if self.stages[0].is_first:
@@ -197,8 +200,22 @@ class Llama(nn.Module):
         return self.norm(hidden) if stage.is_last else hidden
 
     def forward(
-        self, tokens: torch.Tensor, labels: torch.Tensor | None, documents: Any = None, stage: Stage | None = None
+        self,
+        tokens: torch.Tensor,
+        labels: torch.Tensor | None,
+        documents: Any = None,
+        stage: Stage | None = None,
+        *,
+        per_token: bool = False,
     ) -> torch.Tensor:
-        """Returns the summed loss of the counted [batch, seq] labels. With no labels, returns the hidden states."""
+        """Returns the summed loss of the counted [batch, seq] labels. With no labels, returns the hidden states.
+
+        With `per_token` it returns each label's loss instead, as [batch, seq]. See `Ops.token_losses`. Those losses
+        have no gradient, so call the model under `torch.no_grad()`, where the blocks keep no activations.
+        """
         hidden = self.hidden_states(tokens, documents, stage)
-        return hidden if labels is None else self.loss(hidden, self.head, labels.t().contiguous())
+        if labels is None:
+            return hidden
+        if per_token:
+            return self.token_losses(hidden, self.head, labels.t().contiguous()).t()
+        return self.loss(hidden, self.head, labels.t().contiguous())

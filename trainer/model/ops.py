@@ -53,6 +53,13 @@ class Ops(Protocol):
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """Applies the head's weight, and sums the cross entropy over the counted [seq, batch] labels."""
 
+    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Returns the terms that `loss` sums: each label's cross entropy, or 0 where the label is ignored.
+
+        The result is fp32, has the shape of the [seq, batch] labels, and has no gradient. All tensor-parallel ranks get
+        the same values. A context-parallel rank has the labels of its own positions, and so gets their losses.
+        """
+
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         """Calls `function`, and again in the backward pass instead of keeping its activations."""
 

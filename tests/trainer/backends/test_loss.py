@@ -20,7 +20,27 @@ def test_loss_and_gradients_equal_plain_cross_entropy(dtype, tolerance, chunk_to
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
-def test_the_full_logits_never_exist():
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("chunk_tokens", "compiled"), [(1, False), (8, False), (100, False), (7, True)])
+def test_token_losses_equal_plain_cross_entropy(dtype, chunk_tokens, compiled):
+    torch.manual_seed(0)
+    torch.compiler.reset()
+    # Small whole numbers give exact logits in bf16 too, so any rounding after the product would show.
+    hidden, head = (torch.randint(-2, 3, (rows, 8), dtype=dtype, requires_grad=True) for rows in (21, 13))
+    labels = torch.randint(11, (21,)).index_fill(0, torch.tensor([0, 9]), IGNORED)
+    plain = functional.cross_entropy((hidden @ head[:11].T).float(), labels, reduction="none")
+    compiler = CompileCounterWithBackend("aot_eager")
+    head_loss = HeadLoss(range(11), chunk_tokens=chunk_tokens)
+    if compiled:
+        head_loss.compile(backend=compiler, fullgraph=True, dynamic=False)
+    losses = head_loss.token_losses(hidden, head, labels)
+    torch.testing.assert_close(losses, plain)
+    assert not losses.requires_grad
+    assert compiler.frame_count == (1 if compiled else 0)
+
+
+@pytest.mark.parametrize("per_token", [False, True])
+def test_the_full_logits_never_exist(per_token):
     sizes = []
 
     class RecordSizes(TorchDispatchMode):
@@ -30,8 +50,12 @@ def test_the_full_logits_never_exist():
             return result
 
     hidden, head = (torch.randn(rows, 4, requires_grad=True) for rows in (2048, 40000))
+    labels = torch.zeros(2048, dtype=torch.long)
     with RecordSizes():
-        HeadLoss(range(40000))(hidden, head, torch.zeros(2048, dtype=torch.long)).backward()
+        if per_token:
+            HeadLoss(range(40000)).token_losses(hidden, head, labels)
+        else:
+            HeadLoss(range(40000))(hidden, head, labels).backward()
     assert max(sizes) == 768 * 40000
 
 

@@ -5,12 +5,14 @@ import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
+from tests.support.token_losses import peer_token_losses
 from trainer.backends.native.ops import NativeOps
 from trainer.config.catalog import BUILT_IN
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.model.hf_config import resolve_shape
 from trainer.model.llama import Llama
+from trainer.model.ops import IGNORED
 from trainer.model.partition import Partition, Tile
 from trainer.model.weights import PretrainedWeights, SeededWeights
 
@@ -47,6 +49,21 @@ def test_logits_equal_those_of_transformers(name, changes):
     with torch.no_grad():
         logits = (model.hidden_states(tokens) @ model.head.T).transpose(0, 1)
         torch.testing.assert_close(logits, peer(tokens).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama3.1-8b", "llama3.2-1b"])
+def test_token_losses_equal_those_of_transformers_and_add_up_to_the_summed_loss(name):
+    peer, shape = save_peer(name)
+    model = filled(Partition(shape), PretrainedWeights(shape, Path("peer")))
+    model.set_positions(20, torch.device("cpu"))
+    tokens, labels = torch.randint(131, (2, 3, 20))
+    labels[0, :5] = IGNORED
+    labels[2] = IGNORED
+    losses = model(tokens, labels, per_token=True)
+    torch.testing.assert_close(losses, peer_token_losses(peer, tokens, labels), rtol=0, atol=1e-4)
+    assert torch.equal(losses == 0, labels == IGNORED)
+    assert not losses.requires_grad
+    torch.testing.assert_close(losses.sum(), model(tokens, labels))
 
 
 @pytest.mark.parametrize(("head_ranks", "dp"), [([0], 3), ([0, 1], 2), ([0, 1, 2, 3], 1), ([0, 2, 1, 3], 5)])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,16 @@ import torch.distributed._functional_collectives as collectives  # torch.compile
 from trainer.backends.native.matmul import linear, takes_onednn, weight_gradient
 from trainer.model.kernels import loss_chunk_tokens
 from trainer.model.ops import IGNORED
+
+
+class _Scores(NamedTuple):
+    """A chunk's losses, and what their gradient is made from. All but `is_label` are [tokens, 1]."""
+
+    losses: torch.Tensor
+    peak: torch.Tensor  # The largest logit, over all ranks.
+    normalizer: torch.Tensor  # The sum of exp(logit - peak), over all ranks.
+    counted: torch.Tensor
+    is_label: torch.Tensor  # It has the shape of the logits.
 
 
 @dataclass(eq=False)
@@ -23,15 +33,30 @@ class HeadLoss:
 
     def __post_init__(self) -> None:
         self.run_chunk = self._run_chunk
+        self.score_chunk = self._score_chunk
 
     def compile(self, **options: Any) -> None:
         """Fuses the work on a chunk's logits. The options are those of `torch.compile`."""
         self.run_chunk = torch.compile(self._run_chunk, **options)
+        self.score_chunk = torch.compile(self._score_chunk, **options)
 
     def __call__(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         """Returns the summed loss of [tokens, hidden] states."""
-        chunk_tokens = self.chunk_tokens or loss_chunk_tokens(len(head), hidden.is_cpu)
+        chunk_tokens = self._tokens_in_a_chunk(head)
         return _InChunks.apply(hidden, head, labels, self.run_chunk, chunk_tokens, torch.is_grad_enabled())
+
+    @torch.no_grad()
+    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        """Returns the fp32 loss of each of the [tokens, hidden] states, or 0 where its label is ignored."""
+        chunk_tokens = self._tokens_in_a_chunk(head)
+        chunks = zip(hidden.detach().split(chunk_tokens), labels.split(chunk_tokens), strict=True)
+        return torch.cat([self.score_chunk(states, head.detach(), targets) for states, targets in chunks])
+
+    def _tokens_in_a_chunk(self, head: torch.Tensor) -> int:
+        return self.chunk_tokens or loss_chunk_tokens(len(head), head.is_cpu)
+
+    def _score_chunk(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self._score(linear(hidden, head), labels[:, None]).losses.flatten()
 
     def _run_chunk(
         self,
@@ -50,7 +75,17 @@ class HeadLoss:
         return loss, linear(logits_grad, head.T)
 
     def _cross_entropy(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the summed loss of [tokens, 1] labels, and its gradient. It computes in fp32.
+        """Returns the summed loss of [tokens, 1] labels, and its gradient."""
+        scores = self._score(logits, labels)
+        # With the exponentials taken again, a compiler need not keep them. An infinite normalizer makes them zeros.
+        log_normalizer = torch.where(scores.counted, scores.peak + scores.normalizer.log(), torch.inf)
+        dtype = logits.dtype
+        probabilities = (logits - log_normalizer).exp_()
+        del logits  # Or three arrays would exist at once.
+        return scores.losses.sum(), probabilities.add_(scores.is_label, alpha=-1).to(dtype)
+
+    def _score(self, logits: torch.Tensor, labels: torch.Tensor) -> _Scores:
+        """Computes the loss of each of the [tokens, 1] labels, in fp32. It masks the logits' padding in place.
 
         A comparison finds each label's column. A scatter is reported to race with collectives on Trainium.
         """
@@ -67,13 +102,7 @@ class HeadLoss:
         normalizer, chosen = self._over_ranks(torch.stack([normalizer, chosen]), "sum").unbind()
         counted = labels != IGNORED
         losses = (normalizer.log() + (peak - chosen)) * counted
-
-        # With the exponentials taken again, a compiler need not keep them. An infinite normalizer makes them zeros.
-        log_normalizer = torch.where(counted, peak + normalizer.log(), torch.inf)
-        dtype = logits.dtype
-        probabilities = (logits - log_normalizer).exp_()
-        del logits  # Or three arrays would exist at once.
-        return losses.sum(), probabilities.add_(is_label, alpha=-1).to(dtype)
+        return _Scores(losses, peak, normalizer, counted, is_label)
 
     def _over_ranks(self, values: torch.Tensor, reduction: str) -> torch.Tensor:
         if self.group is None:

@@ -67,6 +67,11 @@ class NativeOps:
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return self.head_loss(self.gather(hidden).flatten(0, 1), head, labels.flatten())
 
+    @torch.no_grad()
+    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        losses = self.head_loss.token_losses(self.gather(hidden).flatten(0, 1), head, labels.flatten())
+        return losses.view(labels.shape)
+
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)
 

@@ -14,15 +14,15 @@ from trainer.model.ops import IGNORED
 Groups = list[list[int]]
 
 
-def cross_entropy(logits: torch.Tensor, labels: torch.Tensor, ids: range, groups: Groups) -> torch.Tensor:
-    """Returns the summed loss of the counted labels.
+def token_cross_entropy(logits: torch.Tensor, labels: torch.Tensor, ids: range, groups: Groups) -> torch.Tensor:
+    """Returns each label's loss in fp32, or 0 where the label is ignored.
 
     `logits` has a column for each of `ids`, and then perhaps padding.
     """
     if len(ids) < logits.shape[-1]:
         logits = logits.masked_fill(_columns(logits) >= len(ids), torch.finfo(torch.bfloat16).min)
     losses = _TokenLosses.apply(logits, (labels - ids.start).unsqueeze(-1), groups)
-    return (losses * (labels != IGNORED)).sum()
+    return losses * (labels != IGNORED)
 
 
 class _TokenLosses(torch.autograd.Function):

@@ -13,7 +13,7 @@ from torch_xla.utils.checkpoint import checkpoint
 
 from trainer.backends.neuron import subgraphs
 from trainer.backends.neuron.attention import DocumentBias, flash_attention, plain_attention
-from trainer.backends.neuron.loss import cross_entropy
+from trainer.backends.neuron.loss import token_cross_entropy
 from trainer.model.partition import Partition
 
 
@@ -89,9 +89,16 @@ class NeuronOps:
         return plain_attention(queries, keys, values, documents)
 
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self._losses(hidden, head, labels).sum()
+
+    @torch.no_grad()
+    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        return self._losses(hidden, head, labels)
+
+    def _losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         logits = torch.nn.functional.linear(self.gather(hidden), head)
         groups = parallel_state.get_tensor_model_parallel_replica_groups()
-        return cross_entropy(logits, labels, self.partition.vocab_ids, groups)
+        return token_cross_entropy(logits, labels, self.partition.vocab_ids, groups)
 
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         # torch-xla's own adds a barrier, without which the compiler would merge the two forward passes again.
