@@ -26,5 +26,20 @@ def test_a_run_through_onednn_has_the_same_curve(train, unbroken, monkeypatch, c
     monkeypatch.setattr(matmul, "_SMALLEST", 0)
     monkeypatch.setitem(faults.DEVICE_KINDS, "cpu", faults.DEVICE_KINDS["cpu"])
     faults.compile_with("aot_eager")
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU])
+
+    def profile_second_step(step, *_):
+        if step == 2:
+            profiler.start()
+        if step == 3:
+            profiler.stop()
+
+    faults.before_step(profile_second_step, monkeypatch.setattr)
     train(f"train.compile={compiled}", "train.stop_after_steps=5")
     assert_same_curve("run", unbroken, steps=5)
+
+    # Each linear layer has a product in the forward pass, and two in the backward pass. Recompute may add some.
+    linear_layers = 2 * 4 + 1  # Four in each of the two blocks, and the head.
+    micro_batches = 4
+    operations = [event.name for event in profiler.events()]
+    assert operations.count("mkldnn::_linear_pointwise") >= 3 * linear_layers * micro_batches
