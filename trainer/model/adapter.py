@@ -29,6 +29,7 @@ class Adapter:
 
     @classmethod
     def of_a_run(cls, tensors: "Weights", shape: ModelShape) -> "Adapter":
+        """Describes the factors that a LoRA run with this shape has trained."""
         assert shape.lora
         update = Update(shape.lora.rank, shape.lora.scale)
         sizes = {name: factor.shape for name, factor in shape.trained.items()}

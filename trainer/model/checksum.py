@@ -32,7 +32,8 @@ def checksum_term(
     total = 0
     for name, start, size in blocks[rank::ranks]:
         values = torch.empty(size)
-        weights.fill([Tile(name, (start, 0)[: len(size)], values)])
+        offsets = (start,) if len(size) == 1 else (start, 0)
+        weights.fill([Tile(name, offsets, values)])
         digest = hashlib.sha256(f"{name} {start} ".encode())
         digest.update(values.numpy().data)
         total += int.from_bytes(digest.digest())
@@ -41,8 +42,10 @@ def checksum_term(
 
 
 def text_term(text: str) -> int:
+    """Returns the term by which a text enters the checksum."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest())
 
 
 def checksum(terms: Iterable[int]) -> str:
+    """Adds up all terms, in any order, to 64 hexadecimal digits."""
     return f"{sum(terms) % 2**256:064x}"

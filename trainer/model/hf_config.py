@@ -30,7 +30,9 @@ _FIXED: dict[str, Any] = {
 _OVERRIDABLE = [*HF_FIELDS, "rope_parameters", *_FIXED]
 _SIZES = [each.name for each in fields(ModelShape) if each.default is MISSING]
 # Far above any Llama. A larger number is a slip, on which even the checks would run out of memory.
-_MAX_LAYERS, _MAX_SIZE, _MAX_PARAMETERS = 1024, 2**24, 2 * 10**12
+_MAX_LAYERS = 1024
+_MAX_SIZE = 2**24
+_MAX_PARAMETERS = 2 * 10**12
 
 
 def resolve_shape(model: ModelConfig, hub_cache: Path | None = None, saved: dict[str, Any] | None = None) -> ModelShape:
@@ -38,7 +40,7 @@ def resolve_shape(model: ModelConfig, hub_cache: Path | None = None, saved: dict
 
     Where they are a run's, pass that config as `saved`. `trainer.checkpoint.locate.saved_model` gives it.
     """
-    key, name = ("model.init_from", model.init_from) if model.init_from else ("model.config", str(model.config))
+    key, name = _key_and_name(model)
     built_in = BUILT_IN.get(name) if key == "model.config" else None
     content = saved or built_in or read_config(key, name, hub_cache)
     for override, value in model.overrides.items():
@@ -56,16 +58,26 @@ def resolve_shape(model: ModelConfig, hub_cache: Path | None = None, saved: dict
     return shape
 
 
+def _key_and_name(model: ModelConfig) -> tuple[str, str]:
+    """Returns the key that says where the model's config is, and its value."""
+    if model.init_from:
+        return "model.init_from", model.init_from
+    return "model.config", str(model.config)
+
+
 def overridden_shape(content: dict[str, Any], overrides: dict[str, Any], source: str) -> ModelShape:
-    content, overrides = _one_rope_spelling(content), _one_rope_spelling(overrides)
-    if scaling := overrides.get("rope_scaling"):
-        overrides["rope_scaling"] = (content.get("rope_scaling") or {}) | scaling
+    """Reads a config with `model.overrides` applied. Those may set a part of `rope_scaling`, and keep the rest."""
+    content = _one_rope_spelling(content)
+    overrides = _one_rope_spelling(overrides)
+    if overrides.get("rope_scaling"):
+        own_scaling = content.get("rope_scaling") or {}
+        overrides["rope_scaling"] = own_scaling | overrides["rope_scaling"]
     return shape_from_hf(content | overrides, source)
 
 
 def resolve_shape_offline(model: ModelConfig, hub_cache: Path | None = None) -> ModelShape | None:
     """Reads the shape with no network, for a job that runs elsewhere. Returns None if its files are not here."""
-    key, name = ("model.init_from", model.init_from) if model.init_from else ("model.config", str(model.config))
+    key, name = _key_and_name(model)
     if name in BUILT_IN and not model.init_from:
         return resolve_shape(model)
     content = _config_at_hand(key, name, hub_cache)
@@ -113,23 +125,37 @@ def adapter_on(folder: Path, base_config: dict[str, Any], base_name: str) -> pef
 
 
 def shape_from_hf(content: dict[str, Any], source: str) -> ModelShape:
+    """Reads and checks the content of a config.json. `source` is what messages call it."""
     content = {name: value for name, value in _one_rope_spelling(content).items() if value is not None}
-    for name, implemented in _FIXED.items():
-        if name in content and (
-            implemented is None or read_value(f"{name} in {source}", content[name], type(implemented)) != implemented
-        ):
-            only = "Remove it" if implemented is None else f"The trainer supports only {implemented!r}"
-            raise InputError(f"{name} in {source} is {content[name]!r}, which is not implemented. {only}.")
+    _refuse_what_is_not_implemented(content, source)
 
     if not str(content.get("pad_token_id")).isdecimal():  # The first conversions of Llama have -1 for none.
         content.pop("pad_token_id", None)
     content["rope_scaling"] = _read_rope_scaling(content.get("rope_scaling"), source)
-    heads, hidden = (_read_field(ModelShape, name, content, source) for name in ("num_attention_heads", "hidden_size"))
+    heads = _read_field(ModelShape, "num_attention_heads", content, source)
+    hidden = _read_field(ModelShape, "hidden_size", content, source)
     if "head_dim" not in content and hidden % heads:
         raise InputError(f"hidden_size in {source} is {hidden}, not a multiple of num_attention_heads ({heads}).")
     content = {"num_key_value_heads": heads, "head_dim": hidden // heads} | content
     values = {name: _read_field(ModelShape, name, content, source) for name in HF_FIELDS if name != "rope_scaling"}
     shape = ModelShape(**values, rope_scaling=content["rope_scaling"])
+    _check_sizes(shape, source)
+    return shape
+
+
+def _refuse_what_is_not_implemented(content: dict[str, Any], source: str) -> None:
+    for name, implemented in _FIXED.items():
+        if name not in content:
+            continue
+        refusal = f"{name} in {source} is {content[name]!r}, which is not implemented."
+        if implemented is None:
+            raise InputError(f"{refusal} Remove it.")
+        if read_value(f"{name} in {source}", content[name], type(implemented)) != implemented:
+            raise InputError(f"{refusal} The trainer supports only {implemented!r}.")
+
+
+def _check_sizes(shape: ModelShape, source: str) -> None:
+    heads = shape.num_attention_heads
     if heads % shape.num_key_value_heads:
         raise InputError(
             f"num_key_value_heads in {source} is {shape.num_key_value_heads}, "
@@ -139,7 +165,6 @@ def shape_from_hf(content: dict[str, Any], source: str) -> ModelShape:
         raise InputError(f"head_dim in {source} is {shape.head_dim}, but RoPE needs an even number.")
     if shape.parameter_count > _MAX_PARAMETERS:
         raise InputError(f"{source} has {shape.parameter_count:,} parameters, and the limit is {_MAX_PARAMETERS:,}.")
-    return shape
 
 
 def _config_at_hand(key: str, name: str, hub_cache: Path | None) -> dict[str, Any] | None:
@@ -196,7 +221,9 @@ def _one_rope_spelling(content: dict[str, Any]) -> dict[str, Any]:
     if "rope_parameters" in content or "rope_scaling" in content:
         newer = content.pop("rope_parameters", None)
         rope = dict(read_mapping("rope_scaling", content.get("rope_scaling") or newer))
-        content |= {name: rope.pop(name) for name in ("rope_theta", "partial_rotary_factor") if name in rope}
+        for name in ("rope_theta", "partial_rotary_factor"):
+            if name in rope:
+                content[name] = rope.pop(name)
         if "type" in rope:
             rope.setdefault("rope_type", rope.pop("type"))
         content["rope_scaling"] = rope or None
@@ -211,15 +238,19 @@ def _read_rope_scaling(rope: dict[str, Any] | None, source: str) -> RopeScaling 
             f"rope_type in {source} is {rope.get('rope_type')!r}. Only default and llama3 are implemented."
         )
     names = [field.name for field in fields(RopeScaling)]
-    for name in rope.keys() - {*names, "rope_type"}:
-        raise InputError(f"Unknown key {name} in the rope_scaling of {source}.{hint(name, names)}")
-    scaling = RopeScaling(*(_read_field(RopeScaling, name, rope, f"the rope_scaling of {source}") for name in names))
+    place = f"the rope_scaling of {source}"
+    for name in rope:
+        if name != "rope_type" and name not in names:
+            raise InputError(f"Unknown key {name} in {place}.{hint(name, names)}")
+    values = {name: _read_field(RopeScaling, name, rope, place) for name in names}
+    scaling = RopeScaling(**values)
     if scaling.high_freq_factor <= scaling.low_freq_factor:
         raise InputError(f"high_freq_factor in {source} is {scaling.high_freq_factor}, not above low_freq_factor.")
     return scaling
 
 
 def _read_field(owner: Any, name: str, content: dict[str, Any], source: str) -> Any:
+    """Reads one field of the dataclass `owner` from a config, and checks its type and its bounds."""
     field = owner.__dataclass_fields__[name]
     if name not in content:
         if field.default is MISSING:

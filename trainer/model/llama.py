@@ -35,19 +35,23 @@ def _adapted(layer: nn.Module, adapters: Adapters | None, hidden: torch.Tensor) 
     """Calls a linear layer whose fused weights have one size, and its adapters if it has any."""
     if not adapters:
         return layer(hidden)
-    outputs = adapters(hidden, layer(hidden).chunk(len(adapters.names), dim=-1))
+    frozen_outputs = layer(hidden).chunk(len(adapters.names), dim=-1)
+    outputs = adapters(hidden, frozen_outputs)
     return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
 
 
 def _rotated_heads(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, head_dim: int
 ) -> tuple[torch.Tensor, ...]:
-    """Turns [seq, batch, features] into [batch, heads, seq, head_dim]."""
+    """Turns [seq, batch, features] into [batch, heads, seq, head_dim], and applies RoPE to the queries and keys."""
     queries, keys, values = (part.unflatten(-1, (-1, head_dim)) for part in (queries, keys, values))
-    return tuple(part.permute(1, 2, 0, 3) for part in (rotate(queries, cos, sin), rotate(keys, cos, sin), values))
+    queries = rotate(queries, cos, sin)
+    keys = rotate(keys, cos, sin)
+    return tuple(part.permute(1, 2, 0, 3) for part in (queries, keys, values))
 
 
 def _joined_heads(attended: torch.Tensor) -> tuple[torch.Tensor]:
+    """Turns [batch, heads, seq, head_dim] back into [seq, batch, features]."""
     return (attended.permute(2, 0, 1, 3).flatten(2),)
 
 
@@ -83,10 +87,13 @@ class Attention(nn.Module):
         self.o_proj_lora = adapters_for(ops, f"{module}.o_proj")
 
     def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
-        parts = self.qkv_proj_lora(hidden, self.qkv_proj(hidden)) if self.qkv_proj_lora else self.qkv_proj(hidden)
+        parts = self.qkv_proj(hidden)
+        if self.qkv_proj_lora:
+            parts = self.qkv_proj_lora(hidden, parts)
         queries, keys, values = self.elementwise(_rotated_heads, [*parts, cos, sin], self.head_dim)
         attended = self.attend(queries, keys, values, documents)
-        return _adapted(self.o_proj, self.o_proj_lora, self.elementwise(_joined_heads, [attended])[0])
+        [joined] = self.elementwise(_joined_heads, [attended])
+        return _adapted(self.o_proj, self.o_proj_lora, joined)
 
 
 class SwiGLU(nn.Module):
@@ -106,7 +113,8 @@ class SwiGLU(nn.Module):
         return self.recompute_activation(self._gate_and_project, gate_up)
 
     def _gate_and_project(self, gate_up: torch.Tensor) -> torch.Tensor:
-        return _adapted(self.down_proj, self.down_proj_lora, self.elementwise(_gated, [gate_up])[0])
+        [gated] = self.elementwise(_gated, [gate_up])
+        return _adapted(self.down_proj, self.down_proj_lora, gated)
 
 
 class Block(nn.Module):
@@ -123,13 +131,19 @@ class Block(nn.Module):
         self.mlp = SwiGLU(ops, f"{module}.mlp")
 
     def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
-        hidden = hidden + self._half(self._attention, self.recompute_mode == "full", hidden, cos, sin, documents)
-        return hidden + self._half(self._feed_forward, self.recompute_mode != "none", hidden)
+        recomputes_attention = self.recompute_mode == "full"
+        recomputes_feed_forward = self.recompute_mode != "none"
+        hidden = hidden + self._half(self._attention, recomputes_attention, hidden, cos, sin, documents)
+        return hidden + self._half(self._feed_forward, recomputes_feed_forward, hidden)
 
     def _half(self, function: Callable[..., torch.Tensor], recompute: bool, *inputs: Any) -> torch.Tensor:
-        # The sum stays outside, so that recompute repeats neither it nor the product that feeds it.
-        term = self.recompute(function, *inputs) if recompute and torch.is_grad_enabled() else function(*inputs)
-        return self.sum_and_scatter(term)
+        """Runs one half of the block, and adds up the ranks' terms of its result.
+
+        The sum stays outside of the recompute, which then repeats neither the sum nor the product that feeds it.
+        """
+        if recompute and torch.is_grad_enabled():
+            return self.sum_and_scatter(self.recompute(function, *inputs))
+        return self.sum_and_scatter(function(*inputs))
 
     def _attention(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
         return self.self_attn(self.input_layernorm(hidden), cos, sin, documents)
@@ -169,18 +183,23 @@ class Llama(nn.Module):
             parameter.requires_grad_(shape.is_trained(name))
 
     def reconfigure(self, shape: ModelShape, recompute: str) -> None:
-        """Takes a later stage's RoPE settings and recompute. `set_positions` has to follow."""
+        """Takes a later phase's RoPE settings and recompute. `set_positions` has to follow."""
         self.shape = shape
         for block in self.layers:
             cast(Block, block).recompute_mode = recompute
 
     def set_positions(self, seq_len: int, device: torch.device, own: torch.Tensor | None = None) -> None:
-        """`own` lists the positions of this rank's tokens, where ranks share the sequence."""
-        tables = rotation_tables(self.shape, seq_len)
-        self.cos, self.sin = ((table if own is None else table[own]).to(device) for table in tables)
+        """Makes RoPE's tables. Where ranks share the sequence, `own` lists the positions of this rank's tokens."""
+        cos, sin = rotation_tables(self.shape, seq_len)
+        if own is not None:
+            cos = cos[own]
+            sin = sin[own]
+        self.cos = cos.to(device)
+        self.sin = sin.to(device)
 
     @property
     def head(self) -> torch.Tensor:
+        """The weight that turns hidden states into logits. In a tied model it is the embedding's."""
         return cast(torch.Tensor, (self.lm_head or self.embed_tokens).weight)
 
     def hidden_states(self, tokens: torch.Tensor, documents: Any = None, stage: Stage | None = None) -> torch.Tensor:
@@ -191,10 +210,11 @@ class Llama(nn.Module):
         stage = stage or self.stages[0]
         hidden = self.embed_tokens(tokens) if stage.is_first else tokens
         if self.shape.lora and torch.is_grad_enabled() and not hidden.requires_grad:
-            hidden = (
-                hidden.detach().requires_grad_()
-            )  # torch-xla's recompute would give the first adapters no gradient.
-        cos, sin = (table[: len(hidden) * self.tp] for table in (self.cos, self.sin))
+            # Without this, torch-xla's recompute would give the first adapters no gradient.
+            hidden = hidden.detach().requires_grad_()
+        length = len(hidden) * self.tp  # Attention gathers the tensor-parallel ranks' parts of the sequence.
+        cos = self.cos[:length]
+        sin = self.sin[:length]
         for index in stage.layers:
             hidden = self.layers.get_submodule(str(index))(hidden, cos, sin, documents)
         return self.norm(hidden) if stage.is_last else hidden

@@ -13,6 +13,8 @@ from trainer.model.spec import factor_name
 
 @dataclass(frozen=True)
 class MergedWeights:
+    """A base model's weights, with an adapter's changes applied."""
+
     base: Weights
     adapter: Adapter
 

@@ -16,6 +16,8 @@ IGNORED = -100  # A label that does not count towards the loss.
 
 
 class Ops(Protocol):
+    """The layers and operations that depend on the device, or on how the model is split."""
+
     @property
     def partition(self) -> Partition: ...
 

@@ -3,12 +3,13 @@
 Initialising, importing, saving and loading all go through this one map, so they agree on every layout and backend.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from trainer.model.shape import ModelShape
-from trainer.model.spec import ROWS, WeightSpec
+from trainer.model.spec import WeightSpec
 
 if TYPE_CHECKING:
     import torch
@@ -22,14 +23,17 @@ class Tile:
     offsets: tuple[int, ...]
     values: "torch.Tensor"
     copies: int = 1  # How many ranks hold this rectangle.
-    first_copy: bool = True
+    first_copy: bool = True  # Whether this rank is the first of them, which saves it.
 
     @property
     def slices(self) -> tuple[slice, ...]:
+        """The tile's place in the whole weight."""
         return tuple(slice(start, start + size) for start, size in zip(self.offsets, self.values.shape, strict=True))
 
     def rows(self, start: int, stop: int) -> "Tile":
-        return replace(self, offsets=(self.offsets[0] + start, *self.offsets[1:]), values=self.values[start:stop])
+        """Returns a part of the tile. The rows are counted from the tile's first."""
+        offsets = (self.offsets[0] + start, *self.offsets[1:])
+        return replace(self, offsets=offsets, values=self.values[start:stop])
 
 
 @dataclass(frozen=True)
@@ -68,10 +72,11 @@ class Partition:
     @property
     def vocab_rows(self) -> int:
         """The rows of each rank's embedding. Where tp does not divide the vocabulary, the last rows are padding."""
-        return -(-self.shape.vocab_size // self.tp)
+        return math.ceil(self.shape.vocab_size / self.tp)
 
     @property
     def vocab_ids(self) -> range:
+        """The token ids whose rows this rank holds."""
         first = self.rank * self.vocab_rows
         return range(first, min(first + self.vocab_rows, self.shape.vocab_size))
 
@@ -87,18 +92,25 @@ class Partition:
         for weight in self.shape.weights_in(parameter):
             share = self._share(weight)
             rows = min(share.shape[0], weight.shape[0] - share.offsets[0])
-            start, stop = max(position, 0), min(position + rows, len(values))
+            start = max(position, 0)
+            stop = min(position + rows, len(values))
             if start < stop:
                 offsets = (share.offsets[0] + start - position, *share.offsets[1:])
                 yield Tile(weight.name, offsets, values[start:stop], share.copies, share.copy_index == 0)
             position += share.shape[0]
 
     def _share(self, weight: WeightSpec) -> _Share:
-        dim, by = weight.split or (ROWS, None)
-        # How many ranks hold each part, and this rank's place in the order of the parts and their copies.
-        copies = {None: self.tp, "KV heads": self.kv_copies}.get(by, 1)
-        place = self.head_rank if by in ("query heads", "KV heads") else self.rank
-        size = -(-weight.shape[dim] * copies // self.tp)
-        offsets, shape = [0] * len(weight.shape), list(weight.shape)
-        offsets[dim], shape[dim] = place // copies * size, size
-        return _Share(tuple(offsets), tuple(shape), copies, place % copies)
+        offsets = [0] * len(weight.shape)
+        shape = list(weight.shape)
+        split = weight.split
+        if split is None:
+            return _Share(tuple(offsets), tuple(shape), copies=self.tp, copy_index=self.rank)
+
+        copies = self.kv_copies if split.by == "KV heads" else 1  # How many ranks hold each part.
+        # This rank's place in the order of the parts and their copies.
+        place = self.head_rank if split.by in ("query heads", "KV heads") else self.rank
+        part_index, copy_index = divmod(place, copies)
+        part_size = math.ceil(weight.shape[split.dim] * copies / self.tp)
+        offsets[split.dim] = part_index * part_size
+        shape[split.dim] = part_size
+        return _Share(tuple(offsets), tuple(shape), copies, copy_index)

@@ -35,7 +35,10 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class AdapterConfig:
-    """Its methods take the name of a module in transformers' Llama, such as model.layers.0.mlp.up_proj."""
+    """The settings that decide what an adapter computes.
+
+    Its methods take the name of a module in transformers' Llama, such as model.layers.0.mlp.up_proj.
+    """
 
     path: Path
     rank: int
@@ -56,46 +59,27 @@ class AdapterConfig:
         content = read_json_object(path)
         _refuse_what_is_not_implemented(content, path)
 
-        def value(key: str, kind: Any, default: Any, **bounds: float) -> Any:
-            found = content.get(key)
-            return default if found is None else read_value(f"{key} in {path}", found, kind, bounds)
+        settings = _Settings(content, path)
 
-        def expression(key: str, text: str) -> str:
-            try:
-                re.compile(text)
-            except re.error as error:
-                raise InputError(f"{key} in {path} has a wrong regular expression: {error}.") from error
-            return text
-
-        def pattern(key: str, kind: type, **bounds: float) -> dict[str, Any]:
-            return {
-                expression(key, rf"(.*\.)?({ending})$"): read_value(f"{key} in {path}", number, kind, bounds)
-                for ending, number in value(key, dict[str, Any], {}).items()
-            }
-
-        def modules(key: str) -> str:
-            if isinstance(content.get(key), str):
-                return expression(key, content[key])
-            return "|".join(rf"(.*\.)?{re.escape(name)}" for name in value(key, tuple[str, ...], ()))
-
-        targets = modules("target_modules") or r".*\.[qv]_proj"  # PEFT's default for a Llama.
+        targets = settings.modules("target_modules") or r".*\.[qv]_proj"  # PEFT's default for a Llama.
         if targets.lower() == "all-linear":
             targets = r".*_proj"
-        saved = "|".join(rf"(.*\.)?{name}(\..*)?" for name in value("modules_to_save", tuple[str, ...], ()))
+        saved_names = settings.value("modules_to_save", tuple[str, ...], ())
+        saved = "|".join(rf"(.*\.)?{name}(\..*)?" for name in saved_names)
         targets_are_listed = not isinstance(content.get("target_modules"), str)
         return cls(
             path=path,
-            rank=value("r", int, 8, above=0),
-            alpha=value("lora_alpha", float, 8.0),
-            use_rslora=value("use_rslora", bool, False),
-            rank_pattern=pattern("rank_pattern", int, above=0),
-            alpha_pattern=pattern("alpha_pattern", float),
+            rank=settings.value("r", int, 8, above=0),
+            alpha=settings.value("lora_alpha", float, 8.0),
+            use_rslora=settings.value("use_rslora", bool, False),
+            rank_pattern=settings.pattern("rank_pattern", int, above=0),
+            alpha_pattern=settings.pattern("alpha_pattern", float),
             targets=targets,
-            excluded=modules("exclude_modules"),
-            saved=expression("modules_to_save", saved),
-            layers=value("layers_to_transform", tuple[int, ...], ()) if targets_are_listed else (),
-            named_in_full=value("target_modules", tuple[str, ...], ()) if targets_are_listed else (),
-            keeps_tie=value("ensure_weight_tying", bool, False),
+            excluded=settings.modules("exclude_modules"),
+            saved=settings.expression("modules_to_save", saved),
+            layers=settings.value("layers_to_transform", tuple[int, ...], ()) if targets_are_listed else (),
+            named_in_full=settings.value("target_modules", tuple[str, ...], ()) if targets_are_listed else (),
+            keeps_tie=settings.value("ensure_weight_tying", bool, False),
         )
 
     def saves(self, module: str) -> bool:
@@ -103,11 +87,13 @@ class AdapterConfig:
         return bool(re.fullmatch(self.saved, module))
 
     def update_of(self, module: str) -> Update | None:
+        """Returns the rank and scale of the module's adapter, or None if it has none."""
         if not self._is_target(module):
             return None
         rank = _first_match(self.rank_pattern, module, self.rank)
         alpha = _first_match(self.alpha_pattern, module, self.alpha)
-        return Update(rank, alpha / (math.sqrt(rank) if self.use_rslora else rank))
+        divisor = math.sqrt(rank) if self.use_rslora else rank
+        return Update(rank, alpha / divisor)
 
     def _is_target(self, module: str) -> bool:
         if self.saves(module) or re.fullmatch(self.excluded, module) or not re.fullmatch(self.targets, module):
@@ -115,6 +101,43 @@ class AdapterConfig:
         if not self.layers or module in self.named_in_full:
             return True
         return module.startswith(tuple(f"model.layers.{index}." for index in self.layers))
+
+
+@dataclass(frozen=True)
+class _Settings:
+    """The content of an adapter_config.json. Each method reads one key, and names it in any error."""
+
+    content: dict[str, Any]
+    path: Path
+
+    def value(self, key: str, kind: Any, default: Any, **bounds: float) -> Any:
+        found = self.content.get(key)
+        if found is None:
+            return default
+        return read_value(f"{key} in {self.path}", found, kind, bounds)
+
+    def expression(self, key: str, text: str) -> str:
+        """Returns a regular expression that was made from a key, once it is known to compile."""
+        try:
+            re.compile(text)
+        except re.error as error:
+            raise InputError(f"{key} in {self.path} has a wrong regular expression: {error}.") from error
+        return text
+
+    def pattern(self, key: str, kind: type, **bounds: float) -> dict[str, Any]:
+        """Reads numbers by the ending of a module's name. Returns them by a regular expression for the whole name."""
+        numbers = {}
+        for ending, number in self.value(key, dict[str, Any], {}).items():
+            whole_name = self.expression(key, rf"(.*\.)?({ending})$")
+            numbers[whole_name] = read_value(f"{key} in {self.path}", number, kind, bounds)
+        return numbers
+
+    def modules(self, key: str) -> str:
+        """Reads a regular expression, or a list of endings, as one regular expression for a module's whole name."""
+        if isinstance(self.content.get(key), str):
+            return self.expression(key, self.content[key])
+        endings = self.value(key, tuple[str, ...], ())
+        return "|".join(rf"(.*\.)?{re.escape(ending)}" for ending in endings)
 
 
 def base_name(folder: Path) -> str:
@@ -146,4 +169,7 @@ def _refuse_what_is_not_implemented(content: dict[str, Any], path: Path) -> None
 
 
 def _first_match(pattern: dict[str, Any], module: str, default: Any) -> Any:
-    return next((value for expression, value in pattern.items() if re.match(expression, module)), default)
+    for expression, value in pattern.items():
+        if re.match(expression, module):
+            return value
+    return default

@@ -32,16 +32,21 @@ def brings_its_base(name: str, folder: Path) -> bool:
 
 @dataclass(frozen=True)
 class PeftAdapter:
+    """An adapter from PEFT's files, with what it changes in its base's config."""
+
     adapter: Adapter
     vocab_size: int  # It is above the base's where the adapter brings new tokens.
     unties: bool  # Whether it makes the head of a tied base differ from the embedding.
 
 
 def read_adapter(folder: Path, base: ModelShape) -> PeftAdapter:
+    """Reads an adapter's config and its file's header, and checks that both fit the base model."""
     config = AdapterConfig.read(folder)
     stored = _StoredTensors(folder)
     whole_embedding = stored.whole(EMBEDDING, config)
-    vocab_size = max([base.vocab_size, *(whole_embedding.shape[:1] if whole_embedding else [])])
+    vocab_size = base.vocab_size
+    if whole_embedding and whole_embedding.shape:
+        vocab_size = max(vocab_size, whole_embedding.shape[0])
     shape = replace(base, vocab_size=vocab_size, tie_word_embeddings=False)
 
     changes = {name: _change_of(name, stored, config) for name in base.weights}
@@ -63,6 +68,8 @@ def files_of(folder: Path, of_base: Folder) -> Folder:
 
 
 class _WithBaseConfigs(LocalFolder):
+    """An adapter's folder, which takes the configs that it lacks from its base."""
+
     def __init__(self, url: str, of_base: Folder) -> None:
         super().__init__(url)
         self._of_base = of_base
@@ -78,6 +85,8 @@ class _WithBaseConfigs(LocalFolder):
 
 @dataclass(frozen=True)
 class _View:
+    """A stored tensor, turned the way that the model needs it."""
+
     tensor: StoredTensor
     transposed: bool = False
 
@@ -127,6 +136,7 @@ class _StoredTensors:
         return tensor
 
     def whole(self, weight: str, config: AdapterConfig) -> StoredTensor | None:
+        """Returns the file's own copy of a whole weight, if it has one."""
         module = weight.removesuffix(".weight")
         return self.find(module, "base_layer.weight" if config.update_of(module) else "weight")
 
@@ -198,6 +208,8 @@ def _adapter_of(changes: dict[str, _Change], shape: ModelShape) -> Adapter:
 
 @dataclass(frozen=True)
 class _Views:
+    """Fills tiles from an adapter's file."""
+
     views: dict[str, _View]
 
     def fill(self, tiles: Iterable[Tile]) -> None:

@@ -8,9 +8,11 @@ from trainer.model.shape import ModelShape
 
 
 def frequencies(shape: ModelShape) -> torch.Tensor:
+    """Returns the angle by which each pair of dimensions turns from one position to the next."""
     exponents = torch.arange(0, shape.head_dim, 2, dtype=torch.float32, device="cpu") / shape.head_dim
     plain = 1.0 / shape.rope_theta**exponents
-    if (scaling := shape.rope_scaling) is None:
+    scaling = shape.rope_scaling
+    if scaling is None:
         return plain
     # Waves that turn often within the original context stay, slow ones are stretched, and those between are blended.
     turns = scaling.original_max_position_embeddings / (2 * math.pi / plain)
@@ -20,7 +22,8 @@ def frequencies(shape: ModelShape) -> torch.Tensor:
 
 def rotation_tables(shape: ModelShape, seq_len: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the cosines and sines in fp32, each [seq, 1, 1, head_dim / 2]."""
-    angles = torch.outer(torch.arange(seq_len, dtype=torch.float32, device="cpu"), frequencies(shape))[:, None, None]
+    positions = torch.arange(seq_len, dtype=torch.float32, device="cpu")
+    angles = torch.outer(positions, frequencies(shape))[:, None, None]
     return angles.cos(), angles.sin()
 
 

@@ -58,8 +58,12 @@ class ModelShape:
     lora: Lora | None = None  # It is no part of a config.json. `with_lora` sets it.
 
     def with_lora(self, config: LoraConfig) -> "ModelShape":
-        targets = tuple(target for target in LORA_TARGETS if target in config.targets)
-        lora = Lora(config.rank, config.alpha or 2.0 * config.rank, targets) if config.rank else None
+        """Returns this shape with the config's adapters. A rank of 0 gives it none."""
+        lora = None
+        if config.rank:
+            targets = tuple(target for target in LORA_TARGETS if target in config.targets)
+            alpha = config.alpha or 2.0 * config.rank
+            lora = Lora(config.rank, alpha, targets)
         return self if lora == self.lora else replace(self, lora=lora)
 
     @functools.cached_property
@@ -70,7 +74,9 @@ class ModelShape:
     @functools.cached_property
     def trained(self) -> dict[str, WeightSpec]:
         """The weights that the optimizer changes, and that a checkpoint holds."""
-        return {weight.name: weight for weight in adapter_table(self)} if self.lora else self.weights
+        if self.lora is None:
+            return self.weights
+        return {factor.name: factor for factor in adapter_table(self)}
 
     @functools.cached_property
     def base_by_parameter(self) -> dict[str, list[WeightSpec]]:
@@ -115,19 +121,26 @@ class ModelShape:
         """
         lookup = 0 if self.tie_word_embeddings else self.vocab_size * self.hidden_size
         attention = 12 * self.num_hidden_layers * self.num_attention_heads * self.head_dim * seq_len
-        products = self.parameter_count - lookup
-        return (4 * products + 6 * self.trained_count if self.lora else 6 * products) + attention
+        multiplied = self.parameter_count - lookup
+        if self.lora:
+            return 4 * multiplied + 6 * self.trained_count + attention
+        return 6 * multiplied + attention
 
     def to_hf(self) -> dict[str, Any]:
         """Returns a config.json in the spelling of transformers 4, which version 5 reads too."""
-        ends = list(self.eos_token_id)
+        rope_scaling = None
+        if self.rope_scaling:
+            rope_scaling = {"rope_type": "llama3", **asdict(self.rope_scaling)}
+        eos_token_id: int | list[int] | None = list(self.eos_token_id) or None
+        if len(self.eos_token_id) == 1:
+            eos_token_id = self.eos_token_id[0]
         return {
             "architectures": ["LlamaForCausalLM"],
             "model_type": "llama",
             "hidden_act": "silu",
             **{name: getattr(self, name) for name in HF_FIELDS},
-            "rope_scaling": self.rope_scaling and {"rope_type": "llama3", **asdict(self.rope_scaling)},
-            "eos_token_id": ends[0] if len(ends) == 1 else ends or None,
+            "rope_scaling": rope_scaling,
+            "eos_token_id": eos_token_id,
         }
 
 

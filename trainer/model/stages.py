@@ -28,12 +28,22 @@ def split_model(shape: ModelShape, count: int = 1) -> tuple[Stage, ...]:
     The embedding counts as one block, and the head as its size in blocks. In a tie a middle stage takes the block, and
     of those the latest, because it keeps the activations of the fewest micro-batches.
     """
-    block = sum(math.prod(weight.shape) for name in shape.block_parameters for weight in shape.weights_in(name))
-    layers, ends = [1] * count, [0.0] * count
+    ends = [0.0] * count  # The work of each stage beside its blocks.
     ends[0] += 1
-    ends[-1] += max(1, shape.vocab_size * shape.hidden_size / block)
-    preferred = [*range(count - 2, -1, -1), count - 1]
+    ends[-1] += max(1, shape.vocab_size * shape.hidden_size / _values_in_a_block(shape))
+
+    layers = [1] * count
+    preferred = [*reversed(range(count - 1)), count - 1]
     for _ in range(shape.num_hidden_layers - count):
-        layers[min(preferred, key=lambda index: layers[index] + ends[index])] += 1
+        least_busy = min(preferred, key=lambda index: layers[index] + ends[index])
+        layers[least_busy] += 1
+
     bounds = itertools.pairwise([0, *itertools.accumulate(layers)])
-    return tuple(Stage(index, range(*bound), index == count - 1) for index, bound in enumerate(bounds))
+    return tuple(
+        Stage(index, range(start, stop), is_last=index == count - 1) for index, (start, stop) in enumerate(bounds)
+    )
+
+
+def _values_in_a_block(shape: ModelShape) -> int:
+    weights = [weight for parameter in shape.block_parameters for weight in shape.weights_in(parameter)]
+    return sum(math.prod(weight.shape) for weight in weights)

@@ -25,6 +25,8 @@ _NOT_READ = "holds no .safetensors weights that transformers would load. Its sav
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """A tensor as the header of its safetensors file describes it."""
+
     file: Path
     name: str
     shape: tuple[int, ...]
@@ -33,21 +35,28 @@ class StoredTensor:
 
 def entry_file(names: Collection[str], config: dict) -> str | None:
     """Returns the weights file or the index that transformers begins with, among a folder's names."""
-    return config.get("transformers_weights") or next((name for name in (_ONE_FILE, INDEX_FILE) if name in names), None)
+    if config.get("transformers_weights"):
+        return config["transformers_weights"]
+    for name in (_ONE_FILE, INDEX_FILE):
+        if name in names:
+            return name
+    return None
 
 
 def files_behind(entry: str, locate: Callable[[str], Path]) -> list[str]:
     """Returns the weights file itself, or the files that an index lists."""
-    names = [_inside(entry, "transformers_weights in config.json")]
-    if entry.endswith(".index.json"):
-        file_of = read_json_object(index := locate(entry)).get("weight_map")
-        if not isinstance(file_of, dict):
-            raise InputError(f"{index} has no weight_map from tensors to files.")
-        names = sorted({_inside(name, index) for name in file_of.values()})
-    return names
+    entry = _inside(entry, "transformers_weights in config.json")
+    if not entry.endswith(".index.json"):
+        return [entry]
+    index = locate(entry)
+    file_of = read_json_object(index).get("weight_map")
+    if not isinstance(file_of, dict):
+        raise InputError(f"{index} has no weight_map from tensors to files.")
+    return sorted({_inside(name, index) for name in file_of.values()})
 
 
 def _inside(name: object, named_by: object) -> str:
+    """Returns a file's name, unless it leads out of the model's folder."""
     if not isinstance(name, str) or Path(name).is_absolute() or ".." in Path(name).parts:
         raise InputError(f"{named_by} names {name!r}, which is no file inside the model's folder.")
     return name
@@ -58,8 +67,7 @@ def holds_model(folder: Path) -> bool:
     if not (folder / "config.json").is_file():
         return False
     names = [path.name for path in folder.iterdir()]
-    has_pickles = any(name.startswith("pytorch_model.bin") for name in names)
-    return bool(entry_file(names, _config(folder)) or has_pickles or _loose_files(names))
+    return bool(entry_file(names, _config(folder)) or _has_pickles(names) or _loose_files(names))
 
 
 def tensors_in(path: Path) -> list[StoredTensor]:
@@ -101,20 +109,27 @@ def match_tensors(shape: ModelShape, folder: Path, may_grow: bool = False) -> di
 
     The copies of a weight must be equal, which only their values can tell.
     """
-    found, config = find_tensors(folder), _config(folder)
+    found = find_tensors(folder)
+    config = _config(folder)
     if shape.tie_word_embeddings:
         found[EMBEDDING] = found.get(EMBEDDING, []) + found.pop(HEAD, [])
-    elif config.get("tie_word_embeddings") and (tied := found.get(EMBEDDING) or found.get(HEAD)):
-        found = {EMBEDDING: tied, HEAD: tied} | found  # model.overrides unties them.
+    elif config.get("tie_word_embeddings"):  # model.overrides unties them.
+        tied = found.get(EMBEDDING) or found.get(HEAD)
+        if tied:
+            found = {EMBEDDING: tied, HEAD: tied} | found
     unused = sorted(found.keys() - shape.weights.keys())
-    require_shapes(shape, {name: [copy.shape for copy in copies] for name, copies in found.items()}, folder, may_grow)
+    stored_sizes = {name: [copy.shape for copy in copies] for name, copies in found.items()}
+    require_shapes(shape, stored_sizes, folder, may_grow)
     refuse_quantized(copy for name in shape.weights for copy in found[name])
     refuse_unused(unused, shape, config.get("num_hidden_layers"), folder)
     return {name: found[name] for name in shape.weights}
 
 
 def require_shapes(shape: ModelShape, stored: dict[str, list[tuple[int, ...]]], place: object, may_grow: bool) -> None:
-    """With `may_grow`, the embedding and the head may have fewer rows than the model's."""
+    """Refuses a weight that is missing, or that has a stored copy of the wrong shape.
+
+    With `may_grow`, the embedding and the head may have fewer rows than the model's.
+    """
     rows = next((size[0] for size in stored.get(EMBEDDING, []) if size), 0)
     for name, size in shape.weight_shapes().items():
         if may_grow and name in (EMBEDDING, HEAD) and 0 < rows < size[0]:
@@ -123,15 +138,18 @@ def require_shapes(shape: ModelShape, stored: dict[str, list[tuple[int, ...]]], 
             others = sorted(stored.keys() - shape.weights.keys())
             beside = f" It has {others[0]}, which the model does not know." if others else ""
             raise InputError(f"{name} is missing in {place}, but the model needs it as {list(size)}.{beside}")
-        if wrong := [list(found) for found in stored[name] if found != size]:
-            raise InputError(f"{name} has the shape {wrong[0]} in {place}, but the model needs it as {list(size)}.")
+        for found in stored[name]:
+            if found != size:
+                raise InputError(
+                    f"{name} has the shape {list(found)} in {place}, but the model needs it as {list(size)}."
+                )
 
 
 def refuse_unused(unused: list[str], shape: ModelShape, own_layers: object, place: object) -> None:
     """Refuses stored tensors that the model has no place for, except the layers that model.overrides has cut off."""
-    cut = range(shape.num_hidden_layers, own_layers if isinstance(own_layers, int) else 0)
-    in_first_layer = (re.sub(r"^(model\.layers\.)(\d+)", lambda m: m[1] + "0" * (int(m[2]) in cut), n) for n in unused)
-    if left := [name for name, first in zip(unused, in_first_layer, strict=True) if first not in shape.weights]:
+    removed_layers = range(shape.num_hidden_layers, own_layers if isinstance(own_layers, int) else 0)
+    left = [name for name in unused if not _is_weight_of(removed_layers, name, shape)]
+    if left:
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         raise InputError(
             f"{place} holds {left[0]}{more}, which this Llama would leave unused, so it would not be the same model."
@@ -140,20 +158,35 @@ def refuse_unused(unused: list[str], shape: ModelShape, own_layers: object, plac
         console.warn(f"model.overrides leaves {len(unused)} tensors of {place} unused, such as {unused[0]}.")
 
 
+def _is_weight_of(layers: range, name: str, shape: ModelShape) -> bool:
+    """Whether a tensor is one of a block's usual weights, in one of these layers."""
+    match = re.fullmatch(r"model\.layers\.(\d+)\.(.+)", name)
+    if match is None:
+        return False
+    index, name_in_block = match.groups()
+    return int(index) in layers and f"model.layers.0.{name_in_block}" in shape.weights
+
+
 def _weight_files(folder: Path) -> list[Path]:
     names = sorted(path.name for path in folder.iterdir())
-    if entry := entry_file(names, _config(folder)):
+    entry = entry_file(names, _config(folder))
+    if entry:
         names = files_behind(str(entry), folder.joinpath)
-    elif any(name.startswith("pytorch_model.bin") for name in names):
+    elif _has_pickles(names):  # transformers would load those, and not any safetensors files beside them.
         names = []
-    else:  # transformers would find nothing, so these can be mistaken for nothing.
+    else:  # transformers would load nothing, so these files cannot contradict its choice.
         names = _loose_files(names)
     if not names:
         raise InputError(f"{folder} {_NOT_READ}")
     return [folder / name for name in names]
 
 
+def _has_pickles(names: list[str]) -> bool:
+    return any(name.startswith("pytorch_model.bin") for name in names)
+
+
 def _loose_files(names: list[str]) -> list[str]:
+    """Returns the safetensors files that are neither hidden nor an adapter's."""
     return [name for name in names if name.endswith(".safetensors") and not name.startswith((".", "adapter_"))]
 
 
