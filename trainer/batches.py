@@ -15,6 +15,8 @@ from trainer.util.prefetch import prefetch
 
 
 class MicroBatch(NamedTuple):
+    """The samples of one forward pass. The tensors are [micro_batch_size, seq_len], as `Batch` describes them."""
+
     tokens: torch.Tensor
     labels: torch.Tensor
     starts: torch.Tensor | None
@@ -28,7 +30,7 @@ class Batch:
     labels: torch.Tensor
     error: Exception | None = None  # Why it could not be read. It then holds zeros.
     starts: torch.Tensor | None = None  # With a document mask: where in its sample each token's document begins.
-    has_examples: bool = False  # Whether its stage has any, on whichever rank. Then each step counts other labels.
+    has_examples: bool = False  # Whether its phase has any, on whichever rank. Then each step counts other labels.
 
     @classmethod
     def from_rows(
@@ -38,11 +40,15 @@ class Batch:
         starts: np.ndarray | None = None,
         counted: np.ndarray | None = None,
     ) -> "Batch":
+        """Splits samples of seq_len + 1 tokens into inputs and labels. `counted` marks the tokens that are learned."""
         grouped = rows.reshape(-1, micro_batch_size, rows.shape[1])
-        tokens, labels = torch.from_numpy(grouped[..., :-1].copy()), torch.from_numpy(grouped[..., 1:].copy())
+        tokens = torch.from_numpy(grouped[..., :-1].copy())
+        labels = torch.from_numpy(grouped[..., 1:].copy())
         if counted is not None:
-            labels.numpy()[~counted[:, 1:].reshape(labels.shape)] = IGNORED
-        return cls(tokens, labels, starts=None if starts is None else torch.from_numpy(starts).view_as(tokens))
+            is_counted = counted[:, 1:].reshape(labels.shape)
+            labels.numpy()[~is_counted] = IGNORED
+        grouped_starts = None if starts is None else torch.from_numpy(starts).view_as(tokens)
+        return cls(tokens, labels, starts=grouped_starts)
 
     @classmethod
     def of_zeros(cls, micro_batches: int, micro_batch_size: int, seq_len: int, masked: bool) -> "Batch":
@@ -51,16 +57,17 @@ class Batch:
         return cls.from_rows(np.zeros((samples, seq_len + 1), dtype=np.int64), micro_batch_size, starts)
 
     def __getitem__(self, number: int) -> MicroBatch:
-        return MicroBatch(
-            self.tokens[number], self.labels[number], None if self.starts is None else self.starts[number]
-        )
+        starts = None if self.starts is None else self.starts[number]
+        return MicroBatch(self.tokens[number], self.labels[number], starts)
 
     @property
     def attended(self) -> float:
         """The share of the earlier tokens in its sample that a token attends to, over all tokens."""
         if self.starts is None:
             return 1.0
-        return 1 - float(self.starts.numpy().mean()) / ((self.starts.shape[-1] + 1) / 2)
+        mean_keys = (self.starts.shape[-1] + 1) / 2  # With no mask.
+        mean_hidden_keys = float(self.starts.numpy().mean())
+        return 1 - mean_hidden_keys / mean_keys
 
     @property
     def counted_tokens(self) -> int:
@@ -69,7 +76,10 @@ class Batch:
 
 @dataclass(kw_only=True)
 class TrainingBatches:
-    """A batch that cannot be read carries its error and does not raise it, so that all ranks can stop together."""
+    """This rank's batches for `steps` steps, from the sample at `position` on. A thread reads ahead.
+
+    A batch that cannot be read carries its error and does not raise it, so that all ranks can stop together.
+    """
 
     read: Callable[[range], np.ndarray]
     position: int
@@ -89,23 +99,29 @@ class TrainingBatches:
         return self.steps
 
     def __iter__(self) -> Iterator[Batch]:
-        # A new thread would pin through the first device, and leave a context on it.
-        choose = (
-            (torch.accelerator.set_device_index, (torch.accelerator.current_device_index(),)) if self.pinned else ()
-        )
-        with ThreadPoolExecutor(1, "data", *choose) as reader:
+        with self._start_reader() as reader:
             yield from prefetch(lambda index: reader.submit(self._batch, index), range(self.steps), self.read_ahead)
+
+    def _start_reader(self) -> ThreadPoolExecutor:
+        if not self.pinned:
+            return ThreadPoolExecutor(1, "data")
+        # A new thread would pin through the first device, and leave a context on it.
+        device_index = torch.accelerator.current_device_index()
+        return ThreadPoolExecutor(1, "data", initializer=torch.accelerator.set_device_index, initargs=(device_index,))
 
     def _batch(self, index: int) -> Batch:
         share = self.global_batch_size // self.dp
         first = self.position + index * self.global_batch_size + self.dp_rank * share
-        positions, size = range(first, first + share), self.micro_batch_size
+        positions = range(first, first + share)
         try:
             rows = self.read(positions)
             starts = self.starts(positions, rows) if self.starts else None
-            batch = Batch.from_rows(rows, size, starts, self.counted(positions) if self.counted else None)
+            counted = self.counted(positions) if self.counted else None
+            batch = Batch.from_rows(rows, self.micro_batch_size, starts, counted)
         except (InputError, OSError) as error:
-            batch = replace(Batch.of_zeros(share // size, size, self.seq_len, bool(self.starts)), error=error)
+            micro_batches = share // self.micro_batch_size
+            zeros = Batch.of_zeros(micro_batches, self.micro_batch_size, self.seq_len, masked=bool(self.starts))
+            batch = replace(zeros, error=error)
         if self.pinned:
             batch = replace(batch, tokens=batch.tokens.pin_memory(), labels=batch.labels.pin_memory())
         return replace(batch, has_examples=self.has_examples)
@@ -116,12 +132,20 @@ def held_out_batches(samples: Samples, micro_batch_size: int, dp_rank: int, dp: 
 
     All ranks get as many batches of one shape, padded with ignored labels.
     """
-    for first in range(dp_rank * micro_batch_size, len(samples) + dp_rank * micro_batch_size, dp * micro_batch_size):
-        rows = np.zeros((micro_batch_size, samples.seq_len + 1), dtype=np.int64)
-        counted, masked = np.zeros(rows.shape, dtype=bool), samples.keeps_documents_apart
-        starts = np.zeros((micro_batch_size, samples.seq_len), dtype=np.int32) if masked else None
-        for row, index in enumerate(range(first, min(first + micro_batch_size, len(samples)))):
-            rows[row], counted[row] = samples[index], samples.counted(index)
-            if starts is not None:
-                starts[row] = samples.document_starts(index, rows[row])
-        yield Batch.from_rows(rows, micro_batch_size, starts, counted)
+    for first_of_all_ranks in range(0, len(samples), dp * micro_batch_size):
+        first = first_of_all_ranks + dp_rank * micro_batch_size
+        stop = min(first + micro_batch_size, len(samples))
+        yield _padded_batch(samples, range(first, stop), micro_batch_size)
+
+
+def _padded_batch(samples: Samples, indices: range, micro_batch_size: int) -> Batch:
+    """Returns one micro-batch of these samples. Any rows that they do not fill count for nothing."""
+    rows = np.zeros((micro_batch_size, samples.seq_len + 1), dtype=np.int64)
+    counted = np.zeros(rows.shape, dtype=bool)
+    starts = np.zeros((micro_batch_size, samples.seq_len), dtype=np.int32) if samples.keeps_documents_apart else None
+    for row, index in enumerate(indices):
+        rows[row] = samples[index]
+        counted[row] = samples.counted(index)
+        if starts is not None:
+            starts[row] = samples.document_starts(index, rows[row])
+    return Batch.from_rows(rows, micro_batch_size, starts, counted)

@@ -21,6 +21,8 @@ _STORED_TILE_VALUES = 2**24  # DCP reads a whole stored tile to get any part of 
 
 
 class TileSource(Protocol):
+    """Gives values to any rectangles of one kind of tensor, such as the weights or one of Adam's moments."""
+
     def fill(self, tiles: Iterable[Tile]) -> None: ...
 
 
@@ -53,10 +55,9 @@ class Backend(ABC):
         """Takes on the workload of another phase. The weights and the optimizer's state stay."""
         before = self._workload
         self._workload = workload
-        has_same_passes = workload.shape == before.shape and (
-            workload.config.graph_shapes() == before.config.graph_shapes()
-        )
-        if not has_same_passes:
+        has_same_model = workload.shape == before.shape
+        has_same_graphs = workload.config.graph_shapes() == before.config.graph_shapes()
+        if not (has_same_model and has_same_graphs):
             self.model_part.reconfigure(workload.shape, workload.config.train.recompute)
             self.runner = self._set_up_passes()
 
@@ -138,6 +139,7 @@ class Backend(ABC):
         """Waits for the work that has been handed to the device."""
 
     def shards_to_save(self) -> list[Shard]:
+        """Returns the rows that this rank writes into a checkpoint."""
         return self.shards()
 
     def read(self, tensors: Sequence[torch.Tensor]) -> list[list[float]]:
@@ -176,6 +178,7 @@ class Backend(ABC):
         return torch.cat(row_shares).to(self.device)
 
     def _tiles(self, shards: list[Shard], tensors: list[torch.Tensor]) -> Iterator[Tile]:
+        """Splits tensors that have the rows of the shards, one tensor for each."""
         for shard, values in zip(shards, tensors, strict=True):
             yield from self.partition.tiles(shard.parameter, values, shard.first_row)
 
@@ -186,19 +189,16 @@ class Backend(ABC):
             for kind, tensor in shard.tensors.items():
                 for tile in self.partition.tiles(shard.parameter, tensor.detach().cpu(), shard.first_row):
                     if tile.first_copy:
-                        name = stored_name(kind, tile.name)
-                        tiles += [replace(part, name=name, values=part.values.clone()) for part in stored_parts(tile)]
+                        tiles += _copies_to_store(tile, kind)
         return tiles
 
     def clip_and_check(
         self, loss: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: float | torch.Tensor
-    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-        """Returns the report [loss, gradient norm], what to divide the gradients by, and whether to apply them.
-
-        `gradients` are in the order of `shards`. All three results stay on the device.
-        """
+    ) -> clip.Clipping:
+        """Takes the loss and the gradients' norm over all ranks. `gradients` are in the order of `shards`."""
         # Row by row, because one long fp32 sum loses digits, and a different number of them on each layout.
-        rows = self._squares_by_row([grad.unsqueeze(-1).flatten(1) for grad in gradients])
+        matrices = [gradient.unsqueeze(-1).flatten(1) for gradient in gradients]  # A vector becomes one column.
+        rows = self._squares_by_row(matrices)
         squares = (rows * self._row_shares).sum().reshape(1)
         layout = self._workload.layout
         ranks_with_a_loss = layout.world_size // layout.pp  # Those of a pipeline's last stage.
@@ -211,16 +211,23 @@ class Backend(ABC):
 
     @property
     def clip_norm(self) -> float:
+        """The norm to clip at. Where clipping is off, it is one that no finite norm exceeds."""
         return self._workload.config.optim.clip_norm or torch.finfo(torch.float32).max
 
 
 def _zeros_on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor that is on the host already is cleared in place."""
+    """Returns zeros like a tensor, on the host. A tensor that is there already is cleared in place."""
     if tensor.is_cpu:
         return tensor.detach().zero_()
     return torch.zeros(tensor.shape, dtype=tensor.dtype)
 
 
+def _copies_to_store(tile: Tile, kind: str) -> list[Tile]:
+    name = stored_name(kind, tile.name)
+    return [replace(part, name=name, values=part.values.clone()) for part in stored_parts(tile)]
+
+
 def stored_parts(tile: Tile) -> Iterator[Tile]:
+    """Cuts a tile by rows into parts that are small enough to store."""
     rows = max(1, _STORED_TILE_VALUES // tile.values[0].numel())
     return (tile.rows(start, start + rows) for start in range(0, len(tile.values), rows))

@@ -20,7 +20,10 @@ _LONGEST_TIMEOUT_S = 2_000_000  # 23 days. Parts of torch count milliseconds in 
 
 
 class RankGroups(ABC):
-    """All ranks make theirs together, once. They are the same in every phase, and outlast a rollback."""
+    """A rank's device and process groups.
+
+    All ranks make theirs together, once. They are the same in every phase, and outlast a rollback.
+    """
 
     dp_rank: int
 

@@ -23,6 +23,8 @@ Place = tuple[Stage, int]  # A stage, and the number of a micro-batch.
 
 
 class Pipeline(MicroBatchRunner, ABC):
+    """Runs this rank's stages of the model, and keeps what is under way between their passes."""
+
     work: StepWork
 
     def __init__(self, backend: "Backend", workload: Workload) -> None:
@@ -33,7 +35,7 @@ class Pipeline(MicroBatchRunner, ABC):
         # The shape of all that is sent: hidden states, and their gradients.
         tokens = config.data.seq_len // (layout.cp * layout.tp)
         self.shape = torch.Size([tokens, config.train.micro_batch_size, workload.shape.hidden_size])
-        # Each holds only the micro-batches that are under way. A send takes its tensor from the second or the last.
+        # Each holds only the micro-batches that are under way. Sends read `outputs` and `input_gradients`.
         self.inputs: dict[Place, torch.Tensor] = {}
         self.outputs: dict[Place, torch.Tensor] = {}
         self.output_gradients: dict[Place, torch.Tensor] = {}
@@ -58,6 +60,7 @@ class Pipeline(MicroBatchRunner, ABC):
         return self._loss
 
     def forward(self, stage: Stage, number: int) -> None:
+        """Runs one micro-batch through one stage. The last stage's output is the scaled loss."""
         hidden = None if stage.is_first else self.inputs[stage, number].requires_grad_()
         output = self._forward(self.work.batch[number], stage, hidden)
         if stage.is_last:
@@ -67,6 +70,7 @@ class Pipeline(MicroBatchRunner, ABC):
         self.work.on_progress()
 
     def backward(self, stage: Stage, number: int) -> None:
+        """Runs that micro-batch's backward pass, and leaves the gradient for the stage before."""
         place = stage, number
         self.outputs.pop(place).backward(None if stage.is_last else self.output_gradients.pop(place))
         if not stage.is_first:
@@ -84,7 +88,9 @@ class Pipeline(MicroBatchRunner, ABC):
             for stage, micro_batch in itertools.product(self.stages, wave):
                 output = self._forward(micro_batch, stage, None if stage.is_first else self.receive_hidden())
                 if stage.is_last:
-                    loss = output = loss + output
+                    # The sum takes the term's name. A term that lived on would be one more output of a lazy graph.
+                    output = loss + output
+                    loss = output
                 self.backend.end_micro_batch()
                 if not stage.is_last:
                     self.send_hidden(output)

@@ -30,8 +30,9 @@ class StepWork:
     def admits(self, number: int) -> bool:
         """Whether a micro-batch is to run. Ask before all that touches it, a send or a receive too."""
         while len(self._answers) <= number:
-            refused = bool(self._answers) and not self._answers[-1]
-            self._answers.append(not refused and self.may_begin(len(self._answers)))
+            none_refused = not self._answers or self._answers[-1]
+            next_number = len(self._answers)
+            self._answers.append(none_refused and self.may_begin(next_number))
         return self._answers[number]
 
 

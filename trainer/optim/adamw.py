@@ -18,7 +18,8 @@ def make_adamw(
     optimizer = torch.optim.AdamW(groups, optim.lr, optim.betas, optim.eps, fused=fused or None)
     for parameter in (*decayed, *undecayed):
         moments = {kind: torch.empty_like(parameter) for kind in MOMENTS}
-        optimizer.state[parameter] = {"step": torch.zeros((), device=parameter.device if fused else "cpu"), **moments}
+        step = torch.zeros((), device=parameter.device if fused else "cpu")
+        optimizer.state[parameter] = {"step": step, **moments}
     return optimizer
 
 
@@ -36,7 +37,8 @@ def step_portable(
 def step_fused(optimizer: Any, lr: float, divisor: torch.Tensor, finite: torch.Tensor) -> None:
     """Applies the gradients over `divisor` if they are finite, and clears them."""
     # These are the hooks for loss scaling. They clip and skip inside AdamW's one pass, with no read by the host.
-    optimizer.grad_scale, optimizer.found_inf = divisor, (~finite).float()
+    optimizer.grad_scale = divisor
+    optimizer.found_inf = (~finite).float()
     _step(optimizer, lr)
     optimizer.zero_grad()
 

@@ -33,20 +33,24 @@ class DocumentList:
 
 
 def causal_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """With more keys than queries, the queries are those of the last positions."""
+    """Attends within one document. With more keys than queries, the queries are those of the last positions."""
     grouped = queries.shape[1] != keys.shape[1]
     if grouped and queries.dtype == torch.float32 and not queries.is_cpu:
         # In torch 2.13 CUDA's one fused kernel for fp32 takes no grouped heads, and the fallback keeps all scores.
-        copies, grouped = queries.shape[1] // keys.shape[1], False
-        keys, values = keys.repeat_interleave(copies, dim=1), values.repeat_interleave(copies, dim=1)
-    count, length = queries.shape[2], keys.shape[2]
+        copies = queries.shape[1] // keys.shape[1]
+        keys = keys.repeat_interleave(copies, dim=1)
+        values = values.repeat_interleave(copies, dim=1)
+        grouped = False
+    count = queries.shape[2]
+    length = keys.shape[2]
     if count == length and is_faster_in_blocks(queries):
         return attend_in_blocks(queries, keys, values)
     if count == length:
         return functional.scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=grouped)
     if queries.is_cuda:
         bias = causal_lower_right(1, 1)  # Given the real sizes, it would reserve an array of them on the host.
-        bias.seq_len_q, bias.seq_len_kv = count, length
+        bias.seq_len_q = count
+        bias.seq_len_kv = length
         return functional.scaled_dot_product_attention(queries, keys, values, bias, enable_gqa=grouped)
     # Other kernels need a mask. With the queries reversed, each of its rows is the first one shifted, so it is a view.
     row = torch.cat([queries.new_zeros(length), queries.new_full([count - 1], -torch.inf)])
@@ -62,6 +66,7 @@ def attention_in_pieces(
     documents: DocumentList | None,
     context: Context | None,
 ) -> torch.Tensor:
+    """Attends within each document, and within each of this rank's spans where ranks share the sequence."""
     spans: Sequence[range] = [range(queries.shape[2])]
     if context:
         spans = context.spans()
@@ -78,11 +83,10 @@ def _attend_by_document(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, starts: list[int], spans: Sequence[range]
 ) -> torch.Tensor:
     """`queries` are those at the positions of `spans`. `keys` and `values` are the whole sequence's."""
-    results = [
-        causal_attention(*piece).permute(2, 0, 1, 3)
-        for span, of_span in zip(spans, queries.chunk(len(spans), 2), strict=True)
-        for piece in _pieces(of_span, keys, values, starts, span)
-    ]
+    results = []
+    for span, of_span in zip(spans, queries.chunk(len(spans), 2), strict=True):
+        for piece in _pieces(of_span, keys, values, starts, span):
+            results.append(causal_attention(*piece).permute(2, 0, 1, 3))
     return torch.cat(results).permute(1, 2, 0, 3)  # In the order of memory that the model goes on with.
 
 
@@ -90,12 +94,17 @@ def _pieces(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, starts: list[int], span: range
 ) -> Iterator[tuple[torch.Tensor, ...]]:
     """Cuts the queries of one span at the documents, and gives each piece its document's keys and values so far."""
-    first, *cuts = starts[bisect.bisect_right(starts, span.start) - 1 : bisect.bisect_left(starts, span.stop)]
+    first_document = bisect.bisect_right(starts, span.start) - 1
+    stop_document = bisect.bisect_left(starts, span.stop)
+    first_key, *cuts = starts[first_document:stop_document]
+    query_pieces = _split(queries, [span.start, *cuts, span.stop])
+    # No query sees the keys before the first document or after the span, so those two pieces are dropped.
+    key_bounds = [0, first_key, *cuts, span.stop, keys.shape[2]]
+    key_pieces = _split(keys, key_bounds)[1:-1]
+    value_pieces = _split(values, key_bounds)[1:-1]
+    return zip(query_pieces, key_pieces, value_pieces, strict=True)
 
-    # One split, because the backward pass of each slice would fill a gradient of the whole length.
-    def split(whole: torch.Tensor, bounds: list[int]) -> Sequence[torch.Tensor]:
-        return whole.split([stop - start for start, stop in itertools.pairwise(bounds)], 2)
 
-    around = [0, first, *cuts, span.stop, keys.shape[2]]
-    pieces = split(queries, [span.start, *cuts, span.stop]), split(keys, around)[1:-1], split(values, around)[1:-1]
-    return zip(*pieces, strict=True)
+def _split(whole: torch.Tensor, bounds: list[int]) -> Sequence[torch.Tensor]:
+    """Cuts the sequence in one operation. The backward pass of each slice would fill a gradient of the whole length."""
+    return whole.split([stop - start for start, stop in itertools.pairwise(bounds)], 2)

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 
 
 class NativeBackend(Backend):
+    """Trains with PyTorch's own distributed code, on a CPU, a GPU or TorchNeuron."""
+
     def __init__(self, groups: "NativeGroups", workload: Workload) -> None:
         self._groups = groups
         partition = Partition(workload.shape, workload.layout.tp, groups.tp_rank, groups.tp_rank)
@@ -100,11 +102,11 @@ class NativeBackend(Backend):
         return torch.zeros(1, device=self.device)  # A copy from the host would wait for the device's queue.
 
     def shards(self) -> list[Shard]:
-        states = {name: self.optimizer.state[parameter] for name, parameter in self.parameters.items()}
-        return [
-            self._shard_of(name, {WEIGHT: parameter} | {kind: states[name][kind] for kind in MOMENTS})
-            for name, parameter in self.parameters.items()
-        ]
+        shards = []
+        for name, parameter in self.parameters.items():
+            moments = {kind: self.optimizer.state[parameter][kind] for kind in MOMENTS}
+            shards.append(self._shard_of(name, {WEIGHT: parameter, **moments}))
+        return shards
 
     def frozen_shards(self) -> list[Shard]:
         return [self._shard_of(name, {WEIGHT: parameter}) for name, parameter in self.frozen.items()]
@@ -221,11 +223,17 @@ class NativeBackend(Backend):
             cast(FSDPModule, model).set_reshard_after_backward(False)
 
     def _average_over_replicas(self, gradients: list[torch.Tensor]) -> None:
-        """FSDP's own replicas would meet in every micro-batch, or in a last one that a stop could leave half begun."""
+        """Averages the gradients once a step.
+
+        FSDP's own replicas would meet in every micro-batch, or in a last one that a stop could leave half begun.
+        """
         group = self._groups.mesh.get_group("replicas")
-        parts = [gradient.div_(self._workload.layout.replicas) for gradient in gradients if gradient.numel()]
-        for work in [dist.all_reduce(part, group=group, async_op=True) for part in parts]:
-            work.wait()
+        parts = [gradient for gradient in gradients if gradient.numel()]
+        for part in parts:
+            part.div_(self._workload.layout.replicas)
+        under_way = [dist.all_reduce(part, group=group, async_op=True) for part in parts]
+        for reduction in under_way:
+            reduction.wait()
 
     def _sum_replicated_gradients(self) -> None:
         """Sums over the tensor-parallel ranks, which each have a part of the gradient of a weight that is not split."""

@@ -17,15 +17,19 @@ class Context:
     """
 
     group: dist.ProcessGroup
-    seq_len: int  # A stage may change it.
+    seq_len: int  # A phase may change it.
 
     def spans(self, rank: int | None = None) -> tuple[range, range]:
         """Returns the positions of a rank's two chunks. The default is this rank."""
         size = self.seq_len // (2 * self.group.size())
-        start = size * (self.group.rank() if rank is None else rank)
-        return range(start, start + size), range(self.seq_len - start - size, self.seq_len - start)
+        if rank is None:
+            rank = self.group.rank()
+        early = range(rank * size, (rank + 1) * size)
+        late = range(self.seq_len - early.stop, self.seq_len - early.start)
+        return early, late
 
     def own_part(self, whole: torch.Tensor, dim: int, rank: int | None = None) -> torch.Tensor:
+        """Returns a rank's positions of a tensor whose dimension `dim` is the whole sequence."""
         return torch.cat([whole.narrow(dim, span.start, len(span)) for span in self.spans(rank)], dim)
 
     def gather(self, part: torch.Tensor) -> torch.Tensor:
@@ -45,11 +49,14 @@ class _Gather(torch.autograd.Function):
         parts = part.new_empty(context.seq_len, *part.shape[1:])
         all_gather(parts, part.contiguous(), group=context.group)
         chunks = parts.chunk(2 * context.group.size())
-        return torch.cat([*chunks[::2], *chunks[::-2]])
+        early_chunks = chunks[::2]
+        late_chunks = chunks[::-2]  # The last rank has the first of them.
+        return torch.cat([*early_chunks, *late_chunks])
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        context, ranks = ctx.context, ctx.context.group.size()
+        context = ctx.context
+        ranks = context.group.size()
         # In fp32, since a sum of many ranks' terms would lose the small ones in bf16.
         terms = torch.cat([context.own_part(gradient, 0, rank) for rank in range(ranks)]).float()
         own = terms.new_empty(len(terms) // ranks, *terms.shape[1:])

@@ -16,7 +16,8 @@ set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_p
 
 def join(job: Job) -> torch.device:
     """Makes the default process group, and returns this rank's device."""
-    name, kind = job.layout.device, job.layout.kind
+    name = job.layout.device
+    kind = job.layout.kind
     if kind.group_backend and kind.group_backend not in dist.Backend.backend_list:
         raise InputError(f"This PyTorch has no {name} device. Use an image that is built on its vendor's base.")
     if kind.chooses_device:
@@ -33,4 +34,5 @@ def join(job: Job) -> torch.device:
 
 def operations_on_the_cpu() -> set[str]:
     """Names the operations that TorchNeuron has moved to the host. It has no switch that refuses a missing one."""
-    return set(getattr(sys.modules.get("torch_neuronx"), "get_fallback_ops", set)())
+    list_operations = getattr(sys.modules.get("torch_neuronx"), "get_fallback_ops", None)
+    return set(list_operations()) if list_operations else set()

@@ -17,6 +17,8 @@ from trainer.util.stopwatch import Stopwatch
 
 
 class NativeGroups(RankGroups):
+    """The process groups of a device mesh, and this rank's place on each of its axes."""
+
     def __init__(self, job: Job) -> None:
         layout = job.layout
         axes = _mesh_axes(layout)

@@ -25,6 +25,7 @@ def linear(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 
 def takes_onednn(hidden: torch.Tensor, weight: torch.Tensor) -> bool:
+    """Whether the product of these two goes through oneDNN."""
     is_large = max(hidden.numel(), weight.numel()) >= _SMALLEST
     return PREFERS_ONEDNN and hidden.is_cpu and hidden.dtype == torch.float32 and is_large
 
@@ -54,7 +55,8 @@ def _keep_inputs(ctx: Any, inputs: tuple[torch.Tensor, torch.Tensor], output: to
 def _backward(ctx: Any, incoming: torch.Tensor) -> tuple[torch.Tensor | None, torch.Tensor | None]:
     hidden, weight = ctx.saved_tensors
     of_weight = None if hidden is None else weight_gradient(incoming.flatten(0, -2), hidden.flatten(0, -2))
-    return onednn_linear(incoming, weight.T) if ctx.needs_input_grad[0] else None, of_weight
+    of_hidden = onednn_linear(incoming, weight.T) if ctx.needs_input_grad[0] else None
+    return of_hidden, of_weight
 
 
 onednn_linear.register_autograd(_backward, setup_context=_keep_inputs)

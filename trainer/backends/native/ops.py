@@ -26,6 +26,8 @@ from trainer.model.partition import Partition
 
 @dataclass(frozen=True)
 class NativeOps:
+    """The native backend's `Ops`. Given only a partition, it runs the whole model in one process."""
+
     partition: Partition
     mesh: DeviceMesh | None = None  # The tensor-parallel ranks, where there are several.
     context: Context | None = None  # Likewise, those that share the sequence.

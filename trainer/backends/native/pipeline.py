@@ -16,11 +16,14 @@ if TYPE_CHECKING:
 
 
 class NativePipeline(Pipeline):
+    """Lets PyTorch's schedule order the passes and the transfers, through a `_Stage` for each of this rank's stages."""
+
     def __init__(self, backend: "Backend", workload: Workload, group: dist.ProcessGroup) -> None:
         super().__init__(backend, workload)
         self.group = group
-        ranks, rank = dist.get_process_group_ranks(group), group.rank()
-        self.previous, self.next = ranks[rank - 1], ranks[(rank + 1) % len(ranks)]
+        ranks = dist.get_process_group_ranks(group)
+        self.previous = ranks[group.rank() - 1]
+        self.next = ranks[(group.rank() + 1) % len(ranks)]
         self._schedules: dict[int, Any] = {}  # By the number of micro-batches.
         self._sending: list[dist.Work] = []
         # NCCL connects a group at its first use, which needs all of its ranks. A stop could keep one from that.
@@ -40,7 +43,8 @@ class NativePipeline(Pipeline):
         super().backward(stage, number)
 
     def receive_hidden(self) -> torch.Tensor:
-        dist.recv(hidden := self.new_buffer(), self.previous, self.group)
+        hidden = self.new_buffer()
+        dist.recv(hidden, self.previous, self.group)
         return hidden
 
     def send_hidden(self, hidden: torch.Tensor) -> None:
@@ -73,7 +77,12 @@ class NativePipeline(Pipeline):
 
 
 def _if_admitted(method: Callable[..., list[dist.P2POp]]) -> Callable[..., list[dist.P2POp]]:
-    return lambda self, number: method(self, number) if self.pipeline.work.admits(number) else []
+    """Makes a stage's method give no transfers for a micro-batch that a stop leaves out."""
+
+    def transfers(stage: "_Stage", number: int) -> list[dist.P2POp]:
+        return method(stage, number) if stage.pipeline.work.admits(number) else []
+
+    return transfers
 
 
 class _Stage(PipelineStage):
@@ -85,10 +94,13 @@ class _Stage(PipelineStage):
     def __init__(self, pipeline: NativePipeline, stage: Stage) -> None:
         layout = pipeline.workload.layout
         device = pipeline.backend.device
-        self.pipeline, self.stage = pipeline, stage
+        self.pipeline = pipeline
+        self.stage = stage
         self.nothing = torch.empty(0, device=device, requires_grad=True)
-        place = stage.index, layout.pp * layout.virtual_stages, device
-        super().__init__(torch.nn.Identity(), *place, self.nothing, self.nothing, group=pipeline.group)
+        stage_count = layout.pp * layout.virtual_stages
+        super().__init__(
+            torch.nn.Identity(), stage.index, stage_count, device, self.nothing, self.nothing, group=pipeline.group
+        )
 
     @_if_admitted
     def get_fwd_recv_ops(self, number: int) -> list[dist.P2POp]:
@@ -122,5 +134,6 @@ class _Stage(PipelineStage):
         return []  # The group is already connected. In torch 2.9 these send 8 bytes into 4, which crashes gloo.
 
     def _receive(self, into: dict[Any, torch.Tensor], number: int, peer: int) -> list[dist.P2POp]:
-        into[self.stage, number] = buffer = self.pipeline.new_buffer()
+        buffer = self.pipeline.new_buffer()
+        into[self.stage, number] = buffer
         return [dist.P2POp(dist.irecv, buffer, peer, self.pipeline.group)]

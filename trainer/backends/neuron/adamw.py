@@ -8,8 +8,9 @@ import torch_xla
 
 from trainer.config.schema import OptimConfig
 from trainer.optim.adamw import MOMENTS
+from trainer.optim.clip import Clipping
 
-ClipAndCheck = Callable[[list[torch.Tensor], torch.Tensor], tuple[torch.Tensor, torch.Tensor, torch.Tensor]]
+ClipAndCheck = Callable[[list[torch.Tensor], torch.Tensor], Clipping]
 
 
 def settings_vector(optim: OptimConfig, lr: float, clip_norm: float) -> torch.Tensor:
@@ -37,11 +38,13 @@ class DeviceAdamW(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: None, settings: torch.Tensor, clip_and_check: ClipAndCheck) -> None:  # type: ignore[override]
+        """Applies one update. `settings` is what `settings_vector` has made."""
         lr, kept, beta1, rest1, beta2, rest2, eps, clip_norm = settings.unbind()
         gradients = [shard.grad for shard in self.shards if shard.grad is not None]
         self.report, divisor, finite = clip_and_check(gradients, clip_norm)
         count = self.updates[0] + 1
-        step_size, correction = lr / (1 - beta1**count), (1 - beta2**count).sqrt()
+        step_size = lr / (1 - beta1**count)
+        correction = (1 - beta2**count).sqrt()
         for shard, gradient, decayed in zip(self.shards, gradients, self.decayed, strict=True):
             mean, variance = (self.state[shard][kind] for kind in MOMENTS)
             gradient = gradient / divisor

@@ -42,6 +42,7 @@ def flash_attention(
     lnc: int,
     call: subgraphs.Call,
 ) -> torch.Tensor:
+    """Attends through NxD's flash kernel. `bias` keeps the documents apart, if there is a mask."""
     # With lnc=2 each physical core gets heads // 2, which would drop an odd head without an error.
     cores = 1 if queries.shape[1] % lnc else lnc
     queries, keys, values = call(_for_the_kernel, [queries, keys, values])

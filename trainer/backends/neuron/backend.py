@@ -38,6 +38,8 @@ if TYPE_CHECKING:
 
 
 class NeuronBackend(Backend):
+    """Trains on Trainium through torch-xla. The host traces a graph for each micro-batch, and one for the update."""
+
     reads_lag = 1  # Reading the newest step would idle the device while the host traces the next.
 
     def __init__(self, groups: "NeuronGroups", workload: Workload, clock: Stopwatch) -> None:

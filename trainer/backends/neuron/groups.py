@@ -21,6 +21,8 @@ from trainer.util.stopwatch import Stopwatch
 
 
 class NeuronGroups(RankGroups):
+    """NxD's process groups, and this rank's place in each."""
+
     def __init__(self, job: Job) -> None:
         layout = job.layout
         if not dist.is_initialized():  # Under torchrun, importing parts of transformers 4.56 makes the group.

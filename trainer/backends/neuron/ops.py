@@ -19,13 +19,15 @@ from trainer.model.partition import Partition
 
 @dataclass(eq=False, kw_only=True)
 class NeuronOps:
+    """The neuron backend's `Ops`."""
+
     partition: Partition
     dtype: torch.dtype
     lnc: int
     call: subgraphs.Call  # How element-wise functions enter a graph.
     keep_gathered: bool
     sum_dtype: torch.dtype  # In which the tensor-parallel ranks add up activations and their gradients.
-    # A stage may change these two.
+    # A phase may change these two.
     recompute_mode: str  # The value of train.recompute.
     uses_flash: bool
 
@@ -65,9 +67,8 @@ class NeuronOps:
     def sum_and_scatter(self, term: torch.Tensor) -> torch.Tensor:
         if not self._split:
             return term
-        return mappings.reduce_scatter_to_sequence_parallel_region(term.to(self.sum_dtype), dtype=term.dtype).to(
-            term.dtype
-        )
+        summed = mappings.reduce_scatter_to_sequence_parallel_region(term.to(self.sum_dtype), dtype=term.dtype)
+        return summed.to(term.dtype)
 
     def rms_norm(self, hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> torch.Tensor:
         return self.call(_rms_norm, [hidden, weight], eps)[0]
@@ -124,7 +125,9 @@ class NeuronOps:
 
 def _rms_norm(hidden: torch.Tensor, weight: torch.Tensor, eps: float) -> tuple[torch.Tensor]:
     exact = hidden.float()
-    return ((exact * torch.rsqrt(exact.square().mean(-1, keepdim=True) + eps)).to(hidden.dtype) * weight,)
+    mean_square = exact.square().mean(-1, keepdim=True)
+    normalized = exact * torch.rsqrt(mean_square + eps)
+    return (normalized.to(hidden.dtype) * weight,)
 
 
 class _Gather(torch.autograd.Function):
@@ -145,8 +148,9 @@ class _QKV(nxd_layers.ColumnParallelLinear):
 
     def __init__(self, partition: Partition, **options: Any) -> None:
         widths = [partition.query_width, partition.kv_width, partition.kv_width]
-        sizes = partition.shape.hidden_size, sum(widths) * partition.tp
-        super().__init__(*sizes, bias=False, gather_output=False, sequence_dimension=0, **options)
+        inputs = partition.shape.hidden_size
+        outputs = sum(widths) * partition.tp
+        super().__init__(inputs, outputs, bias=False, gather_output=False, sequence_dimension=0, **options)
         self.widths = widths
 
     def forward(self, hidden: torch.Tensor) -> tuple[torch.Tensor, ...]:

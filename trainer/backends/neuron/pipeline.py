@@ -13,6 +13,8 @@ from trainer.model.stages import Stage
 
 
 class NeuronPipeline(Pipeline):
+    """Works through the tasks of NxD's schedule, one graph for each."""
+
     def run_schedule(self) -> None:
         for tasks in self._schedule():
             for task in tasks:

@@ -19,8 +19,8 @@ Signature = tuple[tuple[torch.Size, torch.dtype, bool], ...]  # Of each input, w
 
 def call(function: Function, inputs: Sequence[torch.Tensor], *constants: Any) -> tuple[torch.Tensor, ...]:
     """Returns `function(*inputs, *constants)`. It must be pure, and cheap: the backward pass computes it again."""
-    needs = torch.is_grad_enabled()
-    signature = tuple((each.shape, each.dtype, needs and each.requires_grad) for each in inputs)
+    is_training = torch.is_grad_enabled()
+    signature = tuple((each.shape, each.dtype, is_training and each.requires_grad) for each in inputs)
     return _Call.apply(_traced(function, signature, constants), *inputs)
 
 
@@ -30,11 +30,14 @@ def call_directly(function: Function, inputs: Sequence[torch.Tensor], *constants
 
 
 class _Subgraph:
+    """A traced computation, which a call adds to the current graph."""
+
     def __init__(self, name: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> None:
         """`inputs` are the placeholders from which the `outputs` have been traced."""
         context = torch_xla._XLAC.lowering.LoweringContext(name)
         context.build(list(outputs))
-        self._name, self._computation = f"xla::{name}", xla_builder.computation_from_module_proto(name, context.hlo())
+        self._name = f"xla::{name}"
+        self._computation = xla_builder.computation_from_module_proto(name, context.hlo())
         self._places = [context.tensor_parameter_id(each) for each in inputs]  # An input that is not used has -1.
         # Python's numbers have become parameters too.
         self._numbers = {
@@ -53,13 +56,15 @@ class _Subgraph:
 
 @functools.cache
 def _traced(function: Function, signature: Signature, constants: tuple[Any, ...]) -> tuple[_Subgraph, _Subgraph | None]:
+    """Returns the forward subgraph, and the backward one if any input needs a gradient."""
     inputs = [
         xla_builder.create_placeholder_tensor(shape, dtype).requires_grad_(needs) for shape, dtype, needs in signature
     ]
     # A pipeline's hooks for saved tensors are not meant for these.
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, lambda saved: saved):
         outputs = function(*inputs, *constants)
-    name, wanted = function.__name__.strip("_"), [each for each in inputs if each.requires_grad]
+    name = function.__name__.strip("_")
+    wanted = [each for each in inputs if each.requires_grad]
     forward = _Subgraph(name, inputs, outputs)
     if not wanted:
         return forward, None
