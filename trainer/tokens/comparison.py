@@ -59,6 +59,7 @@ def _markers_in_use(tokenizer: Tokenizer) -> dict[str, int]:
 
 
 def _lost_word(of_data: Tokenizer, of_model: Tokenizer) -> str | None:
+    """Finds the first word of the model's that the data's tokenizer lacks, or has at another id."""
     vocabulary = of_data.engine.get_vocab()
     lost = [(index, word) for word, index in _plain_words(of_model).items() if vocabulary.get(word) != index]
     if not lost:
@@ -69,16 +70,19 @@ def _lost_word(of_data: Tokenizer, of_model: Tokenizer) -> str | None:
 
 def _misplaced_token(of_data: Tokenizer, of_model: Tokenizer, used_ids: set[int]) -> str | None:
     """Looks at the ids that the data can hold. New tokens may take new ids, and those that the model only reserves."""
-    ours, theirs = of_data.engine.get_vocab(), of_model.engine.get_vocab()
-    tokens = _plain_words(of_data) | {token: index for token, index in _markers(of_data).items() if index in used_ids}
-    new = {token: index for token, index in tokens.items() if theirs.get(token) != index}
+    datas_vocab = of_data.engine.get_vocab()
+    models_vocab = of_model.engine.get_vocab()
+    used_markers = {token: index for token, index in _markers(of_data).items() if index in used_ids}
+    tokens = _plain_words(of_data) | used_markers
+    new = {token: index for token, index in tokens.items() if models_vocab.get(token) != index}
     if not new:
         return None
     # The export will have the data's tokenizer, so that one must have all that the model needs.
-    needed = _markers_in_use(of_model) | {token: theirs[token] for token in new if token in theirs}
+    moved = {token: models_vocab[token] for token in new if token in models_vocab}
+    needed = _markers_in_use(of_model) | moved
     for token, index in sorted(needed.items(), key=lambda item: item[1]):
-        if ours.get(token) != index:
-            return _describe_place(token, index, ours.get(token))
+        if datas_vocab.get(token) != index:
+            return _describe_place(token, index, datas_vocab.get(token))
     return None
 
 
@@ -101,18 +105,22 @@ def _other_split(of_data: Tokenizer, of_model: Tokenizer, text: str) -> str | No
     """Encodes short texts with both. Where the data's tokenizer needs none of its new tokens, they must agree."""
     if of_data.encodes_like(of_model):
         return None
-    ours, theirs = of_data.engine.get_vocab(), of_model.engine.get_vocab()
-    new_ids = {index for token, index in ours.items() if theirs.get(token) != index}
-    unshared_ids = {index for token, index in theirs.items() if ours.get(token) != index}
+    datas_vocab = of_data.engine.get_vocab()
+    models_vocab = of_model.engine.get_vocab()
+    new_ids = {index for token, index in datas_vocab.items() if models_vocab.get(token) != index}
+    unshared_ids = {index for token, index in models_vocab.items() if datas_vocab.get(token) != index}
     for trial in _trial_texts(of_model, text):
         # The spellings of Llama 2's tokenizer disagree about a space that begins a text, and its models take either.
-        datas_ids, models_ids = _encode(of_data, f".{trial}"), _encode(of_model, f".{trial}")
+        # So no trial begins with one.
+        datas_ids = _encode(of_data, f".{trial}")
+        models_ids = _encode(of_model, f".{trial}")
         if datas_ids != models_ids and new_ids.isdisjoint(datas_ids) and unshared_ids.isdisjoint(models_ids):
             return f"it splits {trial[:60]!r} in another way"
     return None
 
 
 def _trial_texts(of_model: Tokenizer, text: str) -> Iterator[str]:
+    """Yields the fixed lines, a sample of the model's words, and the data's `text` in short phrases."""
     yield from _TRIAL_LINES
     word_ids = sorted(_plain_words(of_model).values(), reverse=True)
     stride = len(word_ids) // _TRIAL_WORDS + 1

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import codecs
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -10,7 +11,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from trainer.errors import InputError
 from trainer.storage.filekind import refuse_lfs_pointer
 
-LLAMA3_BOS_EOS = ("<|begin_of_text|>", "<|end_of_text|>")
+_LLAMA3_BEGIN = "<|begin_of_text|>"
+LLAMA3_BOS_EOS = (_LLAMA3_BEGIN, "<|end_of_text|>")
 # Neither the pattern that splits words nor the special tokens are in Llama 3's file.
 _LLAMA3_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -18,8 +20,14 @@ _LLAMA3_WORDS = (
 )
 _LLAMA3_SPECIAL = [
     *LLAMA3_BOS_EOS,
-    *(f"<|{name}|>" for name in ("reserved_special_token_0", "reserved_special_token_1", "finetune_right_pad_id")),
-    *(f"<|{name}|>" for name in ("reserved_special_token_2", "start_header_id", "end_header_id", "eom_id", "eot_id")),
+    "<|reserved_special_token_0|>",
+    "<|reserved_special_token_1|>",
+    "<|finetune_right_pad_id|>",
+    "<|reserved_special_token_2|>",
+    "<|start_header_id|>",
+    "<|end_header_id|>",
+    "<|eom_id|>",
+    "<|eot_id|>",
     "<|python_tag|>",
     *(f"<|reserved_special_token_{number}|>" for number in range(3, 248)),
 ]
@@ -30,32 +38,20 @@ def byte_level() -> str:
     """Builds the bytes tokenizer. Ids 0 to 255 are the bytes of UTF-8; 256 and 257 begin and end a document."""
     engine = _byte_level_engine({bytes([byte]): byte for byte in range(256)})
     engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    return _finish(engine, list(LLAMA3_BOS_EOS), LLAMA3_BOS_EOS[0])
+    return _finish(engine, list(LLAMA3_BOS_EOS), _LLAMA3_BEGIN)
 
 
 def from_model_file(path: Path, *, added: Mapping[int, AddedToken]) -> str:
-    """`added` has the tokens that a config lists. They take the place of Llama 3's, which are not in its file."""
-    refuse_lfs_pointer(content := path.read_bytes(), path)
-    try:
-        pairs = (line.split() for line in content.removeprefix(b"\xef\xbb\xbf").splitlines() if line.strip())
-        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
-    except (ValueError, binascii.Error):
+    """Converts Llama 3's or Llama 2's kind of tokenizer.model.
+
+    `added` has the tokens that a config lists. They take the place of Llama 3's, which are not in its file.
+    """
+    content = path.read_bytes()
+    refuse_lfs_pointer(content, path)
+    ranks = _parse_ranks(content)
+    if ranks is None:
         return _from_sentencepiece(content, path)
-    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
-        raise InputError(f"{path} is not a whole Llama 3 tokenizer.model: it lacks some tokens.")
-    engine = _byte_level_engine(ranks)
-    engine.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_LLAMA3_WORDS), behavior="isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    if added and min(added) == len(ranks):
-        gaps = (AddedToken(f"<|reserved_token_{index}|>", special=True) for index in range(len(ranks), max(added) + 1))
-        engine.add_tokens([added.get(index, gap) for index, gap in enumerate(gaps, len(ranks))])
-        has_begin = engine.token_to_id(LLAMA3_BOS_EOS[0]) is not None
-        return _finish(engine, [], LLAMA3_BOS_EOS[0]) if has_begin else engine.to_str()
-    return _finish(engine, _LLAMA3_SPECIAL, LLAMA3_BOS_EOS[0])
+    return _from_ranks(ranks, added, path)
 
 
 def from_vocab_and_merges(path: Path, tokenizer_class: str) -> str:
@@ -66,14 +62,55 @@ def from_vocab_and_merges(path: Path, tokenizer_class: str) -> str:
         engine = Tokenizer(models.BPE.from_file(str(path), str(path.with_name("merges.txt"))))
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"Cannot read {path} and the merges.txt beside it: {error}.") from error
-    engine.pre_tokenizer, engine.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    engine.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    engine.decoder = decoders.ByteLevel()
     return engine.to_str()
+
+
+def _parse_ranks(content: bytes) -> dict[bytes, int] | None:
+    """Reads Llama 3's format, in which each line has a token in base64 and its rank. Returns None for any other."""
+    ranks = {}
+    try:
+        for line in content.removeprefix(codecs.BOM_UTF8).splitlines():
+            if line.strip():
+                token, rank = line.split()
+                ranks[base64.b64decode(token, validate=True)] = int(rank)
+    except (ValueError, binascii.Error):
+        return None
+    return ranks
+
+
+def _from_ranks(ranks: Mapping[bytes, int], added: Mapping[int, AddedToken], path: Path) -> str:
+    has_each_rank = sorted(ranks.values()) == list(range(len(ranks)))
+    has_each_byte = all(bytes([byte]) in ranks for byte in range(256))
+    if not (has_each_rank and has_each_byte):
+        raise InputError(f"{path} is not a whole Llama 3 tokenizer.model: it lacks some tokens.")
+    engine = _byte_level_engine(ranks)
+    engine.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            pre_tokenizers.Split(Regex(_LLAMA3_WORDS), behavior="isolated"),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+        ]
+    )
+    first_free_id = len(ranks)
+    if not added or min(added) != first_free_id:
+        return _finish(engine, _LLAMA3_SPECIAL, _LLAMA3_BEGIN)
+
+    tokens = []
+    for index in range(first_free_id, max(added) + 1):
+        filler = AddedToken(f"<|reserved_token_{index}|>", special=True)  # It keeps the later tokens at their ids.
+        tokens.append(added.get(index, filler))
+    engine.add_tokens(tokens)
+    if engine.token_to_id(_LLAMA3_BEGIN) is None:
+        return engine.to_str()
+    return _finish(engine, [], _LLAMA3_BEGIN)
 
 
 def _byte_level_engine(ranks: Mapping[bytes, int]) -> Tokenizer:
     # A tokenizer.json writes each byte as a printable character: itself where it is one, else one from 256 up.
     printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    stand_ins = {byte: 256 + index for index, byte in enumerate(sorted(set(range(256)) - printable))}
+    unprintable = [byte for byte in range(256) if byte not in printable]
+    stand_ins = {byte: 256 + index for index, byte in enumerate(unprintable)}
     vocabulary = {token.decode("latin-1").translate(stand_ins): rank for token, rank in ranks.items()}
     engine = Tokenizer(models.BPE(vocabulary, _merges(vocabulary), ignore_merges=True))
     engine.decoder = decoders.ByteLevel()
@@ -81,16 +118,14 @@ def _byte_level_engine(ranks: Mapping[bytes, int]) -> Tokenizer:
 
 
 def _merges(priority: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Lists each pair that makes a token, by that token's rank.
-
-    Meta's files rank tokens, and a tokenizer.json pairs.
-    """
+    """Lists each pair that makes a token, by that token's rank. A tokenizer.json ranks pairs, and not tokens."""
     pairs = [(token[:cut], token[cut:]) for token in priority for cut in range(1, len(token))]
     known = [(left, right) for left, right in pairs if left in priority and right in priority]
     return sorted(known, key=lambda pair: (priority[pair[0] + pair[1]], -len(pair[0])))
 
 
 def _from_sentencepiece(content: bytes, path: Path) -> str:
+    """Converts Llama 2's kind of file, and checks on a trial text that the result gives the original's ids."""
     from sentencepiece import SentencePieceProcessor
 
     try:
@@ -107,7 +142,8 @@ def _from_sentencepiece(content: bytes, path: Path) -> str:
     engine.decoder = decoders.Sequence(
         [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", left=1)]
     )
-    probe = _PROBE + "".join(list(ordinary)[::7]).replace("▁", " ")
+    some_words = "".join(list(ordinary)[::7]).replace("▁", " ")
+    probe = _PROBE + some_words
     if original.bos_id() < 0 or engine.encode(probe).ids != original.encode(probe):
         raise InputError(
             f"{path} is a SentencePiece model with other settings than Llama 2's. Give its tokenizer.json."
@@ -116,6 +152,7 @@ def _from_sentencepiece(content: bytes, path: Path) -> str:
 
 
 def _finish(engine: Tokenizer, special: list[str], begin: str) -> str:
+    """Adds the special tokens, makes the engine put `begin` before a text, and returns its tokenizer.json."""
     engine.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in special])
     engine.post_processor = processors.TemplateProcessing(
         f"{begin} $A", special_tokens=[(begin, engine.token_to_id(begin))]
