@@ -14,10 +14,11 @@ from trainer.config.phases import sources_of
 from trainer.data.local_copies import find_in_s3, find_mds, needs_local_copy
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
-from trainer.data.suitability import check_suitability
-from trainer.data.tokenizer_checks import models_tokenizer, require_made_with, tokenizer_mismatch
+from trainer.data.tokenizer_checks import require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.model_tokenizer.choice import models_tokenizer
+from trainer.model_tokenizer.suitability import check_suitability
 from trainer.plan.settle import settle_job
 from trainer.storage import hub
 from trainer.storage.folder import Folder, open_folder

@@ -18,8 +18,10 @@ from trainer.data.local_copies import make_local_copies
 from trainer.data.opened import OpenSources
 from trainer.data.padding_check import check_padding
 from trainer.data.samples import Samples
-from trainer.data.tokenizer_checks import check_against_model, check_one_tokenizer, models_tokenizer
+from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.errors import InputError, Status
+from trainer.model_tokenizer.choice import models_tokenizer
+from trainer.model_tokenizer.suitability import check_against_model
 from trainer.plan.leaks import refuse_leaks
 from trainer.tokens.text_sizes import count_bytes, text_sizes
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer

@@ -9,9 +9,11 @@ from entrypoint.commands.trained import Trained
 from trainer.chat.encoder import ChatEncoder
 from trainer.checkpoint.store import Checkpoint
 from trainer.errors import InputError, Status
+from trainer.model_tokenizer.choice import choose_for_generate
+from trainer.model_tokenizer.token_ids import token_ids
 from trainer.tokens.generation import end_ids, read_generation_config
-from trainer.tokens.tokenizer import Tokenizer, read_tokenizer, stored_tokenizer
-from trainer.tools.handover import for_prompts, token_ids
+from trainer.tokens.prompts import for_prompts
+from trainer.tokens.tokenizer import Tokenizer
 from trainer.util import console
 
 
@@ -19,10 +21,9 @@ def run(options: argparse.Namespace) -> int:
     if options.temperature < 0 or options.max_tokens < 1:
         raise InputError("--temperature must be at least 0, and --max-tokens at least 1.")
     trained = Trained.find(options)
-    tokenizer = read_tokenizer(options.tokenizer) if options.tokenizer else stored_tokenizer(trained.folder)
+    tokenizer = choose_for_generate(trained.folder, options.tokenizer)
     if not tokenizer:
         raise InputError(f"{options.run} has no tokenizer. Name one with --tokenizer.")
-    tokenizer = tokenizer if options.tokenizer else tokenizer.as_published()
     ends = _end_ids(trained, tokenizer)
     if options.chat:
         prompt = _chat_prompt(tokenizer, options)
@@ -53,6 +54,6 @@ def _chat_prompt(tokenizer: Tokenizer, options: argparse.Namespace) -> list[int]
 def _end_ids(trained: Trained, tokenizer: Tokenizer) -> list[int]:
     """Returns the ids at which transformers stops: with this folder, or with this run's export."""
     if isinstance(trained.origin, Checkpoint):
-        config, generation = token_ids(trained.origin, tokenizer)
-        return end_ids(generation or config)
+        ids = token_ids(trained.origin, tokenizer)
+        return end_ids(ids.generation or ids.config)
     return end_ids(read_generation_config(trained.folder))

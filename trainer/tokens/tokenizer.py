@@ -1,6 +1,5 @@
 """Tokenizers. Whatever its origin, each becomes a `tokenizer.json`, which travels with the data to the export."""
 
-import contextlib
 import functools
 import hashlib
 import json
@@ -9,7 +8,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import tokenizers
@@ -32,13 +31,27 @@ from trainer.tokens.settings import (
 )
 from trainer.util import console
 
-TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
+_DEFINITION_FILE = "tokenizer.json"
+_CONFIG_FILE = "tokenizer_config.json"
+_GPT2_VOCABULARY_FILE = "vocab.json"
 MODEL_FILE = "tokenizer.model"
-_VOCABULARIES = [TOKENIZER_FILES[0], MODEL_FILE, "vocab.json"]  # The first that a folder has is the one that counts.
-PUBLISHED_FILES = [*TOKENIZER_FILES, *_VOCABULARIES[1:], "merges.txt", *SETTINGS_FILES, "config.json", GENERATION_FILE]
+TOKENIZER_FILES = [_DEFINITION_FILE, _CONFIG_FILE]
+_VOCABULARIES = [_DEFINITION_FILE, MODEL_FILE, _GPT2_VOCABULARY_FILE]  # The first that a folder has is the one to read.
+PUBLISHED_FILES = [
+    *TOKENIZER_FILES,
+    MODEL_FILE,
+    _GPT2_VOCABULARY_FILE,
+    "merges.txt",
+    *SETTINGS_FILES,
+    "config.json",
+    GENERATION_FILE,
+]
+
+# These are keys of our own in a checkpoint's tokenizer_config.json.
+DOUBT = "not_for_these_weights"  # It says why an export leaves this tokenizer out.
+ENDS_TURNS = "eos_token_ends_turns"  # It says that eos_token ends an answer, and may not be what ends a document.
+
 _MARKUP = re.compile(r"<.+>|\[.+\]")
-DOUBT = "not_for_these_weights"  # In a checkpoint's tokenizer_config.json: why an export leaves this tokenizer out.
-ENDS_TURNS = "eos_token_ends_turns"  # There too: eos_token is that of an answer, and may not be that of a document.
 
 
 def is_markup(token: str) -> bool:
@@ -48,6 +61,8 @@ def is_markup(token: str) -> bool:
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A tokenizer.json, the tokens that go around a document, and the settings that transformers keeps beside it."""
+
     name: str
     definition: str  # The text of a tokenizer.json.
     begin_token: str | None
@@ -57,10 +72,9 @@ class Tokenizer:
 
     @functools.cached_property
     def engine(self) -> tokenizers.Tokenizer:
-        engine = tokenizers.Tokenizer.from_str(self.definition)
-        engine.encode_special_tokens = True  # Text that looks like a special token stays text.
-        engine.no_padding()
-        engine.no_truncation()
+        """The library's tokenizer, for documents. Text that looks like a special token stays text."""
+        engine = self._new_engine()
+        engine.encode_special_tokens = True
         return engine
 
     @functools.cached_property
@@ -77,8 +91,8 @@ class Tokenizer:
     @property
     def needed_vocab_size(self) -> int:
         """The ids that a model must have. Published tokenizers often have a token such as <pad> beyond them."""
-        needed = (index for token, index in self.words.items() if not is_markup(token))
-        return max(*needed, self.begin_id or 0, self.end_id or 0) + 1
+        word_ids = [index for token, index in self.words.items() if not is_markup(token)]
+        return max(*word_ids, self.begin_id or 0, self.end_id or 0) + 1
 
     @property
     def begin_id(self) -> int | None:
@@ -100,19 +114,27 @@ class Tokenizer:
         """The `bos_token` and the `eos_token`. Those of a chat model may not be the ones around a document."""
         kept = kept_settings(self.settings, self.engine)
         is_chat = "chat_template" in kept or self.settings.get(ENDS_TURNS)
-        named = {}
-        for key, of_documents in (("bos_token", self.begin_token), ("eos_token", self.end_token)):
-            choices = [kept.get(key), of_documents] if is_chat else [of_documents, kept.get(key)]
-            named[key] = next(filter(None, choices), None)
-        return named
+        if is_chat:
+            return {
+                "bos_token": kept.get("bos_token") or self.begin_token or None,
+                "eos_token": kept.get("eos_token") or self.end_token or None,
+            }
+        return {
+            "bos_token": self.begin_token or kept.get("bos_token"),
+            "eos_token": self.end_token or kept.get("eos_token"),
+        }
 
     def prompt_engine(self) -> tokenizers.Tokenizer:
         """Returns a new engine that reads a special token's text as that token, as transformers does in a prompt."""
+        engine = self._new_engine()
+        added = {token.content for token in engine.get_added_tokens_decoder().values()}
+        engine.add_special_tokens([token for token in self.special_tokens if token not in added])
+        return engine
+
+    def _new_engine(self) -> tokenizers.Tokenizer:
         engine = tokenizers.Tokenizer.from_str(self.definition)
         engine.no_padding()
         engine.no_truncation()
-        added = {token.content for token in engine.get_added_tokens_decoder().values()}
-        engine.add_special_tokens([token for token in self.special_tokens if token not in added])
         return engine
 
     @functools.cached_property
@@ -134,30 +156,25 @@ class Tokenizer:
         """Whether both give any text the same ids. They may differ in what they put around it."""
         if self.definition == other.definition:
             return True
-        ours, theirs = (json.loads(tokenizer.definition) for tokenizer in (self, other))
-        shared = min(self.vocab_size, other.vocab_size)
-
-        def counts(token: dict) -> bool:
-            return not (token["special"] or (token["id"] >= shared and is_markup(token["content"])))
-
-        for parts in (ours, theirs):
-            ignored = {token["content"] for token in parts["added_tokens"] if not counts(token)}
-            parts["added_tokens"] = list(filter(counts, parts["added_tokens"]))
-            if isinstance(vocab := parts["model"]["vocab"], dict):
-                parts["model"]["vocab"] = {token: index for token, index in vocab.items() if token not in ignored}
-        return all(ours[part] == theirs[part] for part in ("normalizer", "pre_tokenizer", "added_tokens", "model"))
+        shared_ids = min(self.vocab_size, other.vocab_size)
+        return _encoding_rules(self.definition, shared_ids) == _encoding_rules(other.definition, shared_ids)
 
     def with_document_ids(self, begin_id: int | None, end_id: int) -> "Tokenizer":
+        """Returns the tokenizer with these tokens around a document. It keeps its end token if it lacks `end_id`."""
         begin = None if begin_id is None else self.engine.id_to_token(begin_id)
-        return replace(self, begin_token=begin, end_token=self.engine.id_to_token(end_id) or self.end_token)
+        end = self.engine.id_to_token(end_id) or self.end_token
+        return replace(self, begin_token=begin, end_token=end)
 
     def as_published(self) -> "Tokenizer":
         """Returns it with the begin token that transformers would give a prompt, unless data of ours says more."""
-        if document_tokens.decided(self.settings):
+        if document_tokens.recorded_tokens(self.settings):
             return self
-        before = document_tokens.added_around(self.engine)[0]
-        named = self.begin_token if self.settings.get("add_bos_token") else None
-        return replace(self, begin_token=before[0] if before else named)
+        added_before = document_tokens.added_around(self.engine).before
+        if added_before:
+            return replace(self, begin_token=added_before[0])
+        if self.settings.get("add_bos_token"):
+            return self
+        return replace(self, begin_token=None)
 
     def encode(self, texts: Sequence[str], with_special_tokens: bool = False) -> list[np.ndarray]:
         """Returns each text's ids, with no begin or end token. It uses all cores.
@@ -171,9 +188,19 @@ class Tokenizer:
         return [np.array(encoding.ids, dtype=np.int32) for encoding in encodings]
 
     def files(self) -> dict[str, bytes]:
-        """Returns the files that transformers needs to load it, and the tokenizer.model that it came with.
+        """Returns the files that transformers needs to load it, and the tokenizer.model that it came with."""
+        files = {
+            _DEFINITION_FILE: self.definition.encode(),
+            _CONFIG_FILE: json.dumps(self._config(), indent=2).encode(),
+        }
+        if self.model_file:
+            files[MODEL_FILE] = self.model_file
+        return files
 
-        They name the general class. transformers 5 rebuilds a tokenizer of any other class by that class's own rules,
+    def _config(self) -> Settings:
+        """Returns the content of tokenizer_config.json.
+
+        It names the general class. transformers 5 rebuilds a tokenizer of any other class by that class's own rules,
         which then split some text otherwise than the tokenizer.json does.
         """
         kept = kept_settings(self.settings, self.engine)
@@ -194,9 +221,32 @@ class Tokenizer:
         # A template needs its tokens' flags. Programs that read a tokenizer.model find the added tokens here.
         if self.model_file or "chat_template" in kept:
             settings["added_tokens_decoder"] = listed_tokens(self.definition, self.settings)
-        contents = self.definition.encode(), json.dumps(settings, indent=2).encode()
-        files = dict(zip(TOKENIZER_FILES, contents, strict=True))
-        return files | ({MODEL_FILE: self.model_file} if self.model_file else {})
+        return settings
+
+
+def _encoding_rules(definition: str, shared_ids: int) -> dict[str, Any]:
+    """Returns the parts of a tokenizer.json that decide a text's ids, for a comparison with another tokenizer.
+
+    Special tokens are left out, and so is markup such as <pad> beyond the `shared_ids` that both tokenizers have.
+    """
+    parts = json.loads(definition)
+    added_words = []
+    ignored = set()
+    for token in parts["added_tokens"]:
+        is_extra_markup = token["id"] >= shared_ids and is_markup(token["content"])
+        if token["special"] or is_extra_markup:
+            ignored.add(token["content"])
+        else:
+            added_words.append(token)
+    model = parts["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {token: index for token, index in model["vocab"].items() if token not in ignored}
+    return {
+        "normalizer": parts["normalizer"],
+        "pre_tokenizer": parts["pre_tokenizer"],
+        "added_tokens": added_words,
+        "model": model,
+    }
 
 
 def load_tokenizer(name: str, end_token: str | None = None, begin_token: str | None = None) -> Tokenizer:
@@ -207,74 +257,132 @@ def load_tokenizer(name: str, end_token: str | None = None, begin_token: str | N
     tokenizer = read_tokenizer(name)
     if name == "bytes" and end_token not in (None, tokenizer.end_token):
         raise InputError(f"The bytes tokenizer ends documents with {tokenizer.end_token}. Leave out --end-token.")
-    begin = tokenizer.begin_token if begin_token is None else None if begin_token in ("", "none") else begin_token
     end = end_token or tokenizer.end_token
-    for flag, token in (("--end-token", end), ("--begin-token", begin)):
-        if token is not None and tokenizer.engine.token_to_id(token) is None:
-            problem = f"has no token {token!r}" if token else "has no known token that ends a plain document"
-            raise InputError(f"{name} {problem}. Name one of its tokens with {flag}.")
+    _require_token(tokenizer, end, "--end-token")
+
+    begin = tokenizer.begin_token if begin_token is None else begin_token
+    if begin_token in ("", "none"):
+        begin = None
+    if begin is not None:
+        _require_token(tokenizer, begin, "--begin-token")
     if begin == end and not begin_token:  # Where one token does both jobs, it stands once between documents.
         begin = None
-    unchanged = (begin, end) == (tokenizer.begin_token, tokenizer.end_token)
-    return tokenizer if unchanged else replace(tokenizer, begin_token=begin, end_token=end)
+
+    if begin == tokenizer.begin_token and end == tokenizer.end_token:
+        return tokenizer  # A copy would have to build its engine again.
+    return replace(tokenizer, begin_token=begin, end_token=end)
+
+
+def _require_token(tokenizer: Tokenizer, token: str, flag: str) -> None:
+    if tokenizer.engine.token_to_id(token) is None:
+        problem = f"has no token {token!r}" if token else "has no known token that ends a plain document"
+        raise InputError(f"{tokenizer.name} {problem}. Name one of its tokens with {flag}.")
 
 
 def read_tokenizer(name: str) -> Tokenizer:
     """Loads a tokenizer as `load_tokenizer` does, also one that has no end token."""
     if name == "bytes":
-        return Tokenizer(name, conversion.byte_level(), *conversion.LLAMA3_BOS_EOS)
+        begin_of_text, end_of_text = conversion.LLAMA3_BOS_EOS
+        return Tokenizer(name, conversion.byte_level(), begin_token=begin_of_text, end_token=end_of_text)
     path = hub.locate("The tokenizer", name, PUBLISHED_FILES)
     if path.is_dir():
-        path /= next((file for file in _VOCABULARIES if (path / file).exists()), _VOCABULARIES[0])
-    settings, is_json = read_settings(path.parent), path.suffix.lower() == ".json"
+        path = _vocabulary_in(path)
+    settings = read_settings(path.parent)
+    engine = _read_engine(path, settings)
+    definition = engine.to_str()
+
+    engine.no_padding()
+    engine.no_truncation()
+    begin, end = document_tokens.choose(engine, settings, _models_end_ids(path.parent))
+    if begin == end and not document_tokens.recorded_tokens(settings):
+        begin = None  # Where one token does both jobs, it stands once between documents.
+    model_file = _read_model_file(path)
+    return Tokenizer(name, definition, begin, end or "", settings, model_file)
+
+
+def _vocabulary_in(folder: Path) -> Path:
+    """Returns the file to read. If the folder has none, the error from reading this one names what is missing."""
+    for name in _VOCABULARIES:
+        if (folder / name).exists():
+            return folder / name
+    return folder / _DEFINITION_FILE
+
+
+def _is_json(path: Path) -> bool:
+    return path.suffix.lower() == ".json"
+
+
+def _read_engine(path: Path, settings: Settings) -> tokenizers.Tokenizer:
+    """Reads a vocabulary of any kind. The folder's settings add their tokens only to a file that has a usual name."""
     is_folders_own = path.name in _VOCABULARIES
-    if path.name == "vocab.json":
+    is_json = _is_json(path)
+    if path.name == _GPT2_VOCABULARY_FILE:
         text = conversion.from_vocab_and_merges(path, str(settings.get("tokenizer_class", "GPT2")))
+    elif is_json:
+        text = read_text(path)
     else:
-        added = added_tokens(settings) if is_folders_own else {}
-        text = read_text(path) if is_json else conversion.from_model_file(path, added=added)
+        text = conversion.from_model_file(path, added=added_tokens(settings) if is_folders_own else {})
     try:
         engine = tokenizers.Tokenizer.from_str(text)
     except Exception as error:  # The library raises nothing more specific.
         raise InputError(f"{path} is not a tokenizer.json: {error}.") from error
+
     if not is_json and settings.get("add_bos_token") is False:
         engine.post_processor = None
     if is_folders_own:
         apply_settings(engine, settings, converted=not is_json)
-    definition, ids = engine.to_str(), []
-    engine.no_padding()
-    engine.no_truncation()
-    with contextlib.suppress(InputError):  # A model's files may be another matter than the tokenizer beside them.
-        ids = end_ids(read_generation_config(LocalFolder(str(path.parent))))
-    begin, end = document_tokens.choose(engine, settings, ids)
-    model_file = path.with_name(MODEL_FILE) if is_json else path
-    content = model_file.read_bytes() if (is_folders_own or not is_json) and model_file.is_file() else None
-    if content and content.startswith(b"version https://git-lfs"):
-        console.warn(f"{model_file} is a Git LFS pointer, and is left out.")
-        content = None
-    begin = None if begin == end and not document_tokens.decided(settings) else begin
-    return Tokenizer(name, definition, begin, end or "", settings, content)
+    return engine
+
+
+def _models_end_ids(folder: Path) -> list[int]:
+    try:
+        return end_ids(read_generation_config(LocalFolder(str(folder))))
+    except InputError:  # A fault in a model's files is no fault of the tokenizer beside them.
+        return []
+
+
+def _read_model_file(vocabulary: Path) -> bytes | None:
+    """Returns the tokenizer.model that goes with a vocabulary: the file itself, or the one beside a folder's JSON."""
+    if not _is_json(vocabulary):
+        path = vocabulary
+    elif vocabulary.name in _VOCABULARIES:
+        path = vocabulary.with_name(MODEL_FILE)
+    else:
+        return None
+    if not path.is_file():
+        return None
+    content = path.read_bytes()
+    if content.startswith(b"version https://git-lfs"):
+        console.warn(f"{path} is a Git LFS pointer, and is left out.")
+        return None
+    return content
 
 
 def stored_files(folder: Folder) -> dict[str, bytes]:
-    files = {name: content for name in (*TOKENIZER_FILES, MODEL_FILE) if (content := folder.read(name))}
-    if b"auto_map" in (settings := files.get(TOKENIZER_FILES[1], b"")):  # It names code for transformers to run.
-        kept = {key: value for key, value in json.loads(settings).items() if key != "auto_map"}
-        files[TOKENIZER_FILES[1]] = json.dumps(kept, indent=2).encode()
+    """Returns a folder's tokenizer files. The config loses its `auto_map`, which names code for transformers to run."""
+    files = {}
+    for name in (*TOKENIZER_FILES, MODEL_FILE):
+        content = folder.read(name)
+        if content:
+            files[name] = content
+    if b"auto_map" in files.get(_CONFIG_FILE, b""):
+        config = json.loads(files[_CONFIG_FILE])
+        kept = {key: value for key, value in config.items() if key != "auto_map"}
+        files[_CONFIG_FILE] = json.dumps(kept, indent=2).encode()
     return files
 
 
 def stored_tokenizer(folder: Folder) -> Tokenizer | None:
     """Loads the tokenizer of a model's folder, of token files or of a checkpoint, if there is one."""
-    if not folder.files().keys() & set(_VOCABULARIES):
+    if folder.files().keys().isdisjoint(_VOCABULARIES):
         return None
-    is_local = not folder.url.startswith("s3://")
-    return (
-        read_tokenizer(str(Path(folder.url).absolute())) if is_local else from_files(stored_files(folder), folder.url)
-    )
+    if folder.url.startswith("s3://"):
+        return from_files(stored_files(folder), folder.url)
+    return read_tokenizer(str(Path(folder.url).absolute()))
 
 
 def from_files(files: dict[str, bytes], name: str) -> Tokenizer:
+    """Loads a tokenizer from the contents of its files, and gives it the `name` for messages."""
     with tempfile.TemporaryDirectory() as scratch:
         for file, content in files.items():
             Path(scratch, file).write_bytes(content)

@@ -110,7 +110,7 @@ def test_the_token_that_ends_a_turn_is_named_everywhere(fine_tune, template):
 def test_also_in_the_export_of_a_run_that_kept_it_only_in_its_generation_config(fine_tune, monkeypatch):
     write_base()
     prepare_chat(ENDS_WITH_TURN)
-    monkeypatch.setattr("trainer.loop.model_files.naming_turn_end", lambda tokenizer, _: tokenizer)
+    monkeypatch.setattr("trainer.model_tokenizer.choice._naming_answers_end", lambda tokenizer, *_: tokenizer)
     fine_tune()
     assert_stops_at(TURN)
 
