@@ -42,15 +42,20 @@ PlainMessage = dict[str, Any]  # As a template gets it.
 
 def with_template(tokenizer: Tokenizer, name: str) -> Tokenizer:
     """Gives a tokenizer a built-in template, the one in a file, or that of another model's folder or hub id."""
-    if name in BUILT_IN:
-        template: Any = BUILT_IN[name]
-    elif (path := hub.locate("--chat-template", name, [TOKENIZER_FILES[1], *SETTINGS_FILES])).is_dir():
-        template = read_settings(path).get("chat_template")
-    else:
-        template = read_json_object(path).get("chat_template") if path.suffix == ".json" else read_text(path)
+    template = BUILT_IN[name] if name in BUILT_IN else _read_template(name)
     if not template:
         raise InputError(f"--chat-template is {name}, which has no chat template.")
     return replace(tokenizer, settings=tokenizer.settings | {"chat_template": template})
+
+
+def _read_template(name: str) -> Any:
+    """Returns the template in a file, a folder or a repository of the hub. A config may have a list of named ones."""
+    path = hub.locate("--chat-template", name, [TOKENIZER_FILES[1], *SETTINGS_FILES])
+    if path.is_dir():
+        return read_settings(path).get("chat_template")
+    if path.suffix == ".json":
+        return read_json_object(path).get("chat_template")
+    return read_text(path)
 
 
 class ChatTemplate:
@@ -110,14 +115,20 @@ class ChatTemplate:
 
 
 def _sources(settings: Settings, name: str) -> dict[str, str]:
-    if not (found := settings.get("chat_template")):
+    """Returns the text of the `default` template, and that of the one for `tool_use` if the tokenizer has one."""
+    found = settings.get("chat_template")
+    if not found:
         raise InputError(
             f"{name} has no chat template, as is usual for a base model. Name one with --chat-template: "
             "instruction, a .jinja file, or a chat model."
         )
+    if isinstance(found, str):
+        return {"default": found}
     try:
         named = {each["name"]: each["template"] for each in found} if isinstance(found, list) else found
-        named = {"default": named} if isinstance(named, str) else named
-        return {"default": str(named["default"])} | {key: str(named[key]) for key in named.keys() & {"tool_use"}}
+        sources = {"default": str(named["default"])}
+        if "tool_use" in named:
+            sources["tool_use"] = str(named["tool_use"])
+        return sources
     except (KeyError, TypeError) as error:
         raise InputError(f"{name} has no default among its chat templates. Name one with --chat-template.") from error

@@ -13,13 +13,20 @@ from trainer.tokens.settings import Settings, read_settings
 from trainer.tokens.tokenizer import ENDS_TURNS, Tokenizer, is_markup, read_tokenizer
 
 _TOKENS_SAMPLED = 2**18
+_TEMPLATE_KEYS = ("chat_template", "bos_token", "eos_token")  # A template may write the two tokens.
 
 
 @dataclass(frozen=True)
 class _Template:
+    """The chat template that the examples in one folder of a source were prepared with."""
+
     source: Source
     folder: Path
     settings: Settings
+
+    def trial_text(self) -> str:
+        """Returns what the template makes of a trial conversation. Templates that differ may still agree on that."""
+        return trial_conversation(read_tokenizer(str(self.folder.absolute())))
 
 
 def template_of(sources: Sequence[Source]) -> Settings:
@@ -33,10 +40,11 @@ def template_of(sources: Sequence[Source]) -> Settings:
 
 def check_one_template(mixed: Iterable[Samples], accepted: Collection[str]) -> list[str]:
     """Refuses a mix of examples in two chat formats, since an export has one. `accepted` ones only draw a warning."""
-    distinct = {str(each.settings): each for each in _templates([samples.source for samples in mixed])}
+    templates = _templates([samples.source for samples in mixed])
+    distinct = {str(each.settings): each for each in templates}
     if len(distinct) < 2:
         return []
-    by_format = {trial_conversation(read_tokenizer(str(each.folder.absolute()))): each for each in distinct.values()}
+    by_format = {each.trial_text(): each for each in distinct.values()}
     if len(by_format) < 2:
         return []
     sources = [each.source for each in by_format.values()]
@@ -49,26 +57,33 @@ def check_one_template(mixed: Iterable[Samples], accepted: Collection[str]) -> l
 
 def answers_end_id(source: Source, tokenizer: Tokenizer) -> int | None:
     """Returns the token that ends most of a source's answers. Examples that came as ids have no record of it."""
-    recorded = [made.turn_end_id for made in source.manifests if made.turn_end_id is not None]
-    if recorded or not source.has_examples:
-        return recorded[-1] if recorded else None
+    recorded = [manifest.turn_end_id for manifest in source.manifests if manifest.turn_end_id is not None]
+    if recorded:
+        return recorded[-1]
+    if not source.has_examples:
+        return None
+
     added = tokenizer.engine.get_added_tokens_decoder()
     markers = {index for index, token in added.items() if token.special or is_markup(token.content)}
     starts, lengths = source.examples()
+    sampled_starts = starts[starts < starts[0] + _TOKENS_SAMPLED]
     ends = collections.Counter[int | None]()
-    for start, length in zip(starts[starts < starts[0] + _TOKENS_SAMPLED].tolist(), lengths.tolist(), strict=False):
-        answer = source.read(start, start + length)[source.counted(start, start + length)]
+    for start, length in zip(sampled_starts.tolist(), lengths.tolist(), strict=False):
+        stop = start + length
+        answer = source.read(start, stop)[source.counted(start, stop)]
         last_two = answer[-2:].tolist()  # A line break may follow the token.
-        ends[next((index for index in last_two if index in markers), None)] += 1
-    return ends.most_common(1)[0][0]
+        end = next((index for index in last_two if index in markers), None)
+        ends[end] += 1
+    commonest_end, _ = ends.most_common(1)[0]
+    return commonest_end
 
 
 def _templates(sources: Sequence[Source]) -> list[_Template]:
     found = []
     for source in sources:
-        for made, folder in zip(source.manifests, source.manifest_folders, strict=True):
-            settings = read_settings(folder) if made.has_examples else {}
+        for manifest, folder in zip(source.manifests, source.manifest_folders, strict=True):
+            settings = read_settings(folder) if manifest.has_examples else {}
             if "chat_template" in settings:
-                used = {key: settings.get(key) for key in ("chat_template", "bos_token", "eos_token")}
+                used = {key: settings.get(key) for key in _TEMPLATE_KEYS}
                 found.append(_Template(source, folder, used))
     return found

@@ -22,7 +22,7 @@ from trainer.model.shape import ModelShape
 from trainer.model.spec import EMBEDDING, HEAD
 from trainer.tokens.tokenizer import TOKENIZER_FILES
 
-_SAMPLES_READ = 64  # Of each source.
+_SAMPLES_READ = 64  # This many are read of each source.
 _ROWS_AT_ONCE = 2**12
 # A row is unlearnt if another is near it by both measures. The first is their distance, as a share of the usual
 # distance of a row from the mean. The second is the most by which their logits can differ. For <|im_end|>, they are
@@ -39,7 +39,8 @@ def refuse_unlearnt_tokens(
     files: Mapping[str, bytes],
 ) -> None:
     """Checks a LoRA run that has not yet trained. `files` are those of its tokenizer, if it has one."""
-    is_under_way = bool(start.rollbacks) or (start.checkpoint is not None and not start.branched)
+    resumes = start.checkpoint is not None and not start.branched
+    is_under_way = resumes or bool(start.rollbacks)
     examples = [samples for samples in sources if samples.source.has_masks]
     if is_under_way or not (shape.lora and first and examples):
         return
@@ -68,7 +69,7 @@ def unlearnt_ids(weights: Weights, shape: ModelShape, ids: list[int]) -> list[in
 
     from_mean = head.norm(dim=1)
     from_rows = torch.cat([torch.cdist(head[ids], block) for block in head.split(_ROWS_AT_ONCE)], dim=1)
-    from_rows[range(len(ids)), ids] = math.inf
+    from_rows[range(len(ids)), ids] = math.inf  # A row's distance from itself does not count.
     nearest = torch.minimum(from_rows.min(dim=1).values, from_mean[ids])
     limit = min(_NEAR_SHARE * from_mean.median().item(), _NEAR_LOGITS)
     return [index for index, distance in zip(ids, nearest.tolist(), strict=True) if distance < limit]
@@ -78,7 +79,8 @@ def _turn_ids(samples: Samples, added: Mapping[int, AddedToken]) -> set[int]:
     """Returns the token that ends most answers, and any other markup that a chat template has put into them."""
     counted_ids: set[int] = set()
     endings: collections.Counter[int] = collections.Counter()
-    for index in range(0, len(samples), max(1, len(samples) // _SAMPLES_READ)):
+    stride = max(1, len(samples) // _SAMPLES_READ)
+    for index in range(0, len(samples), stride):
         ids = samples[index]
         counted = samples.counted(index).astype(bool)
         next_is_counted = np.append(counted[1:], False)

@@ -23,8 +23,10 @@ from trainer.model.shape import ModelShape
 
 @dataclass(frozen=True)
 class Sampling:
+    """How `continue_text` chooses its tokens."""
+
     max_tokens: int
-    temperature: float
+    temperature: float  # At 0, it takes the likeliest token.
     seed: int
 
 
@@ -32,11 +34,15 @@ class Sampling:
 def load_model(
     shape: ModelShape, origin: Checkpoint | Path, seq_len: int, cpu_only: bool, precision: str, base: str | None = None
 ) -> Llama:
-    """Any adapters are merged into their `base`, which is by default where the run had it, or what PEFT names."""
+    """Loads a checkpoint, or a Hugging Face folder, into this process.
+
+    Any adapters are merged into their `base`, which is by default where the run had it, or what PEFT names.
+    """
     accelerator = None if cpu_only else _usable_accelerator()
     device = accelerator or torch.device("cpu")
-    dtype = torch.bfloat16 if precision == "bf16" or (accelerator and precision == "auto") else torch.float32
-    weights = _published_weights(shape, origin, base) if isinstance(origin, Path) else whole_weights([origin], base)[0]
+    uses_bf16 = precision == "bf16" or (precision == "auto" and accelerator is not None)
+    dtype = torch.bfloat16 if uses_bf16 else torch.float32
+    weights = _open_weights(shape, origin, base)
     partition = Partition(replace(shape, lora=None))
     model = Llama(NativeOps(partition)).to(dtype).to_empty(device=device)
     weights.fill(tile for name, values in model.named_parameters() for tile in partition.tiles(name, values.detach()))
@@ -44,23 +50,29 @@ def load_model(
     return model
 
 
-def _published_weights(shape: ModelShape, folder: Path, base: str | None) -> Weights:
-    opened = open_origin(str(folder.absolute()), shape, Reader("The model"), base)
+def _open_weights(shape: ModelShape, origin: Checkpoint | Path, base: str | None) -> Weights:
+    if not isinstance(origin, Path):
+        return whole_weights([origin], base)[0]
+    opened = open_origin(str(origin.absolute()), shape, Reader("The model"), base)
     if opened.vocab_size != shape.vocab_size:
-        raise InputError(f"{folder} has weights for {opened.vocab_size:,} ids, but vocab_size is {shape.vocab_size:,}.")
+        raise InputError(f"{origin} has weights for {opened.vocab_size:,} ids, but vocab_size is {shape.vocab_size:,}.")
     return opened.weights
 
 
 def _usable_accelerator() -> torch.device | None:
+    """Returns the accelerator, unless there is none or it would compile a graph for each length of text."""
     built_for = torch.accelerator.current_accelerator()
     if not built_for or device_kind(built_for.type).compiles_each_shape:
         return None
-    return torch.accelerator.current_accelerator(check_available=True)  # Last, since it may start the runtime.
+    return torch.accelerator.current_accelerator(check_available=True)  # This may start the runtime, so it is last.
 
 
 @torch.no_grad()
 def summed_loss(model: Llama, samples: Samples, micro_batch_size: int) -> tuple[float, int]:
-    total, counted, device = 0.0, 0, model.head.device
+    """Returns the sum of the samples' losses, and the number of tokens that count in it."""
+    device = model.head.device
+    total = 0.0
+    counted = 0
     for batch in held_out_batches(samples, micro_batch_size, dp_rank=0, dp=1):
         tokens, labels, starts = batch[0]
         documents = None if starts is None else DocumentList(starts, device, None)
@@ -72,12 +84,19 @@ def summed_loss(model: Llama, samples: Samples, micro_batch_size: int) -> tuple[
 @torch.no_grad()
 def continue_text(model: Llama, prompt: list[int], vocab_size: int, sampling: Sampling) -> Iterator[int]:
     """Yields sampled tokens. It is for a quick look: with no KV cache, each token reads all before it again."""
-    tokens, chance = list(prompt), torch.Generator().manual_seed(sampling.seed)
+    tokens = list(prompt)
+    generator = torch.Generator().manual_seed(sampling.seed)
     for _ in range(sampling.max_tokens):
-        last = model.hidden_states(torch.tensor([tokens], device=model.head.device))[-1, 0]
-        logits = (model.head[:vocab_size] @ last).float().cpu()
-        if sampling.temperature:
-            tokens.append(int(torch.multinomial((logits / sampling.temperature).softmax(0), 1, generator=chance)))
-        else:
-            tokens.append(int(logits.argmax()))
-        yield tokens[-1]
+        inputs = torch.tensor([tokens], device=model.head.device)
+        last_state = model.hidden_states(inputs)[-1, 0]
+        logits = (model.head[:vocab_size] @ last_state).float().cpu()
+        token = _sample(logits, sampling.temperature, generator)
+        tokens.append(token)
+        yield token
+
+
+def _sample(logits: torch.Tensor, temperature: float, generator: torch.Generator) -> int:
+    if not temperature:
+        return int(logits.argmax())
+    probabilities = (logits / temperature).softmax(0)
+    return int(torch.multinomial(probabilities, 1, generator=generator))

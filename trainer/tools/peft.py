@@ -24,10 +24,12 @@ from trainer.util import console
 
 CONFIG_FILE = peft_config.CONFIG_FILE
 _COMPUTING_FIELDS = [name for name in HF_FIELDS if name not in LABEL_FIELDS]
+_CHECKPOINT_NAME = "step-" + "[0-9]" * 8
 _EXPORT_MERGED = "Export without --adapter"
 
 
 def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> None:
+    """Writes the adapters' weights under the names that PEFT gives them."""
     tensors = {name: torch.empty(each.shape, dtype=dtype) for name, each in checkpoint.manifest.shape.trained.items()}
     StoredTensors(checkpoint.folder).fill(Tile(name, (0, 0), values) for name, values in tensors.items())
     named = {f"{peft_files.PREFIX}{name}": values for name, values in tensors.items()}
@@ -52,7 +54,10 @@ def adapter_config(manifest: Manifest, base: str | None) -> dict[str, Any]:
 
 
 def _base_for_peft(manifest: Manifest, given: str | None) -> str:
-    """The base need not be on this machine, since the adapters may be served on another. If it is, it is checked."""
+    """Returns the name of the base model for PEFT's config.
+
+    The base need not be on this machine, since the adapters may be served on another. If it is here, it is checked.
+    """
     record = BaseRecord.of(manifest)
     if record.merged_adapters:
         raise InputError(
@@ -61,7 +66,7 @@ def _base_for_peft(manifest: Manifest, given: str | None) -> str:
         )
     name = given or record.name
     folder = given or record.folder
-    if holds_checkpoints(folder) or Path(folder).match("step-" + "[0-9]" * 8):
+    if holds_checkpoints(folder) or Path(folder).match(_CHECKPOINT_NAME):
         raise InputError(
             f"--adapter needs a base that PEFT can load, and {folder} is a checkpoint. "
             "Export that checkpoint too, and name its export with --base."
@@ -83,6 +88,7 @@ def _base_for_peft(manifest: Manifest, given: str | None) -> str:
 
 
 def _may_have_changed_config(manifest: Manifest) -> bool:
+    """Whether the run's model may compute otherwise than its base, through an override or a later phase."""
     overridden = manifest.run_config.model.overrides.keys() - set(LABEL_FIELDS)
     first_model = manifest.first_model or manifest.model
     return bool(overridden) or any(first_model.get(name) != manifest.model.get(name) for name in _COMPUTING_FIELDS)
