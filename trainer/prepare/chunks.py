@@ -34,6 +34,8 @@ class Position:
 
 @dataclass
 class Chunk:
+    """Records that are encoded together. They are either all documents or all conversations."""
+
     options: Options
     end: Position = Position()
     documents: list[Document] = field(default_factory=list)
@@ -43,6 +45,8 @@ class Chunk:
 
 @dataclass(kw_only=True)
 class EncodedChunk:
+    """A chunk's ids, and what is to be reported of its records."""
+
     ids: np.ndarray
     sequences: list[tuple[int, bool]]  # The length of each, and whether it ends a document.
     end: Position
@@ -54,12 +58,14 @@ class EncodedChunk:
 
 
 def read_chunks(inputs: Sequence[Input], read: ReadInput, options: Options, start: Position) -> Iterator[Chunk]:
+    """Yields the inputs from `start` on. Unless broken records are skipped, the first of them ends the last chunk."""
     chunk = Chunk(options)
     size = 0
     limit = min(_CHUNK_CHARACTERS, _CHUNK_CHARACTERS_OF_CHATS) if options.chat else _CHUNK_CHARACTERS
     for index in range(start.input_index, len(inputs)):
         done = start.records_done if index == start.input_index else 0
-        for count, item in itertools.islice(enumerate(read(inputs[index]), 1), done, None):
+        numbered_items = enumerate(read(inputs[index]), 1)
+        for count, item in itertools.islice(numbered_items, done, None):
             size += _CHARACTERS_OF_ANY_RECORD
             if isinstance(item, Document):
                 chunk.documents.append(item)

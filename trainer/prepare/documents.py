@@ -24,12 +24,14 @@ class Document(NamedTuple):
     """A passage, and what is to be reported of it."""
 
     passage: Passage
-    field_names: tuple[str, ...] = ()  # All that its record has.
+    field_names: tuple[str, ...] = ()  # These are all the fields that its record has.
     event: Event | None = None
     typed_ends: Sequence[str] = ()  # The end tokens that stood after the text.
 
 
 class DocumentReader:
+    """Reads an input's records as documents, and decides whether the special tokens that they spell are tokens."""
+
     def __init__(self, options: Options, tokenizer: Tokenizer) -> None:
         self._options = options
         self.text_key = options.text_key or "text"
@@ -38,29 +40,27 @@ class DocumentReader:
 
     def read(self, source: Input) -> Iterator[Document | InputError]:
         """Yields a file's passages, and the error of each broken record."""
-        has_special_tokens = False  # A long text file's first passage decides for all.
+        is_written_chat = False  # A long text file's first passage decides for all.
         for item in read_records(source, self._choose_columns, self._options.format_name):
-            if isinstance(item, InputError):
-                yield item
-                continue
-            passage = item if isinstance(item, Passage) else self._passage(item)
+            passage = self._passage(item) if isinstance(item, Record) else item
             if isinstance(passage, InputError):
                 yield passage
                 continue
-            is_mapping = isinstance(item, Record) and isinstance(item.value, dict)
-            field_names = (*item.value, *item.unread) if is_mapping else ()  # type: ignore[union-attr]
-            if not self._special.token.search(passage.text):
-                has_special_tokens = has_special_tokens and not passage.begins
-                yield Document(passage, field_names)
-                continue
+            field_names = _field_names(item) if isinstance(item, Record) else ()
+            spells_tokens = bool(self._special.token.search(passage.text))
             if passage.begins:
-                has_special_tokens = self._options.special_tokens == "auto" and self._special.is_written_chat(
-                    passage.text
-                )
-            yield self._with_spellings(passage, field_names, has_special_tokens)
+                is_written_chat = spells_tokens and self._is_written_chat(passage.text)
+            if spells_tokens:
+                yield self._with_spellings(passage, field_names, is_written_chat)
+            else:
+                yield Document(passage, field_names)
+
+    def _is_written_chat(self, text: str) -> bool:
+        """Whether the text is to be taken as a conversation that a chat template has already written."""
+        return self._options.special_tokens == "auto" and self._special.is_written_chat(text)
 
     def _with_spellings(self, passage: Passage, field_names: tuple[str, ...], is_written_chat: bool) -> Document:
-        """Decides about the special tokens that a passage spells."""
+        """Decides whether the special tokens that a passage spells become those tokens, or stay text."""
         mode = self._options.special_tokens
         if is_written_chat or mode == "tokens":
             event = Event.WRITTEN_CHAT if is_written_chat and passage.begins else None
@@ -73,6 +73,7 @@ class DocumentReader:
         return Document(passage._replace(text=text), field_names, event, typed_ends)
 
     def _choose_columns(self, columns: Sequence[str], place: str) -> list[str]:
+        """Returns the text's column, and those that could show a row to be no document."""
         telling = self._kinds.telling_columns(columns)
         try:
             return list(dict.fromkeys([find_field(columns, self.text_key), *telling]))
@@ -101,13 +102,20 @@ class DocumentReader:
         return InputError(f"{record.place}: {problem}") if problem else Passage(text)
 
     def _no_text(self, place: str, error: NoSuchFieldError) -> InputError:
-        for_chats = (
-            "" if self._options.text_key else ", or a conversation's with --field prompt=NAME --field answer=NAME"
-        )
-        return InputError(f"{place}: {error} Name the text's field with --text-key{for_chats}.")
+        fix = "Name the text's field with --text-key"
+        if not self._options.text_key:
+            fix += ", or a conversation's with --field prompt=NAME --field answer=NAME"
+        return InputError(f"{place}: {error} {fix}.")
+
+
+def _field_names(record: Record) -> tuple[str, ...]:
+    if not isinstance(record.value, dict):
+        return ()
+    return (*record.value, *record.unread)
 
 
 def is_empty(document: Document) -> bool:
+    """Whether it is a whole document with no text."""
     passage = document.passage
     return not passage.text and passage.begins and passage.ends
 
@@ -121,18 +129,25 @@ def encode_documents(tokenizer: Tokenizer, documents: Sequence[Document]) -> lis
         passage = document.passage
         if document.typed_ends:
             ids = np.append(ids, [tokenizer.id_of(token) for token in document.typed_ends])
-        may_have_own = passage.has_special_tokens or document.typed_ends
-        needs_begin = passage.begins and not (passage.has_special_tokens and np.array_equal(ids[:1], begin))
-        needs_end = passage.ends and not (may_have_own and np.array_equal(ids[-1:], end))
-        encoded.append(np.concatenate([begin if needs_begin else _NO_IDS, ids, end if needs_end else _NO_IDS]))
+        # A text that spells its own begin or end token does not get a second one.
+        has_own_begin = passage.has_special_tokens and np.array_equal(ids[:1], begin)
+        may_have_own_end = passage.has_special_tokens or bool(document.typed_ends)
+        has_own_end = may_have_own_end and np.array_equal(ids[-1:], end)
+        before = begin if passage.begins and not has_own_begin else _NO_IDS
+        after = end if passage.ends and not has_own_end else _NO_IDS
+        encoded.append(np.concatenate([before, ids, after]))
     return encoded
 
 
 def _encode_texts(tokenizer: Tokenizer, documents: Sequence[Document]) -> Iterator[np.ndarray]:
+    """Yields each passage's ids in order. Passages with special tokens need another engine, so they are a batch too."""
     passages = [document.passage for document in documents]
-    plain = _encode_in_context(tokenizer, [each for each in passages if not each.has_special_tokens], False)
-    special = _encode_in_context(tokenizer, [each for each in passages if each.has_special_tokens], True)
-    return (next(special if passage.has_special_tokens else plain) for passage in passages)
+    plain = [passage for passage in passages if not passage.has_special_tokens]
+    special = [passage for passage in passages if passage.has_special_tokens]
+    plain_ids = _encode_in_context(tokenizer, plain, with_special_tokens=False)
+    special_ids = _encode_in_context(tokenizer, special, with_special_tokens=True)
+    for passage in passages:
+        yield next(special_ids if passage.has_special_tokens else plain_ids)
 
 
 def _encode_in_context(
@@ -149,5 +164,5 @@ def _encode_in_context(
             yield ids
         elif np.array_equal(ids[: len(line_break)], line_break):
             yield ids[len(line_break) :]
-        else:
+        else:  # The line break has merged with the text.
             yield tokenizer.encode([passage.text], with_special_tokens)[0]

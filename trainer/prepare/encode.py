@@ -1,4 +1,4 @@
-"""Text or conversations to token files."""
+"""Turns text or conversations into token files. It drives the reading, the encoding and the writing."""
 
 import functools
 import hashlib
@@ -61,41 +61,34 @@ def prepare(
     `options` are those that `settle_kind` has returned.
     """
     options = options or settle_kind(inputs, tokenizer, out, Options())
-    as_given = _request(inputs, tokenizer, options)
+    request_in_0_2 = _request(inputs, tokenizer, options)  # Release 0.2.0 took every template as it was given.
     if options.chat:
         tokenizer = with_ended_answers(tokenizer)
     request = _request(inputs, tokenizer, options)
     finished = TokenManifest.read(out)
-    # Release 0.2.0 took every template as it was given.
-    if finished and finished.request in (request, as_given) and finished.begin_id == tokenizer.begin_id:
+    if finished and finished.request in (request, request_in_0_2) and finished.begin_id == tokenizer.begin_id:
         return finished
     _refuse_other_files(out, tokenizer, is_finished=bool(finished))
 
     files = tokenizer.files()
     dtype = megatron.token_type(tokenizer.vocab_size)
-    with TokenWriter(out, dtype, f"{request}, from {tokenizer.begin_id}, by rules {_RULES}") as writer:
+    bookmarked_request = f"{request}, from {tokenizer.begin_id}, by rules {_RULES}"
+    with TokenWriter(out, dtype, bookmarked_request) as writer:
         bookmark = writer.bookmark
         on_progress(bookmark)
         start = Position(bookmark.input_index, bookmark.passages_of_input)
         chunks = read_chunks(inputs, _reader(options, tokenizer), options, start)
-        bookmarked_at = time.monotonic()
-        for chunk in encode(tokenizer, chunks):
-            if chunk.skipped and not options.skip_broken:
-                raise InputError(f"{chunk.skipped[0]} To go on without such records, add --skip-broken.")
-            _write(chunk, writer)
-            if time.monotonic() - bookmarked_at > _BOOKMARK_EVERY_S:
-                writer.save_bookmark()
-                on_progress(bookmark)
-                bookmarked_at = time.monotonic()
+        _write_chunks(encode(tokenizer, chunks), writer, options.skip_broken, on_progress)
         if not bookmark.documents:
             problem = _why_nothing(inputs, writer, options)
             writer.clean_up()
             raise InputError(problem)
+
         writer.publish()
         for name, content in files.items():
             LocalFolder(str(out)).write(name, content)
-        manifest = _describe(bookmark, tokenizer, request)
-        manifest.write(out)
+        manifest = _manifest(bookmark, tokenizer, request)
+        manifest.write(out)  # The manifest comes last, because it marks the files as finished.
         writer.clean_up()
     return manifest
 
@@ -108,13 +101,15 @@ def _request(inputs: Sequence[Input], tokenizer: Tokenizer, options: Options) ->
     settings: list[object] = [tokenizer.sha256, tokenizer.end_token, options.text_key or "text", options.format_name]
     if options.chat:
         settings.append(tokenizer.settings.get("chat_template"))
-    if options.field_names.by_role() or options.ignored_fields or options.special_tokens != "auto":
-        settings += [options.field_names.by_role(), options.ignored_fields, options.special_tokens]
+    named_fields = options.field_names.by_role()
+    if named_fields or options.ignored_fields or options.special_tokens != "auto":
+        settings += [named_fields, options.ignored_fields, options.special_tokens]
     files = [(item.name, item.size, item.version) for item in inputs]
     return hashlib.sha256(repr([files, settings]).encode()).hexdigest()
 
 
 def _refuse_other_files(out: Path, tokenizer: Tokenizer, is_finished: bool) -> None:
+    """Refuses to overwrite anything but unfinished work, and this tokenizer's own tokenizer.model."""
     present = [name for name in OUTPUT_FILES if (out / name).exists()]
     if MODEL_FILE in present and LocalFolder(str(out)).read(MODEL_FILE) == tokenizer.model_file:
         present.remove(MODEL_FILE)
@@ -128,7 +123,22 @@ def _reader(options: Options, tokenizer: Tokenizer) -> ReadInput:
     return DocumentReader(options, tokenizer).read
 
 
-def _write(chunk: EncodedChunk, writer: TokenWriter) -> None:
+def _write_chunks(
+    chunks: Iterable[EncodedChunk], writer: TokenWriter, skip_broken: bool, on_progress: Callable[[Bookmark], None]
+) -> None:
+    """Writes the chunks in order, and saves a bookmark every few seconds."""
+    bookmarked_at = time.monotonic()
+    for chunk in chunks:
+        if chunk.skipped and not skip_broken:
+            raise InputError(f"{chunk.skipped[0]} To go on without such records, add --skip-broken.")
+        _write_chunk(chunk, writer)
+        if time.monotonic() - bookmarked_at > _BOOKMARK_EVERY_S:
+            writer.save_bookmark()
+            on_progress(writer.bookmark)
+            bookmarked_at = time.monotonic()
+
+
+def _write_chunk(chunk: EncodedChunk, writer: TokenWriter) -> None:
     writer.append(chunk.ids, chunk.sequences, chunk.counted)
     writer.note_skipped(chunk.skipped)
     bookmark = writer.bookmark
@@ -143,18 +153,20 @@ def _write(chunk: EncodedChunk, writer: TokenWriter) -> None:
 
 
 def _why_nothing(inputs: Sequence[Input], writer: TokenWriter, options: Options) -> str:
-    where = inputs[0].name + (" or the other inputs" if len(inputs) > 1 else "")
-    sentences = [f"There is {'nothing to learn' if options.chat else 'no text'} in {where}."]
+    """Explains why the inputs have given no document at all."""
+    missing = "nothing to learn" if options.chat else "no text"
+    where = inputs[0].name
+    if len(inputs) > 1:
+        where += " or the other inputs"
     left_out = describe_left_out(Tally.from_json(writer.bookmark.tally))
-    sentences += left_out
+    sentences = [f"There is {missing} in {where}.", *left_out]
     if writer.bookmark.skipped_records:
-        sentences.append(
-            f"Every {'other ' if left_out else ''}record was skipped, the first at {writer.first_skipped()}"
-        )
+        which = "Every other record" if left_out else "Every record"
+        sentences.append(f"{which} was skipped, the first at {writer.first_skipped()}")
     return " ".join(sentences)
 
 
-def _describe(bookmark: Bookmark, tokenizer: Tokenizer, request: str) -> TokenManifest:
+def _manifest(bookmark: Bookmark, tokenizer: Tokenizer, request: str) -> TokenManifest:
     return TokenManifest(
         documents=bookmark.documents,
         empty_documents=bookmark.empty_documents,

@@ -26,6 +26,8 @@ from trainer.tokens.tokenizer import Tokenizer
 
 @dataclass
 class Examples:
+    """The examples of a chunk's records, and what is to be reported of those records."""
+
     encoded: list[EncodedExample] = field(default_factory=list)
     unusable: list[str] = field(default_factory=list)  # The place and the fault of each broken record.
     tally: Tally = field(default_factory=Tally)

@@ -17,6 +17,8 @@ from trainer.prepare.files.listing import Given, Listing, StoredFile, list_input
 
 @dataclass(frozen=True)
 class Input:
+    """A file that `prepare` reads, wherever it is stored."""
+
     name: str
     size: int
     version: str  # Changes when the content does.

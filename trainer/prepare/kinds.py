@@ -23,6 +23,8 @@ _AS_DOCUMENTS = "To read each record's text as a document, add --text-key text."
 
 
 class KindFinder:
+    """Judges by a record's fields whether it is a document or a conversation."""
+
     def __init__(self, options: Options, tokenizer: Tokenizer) -> None:
         self._options = options
         self._has_template = bool(tokenizer.settings.get("chat_template"))
@@ -33,10 +35,9 @@ class KindFinder:
             if (self._options.format_name or format_of(source.name)) == "text":
                 continue
             found: list[Record] = []
+            items = read_records(source, self._sampled_columns, self._options.format_name)
             try:
-                with contextlib.closing(
-                    read_records(source, self._sampled_columns, self._options.format_name)
-                ) as items:  # type: ignore[type-var]
+                with contextlib.closing(items):  # type: ignore[type-var]
                     first_items = itertools.islice(items, _RECORDS_SAMPLED)
                     found.extend(item for item in first_items if isinstance(item, Record))
             except TitleError:
@@ -71,7 +72,8 @@ class KindFinder:
             )
         other_kind = Fields(record.value, self._options).other_kind()
         if other_kind:
-            raise InputError(f"{record.place}: {other_kind} {_AS_DOCUMENTS if _has_text_field(record) else ''}".strip())
+            fix = _AS_DOCUMENTS if _has_text_field(record) else ""
+            raise InputError(f"{record.place}: {other_kind} {fix}".strip())
 
     def telling_columns(self, columns: Sequence[str]) -> list[str]:
         """Returns the columns that could show a row to be no document."""

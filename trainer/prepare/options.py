@@ -42,6 +42,8 @@ class FieldNames:
 
 @dataclass(frozen=True)
 class Options:
+    """The flags of `prepare` that bear on how a record is read."""
+
     chat: bool = False  # Whether the records are conversations. Without it, they decide.
     text_key: str | None = None  # With it, the records are documents.
     format_name: str | None = None

@@ -24,7 +24,7 @@ class Event(StrEnum):
 
 @dataclass
 class Tally:
-    """Each counts records, but for the events that concern answers."""
+    """In how many records each field was used or ignored, and each event occurred. Some events count answers."""
 
     used: collections.Counter[str] = field(default_factory=collections.Counter)
     ignored: collections.Counter[str] = field(default_factory=collections.Counter)
@@ -32,7 +32,11 @@ class Tally:
 
     @classmethod
     def from_json(cls, stored: dict[str, dict[str, int]]) -> "Tally":
-        return cls(*(collections.Counter(stored.get(part, {})) for part in ("used", "ignored", "events")))
+        return cls(
+            used=collections.Counter(stored.get("used", {})),
+            ignored=collections.Counter(stored.get("ignored", {})),
+            events=collections.Counter(stored.get("events", {})),
+        )
 
     def to_json(self) -> dict[str, dict[str, int]]:
         return {"used": dict(self.used), "ignored": dict(self.ignored), "events": dict(self.events)}

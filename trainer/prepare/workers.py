@@ -18,7 +18,7 @@ from trainer.tokens.tokenizer import Tokenizer
 from trainer.util.prefetch import prefetch
 
 _MOST_PROCESSES = 32  # The one process that reads cannot keep more of them busy.
-_M_MXFAST = 1
+_M_MXFAST = 1  # This is mallopt's number for the size limit of glibc's fast bins.
 _inherited: list[Tokenizer] = []  # In a worker process: its parent's tokenizer.
 
 

@@ -16,14 +16,22 @@ from trainer.formats.token_manifest import PREFIX, SKIPPED
 from trainer.storage.folder import LocalFolder
 from trainer.util import console
 
-_TOKENS, _SEQUENCES, _BOOKMARK = f".{PREFIX}.partial", ".sequences.partial", ".bookmark.json"
-_SKIPPED, _MASK = f".{SKIPPED}.partial", ".mask.partial"
-_SEQUENCE_BYTES = 8  # Two int32: the length, and whether it ends a document.
+# Unfinished work lies in these hidden files.
+_TOKENS = f".{PREFIX}.partial"
+_MASK = ".mask.partial"  # It has one byte for each token of an example.
+_SEQUENCES = ".sequences.partial"  # The index is made from it at the end.
+_SKIPPED = f".{SKIPPED}.partial"
+_BOOKMARK = ".bookmark.json"
+
+_SEQUENCE_BYTES = 8  # A sequence has two int32: its length, and whether it ends a document.
+_SEQUENCES_IN_A_BLOCK = 2**17
 
 
 @dataclass
 class Bookmark:
-    request: str
+    """How far the work has come, in the inputs and in the unfinished files. It is stored under these names."""
+
+    request: str  # It identifies the inputs and the options.
     input_index: int = 0
     passages_of_input: int = 0
     sequences: int = 0
@@ -32,7 +40,7 @@ class Bookmark:
     tokens: int = 0
     largest_id: int = 0
     skipped_records: int = 0
-    skipped_bytes: int = 0  # Of the list of those records.
+    skipped_bytes: int = 0  # This is the size of the list of those records.
     counted_tokens: int | None = None  # Only examples have it, and a mask.
     turn_end_id: int | None = None
     tally: dict[str, dict[str, int]] = field(default_factory=dict)
@@ -43,27 +51,50 @@ class TokenWriter(contextlib.AbstractContextManager):
 
     def __init__(self, folder: Path, dtype: np.dtype, request: str) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.folder, self.dtype = folder, dtype
-        self._streams = [(folder / name).open("a+b") for name in (_TOKENS, _SEQUENCES, _SKIPPED, _MASK)]
-        self._tokens, self._sequences, self._skipped, self._mask = self._streams
+        self.folder = folder
+        self.dtype = dtype
+        self._tokens = (folder / _TOKENS).open("a+b")
+        self._sequences = (folder / _SEQUENCES).open("a+b")
+        self._skipped = (folder / _SKIPPED).open("a+b")
+        self._mask = (folder / _MASK).open("a+b")
+        self._streams = [self._tokens, self._sequences, self._skipped, self._mask]
+        self._lock()
+        self.bookmark = self._find_bookmark(request)
+        self._cut_back_to_bookmark()
+
+    def _lock(self) -> None:
         try:
             fcntl.flock(self._sequences, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError as error:
-            raise TrainerError(f"Another prepare is writing to {folder}.") from error
+            raise TrainerError(f"Another prepare is writing to {self.folder}.") from error
         except OSError:
             pass  # This file system has no locks.
-        saved = LocalFolder(str(folder)).read(_BOOKMARK)
-        stored = json.loads(saved) if saved else {"request": request}
-        is_ours = stored["request"] == request
-        self.bookmark = Bookmark(**stored) if is_ours else Bookmark(request)
-        if not is_ours or self._tokens.tell() < self.bookmark.tokens * dtype.itemsize:
-            console.warn(f"Starting again, because the unfinished work in {folder} has other inputs, options or rules.")
-            (folder / _BOOKMARK).unlink()
-            self.bookmark = Bookmark(request)
-        self._tokens.truncate(self.bookmark.tokens * dtype.itemsize)
-        self._sequences.truncate(self.bookmark.sequences * _SEQUENCE_BYTES)
-        self._skipped.truncate(self.bookmark.skipped_bytes)
-        self._mask.truncate(0 if self.bookmark.counted_tokens is None else self.bookmark.tokens)
+
+    def _find_bookmark(self, request: str) -> Bookmark:
+        """Returns the saved bookmark if it is this request's and its tokens are all there, or else a new one."""
+        saved = LocalFolder(str(self.folder)).read(_BOOKMARK)
+        if not saved:
+            return Bookmark(request)
+        stored = json.loads(saved)
+        if stored["request"] == request:
+            bookmark = Bookmark(**stored)
+            written_bytes = self._tokens.tell()
+            if written_bytes >= bookmark.tokens * self.dtype.itemsize:
+                return bookmark
+        console.warn(
+            f"Starting again, because the unfinished work in {self.folder} has other inputs, options or rules."
+        )
+        (self.folder / _BOOKMARK).unlink()
+        return Bookmark(request)
+
+    def _cut_back_to_bookmark(self) -> None:
+        """Drops whatever was written after the bookmark was saved."""
+        bookmark = self.bookmark
+        has_mask = bookmark.counted_tokens is not None
+        self._tokens.truncate(bookmark.tokens * self.dtype.itemsize)
+        self._sequences.truncate(bookmark.sequences * _SEQUENCE_BYTES)
+        self._skipped.truncate(bookmark.skipped_bytes)
+        self._mask.truncate(bookmark.tokens if has_mask else 0)
 
     def __exit__(self, *_: object) -> None:
         for stream in self._streams:
@@ -77,11 +108,12 @@ class TokenWriter(contextlib.AbstractContextManager):
         self._tokens.write(ids.astype(self.dtype).tobytes())
         self._sequences.write(np.array(sequences, dtype="<i4").tobytes())
         self.bookmark.sequences += len(sequences)
-        self.bookmark.documents += sum(ends for _, ends in sequences)
+        self.bookmark.documents += sum(1 for _, ends_document in sequences if ends_document)
         self.bookmark.tokens += len(ids)
         self.bookmark.largest_id = max(self.bookmark.largest_id, int(ids.max(initial=0)))
 
     def note_skipped(self, reports: Sequence[str]) -> None:
+        """Adds to the list of broken records. Each report gives a record's place and its fault."""
         lines = "".join(f"{report}\n" for report in reports)
         self.bookmark.skipped_bytes += self._skipped.write(lines.encode(errors="backslashreplace"))
         self.bookmark.skipped_records += len(reports)
@@ -91,12 +123,14 @@ class TokenWriter(contextlib.AbstractContextManager):
         return self._skipped.readline().decode().rstrip()
 
     def save_bookmark(self) -> None:
+        """Syncs the files first, so that a bookmark never counts what a crash could lose."""
         for stream in self._streams:
             stream.flush()
             os.fsync(stream.fileno())
         LocalFolder(str(self.folder)).write(_BOOKMARK, json.dumps(asdict(self.bookmark)).encode())
 
     def publish(self) -> None:
+        """Writes the index, and gives the files their final names."""
         self.save_bookmark()
         with LocalFolder(str(self.folder)).create(f"{PREFIX}.idx") as stream:
             megatron.write_index(stream, self.dtype, self._sequence_blocks)
@@ -107,6 +141,7 @@ class TokenWriter(contextlib.AbstractContextManager):
             (self.folder / _SKIPPED).replace(self.folder / SKIPPED)
 
     def clean_up(self) -> None:
+        """Removes what is left of the unfinished work."""
         for name in (_BOOKMARK, _TOKENS, _SKIPPED, _MASK, _SEQUENCES):
             (self.folder / name).unlink(missing_ok=True)
 
@@ -116,5 +151,5 @@ class TokenWriter(contextlib.AbstractContextManager):
 
     def _sequence_blocks(self) -> Iterator[np.ndarray]:
         self._sequences.seek(0)
-        while block := self._sequences.read(2**17 * _SEQUENCE_BYTES):
+        while block := self._sequences.read(_SEQUENCES_IN_A_BLOCK * _SEQUENCE_BYTES):
             yield np.frombuffer(block, dtype="<i4").reshape(-1, 2)

@@ -19,11 +19,14 @@ _LONGEST_TITLE = 10  # In lines.
 
 @dataclass
 class _Header:
+    """The names of a file's columns, and how its rows are to be split."""
+
     columns: list[str]
     options: dict[str, Any]  # For csv.reader.
 
     @classmethod
     def of(cls, line: str, name: str, delimiters: str, is_quoted: bool) -> "_Header":
+        """Reads a header's line, with the delimiter that gives it the most columns."""
         delimiter = max(delimiters, key=lambda mark: len(next(csv.reader([line], delimiter=mark))))
         if delimiter not in line and ".tsv" in name.lower():
             delimiter = "\t"
@@ -35,6 +38,7 @@ class _Header:
 
 
 def read_csv(stream: IO[bytes], name: str, choose_columns: ChooseColumns, is_quoted: bool = True) -> Records:
+    """Reads the rows below the header. Blank lines, and Excel's note of the delimiter, may come before the header."""
     csv.field_size_limit(records.MAX_DOCUMENT_CHARACTERS)
     lines = itertools.dropwhile(lambda item: not item[1].strip(" \t\n,;"), records.numbered_lines(stream, name))
     number, line = next(lines, (0, ""))
@@ -80,7 +84,14 @@ def _rows(lines: Iterator[tuple[int, str]], header_line: int, name: str, header:
     hint = " If its quotes are just text, use --format unquoted-tsv." if has_tabs else ""
 
     last_line = ""
-    rows = csv.reader((last_line := line for _, line in lines), strict=True, **header.options)
+
+    def remembered_lines() -> Iterator[str]:
+        nonlocal last_line
+        for _, line in lines:
+            last_line = line
+            yield line
+
+    rows = csv.reader(remembered_lines(), strict=True, **header.options)
     while True:
         lines_done = rows.line_num
         place = f"{name}, line {header_line + lines_done + 1}"
@@ -88,9 +99,10 @@ def _rows(lines: Iterator[tuple[int, str]], header_line: int, name: str, header:
             row = next(rows, None)
         except csv.Error as error:
             broken = InputError(f"{place}: bad CSV ({error}).{hint}")
-            hides_next_row = rows.line_num > lines_done + 1 or last_line.count('"') % 2
-            if hides_next_row:
-                raise broken from error
+            spans_lines = rows.line_num > lines_done + 1
+            has_open_quote = last_line.count('"') % 2 == 1
+            if spans_lines or has_open_quote:
+                raise broken from error  # Nothing shows where the next row begins.
             yield broken
             continue
         if row is None:
