@@ -27,6 +27,7 @@ from trainer.runs.disk_rehearsal import require_usable_output
 from trainer.storage.folder import open_folder
 from trainer.tokens.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
+from trainer.util.plural import count_of
 
 
 def run(flags: argparse.Namespace) -> int:
@@ -77,17 +78,18 @@ def _with_named_template(tokenizer: Tokenizer, flags: argparse.Namespace) -> Tok
 def _describe_inputs(inputs: list[Input], options: Options) -> str:
     formats = collections.Counter(options.format_name or format_of(item.name) for item in inputs)
     kinds = ", ".join(f"{count:,} {name}" for name, count in formats.items())
-    return f"Reading {sum(item.size for item in inputs) / 1e6:,.1f} MB. Files: {kinds}."
+    megabytes = sum(item.size for item in inputs) / 1e6
+    return f"Reading {megabytes:,.1f} MB. Files: {kinds}."
 
 
 def _tokenizer(flags: argparse.Namespace) -> Tokenizer:
     """Finished token files keep the begin and end tokens that they were made with, unless a flag names others."""
-    named = flags.end_token, flags.begin_token
-    if named == (None, None) and TokenManifest.read(flags.out):
+    names_a_token = flags.end_token is not None or flags.begin_token is not None
+    if not names_a_token and TokenManifest.read(flags.out):
         made_with = stored_tokenizer(open_folder(flags.out))
         if made_with and made_with.encodes_like(read_tokenizer(flags.tokenizer)):
             return made_with
-    return load_tokenizer(flags.tokenizer, *named)
+    return load_tokenizer(flags.tokenizer, flags.end_token, flags.begin_token)
 
 
 def _describe_tokens(tokenizer: Tokenizer) -> str:
@@ -110,9 +112,17 @@ def _encoder(workers: int | None) -> Encoder:
 
 @contextlib.contextmanager
 def _progress(files: int) -> Iterator[Callable[[Bookmark], None]]:
+    """Yields the function that shows progress: as a spinner on a terminal, and as lines elsewhere."""
+
     def describe(bookmark: Bookmark) -> str:
-        done = f"{bookmark.documents:,} documents, {bookmark.tokens:,} tokens"
-        return f"File {min(bookmark.input_index + 1, files):,} of {files:,}: {done}."
+        file_number = min(bookmark.input_index + 1, files)
+        documents = count_of(bookmark.documents, "document")
+        tokens = count_of(bookmark.tokens, "token")
+        return f"File {file_number:,} of {files:,}: {documents}, {tokens}."
+
+    def print_line(bookmark: Bookmark) -> None:
+        if bookmark.tokens:
+            console.say(describe(bookmark))
 
     if sys.stdout.isatty():
         from rich.status import Status as Spinner
@@ -120,4 +130,4 @@ def _progress(files: int) -> Iterator[Callable[[Bookmark], None]]:
         with Spinner("Starting.") as spinner:
             yield lambda bookmark: spinner.update(describe(bookmark))
     else:
-        yield lambda bookmark: console.say(describe(bookmark)) if bookmark.tokens else None
+        yield print_line

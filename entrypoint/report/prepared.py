@@ -16,6 +16,7 @@ from trainer.prepare.options import FieldNames
 from trainer.prepare.tally import Event, Tally, describe_left_out
 from trainer.tokens.tokenizer import Tokenizer
 from trainer.util import console
+from trainer.util.plural import count_of
 
 _FIELDS_LISTED = 12
 _BROKEN_LISTED = 5
@@ -26,6 +27,7 @@ _LENGTHS_SAMPLED = 2**18
 
 
 def report(out: Path, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
+    """Prints the report on the finished token files in `out`."""
     tally = Tally.from_json(manifest.tally or {})
     file = TokenFile.at(str(out / PREFIX))
     if manifest.has_examples:
@@ -37,18 +39,17 @@ def report(out: Path, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
     _say_events(manifest, tally)
     _say_lengths(file)
 
-    unit = "examples" if manifest.has_examples else "documents"
-    console.say(
-        f"{out} holds {manifest.tokens:,} tokens from {manifest.documents:,} {unit}, "
-        f"for a vocabulary of {manifest.vocab_size:,}."
-    )
+    tokens = count_of(manifest.tokens, "token")
+    documents = count_of(manifest.documents, "example" if manifest.has_examples else "document")
+    console.say(f"{out} holds {tokens} from {documents}, for a vocabulary of {manifest.vocab_size:,}.")
     if manifest.has_examples:
         _say_answers(manifest, tokenizer)
 
 
 def _show_first_example(file: TokenFile, tokenizer: Tokenizer) -> None:
-    starts = file.starts(0, min(file.length, _TOKENS_SHOWN))
-    stop = int(starts[1]) if len(starts) > 1 else min(file.length, _TOKENS_SHOWN)
+    limit = min(file.length, _TOKENS_SHOWN)
+    starts = file.starts(0, limit)
+    stop = int(starts[1]) if len(starts) > 1 else limit
     stretches = samples.stretches(file.read(0, stop).tolist(), file.counted(0, stop).tolist(), tokenizer)
     text = "".join(map(_shortened, stretches[:_STRETCHES_SHOWN]))
     if len(stretches) > _STRETCHES_SHOWN + 1:
@@ -73,6 +74,7 @@ def _say_fields(title: str, records_by_field: Counter[str]) -> None:
 
 
 def _say_if_conversations(manifest: TokenManifest, tally: Tally) -> None:
+    """Points out ignored fields of documents that would make conversations."""
     ignored = set(map(plain_name, tally.ignored))
     form = next((form for form in forms_within(ignored, FieldNames()) if not form.ids), None)
     if form and not manifest.has_examples:
@@ -82,7 +84,8 @@ def _say_if_conversations(manifest: TokenManifest, tally: Tally) -> None:
 def _say_left_out(out: Path, manifest: TokenManifest, tally: Tally) -> None:
     sentences = describe_left_out(tally)
     if manifest.empty_documents:
-        sentences.append(f"{manifest.empty_documents:,} documents were empty and gave no tokens.")
+        subject = count_of(manifest.empty_documents, "document was", plural="documents were")
+        sentences.append(f"{subject} empty and gave no tokens.")
     for sentence in sentences:
         console.note(sentence)
     if manifest.skipped_records:
@@ -126,7 +129,8 @@ def _say_lengths(file: TokenFile) -> None:
 def _say_answers(manifest: TokenManifest, tokenizer: Tokenizer) -> None:
     turn_end = None if manifest.turn_end_id is None else tokenizer.engine.id_to_token(manifest.turn_end_id)
     each_with = f", each with its {turn_end}" if turn_end else ""
-    console.say(f"{manifest.counted_tokens:,} of them count in the loss: the answers{each_with}.")
+    verb = "counts" if manifest.counted_tokens == 1 else "count"
+    console.say(f"{manifest.counted_tokens:,} of them {verb} in the loss: the answers{each_with}.")
     if manifest.tally is None:
         console.warn(
             "These token files are of an earlier release, which could misread tool calls, reasoning and marks, and "

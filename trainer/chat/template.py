@@ -16,6 +16,7 @@ from trainer.storage import hub
 from trainer.storage.textfile import read_json_object, read_text
 from trainer.tokens.settings import SETTINGS_FILES, Settings, read_settings
 from trainer.tokens.tokenizer import TOKENIZER_FILES, Tokenizer
+from trainer.util.plural import count_of
 
 # For a base model. It needs no token that the model has not seen in its pretraining.
 _INSTRUCTION = """\
@@ -106,8 +107,9 @@ class ChatTemplate:
         try:
             return sandbox.render(template, given, limit_s)
         except sandbox.OutOfTimeError as error:  # This is no fault of one record: all others could take as long.
+            conversation = count_of(len(messages), "message")
             raise InputError(
-                f"The chat template does not end: it needs over {limit_s:.0f} s for {len(messages):,} messages. "
+                f"The chat template does not end: it needs over {limit_s:.0f} s for {conversation}. "
                 "Mend its loops, or name another with --chat-template."
             ) from error
         except Exception as error:  # A template is a program, and can fail in any way.

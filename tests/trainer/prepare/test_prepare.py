@@ -96,6 +96,21 @@ def test_empty_documents_are_reported(capsys):
     assert "2 documents were empty" in capsys.readouterr().err
 
 
+def test_a_count_of_one_has_its_noun_in_the_singular(capsys):
+    Path("in").mkdir()
+    Path("in/a.jsonl").write_text('{"text": "a"}\n{"text": ""}\n')
+    Path("in/.notes").write_text("hidden")
+    prepare("in")
+    printed = capsys.readouterr()
+    assert "out holds 3 tokens from 1 document, for" in printed.out
+    assert "1 document was empty" in printed.err
+    assert "Leaving out 1 hidden file or folder in" in printed.err
+
+    Path("chat.jsonl").write_text('{"prompt": "Why?", "completion": "So."}\n')
+    prepare("chat.jsonl", "--chat-template=instruction", out="examples")
+    assert "tokens from 1 example, for" in capsys.readouterr().out
+
+
 def written(folder):
     return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
 

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Iterable
 
 from trainer.util import console
+from trainer.util.plural import count_of
 
 
 class LeftOut:
@@ -58,5 +59,5 @@ def some_of(names: Iterable[str], limit: int = 3) -> str:
 
 
 def _say_files(paths: set[str], reason: str) -> None:
-    noun = "file" if len(paths) == 1 else "files"
-    console.say(f"Leaving out {len(paths):,} {noun} ({some_of(paths, 4)}). {reason}")
+    files = count_of(len(paths), "file")
+    console.say(f"Leaving out {files} ({some_of(paths, 4)}). {reason}")

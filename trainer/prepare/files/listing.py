@@ -21,6 +21,7 @@ from trainer.storage.folder import Folder, open_folder
 from trainer.storage.paths import expand_home
 from trainer.storage.walk import is_hidden, list_below, refuse_broken_link
 from trainer.util import console
+from trainer.util.plural import count_of
 
 _HUB = "hf://datasets/"
 _WILDCARD = re.compile(r"[*?\[]")
@@ -203,5 +204,7 @@ def _visible(paths: Iterable[str], place: str) -> list[str]:
     everything = set(paths)
     hidden = set(filter(is_hidden, everything))
     if hidden:
-        console.note(f"Leaving out {len(hidden)} hidden files or folders in {place}, such as {min(hidden)}.")
+        entries = count_of(len(hidden), "hidden file or folder", plural="hidden files or folders")
+        which = min(hidden) if len(hidden) == 1 else f"such as {min(hidden)}"
+        console.note(f"Leaving out {entries} in {place}, {which}.")
     return sorted(everything - hidden)

@@ -11,6 +11,7 @@ from typing import IO, Any
 from trainer.errors import InputError
 from trainer.prepare.readers import records
 from trainer.prepare.readers.records import ChooseColumns, Record, Records
+from trainer.util.plural import count_of
 
 _DELIMITERS = ",;\t|"
 _EXCELS_NOTE = re.compile(r'"?sep=(.)"?\n')
@@ -110,7 +111,8 @@ def _rows(lines: Iterator[tuple[int, str]], header_line: int, name: str, header:
         if not any(cell.strip() for cell in row):
             continue
         if len(row) < fewest_cells or any(row[len(columns) :]):
-            yield InputError(f"{place}: {len(row)} fields, but the header has {len(columns)}. Check the quotes.")
+            fields = count_of(len(row), "field")
+            yield InputError(f"{place}: {fields}, but the header has {len(columns)}. Check the quotes.")
             continue
         cells = {column: row[index] for column, index in indices.items()}
         if has_tabs and any(_holds_rows(cell, len(columns)) for cell in cells.values()):
