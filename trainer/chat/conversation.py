@@ -31,6 +31,8 @@ class Part:
 
 @dataclass
 class Message:
+    """One message, in the same form whatever the data set called its parts."""
+
     role: str  # system, developer, user, assistant, tool or ipython
     content: str
     number: int = 0  # Its place in the record, from 1, for errors.
@@ -54,6 +56,8 @@ class Message:
 
 @dataclass
 class Conversation:
+    """All that a chat template gets: the messages, the tools, and further variables."""
+
     messages: list[Message]
     tools: list[dict[str, Any]] = field(default_factory=list)
     variables: dict[str, Any] = field(default_factory=dict)  # For the template, such as enable_thinking.

@@ -29,6 +29,8 @@ class Rendered:
 
 
 class ChatEncoder:
+    """Renders a conversation as text, and then encodes that text as ids with a loss mask."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.template = ChatTemplate(tokenizer)
         self._tokenizer = tokenizer

@@ -33,11 +33,15 @@ class Reply:
 
 @dataclass
 class Example:
+    """The text of one example, and the places in it that the model learns to write."""
+
     text: str
     replies: list[Reply]
 
 
 class ExampleMaker:
+    """Makes the examples of a conversation under one template."""
+
     def __init__(self, template: ChatTemplate, habits: Habits, added_token: re.Pattern[str]) -> None:
         self._template = template
         self._habits = habits

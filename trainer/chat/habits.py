@@ -37,6 +37,8 @@ class CallStyle:
 
 
 class Habits:
+    """Finds out how one template wants its messages, and what it writes around them."""
+
     def __init__(self, template: ChatTemplate, added_token: re.Pattern[str]) -> None:
         self._template = template
         self._added_token = added_token

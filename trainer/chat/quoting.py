@@ -108,4 +108,11 @@ class QuotingEngine:
         self._spelling = re.compile(f"{QUOTED}(?P<quoted>{special.token.pattern})?|(?P<real>{special.token.pattern})")
 
     def respell(self, text: str) -> str:
-        return self._spelling.sub(lambda found: REAL + found["real"] if found["real"] else found["quoted"] or "", text)
+        """Marks each real special token, and takes the mark off each quoted spelling."""
+
+        def respelled(found: re.Match[str]) -> str:
+            if found["real"]:
+                return REAL + found["real"]
+            return found["quoted"] or ""
+
+        return self._spelling.sub(respelled, text)

@@ -22,6 +22,8 @@ def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
 
 
 class SpecialText:
+    """Finds the spellings of one tokenizer's special tokens in a text, and judges what they are meant to be."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.token = any_of(tokenizer.special_tokens)

@@ -60,6 +60,8 @@ def _read_template(name: str) -> Any:
 
 
 class ChatTemplate:
+    """A tokenizer's chat template, compiled so that it runs in a sandbox and within a time limit."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         settings = json.loads(tokenizer.files()[TOKENIZER_FILES[1]])  # As an export will have them.
         self._tokens = {

@@ -20,6 +20,8 @@ _MERGES_WITH_NOTHING = "\ue000"  # For private use, so no vocabulary has it in a
 
 @dataclass
 class EncodedExample:
+    """An example's ids, with its loss mask."""
+
     ids: np.ndarray
     counted: np.ndarray  # Whether each id counts in the loss.
 
@@ -38,6 +40,8 @@ class _Anchors:
 
 
 class MaskMaker:
+    """Encodes examples with one engine, and makes their loss masks."""
+
     def __init__(self, engine: tokenizers.Tokenizer, vocab_size: int) -> None:
         self._engine = engine
         self._anchor_ids = {
@@ -46,7 +50,8 @@ class MaskMaker:
             if token.content.strip() and not (token.special and engine.encode_special_tokens)
         }
         self._anchor = any_of(self._anchor_ids)
-        self._is_anchor = np.zeros(max([vocab_size, *(index + 1 for index in self._anchor_ids.values())]), dtype=bool)
+        largest_anchor_id = max(self._anchor_ids.values(), default=0)  # The engine may have added tokens of its own.
+        self._is_anchor = np.zeros(max(vocab_size, largest_anchor_id + 1), dtype=bool)
         self._is_anchor[list(self._anchor_ids.values())] = True
         self._remembered_ids = functools.lru_cache(maxsize=16)(self._ids)  # Most prompts end alike.
 

@@ -12,7 +12,7 @@ from trainer.chat.reasoning import check_reasoning_kept, with_reasoning
 from trainer.chat.template import ChatTemplate, PlainMessage
 
 _ANOTHER_TEMPLATE = "Name a template that has, with --chat-template"
-_NO_CHANCE_CHARACTERS = 24
+_NO_CHANCE_CHARACTERS = 24  # A text of this length is not in a prompt by chance.
 
 
 class NoPlaceError(UnusableError):
@@ -21,6 +21,8 @@ class NoPlaceError(UnusableError):
 
 @dataclass
 class Turn:
+    """One answer, as the prompt that the model gets in use and the reply that it must write."""
+
     prompt: str
     reply: str  # Up to and including the token that ends the turn.
     end_token: str

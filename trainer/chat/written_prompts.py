@@ -10,6 +10,8 @@ from trainer.chat.special_text import SpecialText, split_typed_ends
 
 
 class WrittenPrompts:
+    """Recognizes a question that is already a whole prompt, and joins it with its answer."""
+
     def __init__(self, habits: Habits, special: SpecialText, example_maker: ExampleMaker) -> None:
         self._habits = habits
         self._special = special

@@ -14,6 +14,8 @@ from trainer.prepare.conversations.values import as_object, as_text
 
 @dataclass
 class Blocks:
+    """The blocks of one message, sorted by their kind."""
+
     parts: list[Part] = field(default_factory=list)
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)

@@ -77,7 +77,8 @@ class Fields:
             if all(self._may_be_list(name) for name in listed_names):
                 if not any(is_blank(self._values[name]) for name in form.names):
                     return form
-                unfilled = unfilled or (None if form.ids else form)
+                if not unfilled and not form.ids:
+                    unfilled = form
         return unfilled
 
     def no_form(self) -> UnusableError:

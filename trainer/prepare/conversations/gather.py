@@ -14,6 +14,8 @@ from trainer.prepare.conversations.values import as_structure, with_parts_decode
 
 @dataclass
 class Gathered:
+    """A record's messages, in two consecutive parts."""
+
     context: StoredMessages  # These only lead up to the rest, so their answers are not learnt.
     rest: StoredMessages
 
@@ -22,7 +24,9 @@ def gather(fields: Fields, form: Form) -> Gathered:
     if form.messages:
         context = _list_in(fields, form.messages, "messages")
         ends_with_question = bool(context) and role_of(context[-1]) == "user"
-        answer_name = form.answer or (fields.first_filled(forms.AFTER_MESSAGES) if ends_with_question else None)
+        answer_name = form.answer
+        if not answer_name and ends_with_question:
+            answer_name = fields.first_filled(forms.AFTER_MESSAGES)
         if not answer_name:
             return Gathered([], context)
     else:

@@ -43,7 +43,8 @@ class MessageReader:
         content = take_first(item, CONTENT_KEYS)
         results = [] if role == CALL else self._read_content(content, message)
         if message.role == "assistant":
-            _read_answer(item, content if role == CALL else take_first(item, CALL_KEYS), message)
+            stored_calls = content if role == CALL else take_first(item, CALL_KEYS)
+            _read_answer(item, stored_calls, message)
         else:
             for key in (*marks.NAMES, marks.MASKED, marks.OFFSETS):
                 item.pop(key, None)  # Only an answer can be learnt.

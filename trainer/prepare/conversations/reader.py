@@ -23,6 +23,8 @@ from trainer.prepare.tally import Event
 
 @dataclass
 class ReadConversation:
+    """A record's conversation, and what is to be reported of it."""
+
     conversation: Conversation | None  # None if there is nothing to learn. The events say why.
     events: collections.Counter[str]
 

@@ -17,7 +17,8 @@ def read_tokenized(fields: dict[str, Any]) -> EncodedExample:
     """Reads transformers' masks beside the ids, or llm-foundry's turns, where the labels follow the input_ids."""
     has_turns = "turns" in fields
     try:
-        turns = [_columns(turn) for turn in (_parsed(fields["turns"]) if has_turns else [fields])]
+        stored_turns = _parsed(fields["turns"]) if has_turns else [fields]
+        turns = [_columns(turn) for turn in stored_turns]
         example = _joined(turns) if has_turns or _labels_follow(turns[0]) else _masked(turns[0])
     except InputError as error:
         raise UnusableError(str(error)) from error

@@ -37,6 +37,8 @@ class Subset:
 
 @dataclass(frozen=True)
 class Card:
+    """A data set's README.md, and the subsets that it lists."""
+
     name: str
     subsets: list[Subset]
 

@@ -41,6 +41,8 @@ class _Part:
 
 @dataclass(frozen=True)
 class Choice:
+    """The files to read from one input, and whether a card in it lists subsets."""
+
     files: list[StoredFile]
     has_subsets: bool
 

@@ -14,6 +14,8 @@ from trainer.prepare.files.listing import StoredFile
 
 SAVED_SPLITS = "dataset_dict.json"  # `save_to_disk` writes it beside a folder for each split.
 _SAVED_STATE = "state.json"
+_MAX_INDEX_BYTES = 2**28
+_MAX_STATE_BYTES = 2**24
 
 
 def is_mds_shard(path: str) -> bool:
@@ -47,7 +49,7 @@ def _with_mds_unpacked(files: dict[str, StoredFile]) -> dict[str, StoredFile]:
     for index in sorted(indexes, key=len):
         if index not in files:
             continue
-        content = files[index].read(2**28)
+        content = files[index].read(_MAX_INDEX_BYTES)
         if not mds.is_index(content):
             continue
         folder = dirname(index)
@@ -84,7 +86,7 @@ def _without_saved_bookkeeping(files: dict[str, StoredFile]) -> list[StoredFile]
     for name, file in files.items():
         if basename(name) != _SAVED_STATE:
             continue
-        state = file.read(2**24)
+        state = file.read(_MAX_STATE_BYTES)
         if b'"_data_files"' not in state:
             continue
         folder = dirname(name)

@@ -29,6 +29,8 @@ _WILDCARD = re.compile(r"[*?\[]")
 
 @dataclass(frozen=True)
 class StoredFile:
+    """A file on a disk, in S3 or on the hub. Nothing is downloaded until it is opened."""
+
     name: str  # The absolute path, or the address.
     size: int
     version: Callable[[], str]  # In S3 it costs a request, which a file that is left out does not need.

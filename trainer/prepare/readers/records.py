@@ -10,6 +10,8 @@ MAX_DOCUMENT_CHARACTERS = 2**24
 
 
 class Record(NamedTuple):
+    """A JSON value, or a row of a table."""
+
     value: Any  # Usually a mapping of fields.
     place: str  # The file, and its line or row.
     unread: tuple[str, ...] = ()  # A table's columns that nobody has asked for.
