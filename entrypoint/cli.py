@@ -202,6 +202,10 @@ def _add_prepare_options(prepare: argparse.ArgumentParser) -> None:
 
 
 def _add_render_options(render: argparse.ArgumentParser) -> None:
+    # A flag that was typed wins over a patch, even with its default value. So each flag with a value notes its name.
+    render.set_defaults(typed_flags=frozenset())
+    render.register("action", None, _StoreAndNote)
+
     render.add_argument("platform", choices=["docker", "kuberay", "sagemaker", "slurm"])
     _add_config_options(render)
     render.add_argument("--image", help="default: llama-trainer:latest; on Slurm, no container")
@@ -234,6 +238,16 @@ def _add_render_options(render: argparse.ArgumentParser) -> None:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         super().error(console.redact(message))
+
+
+class _StoreAndNote(argparse.Action):
+    """Stores a flag's value, and adds the flag's name to `typed_flags`."""
+
+    def __call__(
+        self, parser: argparse.ArgumentParser, options: argparse.Namespace, value: Any, *_: Any, **__: Any
+    ) -> None:
+        setattr(options, self.dest, value)
+        options.typed_flags |= {self.dest}
 
 
 class _ShowVersion(argparse.Action):

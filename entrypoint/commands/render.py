@@ -7,7 +7,6 @@ import io
 import math
 import sys
 from dataclasses import replace
-from typing import Any
 
 from entrypoint.host import devices
 from entrypoint.planning import graph_size, layouts
@@ -17,7 +16,7 @@ from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.platforms.sagemaker import GRACE_S as SAGEMAKER_GRACE_S
 from entrypoint.render.addresses import check_addresses
-from entrypoint.render.precedence import without_conflicts
+from entrypoint.render.precedence import was_typed, without_conflicts
 from entrypoint.render.request import Request
 from entrypoint.render.secrets import written_secrets
 from entrypoint.render.site import Site
@@ -27,20 +26,16 @@ from trainer.errors import InputError, Status
 from trainer.job import Job, hardware
 from trainer.util import console
 
-# For each flag that not all platforms use: its default, and those that do.
-_USED_BY: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "grace_s": (300, ("docker", "kuberay", "slurm")),
-    "efa_interfaces": (None, ("docker", "kuberay", "slurm")),
-    "max_hours": (None, ("sagemaker", "slurm")),
-    "queue": (None, ("kuberay", "slurm")),
-    "secret": (None, ("kuberay", "sagemaker")),
-    "detach": (False, ("docker",)),
-    "single_job": (False, ("kuberay",)),
-    "claim": ("shared", ("kuberay",)),
-    "mount": ("/shared", ("kuberay",)),
-    **dict.fromkeys(("scheduler", "prepare", "prepare_flags"), (None, ("kuberay",))),
-    **dict.fromkeys(("role", "s3"), (None, ("sagemaker",))),
-    **dict.fromkeys(("spot", "fast_file", "uncompressed"), (False, ("sagemaker",))),
+# The platforms that use a flag, where not all do.
+_USED_BY = {
+    "grace_s": ("docker", "kuberay", "slurm"),
+    "efa_interfaces": ("docker", "kuberay", "slurm"),
+    "max_hours": ("sagemaker", "slurm"),
+    "queue": ("kuberay", "slurm"),
+    "secret": ("kuberay", "sagemaker"),
+    "detach": ("docker",),
+    **dict.fromkeys(("single_job", "claim", "mount", "scheduler", "prepare", "prepare_flags"), ("kuberay",)),
+    **dict.fromkeys(("role", "s3", "spot", "fast_file", "uncompressed"), ("sagemaker",)),
 }
 
 
@@ -80,14 +75,13 @@ def _read_site(options: argparse.Namespace) -> Site:
     site = Site.read(options.platform, options.patch, options.env or [])
     if options.patch and not (site.patch or site.variables):
         console.warn(f"{options.patch} has nothing for {options.platform}.")
-    defaults = {name: default for name, (default, _) in _USED_BY.items()}
-    return without_conflicts(site, options, defaults)
+    return without_conflicts(site, options)
 
 
 def _check_flags(request: Request) -> None:
     options = request.options
-    for name, (default, platforms) in _USED_BY.items():
-        if options.platform not in platforms and getattr(options, name) != default:
+    for name, platforms in _USED_BY.items():
+        if options.platform not in platforms and was_typed(options, name):
             flag = f"--{name.replace('_', '-')}"
             console.warn(f"{flag} means nothing for {options.platform}. It is for {' and '.join(platforms)}.")
     if request.config.parallel.backend == "auto" and request.instance and request.instance.chip == "trn2":

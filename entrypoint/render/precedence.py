@@ -3,7 +3,7 @@
 import argparse
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -31,7 +31,15 @@ class Typed:
     value: Any  # A patch that has this value there agrees with the command line.
 
 
-def without_conflicts(site: Site, options: argparse.Namespace, defaults: Mapping[str, Any]) -> Site:
+def was_typed(options: argparse.Namespace, name: str) -> bool:
+    """Whether a flag is on the command line. A switch or a repeatable flag is empty unless it is."""
+    value = getattr(options, name)
+    if isinstance(value, bool | list):
+        return bool(value)
+    return name in options.typed_flags
+
+
+def without_conflicts(site: Site, options: argparse.Namespace) -> Site:
     """Takes out of the patch what the command line decides, with a warning wherever the two differ."""
     patch = copy.deepcopy(site.patch)
     lists = [section for section in _LISTS_OF_OPTIONS if section in patch]
@@ -39,7 +47,7 @@ def without_conflicts(site: Site, options: argparse.Namespace, defaults: Mapping
         patch[section] = read_options(patch[section], section)
 
     conflicts = []
-    for typed in [*_flags(options, defaults, site), *_variables(options), *_settings(options)]:
+    for typed in [*_flags(options, site), *_variables(options), *_settings(options)]:
         for found in _take(patch, typed.place):
             value = found.value if isinstance(found, Option) else found
             if str(value) != str(typed.value):
@@ -83,7 +91,7 @@ def _take(node: Any, place: Place) -> list[Any]:
     return taken
 
 
-def _flags(options: argparse.Namespace, defaults: Mapping[str, Any], site: Site) -> Iterator[Typed]:
+def _flags(options: argparse.Namespace, site: Site) -> Iterator[Typed]:
     places = {
         "docker": _docker_places(options),
         "kuberay": _kuberay_places(options, site),
@@ -91,9 +99,8 @@ def _flags(options: argparse.Namespace, defaults: Mapping[str, Any], site: Site)
         "slurm": _slurm_places(options),
     }
     for name, place, value in places[options.platform]:
-        given = getattr(options, name)
-        if given != defaults.get(name):
-            yield Typed(_as_typed(name, given), place, value)
+        if was_typed(options, name):
+            yield Typed(_as_typed(name, getattr(options, name)), place, value)
 
 
 def _as_typed(name: str, given: Any) -> str:

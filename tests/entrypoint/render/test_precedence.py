@@ -12,6 +12,8 @@ from tests.support.kuberay import of_kind, pods_of, ray_of
 from tests.support.launch_files import SAGEMAKER, TRN1
 
 EKS = f"--patch={ROOT}/deploy/sites/eks.yaml"
+THEIR_CLAIM = {"name": "shared", "persistentVolumeClaim": {"claimName": "theirs"}}
+THEIR_MOUNT = {"name": "shared", "mountPath": "/b"}
 
 
 def in_container(role, **fields):
@@ -50,12 +52,31 @@ def with_patch(render, platform, patch, *arguments):
         ("kuberay", "--grace-s=900", {"worker": {"spec": {"terminationGracePeriodSeconds": 60}}}, "60"),
         ("kuberay", "--image=mine", in_container("head", image="old") | in_container("worker", image="old"), "old"),
         ("kuberay", "--env=A=1", in_container("worker", env=[{"name": "A", "value": "2"}]), "variable"),
+        # These flags have their default values.
+        ("slurm", "--grace-s=300", {"sbatch": {"signal": "USR1@600"}}, "USR1@600"),
+        ("docker", "--grace-s=300", {"docker": ["--stop-timeout=10"]}, "10"),
+        ("kuberay", "--grace-s=300", {"worker": {"spec": {"terminationGracePeriodSeconds": 60}}}, "60"),
+        ("kuberay", "--claim=shared", {"head": {"spec": {"volumes": [THEIR_CLAIM]}}}, "theirs"),
+        ("kuberay", "--mount=/shared", in_container("head", volumeMounts=[THEIR_MOUNT]), "/b"),
     ],
 )
 def test_the_file_is_as_without_the_patch(render, platform, typed, patch, loser):
     unpatched = with_patch(render, platform, {}, typed)
     assert with_patch(render, platform, patch, typed) == unpatched
     assert re.search(f"warning: {typed.partition('=')[0]}.* wins over .*{loser}", render.warnings)
+
+
+def test_a_patch_wins_over_the_default_of_a_flag_that_was_left_out(render):
+    text = with_patch(render, "kuberay", {"head": {"spec": {"volumes": [THEIR_CLAIM]}}})
+    assert "claimName: theirs" in text
+    assert "wins over" not in render.warnings
+
+
+def test_another_platforms_flag_draws_a_warning_even_with_its_default_value(render):
+    with_patch(render, "slurm", {}, "--claim=shared")
+    assert "--claim means nothing for slurm" in render.warnings
+    with_patch(render, "slurm", {})
+    assert "means nothing" not in render.warnings
 
 
 def test_the_example_site_takes_another_queue_and_claim(render):
