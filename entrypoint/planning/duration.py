@@ -6,6 +6,7 @@ import io
 from entrypoint.planning.phases import Outlook
 from entrypoint.planning.stop_time import ASSUMED_MFU
 from trainer.checkpoint.start_point import StartPoint
+from trainer.config.phases import phases_of
 from trainer.errors import InputError
 from trainer.job import Job
 
@@ -29,27 +30,31 @@ def planned_hours(job: Job, point: StartPoint, peak_flops_per_rank: float) -> fl
 
 
 def _with_its_length(job: Job, point: StartPoint) -> Job | None:
+    """Returns the job with its `train.max_steps` decided, or None if this machine cannot decide it."""
     if job.config.knows_its_length:
         return job
     try:
         # Its remarks and refusals are for `plan` and the start, which make them in their own place.
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            plan = Outlook.of(job, point)
+            outlook = Outlook.of(job, point)
     except (InputError, OSError):
         return None
     depends_on_data = job.config.train.epochs or job.config.model.init_from or job.config.checkpoint.resume != "auto"
-    if depends_on_data and not plan.has_data:
+    if depends_on_data and not outlook.has_data:
         return None
-    return plan.job
+    return outlook.job
 
 
 def _flops(job: Job, after_step: int, last_step: int) -> float:
+    """Returns what all ranks together compute in these steps."""
     total = 0.0
-    phase_starts = sorted({after_step, *(entry["after_step"] for entry in job.config.stages)})
-    phase_starts = [step for step in phase_starts if after_step <= step < last_step]
-    for start, end in zip(phase_starts, [*phase_starts[1:], last_step], strict=False):
-        workload = job.workload_at(start + 1)
+    # Where the run's length is not known yet, `last_step` may lie beyond the config's stand-in for it.
+    for phase in phases_of(job.config.updated({"train.max_steps": last_step})):
+        steps = phase.steps_between(after_step, last_step)
+        if not steps:
+            continue
+        workload = job.workload_at(steps[0])
         seq_len = workload.config.data.seq_len
-        tokens = (end - start) * workload.config.train.global_batch_size * seq_len
+        tokens = len(steps) * workload.config.train.global_batch_size * seq_len
         total += tokens * workload.shape.flops_per_token(seq_len)
     return total

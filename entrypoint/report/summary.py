@@ -16,6 +16,9 @@ from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
+from trainer.config.phases import Phase, phases_of
+from trainer.config.schema import Config
+from trainer.config.stage_entries import read_stages
 from trainer.errors import InputError
 from trainer.runs import lease
 from trainer.runs.folder import CONFIG, EVENTS, METRICS, read_saved_config
@@ -224,7 +227,7 @@ def read_summary(url: str) -> Summary:
         name=config["run"]["dir"].rpartition("/")[2],
         state=state,
         max_steps=max_steps,
-        tokens_per_step=_tokens_per_step(config, last_logged_step),
+        tokens_per_step=_tokens_per_step(_phases(config), last_logged_step),
         metrics=metrics,
         events=events,
         checkpoint=checkpoint,
@@ -267,16 +270,27 @@ def _list_checkpoints(checkpoints: Iterator[Checkpoint], records: RecordFile, sp
     return listed
 
 
-def _tokens_per_step(config: dict[str, Any], step: int) -> int:
-    """Returns the mean over the steps after this one, from a saved config's text."""
-    sizes = {"train.global_batch_size": config["train"]["global_batch_size"], "data.seq_len": config["data"]["seq_len"]}
-    end, tokens = max(int(config["train"]["max_steps"]), step + 1), 0
-    stages = [{"after_step": 0}, *config.get("stages", []), {"after_step": end}]
-    for stage, later in itertools.pairwise(stages):
-        sizes = {key: stage.get(key, size) for key, size in sizes.items()}
-        steps = range(max(step, int(stage["after_step"])), min(end, int(later["after_step"])))
-        tokens += len(steps) * math.prod(map(int, sizes.values()))
-    return tokens // (end - step)
+def _phases(saved_config: dict[str, Any]) -> list[Phase]:
+    """Returns a run's phases from its saved config's text. They have only the keys that size the run and its steps."""
+    sizes = {
+        "train.max_steps": int(saved_config["train"]["max_steps"]),
+        "train.global_batch_size": int(saved_config["train"]["global_batch_size"]),
+        "data.seq_len": int(saved_config["data"]["seq_len"]),
+    }
+    stages = read_stages("the run's stages", tuple(saved_config.get("stages", ())))
+    return phases_of(Config.from_flat(sizes | {"stages": stages}))
+
+
+def _tokens_per_step(phases: list[Phase], after_step: int) -> int:
+    """Returns the mean over the steps that are left, or 0 if there are none."""
+    last_step = phases[-1].last_step
+    if after_step >= last_step:
+        return 0
+    tokens = 0
+    for phase in phases:
+        steps = phase.steps_between(after_step, last_step)
+        tokens += len(steps) * phase.config.train.global_batch_size * phase.config.data.seq_len
+    return tokens // (last_step - after_step)
 
 
 def _duration(seconds: float) -> str:

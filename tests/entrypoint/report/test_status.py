@@ -48,6 +48,17 @@ def test_a_run_is_followed_from_running_through_stopped_to_finished(train, statu
     assert text.count("<svg") == text.count('<path class="restart"') == 5 and not re.search("<script|http|src=", text)
 
 
+def test_the_time_left_counts_each_stages_own_batch_and_length(train, capsys):
+    sizes = ["train.max_steps=12", "train.global_batch_size=8", "data.seq_len=16"]
+    stages = "stages=[{after_step: 4, train.global_batch_size: 16}, {after_step: 9, data.seq_len: 32}]"
+    train(*sizes, stages, "train.stop_after_steps=2")
+    capsys.readouterr()
+    assert main(["status", "run", "--json"]) == 0
+    [found] = json.loads(capsys.readouterr().out)
+    tokens_left = 2 * 8 * 16 + 5 * 16 * 16 + 3 * 16 * 32
+    assert found["seconds_left"] * found["tokens_per_s"] == pytest.approx(tokens_left, abs=10)  # The mean is rounded.
+
+
 def test_a_run_is_read_from_s3_and_its_name_stays_text(train, status, s3):
     train("run.dir=<b>&", f"checkpoint.dir={s3.url}/run")
     found = status(f"{s3.url}/run")
