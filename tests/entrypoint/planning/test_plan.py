@@ -29,9 +29,18 @@ def test_the_layouts_that_aws_publishes_fit_and_are_marked(plan, recipe, nodes):
     found = plan(recipe, f"parallel.nodes={nodes}")
     assert found["fits"]
     assert [item["tp"] for item in found["layouts"] if item["published_by_aws"]] == [found["layout"]["tp"]]
-    assert found["should_compile"] and found["layouts"][0]["should_compile"]
-    ranking = [(not item["should_compile"], item["step_s"]) for item in found["layouts"]]
-    assert len(ranking) > 1 and ranking == sorted(ranking)
+    assert found["should_compile"]
+    assert found["layouts"][0]["should_compile"]
+
+
+def test_of_two_layouts_the_one_that_only_adds_traffic_or_idle_time_ranks_later(plan):
+    """The model is small enough to need no recompute in any layout, so every layout computes as much."""
+    found = plan("llama3.1-8b-gpu", "model.config=llama3.2-1b", "data.seq_len=2048", "parallel.keep_gathered=true")
+    assert {item["recompute"] for item in found["layouts"]} == {"none"}
+    ranking = [(item["tp"], item["pp"], item["cp"]) for item in found["layouts"]]
+    assert ranking[0] == (1, 1, 1)
+    assert [tp for tp, pp, cp in ranking if pp == cp == 1] == [1, 2, 4, 8]
+    assert [pp for tp, pp, cp in ranking if tp == cp == 1] == [1, 2, 4, 8]
 
 
 @pytest.mark.parametrize(
@@ -55,9 +64,9 @@ def test_the_updates_peak_counts(plan, recipe, nodes, gib):
 
 def test_a_layout_that_may_not_compile_is_neither_ranked_first_nor_advised(plan, capsys):
     found = plan("llama3.1-8b-tp8-trn1")
-    assert (
-        found["fits"] and not found["should_compile"] and found["matrix_instructions"] == pytest.approx(4e6, rel=0.05)
-    )
+    assert found["fits"]
+    assert not found["should_compile"]
+    assert found["matrix_instructions"] == pytest.approx(4e6, rel=0.05)
     ranked = [(item["tp"], item["pp"], item["should_compile"]) for item in found["layouts"]]
     assert ranked == [(8, 2, True), (8, 4, True), (32, 1, True), (8, 1, False)]
     assert "parallel.tp=32" in plan("llama3.1-8b-tp8-trn1", "train.recompute=none")["advice"]
@@ -106,9 +115,27 @@ def test_a_layout_that_will_not_fit_says_what_to_change(plan):
 @pytest.mark.parametrize("size", ["70b-trn1", "8b-pp-trn1", "70b-gpu", "8b-128k-gpu"])
 def test_the_recipes_with_a_pipeline_or_a_shared_sequence_fit(plan, size):
     found = plan(f"llama3.1-{size}")
-    assert found["fits"] and found["should_compile"]
-    assert found["memory_bytes"]["total"] == max(rank["memory_bytes"]["total"] for rank in found["pipeline"])
+    assert found["fits"]
+    assert found["should_compile"]
     assert sum(sum(rank["layers"]) for rank in found["pipeline"]) == found["model"]["num_hidden_layers"]
+
+
+def test_a_pipelines_memory_is_that_of_its_fullest_rank_at_either_end(plan):
+    """With the 1F1B order, rank r of 4 keeps 4 - r micro-batches. Only the last rank holds logits."""
+
+    def planned(vocab_size):
+        sizes = f"model.overrides={{num_hidden_layers: 16, vocab_size: {vocab_size}}}"
+        found = plan("tiny", sizes, "parallel.procs_per_node=4", "parallel.pp=4", "train.recompute=none")
+        return found["memory_bytes"], found["pipeline"]
+
+    memory, ranks = planned(vocab_size=257)
+    assert [rank["layers"] for rank in ranks] == [[4]] * 4
+    kept = [rank["memory_bytes"]["activations"] for rank in ranks]
+    assert [3 * kept[0], 2 * kept[1]] == [4 * kept[1], 3 * kept[2]]
+    assert memory == ranks[0]["memory_bytes"]
+
+    memory, ranks = planned(vocab_size=200_000)
+    assert memory == ranks[3]["memory_bytes"]
 
 
 def test_a_pipeline_has_megatrons_bubble_and_at_tp_8_a_quarter_of_the_traffic(plan, capsys):
@@ -124,7 +151,8 @@ def test_a_pipeline_has_megatrons_bubble_and_at_tp_8_a_quarter_of_the_traffic(pl
     assert "bubble is 2.7% of a step" in capsys.readouterr().out
 
 
-def test_the_ranking_reproduces_the_speeds_that_aws_publishes(plan):
+def test_the_rankings_two_constants_stay_fitted_to_awss_two_published_speeds(plan):
+    """This only pins the fit: the constants were chosen to give these figures. It says nothing of other layouts."""
     for recipe, nodes, mfu in (("llama3.1-8b-trn1", 32, 0.23), ("llama2-7b-trn1", 16, 0.37)):
         job = job_for(recipe, f"parallel.nodes={nodes}", *AS_AWS_RUNS_IT, devices=Devices("neuron", 32, "trn1"))
         flops = job.config.train.global_batch_size * job.config.data.seq_len * plan(recipe)["flops_per_token"]
