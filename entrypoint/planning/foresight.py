@@ -18,7 +18,7 @@ from trainer.plan.settle import settle_without_data
 def foreseen(job: Job, must_know: bool = False) -> Job:
     """Returns the job with the graphs that the run will use. Data that is out of reach is taken for text.
 
-    Where trained weights make examples likely, `must_know` fetches such data or else refuses.
+    Where trained weights make examples likely, `must_know` downloads such data, or raises an error if it cannot.
     """
     config = job.config
     point = StartPoint()
@@ -29,7 +29,7 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
 
     def holds_examples(path: str) -> bool:
         try:
-            return _holds_examples(path, config, may_fetch=insists)
+            return _holds_examples(path, config, may_download=insists)
         except (OSError, InputError) as error:
             if insists:
                 raise InputError(
@@ -49,12 +49,12 @@ def holds_examples_here(path: str) -> bool:
     return False
 
 
-def _holds_examples(path: str, config: Config, may_fetch: bool) -> bool:
+def _holds_examples(path: str, config: Config, may_download: bool) -> bool:
     if not needs_local_copy(path):
         return source.holds_examples(path)
     if not path.startswith("s3://") or find_mds(path):  # The built-in data and MDS are always text.
         return False
     _, files = find_in_s3(path)
-    if may_fetch and any(name.endswith(".arrow") for name in files):  # Only its rows can tell.
+    if may_download and any(name.endswith(".arrow") for name in files):  # Only its rows can tell.
         return source.holds_examples(make_local_copy(config, path))
     return any(name.endswith(MASK_SUFFIX) for name in files)

@@ -4,8 +4,9 @@ In a pipeline, each stage's forward and backward passes are graphs of their own.
 """
 
 import math
+from typing import NamedTuple
 
-from entrypoint.planning.memory import local_widths
+from entrypoint.planning.activations import local_widths
 from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
@@ -18,48 +19,73 @@ MATRIX_SHARE = 0.5
 _FLOPS_PER_INSTRUCTION = 2 * 128 * 128 * 512  # The largest tile of the tensor engine.
 
 
+class _Flops(NamedTuple):
+    """What one stage computes for one micro-batch."""
+
+    forward: int
+    backward: int
+
+    @property
+    def total(self) -> int:
+        return self.forward + self.backward
+
+
 def flops_per_micro_batch(workload: Workload) -> int:
     """Returns what the busiest rank computes, with its replicated KV heads and its recompute."""
-    return max(sum(map(sum, passes)) for passes in _flops_by_rank(workload))
+    return max(sum(stage.total for stage in stages) for stages in _flops_by_rank(workload))
 
 
-def _flops_by_rank(workload: Workload) -> list[list[tuple[int, int]]]:
-    """Returns the FLOPs of the forward and of the backward pass, for each stage of each rank of a pipeline."""
-    train, hidden, seq_len = workload.config.train, workload.shape.hidden_size, workload.config.data.seq_len
-    queries, keys, ffn, vocab = local_widths(workload)
-    # Multiply-adds for one token. Attention has two products over the sequence, and five in its backward pass.
-    qkv, gate_up, scores = hidden * (queries + 2 * keys), 2 * hidden * ffn, seq_len * queries
-    linear, head = qkv + hidden * queries + gate_up + hidden * ffn, hidden * vocab
+def _flops_by_rank(workload: Workload) -> list[list[_Flops]]:
+    """Returns the FLOPs of each stage, for each rank of a pipeline."""
+    train = workload.config.train
+    hidden_size = workload.shape.hidden_size
+    seq_len = workload.config.data.seq_len
+    widths = local_widths(workload)
+
+    # These are the multiply-adds for one token.
+    qkv = hidden_size * (widths.queries + 2 * widths.keys)
+    gate_up = 2 * hidden_size * widths.mlp
+    linear = qkv + hidden_size * widths.queries + gate_up + hidden_size * widths.mlp
+    scores = seq_len * widths.queries
+    head = hidden_size * widths.vocab
+    adapters = _adapter_values(workload)
     # Recompute leaves out the last product of each half.
     repeated = {"none": 0, "selective": gate_up, "full": gate_up + qkv + 2 * scores}[train.recompute]
-    products = 1 if workload.shape.lora else 2  # In a layer's backward pass. A frozen weight needs no gradient.
-    adapters = _adapter_values(workload)
-    factor = 2 * train.micro_batch_size * seq_len // workload.layout.cp
+    backward_products = 1 if workload.shape.lora else 2  # A frozen weight needs no gradient.
+    # Attention has two products over the sequence, and five in its backward pass.
+    block_forward = linear + adapters + 2 * scores
+    block_backward = backward_products * linear + 2 * adapters + 5 * scores + repeated
+    flops_per_multiply_add = 2 * train.micro_batch_size * seq_len // workload.layout.cp  # For all of a rank's tokens.
 
-    def passes(stage: Stage) -> tuple[int, int]:
-        forward = len(stage.layers) * (linear + adapters + 2 * scores) + stage.is_last * head
-        backward = len(stage.layers) * (products * linear + 2 * adapters + 5 * scores + repeated)
-        backward += stage.is_last * products * head
-        return factor * forward, factor * backward
+    def flops_of(stage: Stage) -> _Flops:
+        forward = len(stage.layers) * block_forward
+        backward = len(stage.layers) * block_backward
+        if stage.is_last:
+            forward += head
+            backward += backward_products * head
+        return _Flops(flops_per_multiply_add * forward, flops_per_multiply_add * backward)
 
-    return [list(map(passes, stages)) for stages in workload.layout.stages(workload.shape)]
+    return [[flops_of(stage) for stage in stages] for stages in workload.layout.stages(workload.shape)]
 
 
 def _adapter_values(workload: Workload) -> int:
     """Returns the values in a rank's part of one block's adapters. That is at least their multiply-adds for a token."""
     partition = Partition(workload.shape, workload.layout.tp)
-    factors = set(workload.shape.block_parameters) - set(workload.shape.base_by_parameter)
-    return sum(math.prod(partition.local_shape(parameter)) for parameter in factors)
+    adapters = set(workload.shape.block_parameters) - set(workload.shape.base_by_parameter)
+    return sum(math.prod(partition.local_shape(parameter)) for parameter in adapters)
 
 
 def matrix_instructions(workload: Workload) -> int | None:
     """Estimates the largest graph's matrix instructions on one physical NeuronCore. The native backend gives None."""
-    if workload.layout.backend != "neuron":
+    layout = workload.layout
+    if layout.backend != "neuron":
         return None
-    graphs = (
-        max(stage) if workload.layout.pp > 1 else sum(stage) for rank in _flops_by_rank(workload) for stage in rank
-    )
-    return max(graphs) // _FLOPS_PER_INSTRUCTION // workload.layout.lnc
+    stages = [stage for of_rank in _flops_by_rank(workload) for stage in of_rank]
+    if layout.pp > 1:
+        largest_graph = max(max(stage.forward, stage.backward) for stage in stages)
+    else:
+        largest_graph = max(stage.total for stage in stages)
+    return largest_graph // _FLOPS_PER_INSTRUCTION // layout.lnc
 
 
 def largest_workload(job: Job) -> Workload:
@@ -72,6 +98,7 @@ def should_compile(workload: Workload) -> bool:
 
 
 def describe(workload: Workload) -> str:
+    """Says whether the workload should compile, and what to change if not."""
     millions = (matrix_instructions(workload) or 0) / 1e6
     size = (
         f"A micro-batch's largest graph has an estimated {millions:.1f} million matrix "

@@ -1,14 +1,14 @@
-"""The layouts that a job could take on its devices, and what each costs in memory and time."""
+"""The layouts that a workload could take on the job's devices, and what each costs in memory and time."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from entrypoint.planning.graph_size import flops_per_micro_batch, matrix_instructions, should_compile
 from entrypoint.planning.memory import memory_needed
-from entrypoint.planning.traffic import gathers_each_micro_batch, traffic_by_axis
+from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.stacks import stack_of
 from trainer.errors import InputError
 from trainer.job import Job, hardware
+from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 
 USABLE_SHARE = 0.9  # Of a device's memory. The runtime, its buffers and compiled code take the rest.
@@ -23,13 +23,17 @@ _PUBLISHED_BY_AWS = {
     (70_553_706_496, "trn2", "native", 4, 1),
 }
 # These only rank the layouts. With them, AWS's 8B at tp 32 and 7B at tp 8 come out at their published speeds on trn1.
-_COMPUTE_SHARE, _BYTES_PER_S = 0.48, 108e9
-_UNKNOWN_PEAK = 1e14
+_COMPUTE_SHARE = 0.48
+_BYTES_PER_S = 108e9
+_UNKNOWN_PEAK_FLOPS = 1e14
+_LARGEST_AXIS = 2**10
 _CP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Candidate:
+    """A layout and its costs, as `plan --json` lists them."""
+
     tp: int
     dp: int
     recompute: str
@@ -47,20 +51,14 @@ class Candidate:
     @classmethod
     def of(cls, workload: Workload) -> "Candidate":
         layout = workload.layout
-        published = (
-            workload.shape.parameter_count,
-            layout.chip,
-            layout.backend,
-            layout.tp,
-            layout.pp,
-        ) in _PUBLISHED_BY_AWS
+        as_published = (workload.shape.parameter_count, layout.chip, layout.backend, layout.tp, layout.pp)
         return cls(
             tp=layout.tp,
             dp=layout.dp,
             recompute=workload.config.train.recompute,
             memory_bytes=memory_needed(workload).total,
             traffic_bytes_per_token=traffic_per_token(workload),
-            published_by_aws=published and layout.cp == 1,
+            published_by_aws=as_published in _PUBLISHED_BY_AWS and layout.cp == 1,
             matrix_instructions=matrix_instructions(workload),
             should_compile=should_compile(workload),
             pp=layout.pp,
@@ -77,20 +75,20 @@ def fullest_workload(job: Job) -> Workload:
 
 
 def fits(workload: Workload) -> bool | None:
-    """Whether the job should fit in the device's memory. Returns None where that memory's size is not known."""
+    """Whether the workload should fit in the device's memory. Returns None where that memory's size is not known."""
     capacity = hardware.memory_capacity(workload.layout.chip, workload.layout.lnc)
-    return None if capacity is None else memory_needed(workload).total <= USABLE_SHARE * capacity
+    if capacity is None:
+        return None
+    return memory_needed(workload).total <= USABLE_SHARE * capacity
 
 
 def verdict(workload: Workload) -> str:
-    """Says whether the job should fit, and what to change if not."""
-    needed, capacity = (
-        memory_needed(workload).total / 2**30,
-        hardware.memory_capacity(workload.layout.chip, workload.layout.lnc),
-    )
+    """Says whether a job should fit, by its fullest workload, and what to change if not."""
+    needed_gib = memory_needed(workload).total / 2**30
+    capacity = hardware.memory_capacity(workload.layout.chip, workload.layout.lnc)
     if capacity is None:
-        return f"A rank needs an estimated {needed:.2f} GiB. Set parallel.instance_type to learn whether that fits."
-    sizes = f"a rank needs an estimated {needed:.2f} GiB, and has {USABLE_SHARE:.0%} of {capacity / 2**30:.2f} GiB"
+        return f"A rank needs an estimated {needed_gib:.2f} GiB. Set parallel.instance_type to learn whether that fits."
+    sizes = f"a rank needs an estimated {needed_gib:.2f} GiB, and has {USABLE_SHARE:.0%} of {capacity / 2**30:.2f} GiB"
     if fits(workload):
         return f"The job should fit: {sizes}."
     return f"The job will not fit: {sizes}. {advice(workload, fitting_layouts(workload))}"
@@ -106,63 +104,79 @@ def fitting_layouts(workload: Workload) -> list[Candidate]:
 
     Those that should compile come first, from the fastest.
     """
-    found, layout = [], workload.layout
+    layout = workload.layout
+    candidates = []
     for tp in _divisors(layout.procs_per_node):
         for cp in {*_CP_SIZES, layout.cp} & set(_divisors(layout.world_size // tp)):
             for pp in _divisors(layout.world_size // (tp * cp)):
-                if fitting := next((each for each in _variants(workload, tp, pp, cp) if fits(each) is not False), None):
-                    found.append(Candidate.of(fitting))
-    return sorted(found, key=lambda candidate: (not candidate.should_compile, candidate.step_s))
+                fitting = _with_least_recompute(workload, tp=tp, pp=pp, cp=cp)
+                if fitting:
+                    candidates.append(Candidate.of(fitting))
+    return sorted(candidates, key=lambda candidate: (not candidate.should_compile, candidate.step_s))
 
 
 def advice(workload: Workload, candidates: list[Candidate]) -> str:
-    """Returns what to change in a job that does not fit."""
-    now = workload.layout
+    """Returns what to change where a workload does not fit. The candidates are the layouts in which it would."""
+    layout = workload.layout
     if candidates:
-
-        def objections(item: Candidate) -> tuple[bool, ...]:
-            changed = (item.tp, item.pp, item.cp) != (now.tp, now.pp, now.cp)
-            return not item.should_compile, changed, not item.published_by_aws
-
-        best = min(candidates, key=objections)
-        axes = ["tp", *(axis for axis in ("pp", "virtual_stages", "cp") if getattr(best, axis) != getattr(now, axis))]
-        sizes = " ".join(f"parallel.{axis}={getattr(best, axis)}" for axis in axes)
-        return f"Set {sizes} train.recompute={best.recompute}."
+        return _advise_a_candidate(layout, candidates)
     memory = memory_needed(workload)
     if memory.activations + memory.workspace > memory.total / 2:
         return "Lower train.micro_batch_size or data.seq_len."
-    if now.replicas > 1:
+    if layout.replicas > 1:
         return "Lower parallel.replicas, which splits the state further."
-    if now.backend == "neuron":
+    if layout.backend == "neuron":
         return "Raise parallel.nodes, and split the weights over them with pipeline parallelism: parallel.pp."
     return "Raise parallel.nodes, which splits the state further."
 
 
+def _advise_a_candidate(layout: Layout, candidates: list[Candidate]) -> str:
+    """Prefers one that should compile, then one that keeps the present layout, then one that AWS has published."""
+
+    def objections(candidate: Candidate) -> tuple[bool, ...]:
+        changes_layout = (candidate.tp, candidate.pp, candidate.cp) != (layout.tp, layout.pp, layout.cp)
+        return not candidate.should_compile, changes_layout, not candidate.published_by_aws
+
+    best = min(candidates, key=objections)
+    changed_axes = [axis for axis in ("pp", "virtual_stages", "cp") if getattr(best, axis) != getattr(layout, axis)]
+    sizes = " ".join(f"parallel.{axis}={getattr(best, axis)}" for axis in ("tp", *changed_axes))
+    return f"Set {sizes} train.recompute={best.recompute}."
+
+
 def _step_s(workload: Workload) -> float:
-    layout, traffic = workload.layout, traffic_by_axis(workload)
-    peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc) or _UNKNOWN_PEAK
-    compute_s = layout.accumulation * flops_per_micro_batch(workload) / (_COMPUTE_SHARE * peak)
-    s_per_byte = (
-        workload.config.train.global_batch_size * workload.config.data.seq_len / (layout.world_size * _BYTES_PER_S)
-    )
-    if gathers_each_micro_batch(workload):  # FSDP does that in the background.
+    """Estimates a step as its compute and its traffic, one after the other, and the pipeline's bubble."""
+    layout = workload.layout
+    peak_flops = hardware.peak_flops_per_rank(layout.chip, layout.lnc) or _UNKNOWN_PEAK_FLOPS
+    compute_s = layout.accumulation * flops_per_micro_batch(workload) / (_COMPUTE_SHARE * peak_flops)
+
+    traffic = traffic_by_axis(workload)
+    tokens = workload.config.train.global_batch_size * workload.config.data.seq_len
+    s_per_byte = tokens / (layout.world_size * _BYTES_PER_S)  # For each byte that a token sends.
+    if not workload.gathers_once_a_step:  # FSDP then gathers and sums in the background.
         compute_s = max(compute_s, traffic.pop("dp") * s_per_byte)
-    return (compute_s + sum(traffic.values()) * s_per_byte) / (1 - layout.bubble)
+    traffic_s = sum(traffic.values()) * s_per_byte
+    return (compute_s + traffic_s) / (1 - layout.bubble)
 
 
 def _divisors(number: int) -> list[int]:
-    return [size for size in range(1, min(number, 2**10) + 1) if number % size == 0]
+    return [size for size in range(1, min(number, _LARGEST_AXIS) + 1) if number % size == 0]
 
 
-def _variants(workload: Workload, tp: int, pp: int, cp: int) -> Iterator[Workload]:
-    """Yields the job with each amount of recompute, if the layout is legal. Only the job's own pp is interleaved."""
-    now, config = workload.layout, workload.config
-    parallel = replace(config.parallel, tp=tp, pp=pp, cp=cp, virtual_stages=now.virtual_stages if pp == now.pp else 1)
-    config = replace(config, parallel=parallel)
+def _with_least_recompute(workload: Workload, *, tp: int, pp: int, cp: int) -> Workload | None:
+    """Returns the workload in this layout, with the least recompute that fits. None if it is illegal, or none fits."""
+    # Only the workload's own pp is interleaved.
+    virtual_stages = workload.layout.virtual_stages if pp == workload.layout.pp else 1
+    parallel = replace(workload.config.parallel, tp=tp, pp=pp, cp=cp, virtual_stages=virtual_stages)
+    config = replace(workload.config, parallel=parallel)
     try:
-        layout = now.on_same_devices(config, workload.shape)
+        layout = workload.layout.on_same_devices(config, workload.shape)
     except InputError:
-        return
-    if stack_of(layout).is_documented_layout(layout):
-        for recompute in ("none", "selective", "full"):
-            yield Workload(replace(config, train=replace(config.train, recompute=recompute)), workload.shape, layout)
+        return None
+    if not stack_of(layout).is_documented_layout(layout):
+        return None
+    for recompute in ("none", "selective", "full"):
+        train = replace(config.train, recompute=recompute)
+        variant = Workload(replace(config, train=train), workload.shape, layout)
+        if fits(variant) is not False:
+            return variant
+    return None

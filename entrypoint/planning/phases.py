@@ -30,9 +30,9 @@ def local_start_point(config: Config) -> StartPoint:
     resume = config.checkpoint.resume
     point = StartPoint()
     if resume != "never" and not resume.startswith("s3://"):
-        is_remote = config.checkpoint.dir.startswith("s3://")
-        local = {"checkpoint.dir": f"{config.run.dir}/checkpoints"} if is_remote else {}
-        point = newest_start_point(config.updated(local))
+        if config.checkpoint.dir.startswith("s3://"):
+            config = config.updated({"checkpoint.dir": f"{config.run.dir}/checkpoints"})
+        point = newest_start_point(config)
     if not point.saved and resume not in ("auto", "never"):
         console.warn(f"{resume} is no checkpoint on this machine, so the plan begins at step 0.")
     return point
@@ -60,15 +60,8 @@ class Outlook:
             decided = settle_without_data(given, point, holds_examples_here, job.layout.kind.has_document_mask)
 
         config = decided.applied_to(given)
-        if config.train.epochs and not settled:
-            console.warn(
-                f"train.epochs needs the data for the run's length, so the plan takes {config.train.max_steps} steps."
-            )
-        elif not given.knows_its_length:
-            for warning in length_warnings(config, point.step):
-                console.warn(warning)
-        if settled and not given.knows_its_length:
-            advise_on_few_steps(settled)
+        if not given.knows_its_length:
+            _remark_on_the_length(config, point, settled)
         if point.saved and point.is_branch:
             refuse_dropped_stages(config, point.saved)
 
@@ -92,6 +85,7 @@ class Outlook:
         return {name: usage.passes for name, usage in self.plan.samples.usage().items()}
 
     def _passes_in_each(self, phases: list[Phase]) -> Iterator[dict[str, float] | None]:
+        """Yields the passes over each source that a phase has yet to make, or None without the data."""
         if not self.has_data:
             yield from [None] * len(phases)
             return
@@ -124,12 +118,24 @@ class Outlook:
         }
 
 
+def _remark_on_the_length(config: Config, point: StartPoint, settled: Settled | None) -> None:
+    """Gives the warnings that had to wait until the run's length was decided."""
+    if config.train.epochs and not settled:
+        steps = config.train.max_steps
+        console.warn(f"train.epochs needs the data for the run's length, so the plan takes {steps} steps.")
+        return
+    for warning in length_warnings(config, point.step):
+        console.warn(warning)
+    if settled:
+        advise_on_few_steps(settled)
+
+
 def _settled(job: Job, point: StartPoint) -> Settled | None:
     """Opens the training data, if it is on this machine. The held-out sources do not matter to a plan."""
-    stages = [{key: value for key, value in entry.items() if key not in _HELD_OUT} for entry in job.config.stages]
-    config = job.config.updated({"data.val_path": [], "data.val_names": [], "stages": stages})
+    config = _without_held_out_sources(job.config)
     from_step = job.steps_done + 1
-    if not config.data.path or any(map(needs_local_copy, values_of(config, "data.path", from_step=from_step))):
+    paths = values_of(config, "data.path", from_step=from_step)
+    if not config.data.path or any(needs_local_copy(path) for path in paths):
         return None
     try:
         return settle_job(replace(job, config=config), point, OpenSources(), from_step)
@@ -138,15 +144,6 @@ def _settled(job: Job, point: StartPoint) -> Settled | None:
         return None
 
 
-def describe_stages(stages: list[dict[str, Any]]) -> list[str]:
-    lines = [f"  {'Steps':<20}{'Batch':>7}{'Length':>8}{'Tokens':>19}{'GiB':>8}  Rate: first, peak, last"]
-    for stage in stages:
-        steps, rates = (
-            f"{stage['after_step'] + 1} to {stage['last_step']}",
-            (f"{lr:.3g}" for lr in stage["lr"].values()),
-        )
-        sizes = f"{stage['global_batch_size']:>7}{stage['seq_len']:>8}{stage['tokens']:>19,}"
-        fit = "  (will not fit)" * (stage["fits"] is False)
-        lines.append(f"  {steps:<20}{sizes}{stage['memory_bytes'] / 2**30:>8.2f}  {', '.join(rates)}{fit}")
-        lines += [f"      {count:.2f} passes over {name}" for name, count in (stage["passes"] or {}).items()]
-    return lines
+def _without_held_out_sources(config: Config) -> Config:
+    entries = [{key: value for key, value in entry.items() if key not in _HELD_OUT} for entry in config.stages]
+    return config.updated({"data.val_path": [], "data.val_names": [], "stages": entries})

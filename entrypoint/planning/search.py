@@ -9,19 +9,34 @@ from entrypoint.stacks import stack_of
 from trainer.config.phases import phases_of
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.job.workload import Workload
 
 Settings = dict[str, Any]
 # Apart from rounding, none of these changes what a run computes.
-KEYS = [f"parallel.{name}" for name in ("tp", "pp", "virtual_stages", "cp", "replicas", "keep_gathered")]
-KEYS += ["parallel.host_collectives"]
-KEYS += [f"train.{name}" for name in ("micro_batch_size", "recompute", "compile")]
+KEYS = [
+    "parallel.tp",
+    "parallel.pp",
+    "parallel.virtual_stages",
+    "parallel.cp",
+    "parallel.replicas",
+    "parallel.keep_gathered",
+    "parallel.host_collectives",
+    "train.micro_batch_size",
+    "train.recompute",
+    "train.compile",
+]
 _RECOMPUTE = ["none", "selective", "full"]
 _GROWTH = 4  # A trial gives a rank at most this many times the micro-batch that the fastest so far gave it.
-_FINALISTS, _TIMINGS, _CLOSE = 3, 3, 1.25  # So many are timed so often, if they are this near to the fastest.
+_FINALISTS = 3  # The fastest few are timed again.
+_FINALIST_MARGIN = 1.25  # A finalist's step takes at most this many times the fastest one's.
+_TIMINGS = 3  # For each finalist.
+_LEANEST = {"train.recompute": "full", "train.micro_batch_size": 1, "parallel.keep_gathered": False}
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One timing of a choice of settings. It has either a step time or a failure."""
+
     settings: Settings
     step_s: float | None = None
     peak_memory_bytes: int | None = None
@@ -43,8 +58,11 @@ def fastest(trials: Sequence[Trial]) -> Trial | None:
 
 def _rematch(trials: Sequence[Trial]) -> Settings | None:
     """Returns the finalist to time again. They take turns, because a host's speed drifts in the course of a search."""
-    times = [(trial.settings, trial.step_s) for trial in ranked(trials)[:_FINALISTS] if trial.step_s]
-    finalists = [settings for settings, step_s in times if step_s <= _CLOSE * times[0][1]]
+    leaders = ranked(trials)[:_FINALISTS]
+    if not (leaders and leaders[0].step_s):
+        return None
+    slowest_allowed_s = _FINALIST_MARGIN * leaders[0].step_s
+    finalists = [trial.settings for trial in leaders if trial.step_s and trial.step_s <= slowest_allowed_s]
     if len(finalists) < 2:
         return None
     tried = [trial.settings for trial in trials]
@@ -54,16 +72,19 @@ def _rematch(trials: Sequence[Trial]) -> Settings | None:
 
 @dataclass(frozen=True)
 class Search:
+    """Chooses a job's trials, one at a time."""
+
     job: Job
     fixed: Sequence[str] = ()  # Keys that keep the job's value.
     layout_count: int = 4
 
     @property
     def own(self) -> Settings:
+        """The settings that the job was given."""
         return {key: value for key, value in self.job.config.flat().items() if key in KEYS}
 
     def job_with(self, settings: Settings) -> Job:
-        """Raises an InputError for settings that the model, a stage or the devices rule out."""
+        """Returns the job with these settings. It raises an InputError if the model, a phase or the devices forbid."""
         config = self.job.config.updated(settings)
         layout = self.job.layout.on_same_devices(phases_of(config)[0].config, self.job.shape)
         job = Job(config, self.job.shape, layout)
@@ -71,27 +92,33 @@ class Search:
         return job
 
     def allowed(self, trials: Sequence[Trial]) -> list[Trial]:
-        """Leaves out those of an earlier search that changed a key which is now fixed."""
+        """Leaves out the trials of an earlier search that changed a key which is now fixed."""
         return [trial for trial in trials if all(trial.settings[key] == self.own[key] for key in self.fixed)]
 
     def next_after(self, trials: Sequence[Trial]) -> Settings | None:
-        """It depends only on the trials so far, so a search goes on where a stop has left it."""
+        """Returns the settings to time next, or None at the search's end.
+
+        That depends only on the trials so far, so a search goes on where a stop has left it.
+        """
         tried = [trial.settings for trial in trials]
-        untried = (settings for settings in self._candidates(trials) if settings not in tried)
-        new = (settings for settings in untried if settings == self.own or self._is_worth_trying(settings))
-        return next(new, None) or _rematch(trials)
+        for settings in self._candidates(trials):
+            if settings in tried:
+                continue
+            if settings == self.own or self._is_worth_trying(settings):
+                return settings
+        return _rematch(trials)
 
     def _candidates(self, trials: Sequence[Trial]) -> Iterator[Settings]:
         yield self.own
         yield from self._layouts_for(self.own)
-        if best := fastest(trials):
-            yield from self._neighbours(best.settings)
-            yield from self._layouts_for(best.settings)  # At another micro-batch size, another may be the fastest.
-            # A layout that sends in every micro-batch may win only with a large one, which the fastest had no use for.
-            yield from self._layouts_for(best.settings, grown=True)
-        else:  # Nothing has run yet, perhaps for want of memory.
-            leanest = {"train.recompute": "full", "train.micro_batch_size": 1, "parallel.keep_gathered": False}
-            yield from (trial.settings | leanest for trial in trials)
+        best = fastest(trials)
+        if not best:  # Nothing has run yet, perhaps for want of memory.
+            yield from (trial.settings | _LEANEST for trial in trials)
+            return
+        yield from self._neighbours(best.settings)
+        yield from self._layouts_for(best.settings)  # At another micro-batch size, another may be the fastest.
+        # A layout that sends in every micro-batch may win only with a large one, which the fastest had no use for.
+        yield from self._layouts_for(best.settings, grown=True)
 
     def _layouts_for(self, settings: Settings, grown: bool = False) -> list[Settings]:
         """Returns `plan`'s best layouts, each as near to these settings as it allows, and sending as little as fits.
@@ -99,53 +126,50 @@ class Search:
         With `grown`, each has the largest micro-batch that may be tried.
         """
         found = []
-        for each in layouts.fitting_layouts(self.job.workload_at(1)):
-            axes = {f"parallel.{axis}": getattr(each, axis) for axis in ("tp", "pp", "virtual_stages", "cp")}
-            start = (
-                settings
-                | axes
-                | {"train.recompute": each.recompute, "parallel.replicas": self.own["parallel.replicas"]}
-            )
-            # Where the key does nothing it stays, so that no trial is made twice.
-            matters = each.tp > 1 if self.job.layout.backend == "neuron" else each.pp == 1 and each.dp * each.cp > 1
-            largest = settings["train.micro_batch_size"]
+        for candidate in layouts.fitting_layouts(self.job.workload_at(1)):
+            largest_size = settings["train.micro_batch_size"]
             if grown:  # tp and cp split a micro-batch over their ranks.
-                split = settings["parallel.tp"] * settings["parallel.cp"]
-                largest = max(1, _GROWTH * largest * each.tp * each.cp // split)
-            variants = (
-                start
-                | {"train.micro_batch_size": size, "parallel.keep_gathered": keeps}
-                | {k: self.own[k] for k in self.fixed}
-                for size in range(largest, 0, -1)
-                for keeps in ([True, False] if matters else [self.own["parallel.keep_gathered"]])
-            )
-            if (first := next(filter(self._is_worth_trying, variants), None)) and first not in found:
-                found.append(first)
+                ranks_before = settings["parallel.tp"] * settings["parallel.cp"]
+                largest_size = max(1, _GROWTH * largest_size * candidate.tp * candidate.cp // ranks_before)
+            nearest = self._nearest_in_layout(candidate, settings, largest_size)
+            if nearest and nearest not in found:
+                found.append(nearest)
         return found[: self.layout_count]
 
-    def _neighbours(self, settings: Settings) -> Iterator[Settings]:
-        """Changes one key at a time, from the likeliest gain to the slowest trial."""
-        job = self.job_with(settings).workload_at(1)
-        layout, size = job.layout, settings["train.micro_batch_size"]
-        share = job.config.train.global_batch_size // layout.dp
-        sizes = [each for each in range(1, min(share, _GROWTH * size) + 1) if share % each == 0]
-        native = layout.backend == "native"
-        on_torch_neuron = native and layout.device == "neuron"
-        gathers = layout.shards > 1
-        keeps_anyway = (layout.pp > 1 or not gathers or layout.accumulation == 1) if native else layout.tp == 1
-        choices: dict[str, Sequence[Any]] = {
-            "train.recompute": _RECOMPUTE[: _RECOMPUTE.index(settings["train.recompute"])],
-            "train.micro_batch_size": [
-                *(each for each in sizes[::-1] if each > size),
-                *[s for s in sizes if s < size][-1:],
-            ],
-            "parallel.keep_gathered": [] if keeps_anyway else [False, True],
-            "parallel.replicas": [layout.dp, layout.nodes // layout.pp or 1, 1] * native,
-            "parallel.virtual_stages": [1, 2] * (layout.pp > 1),
-            "train.compile": [False, True] * native,
-            "parallel.host_collectives": [False, True] if on_torch_neuron and gathers else [],
+    def _nearest_in_layout(
+        self, candidate: layouts.Candidate, settings: Settings, largest_size: int
+    ) -> Settings | None:
+        """Moves settings into a layout, with the largest micro-batch up to this size that is worth trying."""
+        own = self.own
+        in_layout = settings | {
+            "parallel.tp": candidate.tp,
+            "parallel.pp": candidate.pp,
+            "parallel.virtual_stages": candidate.virtual_stages,
+            "parallel.cp": candidate.cp,
+            "parallel.replicas": own["parallel.replicas"],
+            "train.recompute": candidate.recompute,
         }
-        yield from (settings | {key: value} for key, values in choices.items() for value in values)
+        fixed = {key: own[key] for key in self.fixed}
+        if self.job.layout.backend == "neuron":
+            keeping_matters = candidate.tp > 1
+        else:
+            keeping_matters = candidate.pp == 1 and candidate.dp * candidate.cp > 1
+        # Where the key does nothing it stays, so that no trial is made twice.
+        keeping_choices = [True, False] if keeping_matters else [own["parallel.keep_gathered"]]
+
+        for size in range(largest_size, 0, -1):
+            for keeps in keeping_choices:
+                variant = in_layout | {"train.micro_batch_size": size, "parallel.keep_gathered": keeps} | fixed
+                if self._is_worth_trying(variant):
+                    return variant
+        return None
+
+    def _neighbours(self, settings: Settings) -> Iterator[Settings]:
+        """Changes one key at a time."""
+        workload = self.job_with(settings).workload_at(1)
+        for key, values in _choices(workload).items():
+            for value in values:
+                yield settings | {key: value}
 
     def _is_worth_trying(self, settings: Settings) -> bool:
         if any(settings[key] != self.own[key] for key in self.fixed):
@@ -154,6 +178,44 @@ class Search:
             job = self.job_with(settings)
         except InputError:
             return False
-        is_documented = stack_of(job.layout).is_documented_layout(job.layout)
-        runs = is_documented and graph_size.should_compile(graph_size.largest_workload(job))
-        return runs and layouts.fits(layouts.fullest_workload(job)) is not False
+        if not stack_of(job.layout).is_documented_layout(job.layout):
+            return False
+        if not graph_size.should_compile(graph_size.largest_workload(job)):
+            return False
+        return layouts.fits(layouts.fullest_workload(job)) is not False
+
+
+def _choices(workload: Workload) -> dict[str, Sequence[Any]]:
+    """Returns the values to try for each key that has an effect, from the likeliest gain to the slowest trial."""
+    layout = workload.layout
+    is_native = layout.backend == "native"
+    fsdp_gathers_again = layout.pp == 1 and layout.shards > 1 and layout.accumulation > 1
+    keeping_matters = fsdp_gathers_again if is_native else layout.tp > 1
+
+    choices: dict[str, Sequence[Any]] = {
+        "train.recompute": _RECOMPUTE[: _RECOMPUTE.index(workload.config.train.recompute)],
+        "train.micro_batch_size": _other_micro_batch_sizes(workload),
+    }
+    if keeping_matters:
+        choices["parallel.keep_gathered"] = [False, True]
+    if is_native:
+        one_for_each_node = max(1, layout.nodes // layout.pp)
+        choices["parallel.replicas"] = [layout.dp, one_for_each_node, 1]
+    if layout.pp > 1:
+        choices["parallel.virtual_stages"] = [1, 2]
+    if is_native:
+        choices["train.compile"] = [False, True]
+    if is_native and layout.device == "neuron" and layout.shards > 1:
+        choices["parallel.host_collectives"] = [False, True]
+    return choices
+
+
+def _other_micro_batch_sizes(workload: Workload) -> list[int]:
+    """Returns the larger sizes that may be tried, from the largest, and then the next smaller one."""
+    present = workload.config.train.micro_batch_size
+    samples_per_rank = workload.config.train.global_batch_size // workload.layout.dp
+    largest = min(samples_per_rank, _GROWTH * present)
+    sizes = [size for size in range(largest, 0, -1) if samples_per_rank % size == 0]
+    larger = [size for size in sizes if size > present]
+    smaller = [size for size in sizes if size < present]
+    return larger + smaller[:1]

@@ -12,12 +12,14 @@ WRITE_BYTES_PER_S = 1e9  # Assumed for each node. A run compares its real saves 
 
 @dataclass(frozen=True)
 class StopTime:
+    """The two parts of a stop: finishing the micro-batches that are under way, and saving."""
+
     micro_batches_s: float  # 0 where the device's speed is not known.
     save_s: float
 
     @classmethod
     def of(cls, job: Job, mfu: float = ASSUMED_MFU) -> "StopTime":
-        """Takes the phase in which a stop is slowest."""
+        """Estimates a stop in the phase in which it is slowest."""
         micro_batches_s = max(_micro_batches_s(workload, mfu) for workload in job.workloads())
         save_s = job.checkpoint_bytes / (job.layout.nodes * WRITE_BYTES_PER_S)
         return cls(micro_batches_s, save_s)
@@ -27,8 +29,11 @@ class StopTime:
         return self.micro_batches_s + self.save_s
 
     def warning(self, grace_s: float | None) -> str | None:
+        """Returns a warning if the grace period is too short for the stop."""
         text = grace_warning(self.micro_batches_s, self.save_s, grace_s)
-        return text and f"{text} This estimate assumes that each node writes {WRITE_BYTES_PER_S / 1e9:g} GB/s."
+        if not text:
+            return None
+        return f"{text} This estimate assumes that each node writes {WRITE_BYTES_PER_S / 1e9:g} GB/s."
 
 
 def _micro_batches_s(workload: Workload, mfu: float) -> float:

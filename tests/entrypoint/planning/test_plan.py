@@ -242,6 +242,23 @@ def test_the_answer_comes_first_and_check_makes_it_the_status(tp, status, answer
     assert main(["plan", "--config=llama3.1-8b-trn1", f"parallel.tp={tp}", "--check"]) == status
 
 
+def test_a_finished_run_with_stages_has_no_time_left(train, capsys):
+    train("stages=[{after_step: 4, optim.lr: 1e-4}]")
+    assert (
+        main(
+            [
+                "plan",
+                "--config=run/config.yaml",
+                "parallel.device=cuda",
+                "parallel.instance_type=p5.48xlarge",
+                "parallel.procs_per_node=1",
+            ]
+        )
+        == 0
+    )
+    assert "an estimated 0.0 hours. Give --price for the cost." in capsys.readouterr().out
+
+
 def test_the_model_that_is_planned_is_the_one_that_would_be_trained(plan):
     recipe = "llama3.1-8b-continue-trn1"
     assert plan(recipe, "model.init_from=meta-llama/Llama-3.1-70B-Instruct")["parameters"] == 70_553_706_496
