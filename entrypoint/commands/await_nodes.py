@@ -21,10 +21,14 @@ def run(options: argparse.Namespace) -> int:
     from entrypoint.launch.ray import cluster
 
     with cluster.connected(None):
-        said = None
-        while (joined := cluster.count_workers()) < options.nodes:
-            if joined != said:
-                console.say(f"Waiting for workers: {(said := joined)} of {options.nodes} have joined.")
+        announced = None
+        while True:
+            joined = cluster.count_workers()
+            if joined >= options.nodes:
+                break
+            if joined != announced:
+                console.say(f"Waiting for workers: {joined} of {options.nodes} have joined.")
+                announced = joined
             time.sleep(1)
     if "KUBERNETES_SERVICE_HOST" in os.environ:
         time.sleep(_READY_S)

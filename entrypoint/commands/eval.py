@@ -27,6 +27,8 @@ from trainer.tokens.text_sizes import count_bytes, text_sizes
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
 
+_LARGEST_EXPONENT = 700  # A little above it, math.exp overflows.
+
 
 def run(options: argparse.Namespace) -> int:
     trained = Trained.find(options)
@@ -44,12 +46,12 @@ def run(options: argparse.Namespace) -> int:
     _check_held_out(trained, corpus)
     held_out = corpus.held_out
     model = trained.load(config.data.seq_len)
-    from trainer.tools.inference import summed_loss
+    from trainer.tools.inference import summed_loss  # Imports torch, so bad arguments are refused first.
 
     sums = [summed_loss(model, samples, config.train.micro_batch_size) for samples in held_out]
     fields = loss_fields(held_out, sums, sizes=_text_sizes(held_out, tokenizer))
     loss = math.nan if fields["val_loss"] is None else fields["val_loss"]
-    fields |= {"perplexity": math.exp(min(loss, 700)), "tokens": sum(count for _, count in sums)}
+    fields |= {"perplexity": math.exp(min(loss, _LARGEST_EXPONENT)), "tokens": sum(count for _, count in sums)}
     if options.json:
         console.say(json.dumps(fields))
         return Status.DONE
@@ -78,13 +80,19 @@ def _held_out_data(trained: Trained, config: Config) -> Corpus:
 
 
 def _text_sizes(sources: list[Samples], tokenizer: Tokenizer | None) -> list[int]:
+    """Returns the bytes of the text that each source's loss is about, or nothing if the tokenizer is in doubt."""
     if not tokenizer or DOUBT in tokenizer.settings:
         return []
-    sizes = text_sizes(tokenizer)
-    return [
-        sum(count_bytes(sizes, samples[index][1:][samples.counted(index)[1:]]) for index in range(len(samples)))
-        for samples in sources
-    ]
+    token_sizes = text_sizes(tokenizer)
+    totals = []
+    for samples in sources:
+        total = 0
+        for index in range(len(samples)):
+            labels = samples[index][1:]
+            is_counted = samples.counted(index)[1:]
+            total += count_bytes(token_sizes, labels[is_counted])
+        totals.append(total)
+    return totals
 
 
 def _check_held_out(trained: Trained, corpus: Corpus) -> None:

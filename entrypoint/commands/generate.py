@@ -25,10 +25,7 @@ def run(options: argparse.Namespace) -> int:
     if not tokenizer:
         raise InputError(f"{options.run} has no tokenizer. Name one with --tokenizer.")
     ends = _end_ids(trained, tokenizer)
-    if options.chat:
-        prompt = _chat_prompt(tokenizer, options)
-    else:  # As in transformers, the text of a special token is that token.
-        prompt = Engine.from_str(for_prompts(tokenizer, 0).definition).encode(options.prompt).ids or ends[:1] or [0]
+    prompt = _chat_prompt(tokenizer, options) if options.chat else _text_prompt(tokenizer, options.prompt, ends)
     if max(prompt) >= trained.shape.vocab_size:
         raise InputError(f"The prompt has the token id {max(prompt)}, beyond the model's. Is this its tokenizer?")
     model = trained.load(len(prompt) + options.max_tokens)
@@ -39,6 +36,15 @@ def run(options: argparse.Namespace) -> int:
     new = list(itertools.takewhile(lambda token: token not in ends, tokens))
     console.say(tokenizer.engine.decode(new if options.chat else prompt + new))
     return Status.DONE
+
+
+def _text_prompt(tokenizer: Tokenizer, text: str, ends: list[int]) -> list[int]:
+    """Encodes a prompt. As in transformers, the text of a special token is that token."""
+    engine = Engine.from_str(for_prompts(tokenizer, 0).definition)
+    ids = engine.encode(text).ids
+    if ids:
+        return ids
+    return [ends[0] if ends else 0]  # The model needs a token to go on from.
 
 
 def _chat_prompt(tokenizer: Tokenizer, options: argparse.Namespace) -> list[int]:

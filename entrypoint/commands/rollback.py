@@ -32,16 +32,20 @@ def run(options: argparse.Namespace) -> int:
     finally:
         lease.release(refused=True)
     console.say(f"The next start goes on from step {rollback.to_step}, past the data of {rollback.skip_steps} steps.")
-    if later := [str(step) for step in reversed(CheckpointStore(root).steps()) if step > rollback.to_step]:
+    later = [str(step) for step in reversed(CheckpointStore(root).steps()) if step > rollback.to_step]
+    if later:
         console.say(f"It removes the checkpoints of step {', '.join(later)}. To keep them, branch instead.")
     console.say(f"Until then, deleting {root}/{rollback.file} takes this back.")
     return Status.DONE
 
 
 def _decide(store: CheckpointStore, url: str, to_step: int, skip_steps: int | None) -> Rollback:
+    """Writes the rollback's record, on which the next start acts."""
     earlier = read_rollbacks(store.root)
+    corrected = None
     # A second command corrects the first, unless a start has acted on that.
-    corrected = earlier.pop() if earlier and not (earlier[-1].automatic or earlier[-1].has_begun(store.root)) else None
+    if earlier and not earlier[-1].automatic and not earlier[-1].has_begun(store.root):
+        corrected = earlier.pop()
     steps = store.current_steps(earlier)
     if to_step not in steps:
         raise InputError(f"--to is {to_step}, but the run has checkpoints of step {', '.join(map(str, steps[::-1]))}.")
@@ -59,23 +63,30 @@ def _decide(store: CheckpointStore, url: str, to_step: int, skip_steps: int | No
             console.warn(
                 "The run's folder is not here, so steps after its newest checkpoint are not skipped. See --skip-steps."
             )
-    manifests = []
-    for step in steps:
-        with contextlib.suppress(DamagedError):
-            manifests.append(Manifest.read(store.folder(step)))
+
+    manifests = _readable_manifests(store, steps)
     # Checkpoints may have been copied without the records.
-    number = 1 + max([each.number for each in earlier] + [each.rollbacks for each in manifests])
+    rollbacks_so_far = max([each.number for each in earlier] + [each.rollbacks for each in manifests])
+    history = _stored_history(run_folder, manifests, rollbacks_so_far)
     rollback = Rollback(
-        number=number,
+        number=rollbacks_so_far + 1,
         to_step=to_step,
         skip_steps=reached - to_step if skip_steps is None else skip_steps,
         from_step=reached,
-        history=tuple(until(_stored_history(run_folder, manifests, number - 1), reached)),
+        history=tuple(until(history, reached)),
     )
     if corrected:
         store.root.delete(corrected.file)
     rollback.write(store.root)
     return rollback
+
+
+def _readable_manifests(store: CheckpointStore, steps: list[int]) -> list[Manifest]:
+    manifests = []
+    for step in steps:
+        with contextlib.suppress(DamagedError):
+            manifests.append(Manifest.read(store.folder(step)))
+    return manifests
 
 
 def _run_folder(url: str, store: CheckpointStore, manifest: Manifest) -> Folder | None:
@@ -89,8 +100,10 @@ def _run_folder(url: str, store: CheckpointStore, manifest: Manifest) -> Folder 
 def _stored_history(run_folder: Folder | None, manifests: list[Manifest], rollbacks: int) -> list[Segment]:
     """Returns the history of the data's order, as stored after this many rollbacks. The manifests are newest first."""
     newest = manifests[0].history if manifests[0].rollbacks == rollbacks else []
-    with contextlib.suppress(ValueError, TypeError, LookupError):
-        order = json.loads((run_folder and run_folder.read(DATA_ORDER)) or b"")
+    if not run_folder:
+        return newest
+    with contextlib.suppress(ValueError, TypeError, LookupError):  # The file may be missing or damaged.
+        order = json.loads(run_folder.read(DATA_ORDER) or b"")
         planned = [Segment.from_json(segment) for segment in order["segments"]]
         # The run may since have gone on elsewhere, from the same checkpoints.
         is_current = not newest or planned[-1].last_step >= manifests[0].step

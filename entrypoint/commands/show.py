@@ -5,13 +5,15 @@ import contextlib
 import functools
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from entrypoint.report.samples import printable, spelled, stretches
+from entrypoint.report.samples import marked, printable, spelled
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
-from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
+from trainer.checkpoint.rollbacks import read_rollbacks
 from trainer.checkpoint.start_point import StartPoint
+from trainer.checkpoint.store import CheckpointStore
 from trainer.config import sources
 from trainer.config.load import absolute, load_config
 from trainer.config.phases import phases_of, sources_of
@@ -35,7 +37,7 @@ _ANY_VOCABULARY = 2**63
 
 
 def run(options: argparse.Namespace) -> int:
-    shown = _Run(open_folder(absolute(options.run)), options)
+    shown = _Run.read(open_folder(absolute(options.run)), options)
     for sample in shown.samples(options.step, options.discarded, options.samples):
         if options.json:
             console.say(json.dumps(sample))
@@ -45,50 +47,73 @@ def run(options: argparse.Namespace) -> int:
     return Status.DONE
 
 
+@dataclass(frozen=True)
 class _Run:
-    def __init__(self, folder: Folder, options: argparse.Namespace) -> None:
+    """What a run's files say about its samples."""
+
+    config: Config
+    point: StartPoint  # What its next start would go on from.
+    checkpoint: Folder | None  # The folder of that checkpoint.
+    named_tokenizer: str | None
+
+    @classmethod
+    def read(cls, folder: Folder, options: argparse.Namespace) -> "_Run":
         store = find_store(folder)
-        self.saved: Manifest | None = None
-        self.checkpoint: Folder | None = None
-        for each in [folder] if MANIFEST in folder.files() else map(store.folder, store.current_steps()):
-            with contextlib.suppress(DamagedError):
-                self.saved, self.checkpoint = Manifest.read(each), each
-                break
-        if not (text := read_saved_config(folder) or (self.checkpoint and read_saved_config(self.checkpoint))):
+        checkpoint, saved = _newest_readable_checkpoint(folder, store)
+        saved_config = read_saved_config(folder)
+        if not saved_config and checkpoint:
+            saved_config = read_saved_config(checkpoint)
+        if not saved_config:
             raise InputError(f"There is no run in {folder}. Give a run's folder, its checkpoint.dir or one checkpoint.")
-        settings = sources.from_mapping(text, f"the config in {folder}") + sources.from_arguments(options.settings)
-        self.config = load_config("default", settings)
-        done = self.saved.rollbacks if self.saved else 0
-        self.pending: list[Rollback] = [each for each in read_rollbacks(store.root) if each.number > done]
-        # A branch that has not saved yet.
-        self.is_branch = not self.saved and self.config.checkpoint.resume not in ("auto", "never")
-        if self.is_branch:
-            self.checkpoint = open_folder(self.config.checkpoint.resume)
-            self.saved = Manifest.read(self.checkpoint)
-        self.named_tokenizer = options.tokenizer
+        settings = sources.from_mapping(saved_config, f"the config in {folder}")
+        config = load_config("default", settings + sources.from_arguments(options.settings))
+
+        rollbacks_done = saved.rollbacks if saved else 0
+        pending = [rollback for rollback in read_rollbacks(store.root) if rollback.number > rollbacks_done]
+        is_unsaved_branch = not saved and config.checkpoint.resume not in ("auto", "never")
+        if is_unsaved_branch:
+            checkpoint = open_folder(config.checkpoint.resume)
+            saved = Manifest.read(checkpoint)
+        return cls(config, StartPoint(saved, is_unsaved_branch, pending), checkpoint, options.tokenizer)
 
     def samples(self, step: int, discarded: int, limit: int | None) -> Iterator[dict[str, Any]]:
+        """Yields a step's samples as `--json` prints them."""
         segment = self._segment(step, discarded)
-        order, first = segment.order, segment.position_after(step - 1)
-        opened = functools.cache(lambda index: self._open(segment.streams[index], segment.seq_len))
-        for number, position in enumerate(range(first, first + segment.batch_size)[:limit], 1):
-            stream, index = order[position]
-            samples, tokenizer = opened(stream)
-            ids, counted = samples[index].tolist(), samples.counted(index).tolist()
-            place = {"source": _name_of(samples.source.name, self.config), "offset": samples.offset(index)}
-            text = spelled(ids, tokenizer) if tokenizer else None
-            marks = {"counted": counted, "marked": _marked(ids, counted, tokenizer, samples.source.has_examples)}
-            yield {"step": step, "number": number, **place, "text": text, "ids": ids, **marks}
+        order = segment.order
+        positions = range(segment.position_after(step - 1), segment.position_after(step))
+
+        @functools.cache
+        def opened(stream_index: int) -> tuple[Samples, Tokenizer | None, str]:
+            samples = self._samples_of(segment.streams[stream_index], segment.seq_len)
+            return samples, self._tokenizer_of(samples.source), self._name_of(samples.source)
+
+        for number, position in enumerate(positions[:limit], 1):
+            stream_index, index = order[position]
+            samples, tokenizer, source_name = opened(stream_index)
+            ids = samples[index].tolist()
+            counted = samples.counted(index).tolist()
+            yield {
+                "step": step,
+                "number": number,
+                "source": source_name,
+                "offset": samples.offset(index),
+                "text": spelled(ids, tokenizer) if tokenizer else None,
+                "ids": ids,
+                "counted": counted,
+                "marked": marked(ids, counted, tokenizer, is_packed=samples.source.has_examples),
+            }
 
     def _segment(self, step: int, discarded: int) -> Segment:
-        saved, config = self.saved, self.config
+        """Returns the segment that has a step, as it was before this many rollbacks discarded the step."""
+        saved = self.point.saved
         is_stored = saved and saved.segments and step <= saved.step  # Then only its own sources have to be at hand.
-        history = saved.history if saved and is_stored else self._planned()
-        found = [
-            segment for segment in history if segment.after_step < step <= segment.last_step and not segment.skipped
-        ]
-        if not 1 <= step <= max(config.train.max_steps, saved.step if saved else 0):
-            raise InputError(f"--step is {step}, but the run has the steps from 1 to {config.train.max_steps}.")
+        history = saved.history if saved and is_stored else self._plan().samples.history
+
+        max_steps = self.config.train.max_steps
+        if not 1 <= step <= max(max_steps, self.point.step):
+            raise InputError(f"--step is {step}, but the run has the steps from 1 to {max_steps}.")
+        trained = [segment for segment in history if not segment.skipped]
+        found = [segment for segment in trained if segment.after_step < step <= segment.last_step]
         if not found:
             raise InputError(
                 f"Release 0.1.0 ran step {step} with another batch size or other data, and kept no record."
@@ -97,24 +122,27 @@ class _Run:
             raise InputError(f"Rollbacks have discarded step {step} {len(found) - 1} times. Leave out a --discarded.")
         return found[-1 - discarded]
 
-    def _planned(self) -> list[Segment]:
-        point = StartPoint(self.saved, self.is_branch, self.pending)
+    def _plan(self) -> RunPlan:
+        point = self.point
         opened = OpenSources(make_local_copies(self.config, from_step=point.step))
         # The run's stored config has the mask wherever the run uses it.
         settled = settle(
             self.config, point, opened, vocab_size=_ANY_VOCABULARY, shape=None, can_mask=False, from_step=point.step
         )
-        return RunPlan.of(settled.config, settled.point, settled.data).samples.history
+        return RunPlan.of(settled.config, settled.point, settled.data)
 
-    def _open(self, stream: Stream, seq_len: int) -> tuple[Samples, Tokenizer | None]:
+    def _source_of(self, stream: Stream) -> Source:
         """Finds a source by its tokens, since it may have moved."""
         for path in dict.fromkeys([stream.path, *sources_of(self.config)]):
             with contextlib.suppress(InputError):
                 source = Source(make_local_copy(self.config, path), path)
                 if source.fingerprint == stream.fingerprint:
-                    break
-        else:
-            raise InputError(f"{stream.path} is gone, or holds other tokens. Say where it is now: data.path=PATH.")
+                    return source
+        raise InputError(f"{stream.path} is gone, or holds other tokens. Say where it is now: data.path=PATH.")
+
+    def _samples_of(self, stream: Stream, seq_len: int) -> Samples:
+        """Cuts a stream's source into the samples that the run has read."""
+        source = self._source_of(stream)
         data = self.config.data
         cut = stream.cut
         if cut is None:  # An earlier release ran this step. Text has its samples at the same places under any cut.
@@ -123,29 +151,35 @@ class _Run:
             packing = Packing(cuts_long=data.long_examples == "cut", alone=alone)
             samples = open_samples(source, range(cut), seq_len, _ANY_VOCABULARY, packing)
             if not source.has_examples or len(samples) == stream.samples:
-                return samples, self._tokenizer_of(source)
+                return samples
         raise InputError(
-            f"That step had {path} packed in another way. Give its data.val_fraction and data.long_examples."
+            f"That step had {source.name} packed in another way. Give its data.val_fraction and data.long_examples."
         )
 
     def _tokenizer_of(self, source: Source) -> Tokenizer | None:
+        """Returns the tokenizer of --tokenizer, or else the source's, or else the checkpoint's."""
         if self.named_tokenizer:
             return read_tokenizer(self.named_tokenizer)
-        folders = [*map(open_folder, source.manifest_folders[:1]), *filter(None, [self.checkpoint])]
-        return next(filter(None, map(stored_tokenizer, folders)), None)
+        tokenizer = None
+        if source.manifest_folders:
+            tokenizer = stored_tokenizer(open_folder(source.manifest_folders[0]))
+        if not tokenizer and self.checkpoint:
+            tokenizer = stored_tokenizer(self.checkpoint)
+        return tokenizer
+
+    def _name_of(self, source: Source) -> str:
+        """Returns the first name that a phase gives a source, or else its path."""
+        for phase in phases_of(self.config):
+            for path, name in zip(phase.config.data.path, phase.config.data.names, strict=False):
+                if path == source.name:
+                    return name
+        return source.name
 
 
-def _marked(ids: list[int], counted: list[bool], tokenizer: Tokenizer | None, is_packed: bool) -> str:
-    """Returns a sample as it is printed. Unless all of it counts in the loss, brackets enclose what does."""
-    if all(counted):
-        return spelled(ids, tokenizer)
-    end = len(ids)
-    while is_packed and end and not (ids[end - 1] or counted[end - 1]):
-        end -= 1
-    parts = stretches(ids[:end], counted, tokenizer)
-    return ("" if tokenizer else " ").join(parts) + f"\n({len(ids) - end:,} tokens of padding)" * (end < len(ids))
-
-
-def _name_of(path: str, config: Config) -> str:
-    named = (zip(stage.config.data.path, stage.config.data.names, strict=False) for stage in phases_of(config))
-    return next((name for pairs in named for its_path, name in pairs if its_path == path), path)
+def _newest_readable_checkpoint(folder: Folder, store: CheckpointStore) -> tuple[Folder | None, Manifest | None]:
+    """Returns the newest checkpoint whose manifest can be read, and that manifest. The folder may itself be one."""
+    checkpoints = [folder] if MANIFEST in folder.files() else map(store.folder, store.current_steps())
+    for checkpoint in checkpoints:
+        with contextlib.suppress(DamagedError):
+            return checkpoint, Manifest.read(checkpoint)
+    return None, None

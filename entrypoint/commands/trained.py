@@ -12,7 +12,7 @@ from trainer.checkpoint.upgrade import has_chosen_its_mask
 from trainer.config import sources
 from trainer.config.interpolation import escape
 from trainer.config.load import absolute, load_config
-from trainer.config.phases import MASK, phases_from
+from trainer.config.phases import MASK, config_at
 from trainer.config.schema import Config, ModelConfig
 from trainer.errors import InputError
 from trainer.model import peft_config, peft_files, published
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Trained:
+    """A model that has been found, and whose weights are not loaded yet."""
+
     origin: Checkpoint | Path
     folder: Folder  # Has the tokenizer and the generation config.
     shape: ModelShape
@@ -42,22 +44,12 @@ class Trained:
         if hub.is_hub_id(options.run) or any((local / name).exists() for name in published.CONFIG_FILES):
             return cls._published(options.run, base_of(options), load_config("default", later))
         checkpoint = find_checkpoint(absolute(options.run))
-        used = Config().select("used_by_eval")
-        stage = phases_from(checkpoint.manifest.run_config, checkpoint.manifest.step)[0]
-        saved = {key: value for key, value in stage.config.flat().items() if key in used}
-        if not has_chosen_its_mask(checkpoint.manifest) and not saved[MASK]:
-            del saved[MASK]
-        for paths, names in (("data.path", "data.names"), ("data.val_path", "data.val_names")):
-            if any(setting.key == paths for setting in later):  # The run's names are for other sources.
-                del saved[names]
-        if Path(options.run, "config.yaml").exists() and Path(options.run, "data").is_dir():
-            saved["run.dir"] = options.run  # It may have been moved.
-        settings = sources.from_mapping({key: escape(value) for key, value in saved.items()}, "the checkpoint")
-        config = load_config("default", settings + later)
+        config = load_config("default", _settings_of(checkpoint, options.run, later) + later)
         return cls(checkpoint, checkpoint.folder, checkpoint.manifest.shape, config, base_of(options))
 
     @classmethod
     def _published(cls, name: str, base: str | None, config: Config) -> "Trained":
+        """Finds a model or an adapter in Hugging Face's format."""
         path = published.locate("The model", name)
         files = open_folder(path)
         if not peft_files.holds_adapter(path):
@@ -79,6 +71,23 @@ class Trained:
         return load_model(self.shape, self.origin, seq_len, cpu_only, self.config.train.precision, self.base)
 
 
+def _settings_of(checkpoint: Checkpoint, run: str, later: list[sources.Setting]) -> list[sources.Setting]:
+    """Returns the settings that `eval` uses, as they were at a checkpoint's step. The `later` ones will follow."""
+    manifest = checkpoint.manifest
+    used = Config().select("used_by_eval")
+    at_its_step = config_at(manifest.run_config, manifest.step)
+    saved = {key: value for key, value in at_its_step.flat().items() if key in used}
+    if not has_chosen_its_mask(manifest) and not saved[MASK]:
+        del saved[MASK]
+    for paths, names in (("data.path", "data.names"), ("data.val_path", "data.val_names")):
+        if any(setting.key == paths for setting in later):  # The run's names are for other sources.
+            del saved[names]
+    if Path(run, "config.yaml").exists() and Path(run, "data").is_dir():
+        saved["run.dir"] = run  # It may have been moved.
+    return sources.from_mapping({key: escape(value) for key, value in saved.items()}, "the checkpoint")
+
+
 def base_of(options: argparse.Namespace) -> str | None:
+    """Returns --base as a hub id or an absolute path."""
     name = options.base
     return absolute(name) if name and not hub.is_hub_id(name) else name

@@ -17,8 +17,9 @@ from trainer.errors import InputError, hint
 def run(options: argparse.Namespace) -> int:
     if not 0 < options.minutes < float("inf"):
         raise InputError(f"--minutes is {options.minutes}, but must be a number above 0.")
-    for key in set(options.fix) - set(KEYS):
-        raise InputError(f"--fix names {key}.{hint(key, KEYS)} tune changes only {', '.join(KEYS)}.")
+    for key in options.fix:
+        if key not in KEYS:
+            raise InputError(f"--fix names {key}.{hint(key, KEYS)} tune changes only {', '.join(KEYS)}.")
     tuning = TuneOptions(60 * options.minutes, options.fix, options.layouts, options.fresh)
     with StopRequest() as stop:
         stop.listen()
@@ -29,4 +30,6 @@ def run(options: argparse.Namespace) -> int:
         config = resolve_config(options.config, options.settings, platform, options.sample_flags)
         on_ray = launcher(config, platform, os.environ) == "ray"
         config = config.updated({"mode": "ray" if on_ray else "torchrun", "precompile.before_training": False})
-        return run_on_ray(config, platform, stop, tuning) if on_ray else node.run(config, platform, stop, tuning=tuning)
+        if on_ray:
+            return run_on_ray(config, platform, stop, tuning)
+        return node.run(config, platform, stop, tuning=tuning)

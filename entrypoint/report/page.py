@@ -3,8 +3,9 @@
 import math
 from html import escape
 
+from entrypoint.report.facts import side_by_side
 from entrypoint.report.plot import COLOURS, Point, plot
-from entrypoint.report.summary import Summary, side_by_side
+from entrypoint.report.summary import Summary
 
 _PLOTS = {
     "loss": "Loss",
@@ -34,7 +35,9 @@ polyline { fill: none; stroke: currentColor; stroke-width: 1.5; stroke-linejoin:
 
 
 def render(summary: Summary, *others: Summary) -> str:
-    runs, name = [summary, *others], escape(", ".join(each.name for each in (summary, *others)))
+    """Returns the page: a plot for each metric, and then the table of facts."""
+    runs = [summary, *others]
+    name = escape(", ".join(run.name for run in runs))
     marks = {kind: [step for run in runs for step in run.marks[kind]] for kind in summary.marks}
     sections = [_section(runs, key, title, marks) for key, title in _PLOTS.items()]
     legend = "".join(f'<span class="{kind}">&#9474; {kind}</span>' for kind, steps in marks.items() if steps)
@@ -52,27 +55,47 @@ def is_ours(content: bytes) -> bool:
 
 
 def _section(runs: list[Summary], key: str, title: str, marks: dict[str, list[int]]) -> str:
+    """Plots one metric, with a curve for each run. A single run also gets a curve for each held-out source."""
+    compares_runs = len(runs) > 1
     curves: dict[str, list[Point]] = {}
     ceiling = 0.0
     for run in runs:
-        of_run = {"": [(record["step"], record[key]) for record in run.metrics if record.get(key) is not None]}
-        for record in run.metrics if len(runs) == 1 else ():
-            for source, value in record.get(f"{key}_by_source", {}).items():
-                of_run.setdefault(source, []).extend([] if value is None else [(record["step"], value)])
-        for source, points in list(of_run.items())[:_MOST_CURVES]:
+        of_run = [(run.name if compares_runs else "all", _points(run, key))]
+        if not compares_runs:
+            of_run += _points_by_source(run, key).items()
+        for name, points in of_run[:_MOST_CURVES]:
             if points:
-                curves[source or (run.name if len(runs) > 1 else "all")] = points
+                curves[name] = points
                 ceiling = max(ceiling, _ceiling(run, points) if key in _MAY_SPIKE else math.inf)
     if not curves:
         return "" if key == "val_bits_per_byte" else f"<section><h2>{title}</h2><p>Not measured.</p></section>"
-    picture = plot(list(curves.values()), max(1, *(run.step for run in runs)), marks, title, ceiling)
+
+    last_step = max(1, *(run.step for run in runs))
+    picture = plot(list(curves.values()), last_step, marks, title, ceiling)
     names = (f'<span class="c{index % COLOURS}">&#9679; {escape(name)}</span>' for index, name in enumerate(curves))
-    legend = f"<p>{' '.join(names)}</p>" if len(curves) > 1 or len(runs) > 1 else ""
+    legend = f"<p>{' '.join(names)}</p>" if len(curves) > 1 or compares_runs else ""
     return f"<section><h2>{title}</h2>{picture}{legend}</section>"
+
+
+def _points(run: Summary, key: str) -> list[Point]:
+    return [(record["step"], record[key]) for record in run.metrics if record.get(key) is not None]
+
+
+def _points_by_source(run: Summary, key: str) -> dict[str, list[Point]]:
+    by_source: dict[str, list[Point]] = {}
+    for record in run.metrics:
+        for source, value in record.get(f"{key}_by_source", {}).items():
+            points = by_source.setdefault(source, [])
+            if value is not None:
+                points.append((record["step"], value))
+    return by_source
 
 
 def _ceiling(run: Summary, points: list[Point]) -> float:
     """Returns the highest value that a plot must show. A spike would press all others into a line at the bottom."""
-    values = sorted(value for step, value in points if not run.is_in_spike(step)) or [points[0][1]]
-    low, high = values[0], values[len(values) * 9 // 10]
-    return min(values[-1], high + 4 * (high - low))
+    values = sorted(value for step, value in points if not run.is_in_spike(step))
+    if not values:
+        return points[0][1]
+    ninth_decile = values[len(values) * 9 // 10]
+    usual_range = ninth_decile - values[0]
+    return min(values[-1], ninth_decile + 4 * usual_range)

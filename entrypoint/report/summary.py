@@ -7,9 +7,8 @@ import math
 import statistics
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from datetime import timedelta
 from typing import Any
 
 from trainer.checkpoint.locate import find_store
@@ -30,24 +29,24 @@ from trainer.storage.ranges import ALONE
 Record = dict[str, Any]
 _ALL_POINTS_UP_TO = 50_000  # Logged steps. Parsing a million would take seconds and a gigabyte.
 _CHECKPOINTS_LISTED = 20  # The newest. Each costs requests on S3, and a run may keep thousands.
+_RECORDS_FOR_THE_SPEED = 50  # The newest.
 
 
 @dataclass(frozen=True)
 class SavedStep:
+    """A checkpoint, and the losses at its step."""
+
     step: int
     path: str
     loss: float | None
     val_loss: float | None
     good: bool  # Whether it lies outside every spike.
 
-    def describe(self) -> str:
-        losses = {"loss": self.loss, "validation": self.val_loss}
-        parts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
-        return ", ".join([*parts, *["in a spike"] * (not self.good)]) or "no loss was logged"
-
 
 @dataclass(frozen=True, kw_only=True)
 class Summary:
+    """A run's progress and health."""
+
     name: str
     state: str
     max_steps: int
@@ -61,46 +60,62 @@ class Summary:
 
     @property
     def step(self) -> int:
-        return max(
-            self.metrics[-1]["step"] if self.metrics else 0, self.checkpoint.manifest.step if self.checkpoint else 0
-        )
+        """The last step that was logged or saved."""
+        logged = self.metrics[-1]["step"] if self.metrics else 0
+        saved = self.checkpoint.manifest.step if self.checkpoint else 0
+        return max(logged, saved)
 
     @property
     def restart_steps(self) -> list[int]:
-        pairs = itertools.pairwise([{}, *self.events])  # An automatic rollback begins again with no restart.
-        return [now["step"] for before, now in pairs if now["event"] == "started" and not before.get("automatic")][1:]
+        """The step of each start but the first. An automatic rollback begins again with no restart."""
+        starts = []
+        for previous, event in itertools.pairwise([{}, *self.events]):
+            if event["event"] == "started" and not previous.get("automatic"):
+                starts.append(event["step"])
+        return starts[1:]
 
     @property
     def seconds_lost(self) -> float:
         """The time from each last save, or start, to the next start: work that was done twice, and waiting."""
-        marks = [event for event in self.events if event["event"] in ("started", "saved", "finished")]
-        pairs = itertools.pairwise(marks)
-        return sum(b["time"] - a["time"] for a, b in pairs if b["event"] == "started" and a["event"] != "finished")
+        events = [event for event in self.events if event["event"] in ("started", "saved", "finished")]
+        return sum(
+            event["time"] - previous["time"]
+            for previous, event in itertools.pairwise(events)
+            if event["event"] == "started" and previous["event"] != "finished"
+        )
 
     @property
     def training_share(self) -> float | None:
         """The share of the wall clock, since the first start, that went into the steps which stand."""
+        events = list(self.events)
+        if self.state == "running":
+            events.append({"event": "now", "time": time.time()})
+        wall_s = _wall_clock_s(events)
         timed = [record for record in self.metrics if record.get("tokens_per_s")]
-        events = [*self.events, *[{"event": "now", "time": time.time()}] * (self.state == "running")]
-        pairs = itertools.pairwise(event for event in events if "time" in event)
-        wall_s = sum(b["time"] - a["time"] for a, b in pairs if a["event"] != "finished")
-        if not (timed and wall_s > 0):
+        if not timed or wall_s <= 0:
             return None
-        # A start's first steps may have compiled, so they count at the usual speed, if that is higher.
-        usual = statistics.median(record["tokens_per_s"] for record in timed)
-        firsts = {
-            step + offset
-            for step in (events[0].get("step", 0), *self.restart_steps, *self.marks["stage"])
-            for offset in (1, 2)
-        }
         # A branch has its parent's records too, and the clock of a killed run ends at its last event.
-        first, last = events[0].get("step", 0), events[-1].get("step", math.inf)
-        seconds = sum(
-            (now["tokens"] - before["tokens"]) / max(now["tokens_per_s"], usual * (before["step"] + 1 in firsts))
-            for before, now in itertools.pairwise([{"step": 0, "tokens": 0}, *timed])
-            if first < now["step"] <= last
-        )
-        return min(1.0, seconds / wall_s)
+        after_step = events[0].get("step", 0)
+        last_step = events[-1].get("step", math.inf)
+        return min(1.0, self._training_s(timed, after_step, last_step) / wall_s)
+
+    def _training_s(self, timed: list[Record], after_step: int, last_step: float) -> float:
+        """Returns the time that these steps took, by their logged speeds.
+
+        The first two steps of a start or a phase may have compiled. So they count at the usual speed, if it is higher.
+        """
+        usual_speed = statistics.median(record["tokens_per_s"] for record in timed)
+        beginnings = [after_step, *self.restart_steps, *self.marks["stage"]]
+        may_have_compiled = {step + offset for step in beginnings for offset in (1, 2)}
+        seconds = []
+        for previous, record in itertools.pairwise([{"step": 0, "tokens": 0}, *timed]):
+            if not after_step < record["step"] <= last_step:
+                continue
+            speed = record["tokens_per_s"]
+            if previous["step"] + 1 in may_have_compiled:
+                speed = max(speed, usual_speed)
+            seconds.append((record["tokens"] - previous["tokens"]) / speed)
+        return sum(seconds)
 
     @functools.cached_property
     def spikes(self) -> list[Spike]:
@@ -120,17 +135,25 @@ class Summary:
         }
 
     def to_json(self) -> dict[str, Any]:
-        rates = [record["tokens_per_s"] for record in self.metrics[-50:] if "tokens_per_s" in record]
-        rate, steps_left = statistics.median(rates) if rates else None, max(0, self.max_steps - self.step)
-        newest = {key: self._newest(key) for key in ("tokens", "loss", "val_loss", "val_bits_per_byte")}
-        by_source = {key: self._newest(key) or {} for key in ("val_loss_by_source", "val_bits_per_byte_by_source")}
-        good = next((saved.path for saved in self.saved if saved.good), None)
+        """Returns the run as `status --json` prints it."""
+        recent = self.metrics[-_RECORDS_FOR_THE_SPEED:]
+        speeds = [record["tokens_per_s"] for record in recent if "tokens_per_s" in record]
+        speed = statistics.median(speeds) if speeds else None
+        tokens_left = max(0, self.max_steps - self.step) * self.tokens_per_step
         return {
-            **{"name": self.name, "state": self.state, "step": self.step, "max_steps": self.max_steps},
-            **newest | by_source,
-            "tokens_per_s": rate,
-            "seconds_left": rate and steps_left * self.tokens_per_step / rate,
-            "last_good_checkpoint": good,
+            "name": self.name,
+            "state": self.state,
+            "step": self.step,
+            "max_steps": self.max_steps,
+            "tokens": self._newest("tokens"),
+            "loss": self._newest("loss"),
+            "val_loss": self._newest("val_loss"),
+            "val_bits_per_byte": self._newest("val_bits_per_byte"),
+            "val_loss_by_source": self._newest("val_loss_by_source") or {},
+            "val_bits_per_byte_by_source": self._newest("val_bits_per_byte_by_source") or {},
+            "tokens_per_s": speed,
+            "seconds_left": speed and tokens_left / speed,
+            "last_good_checkpoint": next((saved.path for saved in self.saved if saved.good), None),
             "checkpoints": [asdict(saved) for saved in self.saved],
             "restarts": len(self.restart_steps),
             "seconds_lost": self.seconds_lost,
@@ -143,63 +166,8 @@ class Summary:
             "rollbacks": [rollback.summary() for rollback in self.rollbacks],
         }
 
-    def facts(self) -> dict[str, str]:
-        found = self.to_json()
-        facts = {"State": self.state, "Step": f"{self.step:,} of {self.max_steps:,}"}
-        for label, key, form in [("Tokens", "tokens", ","), ("Loss", "loss", ".4f")]:
-            if found[key] is not None:
-                facts[label] = format(found[key], form)
-        if found["val_loss"] is not None:
-            facts["Validation loss"] = f"{found['val_loss']:.4f}"
-        if found["val_bits_per_byte"] is not None:
-            facts["Bits per byte"] = f"{found['val_bits_per_byte']:.4f}"
-        for source, loss in found["val_loss_by_source"].items():
-            bits = found["val_bits_per_byte_by_source"].get(source)
-            facts[f"Loss on {source}"] = (
-                f"{math.nan if loss is None else loss:.4f}" + f", {bits or 0:.4f} bits per byte" * bool(bits)
-            )
-        if found["tokens_per_s"]:
-            facts["Speed"] = f"{found['tokens_per_s']:,.0f} tokens/s"
-        if found["seconds_left"]:
-            facts["Time left"] = f"about {_duration(found['seconds_left'])}"
-        if found["training_share"] is not None:
-            facts["Training"] = f"{found['training_share']:.0%} of the wall clock"
-        if found["peak_memory_bytes"]:
-            facts["Peak memory"] = f"{found['peak_memory_bytes'] / 2**30:.2f} GiB"
-        for slow in found["slow_ranks"][-1:]:
-            ranks = ", ".join(map(str, slow["ranks"]))
-            facts["Slow ranks"] = f"{ranks} on node {slow['node']} ({slow['host']}), at step {slow['step']}"
-        skipped = found["skipped_steps"]
-        facts |= {
-            "Last good checkpoint": found["last_good_checkpoint"] or "none",
-            "Restarts": str(found["restarts"]),
-            "Time lost": _duration(self.seconds_lost),
-            "Skipped steps": f"{len(skipped)}, the last at step {skipped[-1]}" if skipped else "0",
-        }
-        return facts | self._history() | {f"Checkpoint {saved.step}": saved.describe() for saved in self.saved}
-
-    def _history(self) -> dict[str, str]:
-        facts = {}
-        if stages := self.marks["stage"]:
-            facts["Stage"] = f"began after step {stages[-1]}"
-        if self.spikes:
-            facts["Spikes"] = f"{len(self.spikes)}, the last at step {self.spikes[-1].step}: {self.spikes[-1].outcome}"
-        if self.rollbacks:
-            last = self.rollbacks[-1]
-            facts["Rollbacks"] = f"{len(self.rollbacks)}, the last from step {last.from_step} to {last.to_step}"
-        return facts
-
     def _newest(self, key: str) -> Any:
         return next((record[key] for record in reversed(self.metrics) if record.get(key) is not None), None)
-
-
-def side_by_side(summaries: Sequence[Summary]) -> list[list[str]]:
-    """Returns a row for each fact: its label, and each run's value."""
-    columns = [summary.facts() for summary in summaries]
-    if len(summaries) > 1:
-        columns = [{"Run": summary.name} | facts for summary, facts in zip(summaries, columns, strict=True)]
-    labels = sorted(dict.fromkeys(itertools.chain(*columns)), key=lambda label: label.startswith("Checkpoint "))
-    return [[label, *(facts.get(label, "-") for facts in columns)] for label in labels]
 
 
 def read_summary(url: str) -> Summary:
@@ -208,26 +176,35 @@ def read_summary(url: str) -> Summary:
     store = find_store(folder)
     checkpoints = _complete(store)
     checkpoint = next(checkpoints, None)
-    files, config = folder, read_saved_config(folder)
+    files = folder
+    config = read_saved_config(files)
     if checkpoint and not config:
-        files, config = checkpoint.folder, read_saved_config(checkpoint.folder)
+        files = checkpoint.folder
+        config = read_saved_config(files)
     if not config:
         raise InputError(f"There is no run in {url}: it has no {CONFIG} of a run, and no checkpoint.")
-    max_steps, events = int(config["train"]["max_steps"]), parse_records(files.read(EVENTS))
-    if any(map(lease.is_held, (folder, store.root))):
+
+    phases = _phases(config)
+    max_steps = phases[-1].last_step
+    if lease.is_held(folder) or lease.is_held(store.root):
         state = "running"
+    elif checkpoint and checkpoint.manifest.step >= max_steps:
+        state = "finished"
     else:
-        state = "finished" if checkpoint and checkpoint.manifest.step >= max_steps else "stopped"
+        state = "stopped"
+
+    events = parse_records(files.read(EVENTS))
     with _open_metrics(files) as records:
         metrics = records.overview(_ALL_POINTS_UP_TO)
         skipped = [record["step"] for record in parse_records(b"".join(records.having("skipped")))]
-        saved = _list_checkpoints(itertools.chain(filter(None, [checkpoint]), checkpoints), records, spikes_in(events))
+        newest = [checkpoint] if checkpoint else []
+        saved = _list_checkpoints(itertools.chain(newest, checkpoints), records, spikes_in(events))
     last_logged_step = metrics[-1]["step"] if metrics else 0
     return Summary(
         name=config["run"]["dir"].rpartition("/")[2],
         state=state,
         max_steps=max_steps,
-        tokens_per_step=_tokens_per_step(_phases(config), last_logged_step),
+        tokens_per_step=_tokens_per_step(phases, last_logged_step),
         metrics=metrics,
         events=events,
         checkpoint=checkpoint,
@@ -239,13 +216,18 @@ def read_summary(url: str) -> Summary:
 
 @contextlib.contextmanager
 def _open_metrics(folder: Folder) -> Iterator[RecordFile]:
+    """Opens a run's metrics. They are searched by seeking, so those on S3 are downloaded first."""
     size = folder.files().get(METRICS, 0)
-    is_local = isinstance(folder, LocalFolder) and size
-    with folder.open(METRICS) if is_local else tempfile.TemporaryFile() as stream:
-        if size and not is_local:
-            stream.writelines(block for _, block in ALONE.read(folder, ALONE.split({METRICS: size})))
-            stream.flush()
-        yield RecordFile(stream)
+    if size and isinstance(folder, LocalFolder):
+        with folder.open(METRICS) as stream:
+            yield RecordFile(stream)
+        return
+    with tempfile.TemporaryFile() as copy:
+        if size:
+            ranges = ALONE.split({METRICS: size})
+            copy.writelines(block for _, block in ALONE.read(folder, ranges))
+            copy.flush()
+        yield RecordFile(copy)
 
 
 def _complete(store: CheckpointStore) -> Iterator[Checkpoint]:
@@ -256,15 +238,23 @@ def _complete(store: CheckpointStore) -> Iterator[Checkpoint]:
 
 
 def _list_checkpoints(checkpoints: Iterator[Checkpoint], records: RecordFile, spikes: list[Spike]) -> list[SavedStep]:
-    """Lists the newest, and goes on until one is good."""
+    """Lists the newest checkpoints, and goes on until one is good."""
     listed: list[SavedStep] = []
     for checkpoint in checkpoints:
         manifest = checkpoint.manifest
         record = records.at(manifest.step) or {"loss": manifest.watch.get("last_loss")}
         # Release 0.1.0 noted no spikes. This is far above the loss of a blind guess.
         blown_up = (record["loss"] or 0) > 3 * math.log(manifest.model["vocab_size"])
-        good = not (blown_up or any(spike.covers(manifest.step) for spike in spikes))
-        listed.append(SavedStep(manifest.step, checkpoint.folder.url, record["loss"], record.get("val_loss"), good))
+        in_spike = blown_up or any(spike.covers(manifest.step) for spike in spikes)
+        listed.append(
+            SavedStep(
+                step=manifest.step,
+                path=checkpoint.folder.url,
+                loss=record["loss"],
+                val_loss=record.get("val_loss"),
+                good=not in_spike,
+            )
+        )
         if len(listed) >= _CHECKPOINTS_LISTED and any(saved.good for saved in listed):
             break
     return listed
@@ -293,5 +283,11 @@ def _tokens_per_step(phases: list[Phase], after_step: int) -> int:
     return tokens // (last_step - after_step)
 
 
-def _duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def _wall_clock_s(events: list[Record]) -> float:
+    """Returns the time from the first event to the last, without any in which the run was finished."""
+    timed = [event for event in events if "time" in event]
+    return sum(
+        event["time"] - previous["time"]
+        for previous, event in itertools.pairwise(timed)
+        if previous["event"] != "finished"
+    )
