@@ -22,6 +22,7 @@ Exit status: 0 done; 75 saved after a signal, run again; 2 bad config or input; 
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs a command, and returns its exit status. The arguments default to the process's own."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     console.guard_streams()
     if os.environ.get("HOME") == "/" and not os.access("/", os.W_OK):
@@ -50,18 +51,25 @@ def _dispatch(arguments: list[str]) -> int:
         arguments.insert(0, "train")
     name = arguments[0]
     if name not in commands:
-        if program := shutil.which(name):
+        program = shutil.which(name)
+        if program:
             os.execv(program, arguments)
         raise InputError(
             f"{name!r} is neither a command nor a program on PATH.{hint(name, commands)} "
             "A config or recipe goes after --config."
         )
-    flags, rest = sample_flags.split(arguments[1:]) if name in _TAKE_SAMPLE_FLAGS else ({}, arguments[1:])
+    flags: dict[str, str] = {}
+    rest = arguments[1:]
+    if name in _TAKE_SAMPLE_FLAGS:
+        flags, rest = sample_flags.split(rest)
     options = commands[name].parse_intermixed_args(rest, argparse.Namespace(sample_flags=flags))
-    return importlib.import_module(f"entrypoint.commands.{name.replace('-', '_')}").run(options)
+    # Only this command is imported, so that none waits for another's packages.
+    module = importlib.import_module(f"entrypoint.commands.{name.replace('-', '_')}")
+    return module.run(options)
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+    """Returns the program's parser, and each command's under its name."""
     parser = _Parser(
         prog="trainer",
         description="Pretrain and fine-tune Llama on AWS Trainium, GPUs or CPUs.",
@@ -71,87 +79,108 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     parser.add_argument("--version", action=_ShowVersion, nargs=0, help="show the version and exit")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
 
-    def add(name: str, summary: str, configured: bool = False) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        if configured:
-            _add_config_options(command)
-        return command
+    def add(name: str, summary: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
 
-    add("train", "start a run, or continue it", configured=True)
-
-    plan = add("plan", "show what train would do; needs no device or data", configured=True)
-    plan.add_argument("--json", action="store_true")
-    plan.add_argument("--check", action="store_true", help="exit 2 where the job should not fit")
-    plan.add_argument("--mfu", type=float, default=0.25, help="share of the peak speed to assume; default: 0.25")
-    plan.add_argument("--price", type=float, help="of one node for an hour")
-
-    tune = add("tune", "time the likely settings on this hardware, and print the fastest", configured=True)
-    tune.add_argument("--minutes", type=float, default=60, help="the time budget; default: 60")
-    tune.add_argument("--layouts", type=_positive, default=4, metavar="N", help="of plan's best, to try; default: 4")
-    tune.add_argument("--fix", action="append", default=[], metavar="KEY", help="a key that keeps its value")
-    tune.add_argument("--fresh", action="store_true", help="forget the earlier trials")
-
-    add("doctor", "check this host and this config", configured=True)
-
-    status = add("status", "show a run's progress and health, and write a page of plots")
-    status.add_argument("run", metavar="RUN_DIR", help="a run, or its checkpoint.dir")
-    status.add_argument("others", nargs="*", default=[], metavar="RUN_DIR", help="more runs, to compare")
-    status.add_argument("--out", metavar="FILE", help="default: status.html in the run's folder")
-    status.add_argument("--json", action="store_true", help="print a list with an object for each run")
-
+    _add_config_options(add("train", "start a run, or continue it"))
+    _add_plan_options(add("plan", "show what train would do; needs no device or data"))
+    _add_tune_options(add("tune", "time the likely settings on this hardware, and print the fastest"))
+    _add_config_options(add("doctor", "check this host and this config"))
+    _add_status_options(add("status", "show a run's progress and health, and write a page of plots"))
     _add_show_options(add("show", "print the samples that the model reads in a step"))
-
-    rollback = add("rollback", "make the next start go on from an earlier checkpoint, past the data in between")
-    rollback.add_argument("run", metavar="RUN_DIR", help="a run, or its checkpoint.dir")
-    rollback.add_argument("--to", type=int, required=True, metavar="STEP", help="the step of that checkpoint")
-    rollback.add_argument("--skip-steps", type=int, metavar="N", help="default: all that the run has made since")
-
+    _add_rollback_options(
+        add("rollback", "make the next start go on from an earlier checkpoint, past the data in between")
+    )
     _add_render_options(add("render", "print a launch file for this config"))
-
     stop = add("stop", "ask the trainers on this host, or in this container, to save and stop, and wait for them")
     stop.add_argument("--drain", action="store_true", help="a Ray job then resumes once this node has been replaced")
-
-    add("await-nodes", "wait until a Ray cluster has this many workers").add_argument("nodes", type=int)
-
+    await_nodes = add("await-nodes", "wait until a Ray cluster has this many workers")
+    await_nodes.add_argument("nodes", type=int)
     _add_prepare_options(add("prepare", "turn text or conversations into token files"))
-
-    export = add("export", "write a run's newest checkpoint as a Hugging Face folder")
-    export.add_argument("run", metavar="RUN_DIR", help="a run, its checkpoint.dir, or one checkpoint")
-    export.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
-    export.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="default: fp32, as it is stored")
-    export.add_argument("--average-last", type=_positive, default=1, metavar="N", help="the mean of the newest N")
-    export.add_argument("--tokenizer", help="default: the one that the run knows")
-    export.add_argument("--adapter", action="store_true", help="LoRA: a PEFT adapter, in place of merged weights")
-
-    evaluate = add("eval", "measure a model's loss and perplexity on held-out data")
-    generate = add("generate", "sample text from a model")
-    for command in (evaluate, generate):
-        command.add_argument("run", metavar="RUN_DIR", help="a run, a checkpoint, a Hugging Face folder or a hub id")
-        _add_config_options(command, default="the run's own settings")
-    for command in (export, evaluate, generate):
-        command.add_argument("--base", metavar="MODEL", help="LoRA: the frozen weights, where they have moved")
-    evaluate.add_argument("--json", action="store_true")
-    generate.add_argument("--prompt", default="")
-    generate.add_argument("--chat", action="store_true", help="answer the prompt, under the model's chat template")
-    generate.add_argument("--max-tokens", type=int, default=100)
-    generate.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token; default: 0.8")
-    generate.add_argument("--seed", type=int, default=0)
-    generate.add_argument("--tokenizer", help="default: the model's own")
+    _add_export_options(add("export", "write a run's newest checkpoint as a Hugging Face folder"))
+    _add_eval_options(add("eval", "measure a model's loss and perplexity on held-out data"))
+    _add_generate_options(add("generate", "sample text from a model"))
     return parser, dict(commands.choices)
 
 
 def _output_folder(text: str) -> Path:
     if text.startswith("s3:") or "://" in text:
         raise InputError(f"--out is {text}, but must be a folder. Upload it afterwards with aws s3 sync.")
-    if (path := expand_home(text)).exists() and not path.is_dir():
+    path = expand_home(text)
+    if path.exists() and not path.is_dir():
         raise InputError(f"--out is {text}, which is a file. Name a folder.")
     return path
 
 
 def _positive(text: str) -> int:
-    if not (text.isdecimal() and int(text)):
+    if not text.isdecimal() or int(text) == 0:
         raise argparse.ArgumentTypeError(f"it is {text}, but must be 1 or more")
     return int(text)
+
+
+def _add_plan_options(plan: argparse.ArgumentParser) -> None:
+    _add_config_options(plan)
+    plan.add_argument("--json", action="store_true")
+    plan.add_argument("--check", action="store_true", help="exit 2 where the job should not fit")
+    plan.add_argument("--mfu", type=float, default=0.25, help="share of the peak speed to assume; default: 0.25")
+    plan.add_argument("--price", type=float, help="of one node for an hour")
+
+
+def _add_tune_options(tune: argparse.ArgumentParser) -> None:
+    _add_config_options(tune)
+    tune.add_argument("--minutes", type=float, default=60, help="the time budget; default: 60")
+    tune.add_argument("--layouts", type=_positive, default=4, metavar="N", help="of plan's best, to try; default: 4")
+    tune.add_argument("--fix", action="append", default=[], metavar="KEY", help="a key that keeps its value")
+    tune.add_argument("--fresh", action="store_true", help="forget the earlier trials")
+
+
+def _add_status_options(status: argparse.ArgumentParser) -> None:
+    status.add_argument("run", metavar="RUN_DIR", help="a run, or its checkpoint.dir")
+    status.add_argument("others", nargs="*", default=[], metavar="RUN_DIR", help="more runs, to compare")
+    status.add_argument("--out", metavar="FILE", help="default: status.html in the run's folder")
+    status.add_argument("--json", action="store_true", help="print a list with an object for each run")
+
+
+def _add_rollback_options(rollback: argparse.ArgumentParser) -> None:
+    rollback.add_argument("run", metavar="RUN_DIR", help="a run, or its checkpoint.dir")
+    rollback.add_argument("--to", type=int, required=True, metavar="STEP", help="the step of that checkpoint")
+    rollback.add_argument("--skip-steps", type=int, metavar="N", help="default: all that the run has made since")
+
+
+def _add_export_options(export: argparse.ArgumentParser) -> None:
+    export.add_argument("run", metavar="RUN_DIR", help="a run, its checkpoint.dir, or one checkpoint")
+    export.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
+    export.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="default: fp32, as it is stored")
+    export.add_argument("--average-last", type=_positive, default=1, metavar="N", help="the mean of the newest N")
+    export.add_argument("--tokenizer", help="default: the one that the run knows")
+    export.add_argument("--adapter", action="store_true", help="LoRA: a PEFT adapter, in place of merged weights")
+    _add_base_option(export)
+
+
+def _add_eval_options(evaluate: argparse.ArgumentParser) -> None:
+    _add_model_options(evaluate)
+    evaluate.add_argument("--json", action="store_true")
+
+
+def _add_generate_options(generate: argparse.ArgumentParser) -> None:
+    _add_model_options(generate)
+    generate.add_argument("--prompt", default="")
+    generate.add_argument("--chat", action="store_true", help="answer the prompt, under the model's chat template")
+    generate.add_argument("--max-tokens", type=int, default=100)
+    generate.add_argument("--temperature", type=float, default=0.8, help="0 takes the likeliest token; default: 0.8")
+    generate.add_argument("--seed", type=int, default=0)
+    generate.add_argument("--tokenizer", help="default: the model's own")
+
+
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    """Adds what names a trained model, for `eval` and `generate`."""
+    command.add_argument("run", metavar="RUN_DIR", help="a run, a checkpoint, a Hugging Face folder or a hub id")
+    _add_config_options(command, default="the run's own settings")
+    _add_base_option(command)
+
+
+def _add_base_option(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--base", metavar="MODEL", help="LoRA: the frozen weights, where they have moved")
 
 
 def _add_show_options(show: argparse.ArgumentParser) -> None:
@@ -236,6 +265,8 @@ def _add_render_options(render: argparse.ArgumentParser) -> None:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Keeps secrets out of its errors, which repeat the arguments."""
+
     def error(self, message: str) -> NoReturn:
         super().error(console.redact(message))
 
@@ -244,13 +275,19 @@ class _StoreAndNote(argparse.Action):
     """Stores a flag's value, and adds the flag's name to `typed_flags`."""
 
     def __call__(
-        self, parser: argparse.ArgumentParser, options: argparse.Namespace, value: Any, *_: Any, **__: Any
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: Any,
+        option_string: str | None = None,
     ) -> None:
-        setattr(options, self.dest, value)
-        options.typed_flags |= {self.dest}
+        setattr(namespace, self.dest, values)
+        namespace.typed_flags |= {self.dest}
 
 
 class _ShowVersion(argparse.Action):
+    """Looks the version up only when it is asked for."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
         from importlib.metadata import version
 

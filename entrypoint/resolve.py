@@ -22,7 +22,7 @@ from trainer.config.catalog import BUILT_IN
 from trainer.config.load import changed_settings, load_config, same_path
 from trainer.config.phases import naming_the_phase, phases_from
 from trainer.config.recipe_rates import is_recipe, suiting_the_job
-from trainer.config.schema import Config
+from trainer.config.schema import Config, ParallelConfig
 from trainer.config.validate import check_config
 from trainer.errors import InputError
 from trainer.job import Job
@@ -43,25 +43,30 @@ def resolve_config(
     name = named or os.environ.get("TRAINER_CONFIG") or platform.config
     path = sources.find_config(name) if name else None
     of_file = sources.from_file(path) if path else []
-    middle = [*platform.settings, *sources.from_environment(os.environ)]
-    last = sources.from_arguments(arguments)
-    if not (path or flags or any(setting.key.startswith("model") for setting in middle + last)):
+    of_environment = [*platform.settings, *sources.from_environment(os.environ)]
+    of_arguments = sources.from_arguments(arguments)
+    beside_the_file = of_environment + of_arguments
+    names_a_model = any(setting.key.startswith("model") for setting in beside_the_file)
+    if not (path or flags or names_a_model):
         raise InputError(
             f"No config was given. Pass --config a YAML file, or one of these recipes:\n{sources.describe_recipes()}"
         )
 
     def load(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> Config:
-        first, flagged = (sources.from_mapping(values, "the sample's flags") for values in (defaults, given))
-        later = [*middle, *flagged, *last]
+        """Loads the config with a sample's defaults beneath the file, and its given flags above the variables."""
+        of_sample = sources.from_mapping(defaults, "the sample's flags")
+        of_flags = sources.from_mapping(given, "the sample's flags")
+        later = [*of_environment, *of_flags, *of_arguments]
         kept = suiting_the_job(of_file, later) if path and is_recipe(path) else of_file
-        settings = [*platform.defaults, *first, *kept, *later]
+        settings = [*platform.defaults, *of_sample, *kept, *later]
         return load_config(path.stem if path else "default", _with_one_length(settings), platform.runs_dir)
 
     config = _load_with_flags(load, flags, platform, beside_config=bool(path)) if flags else load({}, {})
     check_config(config)
-    if path and config.train.callbacks and not any(setting.key == CALLBACKS for setting in middle + last):
+    if path and config.train.callbacks and not any(setting.key == CALLBACKS for setting in beside_the_file):
         _refuse_a_checkpoints_callbacks(path, config)
-    if sum(setting.key == "stages" and bool(setting.value) for setting in of_file + middle + last) > 1:
+    lists_of_stages = [setting for setting in of_file + beside_the_file if setting.key == "stages" and setting.value]
+    if len(lists_of_stages) > 1:
         console.warn(
             "stages is set more than once, and the last list replaces the others. To add a stage, list them all."
         )
@@ -97,20 +102,25 @@ def _load_with_flags(
     config = load(defaults, given)
     if translation.betas:
         given["optim.betas"] = [translation.betas.get(place, beta) for place, beta in enumerate(config.optim.betas)]
-    parallel, micro_batch_size, micro_batches = config.parallel, config.train.micro_batch_size, 1
-    if parallel.pp == 1 and "--num_microbatches" in flags:
+
+    has_pipeline = config.parallel.pp > 1
+    names_micro_batches = "--num_microbatches" in flags
+    if names_micro_batches and not has_pipeline:
         console.note("--num_microbatches is not needed: there is no pipeline, so it has no effect.")
-    elif translation.accumulation and parallel.pp > 1 and ("--num_microbatches" in flags or not beside_config):
-        micro_batches = translation.micro_batches
-        if values := next((each for each in (given, defaults) if "train.micro_batch_size" in each), None):
-            values["train.micro_batch_size"] = translation.cut(values["train.micro_batch_size"])
-        micro_batch_size = load(defaults, given).train.micro_batch_size
-    batch_named = "--grad_accum_usteps" in flags or (parallel.pp > 1 and "--num_microbatches" in flags)
-    if translation.accumulation and (batch_named or not beside_config):
-        procs = parallel.procs_per_node or platform.procs_per_node or assume(parallel, os.environ).count or 1
-        dp = max(1, (parallel.nodes or platform.nodes or 1) * procs // (parallel.tp * parallel.pp * parallel.cp))
-        batch = dp * micro_batch_size * micro_batches * translation.accumulation
-        (given if batch_named else defaults)["train.global_batch_size"] = batch
+    if translation.accumulation:  # Only main.py has it, and the global batch follows from it.
+        samples_per_pass = config.train.micro_batch_size
+        if has_pipeline and (names_micro_batches or not beside_config):
+            # Its --train_batch_size is then what a pipeline cuts into micro-batches.
+            values = given if "train.micro_batch_size" in given else defaults
+            if "train.micro_batch_size" in values:
+                values["train.micro_batch_size"] = translation.cut(values["train.micro_batch_size"])
+            samples_per_pass = load(defaults, given).train.micro_batch_size * translation.micro_batches
+        names_the_batch = "--grad_accum_usteps" in flags or (has_pipeline and names_micro_batches)
+        if names_the_batch or not beside_config:
+            values = given if names_the_batch else defaults
+            dp = _expected_dp(config.parallel, platform)
+            values["train.global_batch_size"] = dp * samples_per_pass * translation.accumulation
+
     config = load(defaults, given)
     for notice in translation.notices:
         console.note(notice)
@@ -118,11 +128,19 @@ def _load_with_flags(
     return config
 
 
+def _expected_dp(parallel: ParallelConfig, platform: Platform) -> int:
+    """Returns how many data-parallel ranks the job will have, before its devices have been looked at."""
+    nodes = parallel.nodes or platform.nodes or 1
+    procs_per_node = parallel.procs_per_node or platform.procs_per_node or assume(parallel, os.environ).count or 1
+    return max(1, nodes * procs_per_node // (parallel.tp * parallel.pp * parallel.cp))
+
+
 def in_ray_cluster(environment: Mapping[str, str]) -> bool:
     return bool(environment.get("RAY_ADDRESS") or environment.get("RAY_JOB_CONFIG_JSON_ENV_VAR"))
 
 
 def launcher(config: Config, platform: Platform, environment: Mapping[str, str]) -> str:
+    """Returns what starts the ranks: ray or torchrun."""
     chosen = config.precompile.launcher if config.mode == "precompile" else config.mode
     # Where the platform starts an entrypoint for each rank or node, each would start a whole Ray job.
     one_of_many = platform.local_rank is not None or (platform.nodes or 1) > 1
@@ -136,23 +154,28 @@ def launcher(config: Config, platform: Platform, environment: Mapping[str, str])
 def shape_of(config: Config) -> ModelShape:
     """Reads the model's shape. A resume takes it from the checkpoint where it would need the hub, or a lost file."""
     model = config.model
-    key, name = ("model.init_from", model.init_from) if model.init_from else ("model.config", str(model.config))
+    key = "model.init_from" if model.init_from else "model.config"
+    name = model.init_from or str(model.config)
     path = expand_home(name)
-    at_hand = name in BUILT_IN or path.is_file() or ((path / "config.json").exists() and not holds_adapter(path))
+    at_hand = name in BUILT_IN or path.is_file() or _holds_a_whole_model(path)
     saved = None if at_hand else newest_manifest(config)
     if saved and same_path(name, saved.config.get(key)) and saved.config.get("model.overrides") == model.overrides:
         return shape_from_hf(saved.first_model, "the checkpoint") if saved.first_model else saved.shape
     return resolve_shape(model, hub.cache_in(config.data.cache), saved_model(model.init_from))
 
 
+def _holds_a_whole_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() and not holds_adapter(folder)
+
+
 def shape_offline(config: Config, options: argparse.Namespace) -> ModelShape | None:
     """Reads the shape with no network, for a job that runs elsewhere. Returns None if its files are not here."""
     model = config.model
-    later = {
-        setting.key for setting in (*sources.from_environment(os.environ), *sources.from_arguments(options.settings))
-    }
-    later |= set(sample_flags.translate(options.sample_flags).given) if options.sample_flags else set()
-    if "model.init_from" in later and "model.config" not in later and model.init_from:
+    settings = sources.from_environment(os.environ) + sources.from_arguments(options.settings)
+    overridden = {setting.key for setting in settings}
+    if options.sample_flags:
+        overridden.update(sample_flags.translate(options.sample_flags).given)
+    if model.init_from and "model.init_from" in overridden and "model.config" not in overridden:
         model = replace(model, config=None)  # The file's model.config was not written for these weights.
     saved = None if str(model.init_from).startswith("s3://") else saved_model(model.init_from)
     if saved:
@@ -161,15 +184,16 @@ def shape_offline(config: Config, options: argparse.Namespace) -> ModelShape | N
 
 
 def steps_done(config: Config) -> int:
-    """Returns how far a run with stages has come. Those that are over need neither their data nor a layout."""
-    with contextlib.suppress(OSError):  # The ranks wait for an outage.
-        if config.stages and (saved := newest_manifest(config)):
-            return saved.step
-    return 0
+    """Returns how far a run with several phases has come. Those that are over need neither their data nor a layout."""
+    saved = None
+    if config.stages:
+        with contextlib.suppress(OSError):  # The ranks wait for an outage.
+            saved = newest_manifest(config)
+    return saved.step if saved else 0
 
 
 def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Devices, after_step: int = 0) -> Job:
-    """Checks every stage that goes beyond `after_step`."""
+    """Lays a config out on the devices, and checks every phase that goes beyond `after_step`."""
     parallel = config.parallel
     nodes = _agreed("parallel.nodes", parallel.nodes, platform.nodes, platform) or 1
     procs = _agreed("parallel.procs_per_node", parallel.procs_per_node, platform.procs_per_node, platform)
@@ -198,12 +222,14 @@ def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Dev
         "mode": "torchrun" if config.mode == "auto" else config.mode,
         "checkpoint.grace_s": config.checkpoint.grace_s or platform.grace_s,
     }
-    job = Job(config.updated(decided | stack_of(layout).check(config, layout)), shape, layout, steps_done=after_step)
+    decided |= stack_of(layout).check(config, layout)
+    job = Job(config.updated(decided), shape, layout, steps_done=after_step)
     job.check_workloads()
     return job
 
 
 def _agreed(key: str, configured: int | None, given: int | None, platform: Platform) -> int | None:
+    """Returns a size that the config or the platform gives. If both do, they must agree."""
     if configured and given and configured != given:
         raise InputError(f"{key} is {configured}, but {platform.name} says that it is {given}. Use {given}, or null.")
     return configured or given

@@ -99,7 +99,9 @@ _RUN_SH_FIXED |= {"optim.weight_decay": "0.01", "optim.betas": "0.9,0.999"}
 
 @dataclass(frozen=True)
 class Translation:
-    defaults: dict[str, Any]
+    """What a sample's command line means in config keys."""
+
+    defaults: dict[str, Any]  # What the sample does where a flag is left out.
     given: dict[str, Any]
     accumulation: int | None  # main.py gives this, from which the global batch follows once the ranks are known.
     notices: list[str]
@@ -118,7 +120,8 @@ class Translation:
 
 def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
     """Returns the samples' flags with their values, and the other arguments."""
-    found, rest = {}, []
+    found = {}
+    rest = []
     words = iter(arguments)
     for word in words:
         name, attached, value = word.partition("=")
@@ -126,40 +129,61 @@ def split(arguments: Sequence[str]) -> tuple[dict[str, str], list[str]]:
             rest.append(word)
         elif attached or FLAGS[name].switch:
             found[name] = value
-        elif (following := next(words, None)) is None:
-            raise InputError(f"{name} needs a value.")
         else:
+            following = next(words, None)
+            if following is None:
+                raise InputError(f"{name} needs a value.")
             found[name] = following
     return found, rest
 
 
 def translate(flags: Mapping[str, str]) -> Translation:
-    table = MAIN_PY if next(iter(flags)) in MAIN_PY else RUN_SH
-    if strays := [name for name in flags if name not in table]:
-        raise InputError(f"{next(iter(flags))} and {strays[0]} belong to different samples. Use the flags of one.")
+    """Turns the flags of one sample into config keys, and refuses those that cannot be honoured."""
+    first = next(iter(flags))
+    table = MAIN_PY if first in MAIN_PY else RUN_SH
+    for name in flags:
+        if name not in table:
+            raise InputError(f"{first} and {name} belong to different samples. Use the flags of one.")
     notices = []
     for name, value in flags.items():
-        if (reason := table[name].refused) and value != table[name].default:
-            raise InputError(f"{f'{name} {value}'.strip()} cannot be honoured: {reason}.")
-        if table[name].instead:
-            notices.append(f"{name} is not needed: {table[name].instead}.")
+        flag = table[name]
+        if flag.refused and value != flag.default:
+            as_typed = f"{name} {value}".strip()
+            raise InputError(f"{as_typed} cannot be honoured: {flag.refused}.")
+        if flag.instead:
+            notices.append(f"{name} is not needed: {flag.instead}.")
+
     defaults = _keys(table, {name: flag.default for name, flag in table.items() if flag.default is not None})
     given = _keys(table, flags)
     if table is RUN_SH:
-        return Translation(_TRN1 | _RUN_SH_FIXED | defaults, given, None, notices)
-    named = {place: given[name] for place, name in enumerate(("beta1", "beta2")) if name in given}
-    both = {name: given.pop(name, defaults.pop(name)) for name in ("beta1", "beta2", "accumulation", "micro_batches")}
-    betas = {"optim.betas": [both["beta1"], both["beta2"]]}
-    accumulation = read_value("--grad_accum_usteps", both["accumulation"], int, {"at_least": 1})
-    micro_batches = read_value("--num_microbatches", both["micro_batches"], int, {"at_least": 1})
-    given |= betas if named else {}
-    return Translation(_TRN1 | defaults | betas, given, accumulation, notices, named, micro_batches)
+        return Translation(_TRN1 | _RUN_SH_FIXED | defaults, given, accumulation=None, notices=notices)
+    return _translate_main_py(defaults, given, notices)
+
+
+def _translate_main_py(defaults: dict[str, Any], given: dict[str, Any], notices: list[str]) -> Translation:
+    """Takes out the four values of main.py that are no config keys themselves."""
+
+    def take(name: str) -> str:
+        default = defaults.pop(name)
+        return given.pop(name, default)
+
+    given_betas = {place: given[name] for place, name in enumerate(("beta1", "beta2")) if name in given}
+    betas = [take("beta1"), take("beta2")]
+    accumulation = read_value("--grad_accum_usteps", take("accumulation"), int, {"at_least": 1})
+    micro_batches = read_value("--num_microbatches", take("micro_batches"), int, {"at_least": 1})
+    defaults["optim.betas"] = betas
+    if given_betas:
+        given["optim.betas"] = betas
+    return Translation(_TRN1 | defaults, given, accumulation, notices, given_betas, micro_batches)
 
 
 def _keys(table: Mapping[str, Flag], values: Mapping[str, str]) -> dict[str, Any]:
+    """Returns the keys that flags with these values set."""
     settings = {}
     for name, value in values.items():
-        key, meanings = table[name].key, table[name].values or {}
-        if key and (value != "-1" or "-1" in meanings):  # The samples write -1 for "not set".
+        key = table[name].key
+        meanings = table[name].values or {}
+        is_unset = value == "-1" and "-1" not in meanings  # The samples write -1 for "not set".
+        if key and not is_unset:
             settings[key] = meanings.get(value, meanings.get("", value))
     return settings

@@ -27,7 +27,8 @@ def stack_of(layout: Layout) -> Stack:
 
 def installed_backend() -> str | None:
     """Returns the backend that the installed torch-neuronx serves. The two cannot share an environment."""
-    if not (version := package_version("torch-neuronx")):
+    version = package_version("torch-neuronx")
+    if not version:
         return None
     # The XLA package's version is torch's and then its own, as in 2.9.0.2.11, and it ended with torch 2.9.
     return "neuron" if re.match(r"(1\.\d+|2\.\d)\.\d+\.[12]\.", version) else "native"
@@ -39,9 +40,14 @@ def choose_backend(wanted: str, device: str, chip: str) -> str:
         if wanted == "neuron":
             raise InputError(f"parallel.backend is neuron, which needs Trainium. Use native for the {device} device.")
         return "native"
-    backend = wanted
-    if wanted == "auto":
-        backend = "neuron" if is_simulated(os.environ) else installed_backend() or _ONLY_ON.get(chip, "neuron")
-    if (only := _ONLY_ON.get(chip, backend)) != backend:
-        raise InputError(f"The {backend} backend does not run on {chip}. {_WAY_TO[only]}")
+    backend = _default_backend(chip) if wanted == "auto" else wanted
+    required = _ONLY_ON.get(chip)
+    if required and backend != required:
+        raise InputError(f"The {backend} backend does not run on {chip}. {_WAY_TO[required]}")
     return backend
+
+
+def _default_backend(chip: str) -> str:
+    if is_simulated(os.environ):
+        return "neuron"
+    return installed_backend() or _ONLY_ON.get(chip, "neuron")

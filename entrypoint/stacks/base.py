@@ -16,6 +16,8 @@ Launch = Callable[[Job, Callable[[bytes], None] | None], Status]
 
 
 class Stack(ABC):
+    """The packages beneath a backend on one kind of device. It has no state, and imports none of them."""
+
     interface_variables: tuple[str, ...] = ()  # They are set to the network interface that the nodes share.
 
     @abstractmethod

@@ -64,11 +64,8 @@ class NativeStack(Stack):
     ) -> tuple[Status, set[str]]:
         status = launch(trial, None)
         filled = open_folder(inductor_cache(trial, os.environ))
-        if (
-            status == Status.DONE
-            and trial.layout.kind.compile_backend == "inductor"
-            and not filled.files(recursive=True)
-        ):
+        uses_inductor = trial.layout.kind.compile_backend == "inductor"
+        if status == Status.DONE and uses_inductor and not filled.files(recursive=True):
             raise TrainerError(f"Precompiling left no graph in {filled}. Is torch.compile disabled?")
         return status, set()
 

@@ -26,7 +26,8 @@ def run(job: Job, platform: Platform, launch: Launch, *, stopping: Callable[[], 
     status, graphs = stack_of(job.layout).precompile(trial, cache, launch, stopping)
     if status == Status.DONE:
         write_receipt(cache, Receipt(graph_settings(job), sorted(graphs)), platform.node_rank or 0)
-        console.say(f"Precompiled{f' {len(graphs)} graphs' if graphs else ''} into {cache}.")
+        count = f" {len(graphs)} graphs" if graphs else ""
+        console.say(f"Precompiled{count} into {cache}.")
     return status
 
 
@@ -38,7 +39,10 @@ def graph_settings(job: Job) -> dict[str, Any]:
 def report_fit(job: Job) -> None:
     """Tells the user whether the compile cache suits this job."""
     for fine, text in assess_cache(job):
-        (console.say if fine else console.warn)(text)
+        if fine:
+            console.say(text)
+        else:
+            console.warn(text)
 
 
 def assess_cache(job: Job) -> Iterator[tuple[bool, str]]:
@@ -46,9 +50,11 @@ def assess_cache(job: Job) -> Iterator[tuple[bool, str]]:
     stack = stack_of(job.layout)
     if not stack.compiles(job):
         return
-    cache, settings = open_folder(job.config.precompile.cache), graph_settings(job)
+    cache = open_folder(job.config.precompile.cache)
+    settings = graph_settings(job)
     receipts = read_receipts(cache)
-    if fitting := [receipt for receipt in receipts if not receipt.differences(settings)]:
+    fitting = [receipt for receipt in receipts if not receipt.differences(settings)]
+    if fitting:
         missing = {name for receipt in fitting for name in receipt.graphs} - stack.compiled_graphs(cache)
         if not missing:
             yield True, f"The compile cache {cache} fits this run."
@@ -62,7 +68,8 @@ def assess_cache(job: Job) -> Iterator[tuple[bool, str]]:
     else:
         reason = "nothing was precompiled into it"
     yield False, f"The compile cache {cache} does not fit, so the first steps may compile: {reason}."
-    yield from ((False, warning) for warning in stack.cache_warnings(cache))
+    for warning in stack.cache_warnings(cache):
+        yield False, warning
 
 
 def check_locks(job: Job, awaited: set[str]) -> set[str]:

@@ -19,6 +19,8 @@ _TRACED_CODE = ("loop/step.py", "model/*.py", "optim/*.py", "backends/**/*.py") 
 
 @dataclass(frozen=True)
 class Receipt:
+    """The settings that were precompiled, and the names of their graphs if the stack names them."""
+
     settings: dict[str, Any]
     graphs: list[str]
 
@@ -34,28 +36,40 @@ def job_settings(job: Job) -> dict[str, Any]:
     """Returns what shapes the graphs on any stack. The optimizer's settings, the run's length and the data do not."""
     layout = job.layout
     unused = ("max_position_embeddings", "initializer_range", "rope_theta", "rope_scaling")
-    model = {name: value for name, value in asdict(job.shape).items() if name not in unused and "token" not in name}
-    resolved = {  # These keys may be auto or null in the config.
-        "train.precision": layout.precision,
-        "parallel.device": f"{layout.device} {layout.chip}".strip(),
-        **({"parallel.replicas": layout.replicas} if layout.replicas > 1 else {}),
-        "parallel.nodes": layout.nodes,
-        "parallel.procs_per_node": layout.procs_per_node,
-    }
-    return (
-        {f"model {name}": value for name, value in model.items()}
-        | job.config.graph_shapes()
-        | resolved
-        | _shapes_of_later_stages(job)
-        | {"the trainer's code": _code_digest()}
-        | {f"{package} version": version for package in _PACKAGES if (version := package_version(package))}
-    )
+    settings = {}
+    for name, value in asdict(job.shape).items():
+        if name not in unused and "token" not in name:
+            settings[f"model {name}"] = value
+    settings |= job.config.graph_shapes()
+
+    # These keys may be auto or null in the config.
+    settings["train.precision"] = layout.precision
+    settings["parallel.device"] = f"{layout.device} {layout.chip}".strip()
+    if layout.replicas > 1:
+        settings["parallel.replicas"] = layout.replicas
+    settings["parallel.nodes"] = layout.nodes
+    settings["parallel.procs_per_node"] = layout.procs_per_node
+
+    later_shapes = _shapes_of_later_phases(job)
+    if later_shapes:
+        settings["what later stages set"] = later_shapes
+    settings["the trainer's code"] = _code_digest()
+    for package in _PACKAGES:
+        version = package_version(package)
+        if version:
+            settings[f"{package} version"] = version
+    return settings
 
 
-def _shapes_of_later_stages(job: Job) -> dict[str, Any]:
-    first, *later = (stage.config.graph_shapes() for stage in phases_of(job.config))
-    changed = {" ".join(f"{key}={value}" for key, value in each.items() if first[key] != value) for each in later}
-    return {"what later stages set": sorted(changed - {""})} if any(changed) else {}
+def _shapes_of_later_phases(job: Job) -> list[str]:
+    """Describes each way in which a later phase's graphs differ from the first phase's."""
+    first, *later = (phase.config.graph_shapes() for phase in phases_of(job.config))
+    descriptions = set()
+    for shapes in later:
+        changes = [f"{key}={value}" for key, value in shapes.items() if value != first[key]]
+        if changes:
+            descriptions.add(" ".join(changes))
+    return sorted(descriptions)
 
 
 def package_version(package: str) -> str | None:
@@ -78,7 +92,8 @@ def write_receipt(cache: Folder, receipt: Receipt, node_rank: int) -> None:
 
 
 def read_receipts(cache: Folder) -> list[Receipt]:
-    receipts, folder = [], cache / "receipts"
+    folder = cache / "receipts"
+    receipts = []
     for name in folder.files():
         with contextlib.suppress(ValueError, TypeError):  # A receipt only informs, so a broken one stops nothing.
             receipts.append(Receipt(**json.loads(folder.read(name) or b"")))

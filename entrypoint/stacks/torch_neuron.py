@@ -16,7 +16,8 @@ from trainer.job.layout import Layout
 from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
 
-_COMPILE_ONLY, _NEFFS = "TORCH_NEURONX_COMPILE_ONLY", "TORCH_NEURONX_NEFF_CACHE_DIR"
+_COMPILE_ONLY = "TORCH_NEURONX_COMPILE_ONLY"
+_NEFFS = "TORCH_NEURONX_NEFF_CACHE_DIR"
 _DOCUMENTED_TP = (1, 4)  # All of AWS's recipes have 4: the cores of one chip.
 _HOST_COLLECTIVES = "TORCH_NEURONX_ENABLE_HOST_CC"
 _ULTRASERVER_MODE = "NEURON_RT_ULTRASERVER_MODE"
@@ -74,7 +75,8 @@ class TorchNeuronStack(Stack):
 
     def merged_variables(self, job: Job, user: Mapping[str, str]) -> dict[str, str]:
         variables = {_COMPILE_ONLY: "1"} if job.precompiling else {}
-        if cores := neuron_cores.visible_cores(user):  # Each rank takes one entry, and 0-3,8-11 would be misread.
+        cores = neuron_cores.visible_cores(user)
+        if cores:  # Each rank takes one entry, and 0-3,8-11 would be misread.
             variables["NEURON_RT_VISIBLE_CORES"] = ",".join(map(str, cores))
         return variables
 
@@ -92,7 +94,8 @@ class TorchNeuronStack(Stack):
         self, trial: Job, cache: Folder, launch: Launch, stopping: Callable[[], bool]
     ) -> tuple[Status, set[str]]:
         status = launch(trial, None)
-        if not (graphs := self.compiled_graphs(cache)) and status == Status.DONE:
+        graphs = self.compiled_graphs(cache)
+        if status == Status.DONE and not graphs:
             raise TrainerError(f"Precompiling left no graph in {_neffs(cache)}. Is TorchNeuron's cache disabled?")
         return status, graphs
 

@@ -40,8 +40,7 @@ class NeuronStack(Stack):
     def precompile(
         self, trial: Job, cache: Folder, launch: Launch, stopping: Callable[[], bool]
     ) -> tuple[Status, set[str]]:
-        graphs: set[str] = set()
-        return parallel_compile.run(trial, cache, launch, graphs, stopping), graphs
+        return parallel_compile.run(trial, cache, launch, stopping)
 
     def precompile_wrapper(self, folder: str) -> list[str]:
         # The tool wipes its working folder, so no two jobs may share one.
@@ -51,7 +50,8 @@ class NeuronStack(Stack):
         return set(graph_cache.scan(cache).done)
 
     def cache_warnings(self, cache: Folder) -> Iterator[str]:
-        graph_cache.refuse_locks(cache, found := graph_cache.scan(cache))
+        found = graph_cache.scan(cache)
+        graph_cache.refuse_locks(cache, found)
         if found.failed and not graph_cache.retries_failures():
             yield graph_cache.explain_failures(list(found.failed.values()))
 
@@ -59,4 +59,5 @@ class NeuronStack(Stack):
         return set(graph_cache.scan(open_folder(cache)).locked.values())
 
     def refuse_locks(self, cache: str) -> None:
-        graph_cache.refuse_locks(folder := open_folder(cache), graph_cache.scan(folder))
+        folder = open_folder(cache)
+        graph_cache.refuse_locks(folder, graph_cache.scan(folder))

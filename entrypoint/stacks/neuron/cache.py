@@ -28,24 +28,37 @@ class Graphs:
 
 
 def scan(cache: Folder) -> Graphs:
-    files: dict[tuple[str, str], set[str]] = {}
-    compilers = sorted(name for name in cache.folders() if name.startswith("neuronxcc-"))
-    installed = f"neuronxcc-{package_version('neuronx-cc')}"  # It ignores the graphs and locks of other versions.
-    for compiler in [installed] if installed in compilers else compilers:
-        for path in (cache / compiler).files(recursive=True):
-            name, _, file = path.partition("/")
-            files.setdefault((name, f"{cache}/{compiler}/{name}"), set()).add(file)
+    """Sorts the cache's graphs by the files in their folders."""
     graphs = Graphs()
-    states = {
+    # The first of these files that a graph has decides its state.
+    state_by_file = {
         "model.done": graphs.done,
         "model.hlo_module.pb.lock": graphs.locked,
         "model.log": graphs.failed,
         "model.hlo_module.pb": graphs.waiting,
     }
-    for (name, folder), found in files.items():
-        if marker := next((marker for marker in states if marker in found), None):
-            states[marker][name] = folder
+    for compiler in _compiler_folders(cache):
+        for name, files in _files_by_graph(cache / compiler).items():
+            for file, state in state_by_file.items():
+                if file in files:
+                    state[name] = f"{cache}/{compiler}/{name}"
+                    break
     return graphs
+
+
+def _compiler_folders(cache: Folder) -> list[str]:
+    """Returns the installed compiler's folder, or else those of all versions. A compiler reads only its own."""
+    compilers = sorted(name for name in cache.folders() if name.startswith("neuronxcc-"))
+    installed = f"neuronxcc-{package_version('neuronx-cc')}"
+    return [installed] if installed in compilers else compilers
+
+
+def _files_by_graph(compiler_folder: Folder) -> dict[str, set[str]]:
+    files: dict[str, set[str]] = {}
+    for path in compiler_folder.files(recursive=True):
+        name, _, file = path.partition("/")
+        files.setdefault(name, set()).add(file)
+    return files
 
 
 def retries_failures() -> bool:

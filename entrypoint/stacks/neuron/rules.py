@@ -22,17 +22,27 @@ class _Rules(NamedTuple):
 
 # By chip and physical cores in a logical one.
 _RULES = {
-    ("trn1", 1): _Rules(_Sizes({1, 2, 8, 32}, set(range(33)) - {1, 2, 8, 16, 32}), _Sizes({1, 2, 8, 32}, set())),
-    ("trn2", 2): _Rules(_Sizes({1, 4, 16, 64}, set()), _Sizes({1, 4, 16, 32, 64}, {8})),
-    ("trn2", 1): _Rules(_Sizes({1, 128}, set()), _Sizes({1, 4, 8, 32, 64, 128}, {16})),
+    ("trn1", 1): _Rules(
+        procs_per_node=_Sizes(documented={1, 2, 8, 32}, illegal=set(range(33)) - {1, 2, 8, 16, 32}),
+        tp=_Sizes(documented={1, 2, 8, 32}, illegal=set()),
+    ),
+    ("trn2", 2): _Rules(
+        procs_per_node=_Sizes(documented={1, 4, 16, 64}, illegal=set()),
+        tp=_Sizes(documented={1, 4, 16, 32, 64}, illegal={8}),
+    ),
+    ("trn2", 1): _Rules(
+        procs_per_node=_Sizes(documented={1, 128}, illegal=set()),
+        tp=_Sizes(documented={1, 4, 8, 32, 64, 128}, illegal={16}),
+    ),
 }
 
 
 def check(layout: Layout, environment: Mapping[str, str]) -> None:
+    """Refuses a layout or a variable that cannot work, and warns of a layout that is not confirmed to."""
     for name in ("XLA_USE_BF16", "XLA_DOWNCAST_BF16"):
         if environment.get(name, "0") not in ("0", ""):
             raise InputError(f"{name} would turn the fp32 master weights into bf16. Unset it, and use train.precision.")
-    if layout.chip == "trn1" and layout.tp == 4 < layout.procs_per_node and layout.kv_copies > 1:
+    if layout.chip == "trn1" and layout.tp == 4 and layout.procs_per_node > 4 and layout.kv_copies > 1:
         raise InputError(
             "parallel.tp is 4, where NxD on trn1 sums the gradients of replicated KV heads over the wrong ranks. "
             "The nearest valid parallel.tp is 8."
@@ -45,8 +55,11 @@ def check(layout: Layout, environment: Mapping[str, str]) -> None:
     asked = re.search(r"-(?:lnc|logical-nc-config)[= ]+(\d+)", environment.get("NEURON_CC_FLAGS", ""))
     if asked and int(asked[1]) != layout.lnc:
         raise InputError(f"NEURON_CC_FLAGS has {asked[0]}, so NEURON_LOGICAL_NC_CONFIG must be {asked[1]} as well.")
-    if is_simulated(environment):
-        return
+    if not is_simulated(environment):
+        _check_for_real_devices(layout, environment)
+
+
+def _check_for_real_devices(layout: Layout, environment: Mapping[str, str]) -> None:
     rules = _RULES[layout.chip, layout.lnc]
     _check_size("parallel.procs_per_node", layout.procs_per_node, rules.procs_per_node, layout.chip)
     _check_size("parallel.tp", layout.tp, rules.tp, layout.chip)
@@ -54,7 +67,8 @@ def check(layout: Layout, environment: Mapping[str, str]) -> None:
         console.warn(f"parallel.tp=2 is reported to fail on {layout.procs_per_node} trn1 ranks. Use tp 8, or 8 ranks.")
     if layout.chip == "trn1" and layout.nodes > 1 and layout.procs_per_node != 32:
         raise InputError(f"parallel.procs_per_node is {layout.procs_per_node}, but several trn1 nodes need 32 each.")
-    if (cores := visible_cores(environment)) and len(cores) != layout.procs_per_node:
+    cores = visible_cores(environment)
+    if cores and len(cores) != layout.procs_per_node:
         raise InputError(
             f"parallel.procs_per_node is {layout.procs_per_node}, but NEURON_RT_VISIBLE_CORES names {len(cores)} "
             "cores. torch-xla needs one for each rank."

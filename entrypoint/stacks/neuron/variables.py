@@ -29,12 +29,13 @@ def defaults(job: Job, platform: Platform) -> dict[str, str]:
 
 
 def compiler_flags(layout: Layout, user: Mapping[str, str]) -> str:
-    """Returns NEURON_CC_FLAGS: ours, less those that the user's name, and then the user's. It is in the cache's key."""
+    """Returns NEURON_CC_FLAGS: our flags that the user has not set, and then the user's. It is in the cache's key."""
     theirs = user.get("NEURON_CC_FLAGS", "")
     ours = {"--model-type": "transformer"}
     if layout.chip != "trn1" and "-lnc" not in theirs:
         ours["--logical-nc-config"] = str(layout.lnc)
-    return " ".join([*(f"{flag}={value}" for flag, value in ours.items() if flag not in theirs), theirs]).strip()
+    added = [f"{flag}={value}" for flag, value in ours.items() if flag not in theirs]
+    return " ".join([*added, theirs]).strip()
 
 
 def shaping_graphs(layout: Layout, user: Mapping[str, str]) -> dict[str, str]:
