@@ -60,7 +60,10 @@ def memory_needed(workload: Workload) -> Memory:
 def memory_by_stage(workload: Workload) -> list[Memory]:
     """Returns the memory of each rank of a pipeline."""
     partition = Partition(workload.shape, workload.layout.tp)
-    shapes = {name: partition.local_shape(name) for name in ("embed_tokens.weight", "norm.weight", *workload.shape.block_parameters)}
+    shapes = {
+        name: partition.local_shape(name)
+        for name in ("embed_tokens.weight", "norm.weight", *workload.shape.block_parameters)
+    }
     micro_batch = activations_of(workload)
     return [_memory_of_rank(workload, stages, shapes, micro_batch) for stages in workload.layout.stages(workload.shape)]
 
