@@ -1,5 +1,6 @@
 """The agreement on a stop, between threads that play the ranks."""
 
+import contextlib
 import random
 import threading
 import time
@@ -26,6 +27,13 @@ def agree(monkeypatch):
     return agree
 
 
+@pytest.fixture
+def replica(agree):
+    """Makes the agreement of one of two replicas, which watches for stops until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda index, requested: stack.enter_context(agree(LockstepGroup(index, 1), requested, ranks=2))
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_ranks_in_lockstep_run_the_same_micro_batches_whichever_one_is_asked(agree, seed):
     chance, collective = random.Random(seed), threading.Barrier(8, timeout=60)
@@ -33,22 +41,22 @@ def test_ranks_in_lockstep_run_the_same_micro_batches_whichever_one_is_asked(agr
     done = [0] * 8
 
     def rank(number):
-        stop = agree(LockstepGroup(0, 8), lambda: number == asked and done[number] >= during)
-        while stop.may_begin():
-            done[number] += 1
-            collective.wait()
-            time.sleep(chance.random() / 200)
-        assert not stop.may_begin()
-        stop.close(wait=True)
+        with agree(LockstepGroup(0, 8), lambda: number == asked and done[number] >= during) as stop:
+            while stop.may_begin():
+                done[number] += 1
+                collective.wait()
+                time.sleep(chance.random() / 200)
+            assert not stop.may_begin()
 
     with ThreadPoolExecutor(8) as ranks:
         list(ranks.map(rank, range(8)))
     assert set(done) in ({during}, {during + 1})
 
 
-def test_a_replica_that_is_behind_does_not_catch_up_before_it_stops(agree):
+def test_a_replica_that_is_behind_does_not_catch_up_before_it_stops(replica):
     asked = threading.Event()
-    ahead, behind = agree(LockstepGroup(0, 1), asked.is_set, 2), agree(LockstepGroup(1, 1), lambda: False, 2)
+    ahead = replica(0, asked.is_set)
+    behind = replica(1, lambda: False)
     assert all(ahead.may_begin() for _ in range(500)) and behind.may_begin()
     asked.set()
     assert not ahead.may_begin()
@@ -61,9 +69,9 @@ def test_a_replica_that_is_behind_does_not_catch_up_before_it_stops(agree):
     [((4, 1), True), ((3, 3), True), ((3, 2), False)],
     ids=["one has begun the update", "all have begun the last micro-batch", "one has not"],
 )
-def test_replicas_all_make_an_update_or_none_does(agree, begun, updates):
+def test_replicas_all_make_an_update_or_none_does(replica, begun, updates):
     asked = threading.Event()
-    replicas = [agree(LockstepGroup(index, 1), asked.is_set, 2) for index in range(2)]
+    replicas = [replica(index, asked.is_set) for index in range(2)]
     for stop, count in zip(replicas, begun, strict=True):
         stop.expect_update(3)
         assert all(stop.may_begin(update=place == 3) for place in range(count))
