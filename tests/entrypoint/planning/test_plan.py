@@ -35,7 +35,8 @@ def test_the_layouts_that_aws_publishes_fit_and_are_marked(plan, recipe, nodes):
 
 def test_of_two_layouts_the_one_that_only_adds_traffic_or_idle_time_ranks_later(plan):
     """The model is small enough to need no recompute in any layout, so every layout computes as much."""
-    found = plan("llama3.1-8b-gpu", "model.config=llama3.2-1b", "data.seq_len=2048", "parallel.keep_gathered=true")
+    untied_1b = ["model.config=llama3.2-1b", "model.overrides.tie_word_embeddings=false"]
+    found = plan("llama3.1-8b-gpu", *untied_1b, "data.seq_len=2048", "parallel.keep_gathered=true")
     assert {item["recompute"] for item in found["layouts"]} == {"none"}
     ranking = [(item["tp"], item["pp"], item["cp"]) for item in found["layouts"]]
     assert ranking[0] == (1, 1, 1)
@@ -120,7 +121,7 @@ def test_the_recipes_with_a_pipeline_or_a_shared_sequence_fit(plan, size):
     assert sum(sum(rank["layers"]) for rank in found["pipeline"]) == found["model"]["num_hidden_layers"]
 
 
-def test_a_pipelines_memory_is_that_of_its_fullest_rank_at_either_end(plan):
+def test_a_pipelines_memory_is_that_of_its_fullest_rank(plan):
     """With the 1F1B order, rank r of 4 keeps 4 - r micro-batches. Only the last rank holds logits."""
 
     def planned(vocab_size):
@@ -129,10 +130,10 @@ def test_a_pipelines_memory_is_that_of_its_fullest_rank_at_either_end(plan):
         return found["memory_bytes"], found["pipeline"]
 
     memory, ranks = planned(vocab_size=257)
-    assert [rank["layers"] for rank in ranks] == [[4]] * 4
+    assert [rank["layers"] for rank in ranks] == [[3], [5], [5], [3]]
     kept = [rank["memory_bytes"]["activations"] for rank in ranks]
-    assert [3 * kept[0], 2 * kept[1]] == [4 * kept[1], 3 * kept[2]]
-    assert memory == ranks[0]["memory_bytes"]
+    assert 2 * kept[1] == 3 * kept[2]
+    assert memory == ranks[1]["memory_bytes"]  # It keeps 3 x 5 blocks' activations, and rank 0 keeps 4 x 3.
 
     memory, ranks = planned(vocab_size=200_000)
     assert memory == ranks[3]["memory_bytes"]
