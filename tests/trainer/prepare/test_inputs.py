@@ -148,7 +148,7 @@ def test_a_hidden_folder_is_reported_and_not_entered(capsys):
     Path("in/.snapshot/circle").symlink_to("..")
     Path("in/a.txt").touch()
     assert [Path(item.name).name for item in find_inputs(["in"], Path("out"))] == ["a.txt"]
-    assert "such as .snapshot" in capsys.readouterr().err
+    assert "1 hidden file or folder in in (.snapshot)" in capsys.readouterr().err
 
 
 def test_a_saved_data_set_gives_its_training_split_and_none_of_its_bookkeeping(capsys):

@@ -208,5 +208,5 @@ def _visible(paths: Iterable[str], place: str) -> list[str]:
     if hidden:
         entries = count_of(len(hidden), "hidden file or folder", plural="hidden files or folders")
         which = min(hidden) if len(hidden) == 1 else f"such as {min(hidden)}"
-        console.note(f"Leaving out {entries} in {place}, {which}.")
+        console.note(f"Leaving out {entries} in {place} ({which}).")
     return sorted(everything - hidden)
