@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from entrypoint import sample_flags
+from entrypoint import aws_flags
 from trainer.errors import InputError, Status, TrainerError, hint
 from trainer.storage.paths import expand_home
 from trainer.util import console
@@ -61,8 +61,8 @@ def _dispatch(arguments: list[str]) -> int:
     flags: dict[str, str] = {}
     rest = arguments[1:]
     if name in _TAKE_SAMPLE_FLAGS:
-        flags, rest = sample_flags.split(rest)
-    options = commands[name].parse_intermixed_args(rest, argparse.Namespace(sample_flags=flags))
+        flags, rest = aws_flags.split(rest)
+    options = commands[name].parse_intermixed_args(rest, argparse.Namespace(aws_flags=flags))
     # Only this command is imported, so that none waits for another's packages.
     module = importlib.import_module(f"entrypoint.commands.{name.replace('-', '_')}")
     return module.run(options)

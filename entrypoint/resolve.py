@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from entrypoint import sample_flags
+from entrypoint import aws_flags
 from entrypoint.host.devices import Devices, assume
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import choose_backend, stack_of
@@ -96,7 +96,7 @@ def _load_with_flags(
     load: Callable[..., Config], flags: Mapping[str, str], platform: Platform, beside_config: bool
 ) -> Config:
     """Loads the config under a sample's flags. The sample's defaults apply only where there is no config file."""
-    translation = sample_flags.translate(flags)
+    translation = aws_flags.translate(flags)
     defaults = {} if beside_config else translation.defaults
     given = {key: value for key, value in translation.given.items() if key != "optim.betas"}
     config = load(defaults, given)
@@ -173,8 +173,8 @@ def shape_offline(config: Config, options: argparse.Namespace) -> ModelShape | N
     model = config.model
     settings = sources.from_environment(os.environ) + sources.from_arguments(options.settings)
     overridden = {setting.key for setting in settings}
-    if options.sample_flags:
-        overridden.update(sample_flags.translate(options.sample_flags).given)
+    if options.aws_flags:
+        overridden.update(aws_flags.translate(options.aws_flags).given)
     if model.init_from and "model.init_from" in overridden and "model.config" not in overridden:
         model = replace(model, config=None)  # The file's model.config was not written for these weights.
     saved = None if str(model.init_from).startswith("s3://") else saved_model(model.init_from)

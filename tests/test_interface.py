@@ -9,7 +9,7 @@ import runpy
 
 import pytest
 
-from entrypoint import cli, sample_flags
+from entrypoint import aws_flags, cli
 from tests.support.command import ROOT
 from trainer.config.catalog import BUILT_IN
 from trainer.config.schema import KEYS, Config
@@ -50,7 +50,7 @@ def test_commands_and_flags_take_what_they_took(release):
         assert action.choices is None or set(action.choices) >= set(choices), name
     commands = {name.split()[0] for name in recorded(release, "flags")}
     assert not [name for name, action in actions.items() if action.required and name.split()[0] in commands]
-    assert recorded(release, "sample flags").items() <= {k: v.switch for k, v in sample_flags.FLAGS.items()}.items()
+    assert recorded(release, "sample flags").items() <= {k: v.switch for k, v in aws_flags.FLAGS.items()}.items()
 
 
 @each_release
@@ -128,7 +128,7 @@ def commands_shown(page):
 def flags_of(command):
     flags = {spelling for action in COMMANDS[command]._actions for spelling in action.option_strings}
     if command in cli._TAKE_SAMPLE_FLAGS:
-        flags.update(sample_flags.FLAGS)
+        flags.update(aws_flags.FLAGS)
     return flags
 
 

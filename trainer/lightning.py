@@ -43,7 +43,7 @@ class Verdict(enum.Enum):
 
 
 class Loop(Protocol):
-    """What Lightning drives. `trainer.loop.steps` has it."""
+    """What Lightning drives. `trainer.loop.training_loop` has it."""
 
     @property
     def steps_done(self) -> int: ...

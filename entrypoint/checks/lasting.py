@@ -29,29 +29,29 @@ _OR_S3 = "Or set checkpoint.dir=s3://BUCKET/PREFIX."
 
 
 @dataclass(frozen=True)
-class Loss:
+class Ephemeral:
     """Why a folder will not last."""
 
     cause: str  # It follows the folder's name in a sentence.
     fix: str
 
 
-_ON_SAGEMAKER = Loss(
+_ON_SAGEMAKER = Ephemeral(
     "is not in a folder that SageMaker syncs to S3",
     "Set the hyperparameter checkpoint.dir=s3://BUCKET/PREFIX. On one node, a CheckpointConfig also works, "
     "with checkpoint.dir left out.",
 )
-_IN_THE_LAYER = Loss(
+_IN_THE_LAYER = Ephemeral(
     "is not on a mount", f"Mount a volume, as with docker run --volume /mnt:/mnt, and put the run in it. {_OR_S3}"
 )
-_IN_AN_EMPTY_DIR = Loss("is on an emptyDir volume", f"Put the run on a persistent volume claim. {_OR_S3}")
-_IN_AN_ANONYMOUS_VOLUME = Loss(
+_IN_AN_EMPTY_DIR = Ephemeral("is on an emptyDir volume", f"Put the run on a persistent volume claim. {_OR_S3}")
+_IN_AN_ANONYMOUS_VOLUME = Ephemeral(
     "is on an anonymous volume", f"Give the volume a name or a folder, as with --volume /mnt:/mnt. {_OR_S3}"
 )
-_IN_MEMORY = Loss("is on a file system in memory", f"Put the run on a disk that is kept. {_OR_S3}")
+_IN_MEMORY = Ephemeral("is on a file system in memory", f"Put the run on a disk that is kept. {_OR_S3}")
 
 
-def loss_of(url: str, platform: Platform) -> Loss | None:
+def why_ephemeral(url: str, platform: Platform) -> Ephemeral | None:
     """Returns why a folder ends with this container, or None if nothing shows that it does."""
     if url.startswith("s3://"):
         return None
@@ -80,15 +80,18 @@ def check_lasting(job: Job, platform: Platform) -> Iterator[Finding]:
     """Refuses a new run that would be lost with its container. Checkpoints hold the whole run, so run.dir may be."""
     cache = job.config.precompile.cache
     compiles = job.precompiling or stack_of(job.layout).compiles(job)
-    cache_loss = loss_of(cache, platform) if compiles else None
-    if cache_loss:
-        yield Finding("warn", f"precompile.cache ({cache}) {cache_loss.cause}, so the next container compiles again.")
+    ephemeral_cache = why_ephemeral(cache, platform) if compiles else None
+    if ephemeral_cache:
+        yield Finding(
+            "warn", f"precompile.cache ({cache}) {ephemeral_cache.cause}, so the next container compiles again."
+        )
 
     url = job.config.checkpoint.dir
-    loss = None if job.precompiling else loss_of(url, platform)
-    if not loss:
+    ephemeral = None if job.precompiling else why_ephemeral(url, platform)
+    if not ephemeral:
         return
-    text = f"checkpoint.dir ({url}) {loss.cause}, so the checkpoints will be lost with this container. {loss.fix}"
+    harm = "the checkpoints will be lost with this container"
+    text = f"checkpoint.dir ({url}) {ephemeral.cause}, so {harm}. {ephemeral.fix}"
     if _is_refused(job, platform):
         yield Finding("fail", f"{text} To start all the same, set the variable {IMAGE_VARIABLE} to nothing.")
     else:

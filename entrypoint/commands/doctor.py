@@ -17,7 +17,7 @@ from trainer.util import console
 
 def run(options: argparse.Namespace) -> int:
     platform = platforms.detect(os.environ)
-    config = resolve_config(options.config, options.settings, platform, options.sample_flags)
+    config = resolve_config(options.config, options.settings, platform, options.aws_flags)
     shape = shape_of(config)
     done = steps_done(config)
     job: Job | None = None

@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
     if not 0 < options.mfu <= 1:
         raise InputError(f"--mfu is {options.mfu}, but must be a share of the peak, such as 0.25.")
     platform = platforms.detect(os.environ)
-    config = resolve_config(options.config, options.settings, platform, options.sample_flags)
+    config = resolve_config(options.config, options.settings, platform, options.aws_flags)
     shape = shape_offline(config, options)
     if not shape:
         raise InputError(

@@ -47,7 +47,7 @@ def run(options: argparse.Namespace) -> int:
         if options.platform != "docker":
             console.warn(f"The file names the image {options.image}. Give the address of yours with --image.")
     platform = Platform(options.platform, runs_dir=f"{options.mount}/runs" if options.platform == "kuberay" else "runs")
-    config = resolve_config(options.config, options.settings, platform, options.sample_flags)
+    config = resolve_config(options.config, options.settings, platform, options.aws_flags)
     request = Request(config, options, site)
     if config.checkpoint.resume == "never":
         raise InputError("checkpoint.resume is never, so the job could not continue after a stop. Use auto.")

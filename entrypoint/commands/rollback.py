@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> int:
         lease.acquire()
         rollback = _decide(CheckpointStore(lease.guard(root.url)), url, options.to, options.skip_steps)
     finally:
-        lease.release(refused=True)
+        lease.release(puts_back=True)
     console.say(f"The next start goes on from step {rollback.to_step}, past the data of {rollback.skip_steps} steps.")
     later = [str(step) for step in reversed(CheckpointStore(root).steps()) if step > rollback.to_step]
     if later:

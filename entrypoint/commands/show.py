@@ -107,12 +107,12 @@ class _Run:
         """Returns the segment that has a step, as it was before this many rollbacks discarded the step."""
         saved = self.point.saved
         is_stored = saved and saved.segments and step <= saved.step  # Then only its own sources have to be at hand.
-        history = saved.history if saved and is_stored else self._plan().samples.history
+        segments = saved.history if saved and is_stored else self._plan().samples.segments
 
         max_steps = self.config.train.max_steps
         if not 1 <= step <= max(max_steps, self.point.step):
             raise InputError(f"--step is {step}, but the run has the steps from 1 to {max_steps}.")
-        trained = [segment for segment in history if not segment.skipped]
+        trained = [segment for segment in segments if not segment.skipped]
         found = [segment for segment in trained if segment.after_step < step <= segment.last_step]
         if not found:
             raise InputError(

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from entrypoint import platforms
-from entrypoint.checks.lasting import loss_of
+from entrypoint.checks.lasting import why_ephemeral
 from entrypoint.launch import node, own_torchrun
 from entrypoint.launch.final_export import hand_over_model
 from entrypoint.launch.ray import ray_environment
@@ -32,7 +32,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -> Status:
     with own_torchrun.mute_other_ranks(platform):
-        config = resolve_config(options.config, options.settings, platform, options.sample_flags)
+        config = resolve_config(options.config, options.settings, platform, options.aws_flags)
         if launcher(config, platform, os.environ) == "ray":
             status = run_on_ray(config, platform, stop)
         else:
@@ -46,9 +46,9 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
 
 def _what_a_new_job_finds(config: Config, platform: Platform) -> str:
     url = config.checkpoint.dir
-    loss = loss_of(url, platform)
-    if loss:
-        return f"The checkpoints are lost with this container, because {url} {loss.cause}. {loss.fix}"
+    ephemeral = why_ephemeral(url, platform)
+    if ephemeral:
+        return f"The checkpoints are lost with this container, because {url} {ephemeral.cause}. {ephemeral.fix}"
     if platform.synced_dir and Path(url).is_relative_to(platform.synced_dir):
         return (
             f"What the run has saved is in {url}, of which SageMaker makes no last upload. "

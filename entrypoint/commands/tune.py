@@ -27,7 +27,7 @@ def run(options: argparse.Namespace) -> int:
         sagemaker.mark_unsynced_folder(platform)
         if platform.local_rank is not None:
             raise InputError("tune starts its own ranks. Run it once on each node, and not under torchrun.")
-        config = resolve_config(options.config, options.settings, platform, options.sample_flags)
+        config = resolve_config(options.config, options.settings, platform, options.aws_flags)
         on_ray = launcher(config, platform, os.environ) == "ray"
         config = config.updated({"mode": "ray" if on_ray else "torchrun", "precompile.before_training": False})
         if on_ray:

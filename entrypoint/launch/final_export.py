@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from entrypoint.checks.lasting import loss_of
+from entrypoint.checks.lasting import why_ephemeral
 from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.peers import Peers
 from entrypoint.launch.stopping import StopRequest
@@ -63,7 +63,7 @@ def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) ->
         export.kill()
 
     what_is_left = "The run is saved, and the same command exports it."
-    if loss_of(config.checkpoint.dir, platform):
+    if why_ephemeral(config.checkpoint.dir, platform):
         what_is_left = "The run's checkpoints are lost with this container."
     if output is None:
         console.say(f"A stop has cut the export short. {what_is_left}")

@@ -63,7 +63,7 @@ def run(
     if job.precompiling:
         return _precompile(jobs.foreseen, platform, stop)
 
-    has_trained = policy is not None and policy.attempts.first_step is not None
+    has_trained = policy is not None and policy.attempts.began_after is not None
     objection = None
     if job.config.precompile.before_training and not has_trained:
         objection = _objection(stop, lambda: precompile.refuse_leftover_locks(job))
@@ -110,7 +110,7 @@ def _jobs_for_tuning(config: Config, platform: Platform) -> _Jobs:
 def _checked_jobs(config: Config, platform: Platform) -> _Jobs:
     job = _job(config, platform, steps_done(config))
     checks.preflight(job, platform)
-    job = replace(job, checkpoints_last=not checks.lasting.loss_of(config.checkpoint.dir, platform))
+    job = replace(job, checkpoints_are_durable=not checks.lasting.why_ephemeral(config.checkpoint.dir, platform))
     # Not among doctor's checks, since doctor's own container need not have the job's grace period.
     if not job.precompiling:
         warning = StopTime.of(job).warning(job.config.checkpoint.grace_s)

@@ -111,6 +111,6 @@ def supervise(
 
 
 def _next_attempt(job: Job, attempts: Attempts) -> Job:
-    has_trained = attempts.first_step is not None
+    has_trained = attempts.began_after is not None
     config = resuming(job.config) if has_trained else job.config
     return replace(job, attempts=attempts, config=config)

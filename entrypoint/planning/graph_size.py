@@ -10,7 +10,7 @@ from entrypoint.planning.activations import local_widths
 from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
-from trainer.model.stages import Stage
+from trainer.model.stages import PipelineStage
 
 INSTRUCTION_LIMIT = 5_000_000  # Beyond it the compiler fails, with NCC_EBVF030 or NCC_EXTP004.
 # Only matrix instructions are counted, so half of the limit is left for transposes, copies and element-wise work.
@@ -57,7 +57,7 @@ def _flops_by_rank(workload: Workload) -> list[list[_Flops]]:
     block_backward = backward_products * linear + 2 * adapters + 5 * scores + repeated
     flops_per_multiply_add = 2 * train.micro_batch_size * seq_len // workload.layout.cp  # For all of a rank's tokens.
 
-    def flops_of(stage: Stage) -> _Flops:
+    def flops_of(stage: PipelineStage) -> _Flops:
         forward = len(stage.layers) * block_forward
         backward = len(stage.layers) * block_backward
         if stage.is_last:

@@ -8,7 +8,7 @@ from entrypoint.planning.activations import FP32_BYTES, Activations, activations
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
-from trainer.model.stages import Stage
+from trainer.model.stages import PipelineStage
 
 _MOMENT_BYTES = 2 * FP32_BYTES  # Adam has two moments for each trained value.
 
@@ -79,7 +79,7 @@ def mask_cost(workload: Workload) -> int | None:
 
 
 def _memory_of_rank(
-    workload: Workload, stages: Sequence[Stage], shapes: dict[str, tuple[int, ...]], micro_batch: Activations
+    workload: Workload, stages: Sequence[PipelineStage], shapes: dict[str, tuple[int, ...]], micro_batch: Activations
 ) -> Memory:
     layout = workload.layout
     size = value_bytes(workload)
@@ -117,7 +117,7 @@ def _memory_of_rank(
 
 
 def _parameters_of_rank(
-    workload: Workload, stages: Sequence[Stage], shapes: dict[str, tuple[int, ...]]
+    workload: Workload, stages: Sequence[PipelineStage], shapes: dict[str, tuple[int, ...]]
 ) -> dict[str, _Parameter]:
     shape = workload.shape
     counts = dict.fromkeys(shape.block_parameters, sum(len(stage.layers) for stage in stages))
@@ -133,7 +133,7 @@ def _parameters_of_rank(
     return parameters
 
 
-def _working_copies(workload: Workload, stages: Sequence[Stage], parameters: dict[str, _Parameter]) -> int:
+def _working_copies(workload: Workload, stages: Sequence[PipelineStage], parameters: dict[str, _Parameter]) -> int:
     """Returns the bytes of the weights and gradients that the native backend holds beside its fp32 shards."""
     layout = workload.layout
     size = value_bytes(workload)
@@ -160,7 +160,7 @@ def _working_copies(workload: Workload, stages: Sequence[Stage], parameters: dic
     return gathered + (size + FP32_BYTES) * max(trained_in_block, trained_in_root)
 
 
-def _kept_activations(layout: Layout, stages: Sequence[Stage], micro_batch: Activations) -> int:
+def _kept_activations(layout: Layout, stages: Sequence[PipelineStage], micro_batch: Activations) -> int:
     """Returns the most bytes that a rank keeps for backward passes."""
     input_and_output = 2 * micro_batch.between_blocks if layout.pp > 1 else 0
     kept_by_stage = [micro_batch.block * len(stage.layers) + micro_batch.mask + input_and_output for stage in stages]

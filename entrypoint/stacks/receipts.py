@@ -14,7 +14,8 @@ from trainer.job import Job
 from trainer.storage.folder import Folder
 
 _PACKAGES = ("torch", "torch-xla", "torch-neuronx", "neuronx-cc", "neuronx-distributed")
-_TRACED_CODE = ("loop/step.py", "model/*.py", "optim/*.py", "backends/**/*.py")  # Graphs are traced from these files.
+# Graphs are traced from these files.
+_TRACED_CODE = ("loop/train_step.py", "model/*.py", "optim/*.py", "backends/**/*.py")
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from trainer.distributed.control import NodeFolder
-from trainer.loop.step import TrainStep
+from trainer.loop.train_step import TrainStep
 
 Original = Callable[[], Any]
 Wrapper = Callable[[TrainStep, Original], Any]

@@ -41,8 +41,8 @@ from trainer.checkpoint.saver import Saver
 from trainer.distributed import cpu_group
 from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.loop import load_model, precompile, train
-from trainer.loop.step import TrainStep
-from trainer.loop.steps import TrainingLoop
+from trainer.loop.train_step import TrainStep
+from trainer.loop.training_loop import TrainingLoop
 from trainer.model.weights import SeededWeights
 from trainer.util import console
 

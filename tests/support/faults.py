@@ -23,8 +23,8 @@ from trainer.data.corpus import Corpus
 from trainer.data.source import Source
 from trainer.job.device_kinds import DEVICE_KINDS, DeviceKind
 from trainer.loop import timed
-from trainer.loop.step import TrainStep
-from trainer.loop.steps import TrainingLoop
+from trainer.loop.train_step import TrainStep
+from trainer.loop.training_loop import TrainingLoop
 from trainer.model.llama import Block, Llama
 from trainer.model.ops import IGNORED
 from trainer.runs import lease

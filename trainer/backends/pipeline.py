@@ -14,12 +14,12 @@ import torch
 from trainer.backends.runner import MicroBatchRunner, StepWork
 from trainer.batches import MicroBatch
 from trainer.job.workload import Workload
-from trainer.model.stages import Stage
+from trainer.model.stages import PipelineStage
 
 if TYPE_CHECKING:
     from trainer.backends.base import Backend
 
-Place = tuple[Stage, int]  # A stage, and the number of a micro-batch.
+Place = tuple[PipelineStage, int]  # A stage, and the number of a micro-batch.
 
 
 class Pipeline(MicroBatchRunner, ABC):
@@ -59,7 +59,7 @@ class Pipeline(MicroBatchRunner, ABC):
         self.run_schedule()
         return self._loss
 
-    def forward(self, stage: Stage, number: int) -> None:
+    def forward(self, stage: PipelineStage, number: int) -> None:
         """Runs one micro-batch through one stage. The last stage's output is the scaled loss."""
         hidden = None if stage.is_first else self.inputs[stage, number].requires_grad_()
         output = self._forward(self.work.batch[number], stage, hidden)
@@ -69,7 +69,7 @@ class Pipeline(MicroBatchRunner, ABC):
         self.outputs[stage, number] = output
         self.work.on_progress()
 
-    def backward(self, stage: Stage, number: int) -> None:
+    def backward(self, stage: PipelineStage, number: int) -> None:
         """Runs that micro-batch's backward pass, and leaves the gradient for the stage before."""
         place = stage, number
         self.outputs.pop(place).backward(None if stage.is_last else self.output_gradients.pop(place))

@@ -8,7 +8,7 @@ import torch
 
 from trainer.batches import Batch, MicroBatch
 from trainer.job.workload import Workload
-from trainer.model.stages import Stage
+from trainer.model.stages import PipelineStage
 
 if TYPE_CHECKING:
     from trainer.backends.base import Backend
@@ -73,7 +73,7 @@ class MicroBatchRunner:
         return loss.detach()
 
     def _forward(
-        self, micro_batch: MicroBatch, stage: Stage | None = None, hidden: torch.Tensor | None = None
+        self, micro_batch: MicroBatch, stage: PipelineStage | None = None, hidden: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Runs the whole model, or a stage on the `hidden` states from the one before."""
         backend = self.backend

@@ -29,12 +29,12 @@ ChangedFile = Callable[[Any], str | None]  # `Corpus.changed_file`.
 
 
 @dataclass(frozen=True)
-class ResumePoint:
+class FoundStart:
     """The checkpoint that a start has found and verified, if any, with the run's rollbacks."""
 
     checkpoint: Checkpoint | None = None
     progress: Progress = field(default_factory=Progress)
-    branched: bool = False
+    is_branch: bool = False
     damaged_steps: list[int] = field(default_factory=list)
     rollbacks: list[Rollback] = field(default_factory=list)  # All of the run's.
 
@@ -45,12 +45,12 @@ class ResumePoint:
     @property
     def is_resume(self) -> bool:
         """Whether the checkpoint is the run's own."""
-        return self.checkpoint is not None and not self.branched
+        return self.checkpoint is not None and not self.is_branch
 
     @property
     def point(self) -> StartPoint:
         saved = self.checkpoint.manifest if self.checkpoint else None
-        return StartPoint(saved, self.branched, self.pending_rollbacks)
+        return StartPoint(saved, self.is_branch, self.pending_rollbacks)
 
     @property
     def rollback_count(self) -> int:
@@ -64,10 +64,10 @@ class ResumePoint:
 
     @property
     def _rollbacks_before_the_save(self) -> int:
-        return self.checkpoint.manifest.rollbacks if self.checkpoint and not self.branched else 0
+        return self.checkpoint.manifest.rollbacks if self.checkpoint and not self.is_branch else 0
 
 
-def locate_start(job: Job, cpu_group: CpuGroup, holds: ExitStack) -> ResumePoint:
+def locate_start(job: Job, cpu_group: CpuGroup, holds: ExitStack) -> FoundStart:
     """Finds the checkpoint to go on from. All ranks call it, and get the same answer.
 
     Another run's checkpoint is kept from being pruned until `holds` is closed.
@@ -84,16 +84,16 @@ def locate_start(job: Job, cpu_group: CpuGroup, holds: ExitStack) -> ResumePoint
     if own:
         if resume != "auto":
             _require_same_run(config, resume, own, store)
-        return ResumePoint(own, own.manifest.progress, damaged_steps=damaged, rollbacks=rollbacks)
+        return FoundStart(own, own.manifest.progress, damaged_steps=damaged, rollbacks=rollbacks)
 
-    start = ResumePoint() if resume in ("auto", "never") else _branch(open_folder(resume), cpu_group, holds)
+    start = FoundStart() if resume in ("auto", "never") else _branch(open_folder(resume), cpu_group, holds)
     cpu_group.on_first(lambda: _require_no_lost_checkpoints(store, run, rollbacks, start.progress.step))
     return replace(start, rollbacks=rollbacks)
 
 
 def check_start(
     job: Job,
-    start: ResumePoint,
+    start: FoundStart,
     identity: dict[str, Any],
     cpu_group: CpuGroup,
     changed_file: ChangedFile = lambda _: None,
@@ -104,7 +104,7 @@ def check_start(
         return
     manifest = checkpoint.manifest
     model_changes = _model_changes(job, manifest)
-    if start.branched:
+    if start.is_branch:
         _check_branch(job, checkpoint, model_changes)
         console.say(f"Branching from {checkpoint.folder}, after step {manifest.step}.")
     else:
@@ -168,14 +168,14 @@ def _warn_of_unread_weights(config: Config, manifest: Manifest) -> None:
         )
 
 
-def _branch(folder: Folder, cpu_group: CpuGroup, holds: ExitStack) -> ResumePoint:
+def _branch(folder: Folder, cpu_group: CpuGroup, holds: ExitStack) -> FoundStart:
     try:
         parent = verify_together(folder, cpu_group, lambda found: open_held(found, holds))
     except DamagedError as error:
         raise InputError(
             f"checkpoint.resume is {folder}, but {error}. Give auto, never, or a whole step-NNNNNNNN folder."
         ) from error
-    return ResumePoint(parent, parent.manifest.progress, branched=True)
+    return FoundStart(parent, parent.manifest.progress, is_branch=True)
 
 
 def verify_together(

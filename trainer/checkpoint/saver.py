@@ -78,7 +78,7 @@ class Saver:
         self._failures: list[str] = []  # Those since the last save that has succeeded.
         self._in_outage = False  # Whether the last failure was an outage of S3.
 
-        self._pruner = Pruner(store, job.config.checkpoint.keep, damaged_steps, first_step=saved_step or 0)
+        self._pruner = Pruner(store, job.config.checkpoint.keep, damaged_steps, began_after=saved_step or 0)
         self._healthy_step: int | None = None
         self._proven_step = saved_step  # Until this start proves one, the checkpoint that it began with.
 
@@ -150,7 +150,7 @@ class Saver:
         if self._thread:
             self._thread.join()
 
-    def finish_in_background(self) -> None:
+    def wait_for_save_and_pruning(self) -> None:
         """Waits for the save and the pruning that are under way, so that the checkpoints stay as they then are."""
         self.wait()
         self._pruner.wait()
@@ -177,7 +177,7 @@ class Saver:
         """Returns the error that ends the job: why the save has failed, and which checkpoint is left."""
         if self.saved_step is None:
             left = "There is no checkpoint"
-        elif self.job.checkpoints_last:
+        elif self.job.checkpoints_are_durable:
             left = f"Step {self.saved_step} is saved and whole"
         else:
             left = f"Step {self.saved_step} is whole, but will be lost with this container"
@@ -231,7 +231,7 @@ class Saver:
         self.store.commit(manifest)
 
     def _after_commit(self, step: int, seconds: float) -> None:
-        if self.job.checkpoints_last:
+        if self.job.checkpoints_are_durable:
             console.say(f"Saved {self.store.folder(step)} in {seconds:.1f} s.")
         else:
             console.say(f"Wrote {self.store.folder(step)} in {seconds:.1f} s. It will be lost with this container.")

@@ -18,7 +18,7 @@ class Attempts:
 
     job_id: str = ""
     count: int = 0  # The attempts before this one.
-    first_step: int | None = None  # The step after which the job began to train, once it has.
+    began_after: int | None = None  # The step after which the job began to train, once it has.
     saved_step: int | None = None  # That of the newest checkpoint that an attempt has saved or resumed.
     owns_run: bool = False  # The lease's record is then this job's, unless another job has taken the run.
 
@@ -33,7 +33,7 @@ class Job:
     attempts: Attempts = Attempts()
     steps_done: int = 0  # As far as the entrypoint knows. Phases that are over need not suit this job's devices.
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
-    checkpoints_last: bool = True  # False where they end with the container. No message then calls them saved.
+    checkpoints_are_durable: bool = True  # False where they end with the container. No message then calls them saved.
     records_dir: str | None = None  # Where rank 0 leaves its newest records, for Ray Train.
 
     def __post_init__(self) -> None:
@@ -93,7 +93,7 @@ class Job:
             "attempts": asdict(self.attempts),
             "steps_done": self.steps_done,
             "is_timed": self.is_timed,
-            "checkpoints_last": self.checkpoints_last,
+            "checkpoints_are_durable": self.checkpoints_are_durable,
             "records_dir": self.records_dir,
         }
         return json.dumps(content)
@@ -108,7 +108,7 @@ class Job:
             attempts=Attempts(**content["attempts"]),
             steps_done=content["steps_done"],
             is_timed=content["is_timed"],
-            checkpoints_last=content["checkpoints_last"],
+            checkpoints_are_durable=content["checkpoints_are_durable"],
             records_dir=content["records_dir"],
         )
 

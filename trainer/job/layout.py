@@ -9,7 +9,7 @@ from trainer.errors import InputError
 from trainer.job.device_kinds import DeviceKind, device_kind
 from trainer.model.partition import Partition
 from trainer.model.shape import ModelShape
-from trainer.model.stages import Stage, split_model
+from trainer.model.stages import PipelineStage, split_model
 
 _SEARCH_BEYOND = 64  # How far above an invalid size to look for a valid one.
 
@@ -55,7 +55,7 @@ class Layout:
         """The share of a step in which a rank waits for its pipeline to fill and to drain."""
         return (self.pp - 1) / (self.accumulation * self.virtual_stages + self.pp - 1)
 
-    def stages(self, shape: ModelShape) -> list[tuple[Stage, ...]]:
+    def stages(self, shape: ModelShape) -> list[tuple[PipelineStage, ...]]:
         """Returns the stages of each rank of a pipeline."""
         stages = split_model(shape, self.pp * self.virtual_stages)
         return [stages[rank :: self.pp] for rank in range(self.pp)]

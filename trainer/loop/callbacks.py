@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from trainer.checkpoint.resume import ResumePoint
+from trainer.checkpoint.resume import FoundStart
 from trainer.config.callback_entries import CLASS_PATH, INIT_ARGS, typed_argument
 from trainer.config.schema import Config
 from trainer.distributed.cpu_group import CpuGroup
@@ -29,7 +29,7 @@ _HOOKS_NEVER_CALLED = (
 )
 
 
-def load_callbacks(config: Config, start: ResumePoint, cpu_group: CpuGroup) -> list[Callback]:
+def load_callbacks(config: Config, start: FoundStart, cpu_group: CpuGroup) -> list[Callback]:
     """Makes this rank's callbacks. On a resume, each gets the state that rank 0's had. All ranks call it.
 
     Only this job's own config says what to import. A checkpoint's never does.

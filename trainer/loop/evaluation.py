@@ -14,7 +14,7 @@ from trainer.data.samples import Samples
 from trainer.distributed.control import RankLink
 from trainer.distributed.stop_agreement import StopAgreement
 from trainer.loop.health import CompileWatch
-from trainer.loop.step import TrainStep
+from trainer.loop.train_step import TrainStep
 from trainer.plan.run_plan import RunPlan
 from trainer.tokens.text_sizes import count_bytes
 

@@ -29,13 +29,13 @@ class SkippedSteps:
 
 
 @dataclass
-class HealthySteps:
+class SaneLosses:
     """Tells the steps that sound weights have made. Ruined ones can give finite losses for many steps before a NaN."""
 
     vocab_size: int
     blown_up: bool = False
 
-    def is_healthy(self, result: StepResult) -> bool:
+    def is_sane(self, result: StepResult) -> bool:
         blind_guess = math.log(self.vocab_size)
         if result.skipped or abs(result.loss - blind_guess) < 1e-5:  # An overflow has made all logits equal.
             return False

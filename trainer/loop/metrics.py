@@ -11,8 +11,8 @@ import torch
 from trainer.backends.base import Backend
 from trainer.job import Job
 from trainer.job.hardware import peak_flops_per_rank
-from trainer.loop.step import Update
 from trainer.loop.timing import host_seconds
+from trainer.loop.train_step import Update
 from trainer.plan.run_plan import RunPlan
 from trainer.runs.records import Record
 from trainer.util.stopwatch import Laps, Stopwatch

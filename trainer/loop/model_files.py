@@ -3,7 +3,7 @@
 import json
 
 from trainer.checkpoint.accepted_sources import accepted_sources
-from trainer.checkpoint.resume import ResumePoint
+from trainer.checkpoint.resume import FoundStart
 from trainer.config.phases import sources_of
 from trainer.data.local_copies import needs_local_copy
 from trainer.data.run_data import RunData
@@ -17,7 +17,7 @@ from trainer.tokens.generation import GENERATION_FILE, read_generation_config
 from trainer.util import console
 
 
-def model_files(job: Job, data: RunData, start: ResumePoint, origin: Folder | None) -> dict[str, bytes]:
+def model_files(job: Job, data: RunData, start: FoundStart, origin: Folder | None) -> dict[str, bytes]:
     """Returns the tokenizer's files and the generation config. Refuses a job whose export would be another model.
 
     `origin` holds the weights that this start loads: a checkpoint, or a model's folder.
@@ -44,10 +44,10 @@ def _warn_of_unusual_heads(shape: ModelShape) -> None:
         )
 
 
-def _check_data(job: Job, data: RunData, start: ResumePoint, candidates: Candidates) -> None:
+def _check_data(job: Job, data: RunData, start: FoundStart, candidates: Candidates) -> None:
     """Checks the training and the held-out data of all phases to come."""
     saved = start.checkpoint.manifest if start.checkpoint else None
-    accepted = accepted_sources(saved, is_same_run=not start.branched)
+    accepted = accepted_sources(saved, is_same_run=not start.is_branch)
     vocab_size = job.shape.vocab_size
     of_model = candidates.of_model
     if of_model and not belongs_to_weights(of_model, vocab_size):

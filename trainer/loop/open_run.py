@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import cast
 
 from trainer.backends.groups import collective_timeout, local_rank
-from trainer.checkpoint.resume import ResumePoint, check_start
+from trainer.checkpoint.resume import FoundStart, check_start
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.phases import sources_of
@@ -33,7 +33,7 @@ _SAME_IN_ALL_PHASES = Config().select("data_identity").keys() - Config().select(
 class OpenRun:
     job: Job  # With its `auto` keys decided.
     plan: RunPlan
-    start: ResumePoint
+    start: FoundStart
     folder: RunFolder
     store: CheckpointStore
 
@@ -45,11 +45,11 @@ class OpenRun:
             rollback.mark_begun(self.store.root)
         self.store.remove_retired()
         self.store.remove_cut_off(after=step if start.is_resume else -1)
-        if start.branched and start.folder:
+        if start.is_branch and start.folder:
             rank.parent.hold(start.folder)
 
         self.folder.begin(self.job.config, start.folder)
-        segments = [segment.to_json() for segment in self.plan.samples.history]
+        segments = [segment.to_json() for segment in self.plan.samples.segments]
         self.folder.write_data_order(start.rollback_count, segments)
         noted = [event["number"] for event in self.folder.events() if event["event"] == "rollback"]
         for rollback in start.rollbacks:
@@ -58,13 +58,13 @@ class OpenRun:
         self.folder.note("started", step=step, layout=self.job.describe(), run_id=self.folder.run_id())
 
 
-def settle_start(job: Job, start: ResumePoint, rank: Rank) -> Settled:
+def settle_start(job: Job, start: FoundStart, rank: Rank) -> Settled:
     """Opens the data, decides the `auto` keys, and refuses a checkpoint that the job cannot go on from."""
     step = start.progress.step
     # A checkpoint is compared with its own phase's data, unless it ends that phase and the data has been removed.
     left_behind = set(sources_of(job.config, step)) - set(sources_of(job.config, step + 1))
-    own_data_is_gone = not start.branched and rank.cpu_group.on_first(lambda: any(map(is_gone, left_behind)))
-    first_step_with_data = step + 1 if start.branched or own_data_is_gone else step
+    own_data_is_gone = not start.is_branch and rank.cpu_group.on_first(lambda: any(map(is_gone, left_behind)))
+    first_step_with_data = step + 1 if start.is_branch or own_data_is_gone else step
     settled = _open_data(job, start.point, rank, first_step_with_data)
 
     job = replace(job, config=settled.applied_to(job.config))
@@ -77,7 +77,7 @@ def settle_start(job: Job, start: ResumePoint, rank: Rank) -> Settled:
     return replace(settled, config=job.config)
 
 
-def open_run(given: Job, settled: Settled, start: ResumePoint, rank: Rank) -> OpenRun:
+def open_run(given: Job, settled: Settled, start: FoundStart, rank: Rank) -> OpenRun:
     """Plans the steps, and tells the user of them. `given` is the job before its `auto` keys were decided."""
     cpu_group = rank.cpu_group
     job = replace(given, config=settled.config, steps_done=start.progress.step)
@@ -103,7 +103,7 @@ def _open_data(job: Job, point: StartPoint, rank: Rank, from_step: int) -> Settl
     try:
         return open_shared(job, local_copies, rank.cpu_group, from_step, open_and_settle)
     except InputError as error:
-        if job.attempts.first_step is None:
+        if job.attempts.began_after is None:
             raise
         raise OutageError(str(error)) from error  # An earlier attempt has read this data, so its mount may be out.
 

@@ -36,7 +36,7 @@ def owning_the_run(job: Job, cpu_group: CpuGroup, link: RankLink) -> Iterator[Le
             lease.confirm()  # Where the fence has refused a change, this names the cause.
         raise
     finally:
-        lease.release(may_restart, refused)
+        lease.release(for_restart=may_restart, puts_back=refused)
 
 
 def _require_shared(checkpoints: Folder, token: str, node: int) -> None:

@@ -8,7 +8,7 @@ from trainer.errors import Status
 from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.loop.health import CompileWatch
-from trainer.loop.step import WARM_UP_STEPS, TrainStep
+from trainer.loop.train_step import WARM_UP_STEPS, TrainStep
 from trainer.plan.run_plan import RunPlan
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trainer.distributed.control import RankLink
 from trainer.job import Job
-from trainer.loop.step import TrainStep
+from trainer.loop.train_step import TrainStep
 from trainer.util import console
 
 

@@ -8,8 +8,8 @@ from trainer.job.grace import micro_batches_in_a_stop
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 from trainer.loop.health import CompileWatch
-from trainer.loop.step import WARM_UP_STEPS
 from trainer.loop.timing import StragglerWatch
+from trainer.loop.train_step import WARM_UP_STEPS
 from trainer.runs.lease import Lease
 
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainer.checkpoint.saver import Saver
-from trainer.loop.health import HealthySteps, SkippedSteps
+from trainer.loop.health import SaneLosses, SkippedSteps
 from trainer.loop.metrics import Metrics, ResultReader, StepResult
 from trainer.loop.spike_guard import SpikeGuard
-from trainer.loop.step import Update
+from trainer.loop.train_step import Update
 from trainer.runs.progress import Progress
 from trainer.runs.records import Record
 from trainer.tracking.display import format_lines
@@ -24,7 +24,7 @@ class Recorder:
     metrics: Metrics
     publish: Callable[[Record], None]
     note: Callable[..., None]  # Adds an event to the run's folder.
-    healthy_steps: HealthySteps
+    sane_losses: SaneLosses
     skipped_steps: SkippedSteps
     spike_guard: SpikeGuard
     saver: Saver
@@ -83,7 +83,7 @@ class Recorder:
         if record:
             self._log(record)
 
-        is_sane = self.healthy_steps.is_healthy(result)
+        is_sane = self.sane_losses.is_sane(result)
         is_outside_a_spike = self.spike_guard.observe(result, is_sane)
         if is_outside_a_spike:
             self.saver.note_healthy(result.step)

@@ -9,7 +9,7 @@ from typing import NamedTuple, NoReturn
 
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.parent import ParentCheckpoint
-from trainer.checkpoint.resume import ResumePoint
+from trainer.checkpoint.resume import FoundStart
 from trainer.checkpoint.rollbacks import Rollback
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.store import open_checkpoint
@@ -36,10 +36,10 @@ class _Try(NamedTuple):
 _TRIES = (_Try(0, 0), _Try(16, 0), _Try(64, 1), _Try(256, 1))
 
 
-def watch_from(start: ResumePoint) -> SpikeWatch:
+def watch_from(start: FoundStart) -> SpikeWatch:
     """Returns the watch as the checkpoint has stored it."""
     watch = SpikeWatch(**start.checkpoint.manifest.watch) if start.checkpoint else SpikeWatch()
-    if start.branched:  # Its parent's checkpoints are not its own to go back to.
+    if start.is_branch:  # Its parent's checkpoints are not its own to go back to.
         watch.began = None
         watch.high = []
     for rollback in start.pending_rollbacks:
@@ -53,10 +53,12 @@ class SpikeGuard:
     watch: SpikeWatch
     saver: Saver
     cpu_group: CpuGroup
-    history: list[Segment]  # Of the data, as this start has planned it.
+    segments: list[Segment]  # What each step reads, as this start has planned it.
     rollbacks: list[Rollback]  # The run's, so far.
     rollback_count: int  # With those whose records are gone.
-    first_step: int | None  # Where the run began, if this start began there too. Going back there needs no checkpoint.
+    run_began_after: (
+        int | None
+    )  # Where the run began, if this start began there too. Going back there needs no checkpoint.
     parent: ParentCheckpoint
     note: Callable[..., None]  # Adds an event to the run's folder.
 
@@ -97,7 +99,7 @@ class SpikeGuard:
 
     def act(self, step: int) -> None:
         """Stores the decision to roll back, or raises why the run ends. All ranks call it."""
-        self.saver.finish_in_background()
+        self.saver.wait_for_save_and_pruning()
         rollback = self.cpu_group.on_first(lambda: self._decide(step))
         console.warn(f"Rolling back to step {rollback.to_step}, past the data of {rollback.skip_steps} steps.")
 
@@ -139,7 +141,7 @@ class SpikeGuard:
             from_step=step,
             automatic=True,
             ceiling=self.watch.ceiling,
-            history=tuple(until(self.history, step)),
+            history=tuple(until(self.segments, step)),
         )
         try:
             rollback.write(self.saver.store.root)
@@ -162,8 +164,8 @@ class SpikeGuard:
             with contextlib.suppress(DamagedError):
                 if step < (self.watch.began or 0) and step not in self.saver.damaged_steps:
                     steps.append(open_checkpoint(store.folder(step)).manifest.step)
-        if not steps and self.first_step is not None and not self.parent.is_gone():
-            steps = [self.first_step]
+        if not steps and self.run_began_after is not None and not self.parent.is_gone():
+            steps = [self.run_began_after]
         return list(filter(self._can_go_on_from, steps))
 
     def _can_go_on_from(self, step: int) -> bool:

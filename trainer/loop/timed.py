@@ -15,7 +15,7 @@ from trainer.distributed.control import TRIAL_RESULT, RankLink
 from trainer.errors import Status
 from trainer.job import Job
 from trainer.job.workload import Workload
-from trainer.loop.step import WARM_UP_STEPS, TrainStep
+from trainer.loop.train_step import WARM_UP_STEPS, TrainStep
 from trainer.model.partition import Tile
 from trainer.plan.run_plan import RunPlan
 from trainer.util import console

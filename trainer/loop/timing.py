@@ -15,7 +15,7 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from trainer.loop.step import TrainStep
+from trainer.loop.train_step import TrainStep
 from trainer.util import console
 from trainer.util.stopwatch import Laps
 

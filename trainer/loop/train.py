@@ -6,18 +6,18 @@ from dataclasses import dataclass, replace
 from trainer.backends.base import Backend
 from trainer.backends.groups import RankGroups
 from trainer.checkpoint.parent import ParentCheckpoint
-from trainer.checkpoint.resume import ResumePoint, locate_start
+from trainer.checkpoint.resume import FoundStart, locate_start
 from trainer.config.schema import Config
 from trainer.distributed.control import RankLink
 from trainer.errors import InputError, Status
 from trainer.job import Job
 from trainer.lightning import Verdict
+from trainer.loop.assembly import job_began_after, run_steps
 from trainer.loop.callbacks import load_callbacks
 from trainer.loop.load_model import load_model
 from trainer.loop.open_run import OpenRun, guarded_run_folder, open_run, settle_start
 from trainer.loop.ownership import owning_the_run
 from trainer.loop.rank_state import Rank
-from trainer.loop.run_steps import first_step_of_job, run_steps
 from trainer.runs.folder import RunFolder
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch
@@ -62,23 +62,23 @@ def _train_from_checkpoint(job: Job, rank: Rank, built: Backend | None) -> Statu
 
     verdict, last_step = run_steps(run, model, callbacks, rank)
     if verdict is Verdict.ROLL_BACK:
-        return RolledBack(_after_a_rollback(job, first_step_of_job(run)), model.backend)
+        return RolledBack(_after_a_rollback(job, job_began_after(run)), model.backend)
     return _conclude(run, last_step, rank)
 
 
-def _after_a_rollback(job: Job, first_step: int) -> Job:
+def _after_a_rollback(job: Job, began_after: int) -> Job:
     """The run exists by now, and `train.stop_after_steps` goes on counting from where the job began."""
     config = job.config
     if config.checkpoint.resume == "never":
         config = config.updated({"checkpoint.resume": "auto"})
-    return replace(job, config=config, attempts=replace(job.attempts, first_step=first_step))
+    return replace(job, config=config, attempts=replace(job.attempts, began_after=began_after))
 
 
-def _already_finished(config: Config, start: ResumePoint, rank: Rank) -> Status:
+def _already_finished(config: Config, start: FoundStart, rank: Rank) -> Status:
     step = start.progress.step
     key = "train.epochs" if config.train.epochs else "train.max_steps"
     value = f"{config.train.epochs:g}" if config.train.epochs else config.train.max_steps
-    if start.branched:
+    if start.is_branch:
         raise InputError(f"{key} is {value}, but the branch begins after step {step}. Raise it.")
 
     def restore_a_lost_run_folder() -> None:
@@ -100,7 +100,7 @@ def _conclude(run: OpenRun, step: int, rank: Rank) -> Status:
 
     was_signalled = rank.any_has_a_stop_signal()
     rank.cpu_group.on_first(lambda: run.folder.note("stopped", step=step))
-    if run.job.checkpoints_last:
+    if run.job.checkpoints_are_durable:
         console.say(f"Stopped after step {step}. Run the same command to continue.")
     else:
         console.say(f"Stopped after step {step}. {config.checkpoint.dir} will be lost with this container.")

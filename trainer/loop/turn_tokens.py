@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tokenizers import AddedToken, Tokenizer
 
-from trainer.checkpoint.resume import ResumePoint
+from trainer.checkpoint.resume import FoundStart
 from trainer.data.samples import Samples
 from trainer.errors import InputError
 from trainer.loop.first_weights import FirstWeights
@@ -34,12 +34,12 @@ _NEAR_LOGITS = 8.0
 def refuse_unlearnt_tokens(
     shape: ModelShape,
     first: FirstWeights | None,
-    start: ResumePoint,
+    start: FoundStart,
     sources: Sequence[Samples],
     files: Mapping[str, bytes],
 ) -> None:
     """Checks a LoRA run that has not yet trained. `files` are those of its tokenizer, if it has one."""
-    resumes = start.checkpoint is not None and not start.branched
+    resumes = start.is_resume
     is_under_way = resumes or bool(start.rollbacks)
     examples = [samples for samples in sources if samples.source.has_masks]
     if is_under_way or not (shape.lora and first and examples):

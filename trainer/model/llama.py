@@ -16,7 +16,7 @@ from trainer.model.ops import Ops
 from trainer.model.rope import rotate, rotation_tables
 from trainer.model.shape import ModelShape
 from trainer.model.spec import ROWS
-from trainer.model.stages import Stage, split_model
+from trainer.model.stages import PipelineStage, split_model
 
 
 def _linear(ops: Ops, module: str) -> nn.Module:
@@ -161,7 +161,7 @@ class Llama(nn.Module):
     cos: torch.Tensor
     sin: torch.Tensor
 
-    def __init__(self, ops: Ops, recompute: str = "none", stages: Sequence[Stage] | None = None) -> None:
+    def __init__(self, ops: Ops, recompute: str = "none", stages: Sequence[PipelineStage] | None = None) -> None:
         super().__init__()
         shape = ops.partition.shape
         self.shape = shape
@@ -202,7 +202,9 @@ class Llama(nn.Module):
         """The weight that turns hidden states into logits. In a tied model it is the embedding's."""
         return cast(torch.Tensor, (self.lm_head or self.embed_tokens).weight)
 
-    def hidden_states(self, tokens: torch.Tensor, documents: Any = None, stage: Stage | None = None) -> torch.Tensor:
+    def hidden_states(
+        self, tokens: torch.Tensor, documents: Any = None, stage: PipelineStage | None = None
+    ) -> torch.Tensor:
         """Turns [batch, seq] ids into what the head reads. `Ops.attend` describes `documents`.
 
         A `stage` that is not the first takes the hidden states of the one before, in place of ids.
@@ -224,7 +226,7 @@ class Llama(nn.Module):
         tokens: torch.Tensor,
         labels: torch.Tensor | None,
         documents: Any = None,
-        stage: Stage | None = None,
+        stage: PipelineStage | None = None,
         *,
         per_token: bool = False,
     ) -> torch.Tensor:

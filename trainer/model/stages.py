@@ -9,7 +9,7 @@ from trainer.model.shape import ModelShape
 
 
 @dataclass(frozen=True)
-class Stage:
+class PipelineStage:
     """Consecutive blocks. The first stage also has the embedding, and the last has the last norm and the head."""
 
     index: int
@@ -22,7 +22,7 @@ class Stage:
 
 
 @functools.lru_cache(maxsize=64)  # `plan` asks for hundreds of layouts.
-def split_model(shape: ModelShape, count: int = 1) -> tuple[Stage, ...]:
+def split_model(shape: ModelShape, count: int = 1) -> tuple[PipelineStage, ...]:
     """Gives each stage one block, and each further block to the stage that then has the least to do.
 
     The embedding counts as one block, and the head as its size in blocks. In a tie a middle stage takes the block, and
@@ -40,7 +40,8 @@ def split_model(shape: ModelShape, count: int = 1) -> tuple[Stage, ...]:
 
     bounds = itertools.pairwise([0, *itertools.accumulate(layers)])
     return tuple(
-        Stage(index, range(start, stop), is_last=index == count - 1) for index, (start, stop) in enumerate(bounds)
+        PipelineStage(index, range(start, stop), is_last=index == count - 1)
+        for index, (start, stop) in enumerate(bounds)
     )
 
 

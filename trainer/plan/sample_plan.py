@@ -32,7 +32,7 @@ class Usage(NamedTuple):
 @dataclass(frozen=True)
 class SamplePlan:
     data: RunData
-    history: list[Segment]  # From the run's first step to its last.
+    segments: list[Segment]  # The run's history, and then the segments of the steps that are yet to run.
     trained_before: TrainedFiles  # By the checkpoint.
 
     @classmethod
@@ -43,11 +43,11 @@ class SamplePlan:
         for rollback in point.pending_rollbacks:
             history = _past_the_discarded(history, step, rollback, data)
             step = rollback.to_step
-        history = with_steps(history, data, point.step, max_steps)
-        return cls(data, history, point.saved.trained_files if point.saved else {})
+        segments = with_steps(history, data, point.step, max_steps)
+        return cls(data, segments, point.saved.trained_files if point.saved else {})
 
     def at(self, step: int) -> StepSamples:
-        segment = segment_of(self.history, step)
+        segment = segment_of(self.segments, step)
         assert segment, f"Step {step} lies outside the run."
         positions = range(segment.position_after(step - 1), segment.position_after(step))
         return StepSamples(self.data.at(step), segment, positions)
@@ -61,13 +61,13 @@ class SamplePlan:
         corpus = self.data.at(step)
         return DataState(
             identity=corpus.identity() | {FILE_DIGESTS: corpus.file_digests()},
-            segments=[segment.to_json() for segment in until(self.history, step)],
+            segments=[segment.to_json() for segment in until(self.segments, step)],
             trained_files=trained_files(cuts, self.trained_before),
         )
 
     def usage(self) -> dict[str, Usage]:
         """Returns what the run takes from each source by its end, under the source's name."""
-        by_path = _usage_by_path(reached(self.history))
+        by_path = _usage_by_path(reached(self.segments))
         return {samples.name: by_path[samples.source.name] for samples in self.data.training}
 
     def passes_between(self, bounds: Sequence[int]) -> Iterator[dict[str, float]]:
@@ -84,7 +84,7 @@ class SamplePlan:
         finished: dict[StreamKey, Stream] = {}
         finished_count = 0
         for step in steps:
-            so_far = until(self.history, step)
+            so_far = until(self.segments, step)
             finished |= reached(so_far[finished_count:-1])
             finished_count = max(0, len(so_far) - 1)
             yield finished | reached(so_far[-1:])

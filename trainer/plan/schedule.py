@@ -48,16 +48,16 @@ class Schedule:
     def at(self, step: int) -> float:
         if step in self.reached:
             return self.reached[step]
-        after_step = self.schedule_of(step)
+        after_step = self.schedule_start(step)
         return learning_rate(self._schedules[after_step], step - after_step, self._max_steps - after_step)
 
-    def schedule_of(self, step: int) -> int:
+    def schedule_start(self, step: int) -> int:
         """Returns the step after which this step's schedule has begun."""
         return max((after_step for after_step in self._schedules if after_step < step), default=0)
 
     def peak_in(self, steps: range) -> float:
         """Returns the highest rate among steps that have one schedule."""
-        after_step = self.schedule_of(steps[0])
+        after_step = self.schedule_start(steps[0])
         end_of_warm_up = after_step + self._schedules[after_step].warmup_steps
         nearest_step = min(max(steps[0], end_of_warm_up), steps[-1])
         return self.at(nearest_step)

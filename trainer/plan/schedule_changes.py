@@ -45,14 +45,14 @@ def with_schedule_from(config: Config, point: StartPoint) -> Config:
     changes = {key: now[key] for key in SCHEDULE_KEYS if now[key] != before[key]}
     if point.is_branch:
         changes = _schedule_of_a_branch(config, saved, changes)
-    elif not schedule_after(config, saved).schedule_of(saved.step):
+    elif not schedule_after(config, saved).schedule_start(saved.step):
         return config  # The run follows the config's own keys, so a change of them takes effect as it is.
     return with_stage(config, saved.step, changes) if changes else config
 
 
 def _schedule_of_a_branch(config: Config, parent: Manifest, changes: dict[str, Any]) -> dict[str, Any]:
     """Returns the schedule's keys for a branch's first phase. `changes` are those that differ from the parent's."""
-    has_its_own_schedule = schedule_after(config, parent).schedule_of(parent.step + 1) == parent.step
+    has_its_own_schedule = schedule_after(config, parent).schedule_start(parent.step + 1) == parent.step
     if has_its_own_schedule:
         return changes
 
@@ -106,21 +106,21 @@ def schedule_warnings(config: Config, point: StartPoint) -> Iterator[str]:
     if now.lr > before.lr and rate > (1 + _JUMP) * expected:
         yield f"{jump}, since optim.lr was {before.lr:g} and is now {now.lr:g}. If you did not mean that, set it again."
 
-    first_step = rates.schedule_of(saved.step + 1)
-    if first_step == saved.step:
+    began_after = rates.schedule_start(saved.step + 1)
+    if began_after == saved.step:
         return
     remedy = f"A schedule that begins here is a stage: stages=[{{after_step: {saved.step}, optim.KEY: VALUE}}]."
     if now.warmup_steps != before.warmup_steps and 0 < now.warmup_steps <= saved.step:
         cause = f"it counts from step 0 and the run is at {saved.step}"
         yield f"optim.warmup_steps gives no warm-up, since {cause}. {remedy}"
     if now.lr == before.lr and _jumps(config, saved):
-        yield f"{jump}, since the schedule counts from step {first_step}. {remedy}"
+        yield f"{jump}, since the schedule counts from step {began_after}. {remedy}"
 
 
 def _jumps(config: Config, saved: Manifest) -> bool:
     """Whether the next step's rate is far from the one that the run was heading for, with no phase that asks for it."""
     rates = schedule_after(config, saved)
-    if rates.schedule_of(saved.step + 1) == saved.step:
+    if rates.schedule_start(saved.step + 1) == saved.step:
         return False
     expected = _saved_schedule(saved).at(saved.step + 1)
     return not math.isclose(rates.at(saved.step + 1), expected, rel_tol=_JUMP)

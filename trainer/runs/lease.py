@@ -91,18 +91,18 @@ class Lease:
                 self._renew(claim)
         self.check()
 
-    def release(self, for_restart: bool = False, refused: bool = False) -> None:
+    def release(self, for_restart: bool = False, puts_back: bool = False) -> None:
         """Frees the folders.
 
-        `for_restart` leaves a record, which tells the next attempt that no job came between. A job that is `refused`
-        before it has changed the run puts the last owner's record back, since that may be between two attempts.
+        `for_restart` leaves a record, which tells the next attempt that no job came between. `puts_back` restores the
+        last owner's record, unless this job has changed the run, because that owner may be between two attempts.
         """
         self._released.set()
         for claim in self._claims:
             with contextlib.suppress(OSError):
                 claim.end(
                     leave_record=for_restart and self._lost_to is None,
-                    put_back=refused and not self.has_changed_the_run,
+                    put_back=puts_back and not self.has_changed_the_run,
                 )
 
     def _require_no_successor(self, folder: Folder) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from entrypoint.checks.lasting import check_lasting, loss_of
+from entrypoint.checks.lasting import check_lasting, why_ephemeral
 from entrypoint.cli import main
 from entrypoint.host import devices, mounts
 from entrypoint.launch import node
@@ -176,7 +176,7 @@ def test_a_default_folder_that_the_job_has_made_itself_is_not_taken_for_synced(o
 def test_sagemakers_disks_do_not_last_under_the_users_own_torchrun(on_sagemaker):
     on_sagemaker()
     platform = detect(os.environ | {"TORCHELASTIC_RUN_ID": "1", "LOCAL_WORLD_SIZE": "2"})
-    assert loss_of("my volume/run", platform) and not loss_of("ml/checkpoints", platform)
+    assert why_ephemeral("my volume/run", platform) and not why_ephemeral("ml/checkpoints", platform)
 
 
 def test_a_rendered_sagemaker_job_lasts(on_sagemaker, capsys):

@@ -80,7 +80,7 @@ def test_a_local_cluster_that_starts_too_slowly_is_tried_again_and_then_explaine
 
 
 def test_the_driver_follows_the_workers_progress_and_leaves_a_cluster_that_has_died(monkeypatch, capsys):
-    policy, progress = RestartPolicy(1, restarts=1), Attempts("job", first_step=0, saved_step=4)
+    policy, progress = RestartPolicy(1, restarts=1), Attempts("job", began_after=0, saved_step=4)
     monkeypatch.setattr("ray.get", mock.Mock(side_effect=[progress, ray.exceptions.RayActorError()]))
     monkeypatch.setattr("os._exit", sys.exit)
     with StopRequest() as stop, pytest.raises(SystemExit, match="1"):

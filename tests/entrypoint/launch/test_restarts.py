@@ -84,7 +84,7 @@ def test_a_lock_for_which_a_restart_has_waited_in_vain_is_explained_on_all_nodes
 
 def test_a_new_node_0_learns_the_jobs_attempts_and_only_a_first_attempt_heeds_a_lock(supervise):
     jobs, seen = [job_for("tiny", "parallel.nodes=2", "checkpoint.resume=never")] * 2, []
-    attempts = Attempts("the job", count=1, first_step=0, saved_step=8, owns_run=True)
+    attempts = Attempts("the job", count=1, began_after=0, saved_step=8, owns_run=True)
 
     def finish(job):
         seen.append((job.attempts, job.config.checkpoint.resume))
@@ -148,7 +148,7 @@ def test_all_nodes_hear_at_once_how_one_has_ended(ending, heard):
 def test_only_a_new_checkpoint_refills_the_budget_and_restarts_back_off():
     policy, pauses = RestartPolicy(3), []
     for saved_step in (4, 4, 8, 4, 8):  # The fourth attempt falls back to an older checkpoint.
-        policy.learn(replace(policy.attempts, first_step=4, saved_step=saved_step))
+        policy.learn(replace(policy.attempts, began_after=4, saved_step=saved_step))
         assert policy.after_failure(CRASH, stopping=False) is None
         pauses.append(policy.pause_s)
     assert pauses == [1, 4, 1, 4, 16] and policy.after_failure(CRASH, stopping=False).failed

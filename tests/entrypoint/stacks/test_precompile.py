@@ -117,7 +117,7 @@ def test_the_advised_flag_does_clear_a_cached_failure(cache, monkeypatch):
 @pytest.mark.parametrize(
     ("file", "traced"),
     [
-        ("loop/step.py", True),
+        ("loop/train_step.py", True),
         ("model/llama.py", True),
         ("optim/clip.py", True),
         ("backends/base.py", True),

@@ -19,7 +19,7 @@ from tests.support.small import (
 )
 from trainer.checkpoint.tensors import StoredTensors
 from trainer.errors import InputError, Status
-from trainer.loop.step import TrainStep
+from trainer.loop.train_step import TrainStep
 from trainer.storage.folder import open_folder
 
 LAST = "checkpoints/step-00000012"

@@ -134,6 +134,6 @@ def test_threads_that_open_the_same_files_read_their_own_tokens():
 
 
 def test_data_that_a_restart_cannot_find_is_an_outage_and_no_mistake(small_config):
-    job = replace(job_for(small_config, "run.dir=run", "data.path=not/mounted"), attempts=Attempts(first_step=0))
+    job = replace(job_for(small_config, "run.dir=run", "data.path=not/mounted"), attempts=Attempts(began_after=0))
     with single_rank(job) as groups, pytest.raises(OutageError, match="does not exist"):
         train_on(job, groups, QuietLink())

@@ -18,7 +18,7 @@ from tests.support.small import VOCAB, assert_same_curve, learnable_tokens, metr
 from tests.support.stages import stages
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import InputError, Status
-from trainer.loop.step import TrainStep
+from trainer.loop.train_step import TrainStep
 from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy

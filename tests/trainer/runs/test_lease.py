@@ -271,7 +271,7 @@ def test_a_restart_goes_on_after_its_own_attempts_and_a_refused_job_but_not_afte
     second.release(for_restart=True)
     for refused in (True, False):
         (other := lease.Lease([folder], "other")).acquire()
-        other.release(refused=refused)
+        other.release(puts_back=refused)
         restart = lease.Lease([folder], "job")
         with contextlib.nullcontext() if refused else pytest.raises(TrainerError, match="has taken over"):
             restart.acquire(restarting=True)

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B, schedules
+from torch.distributed.pipelining import PipelineStage as TorchStage
+from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B, schedules
 
 from trainer.backends.pipeline import Pipeline
 from trainer.job.workload import Workload
-from trainer.model.stages import Stage
+from trainer.model.stages import PipelineStage
 
 if TYPE_CHECKING:
     from trainer.backends.base import Backend
@@ -38,7 +39,7 @@ class NativePipeline(Pipeline):
         self._wait_for_sends()
         self.backend.release_weights()
 
-    def backward(self, stage: Stage, number: int) -> None:
+    def backward(self, stage: PipelineStage, number: int) -> None:
         self.backend.before_backward(is_last=stage == self.stages[0] and number == len(self.work) - 1)
         super().backward(stage, number)
 
@@ -85,13 +86,13 @@ def _if_admitted(method: Callable[..., list[dist.P2POp]]) -> Callable[..., list[
     return transfers
 
 
-class _Stage(PipelineStage):
+class _Stage(TorchStage):
     """What the schedule calls. PyTorch's own stage cannot leave micro-batches out, and has buffers for all at once.
 
     So that one is given empty tensors to plan with, and the pipeline does the work.
     """
 
-    def __init__(self, pipeline: NativePipeline, stage: Stage) -> None:
+    def __init__(self, pipeline: NativePipeline, stage: PipelineStage) -> None:
         layout = pipeline.workload.layout
         device = pipeline.backend.device
         self.pipeline = pipeline

@@ -9,7 +9,7 @@ from neuronx_distributed.pipeline import comm, scheduler
 from neuronx_distributed.utils.serialization import TensorMeta
 
 from trainer.backends.pipeline import Pipeline
-from trainer.model.stages import Stage
+from trainer.model.stages import PipelineStage
 
 
 class NeuronPipeline(Pipeline):
@@ -38,7 +38,7 @@ class NeuronPipeline(Pipeline):
             count, len(self.stages), ranks, rank, use_odd_even_scheduler=count == ranks
         )
 
-    def _run(self, task: scheduler.PipelineTask, stage: Stage, number: int) -> None:
+    def _run(self, task: scheduler.PipelineTask, stage: PipelineStage, number: int) -> None:
         match task:
             case scheduler.ForwardPreprocessTask() if not stage.is_first:
                 self.inputs[stage, number] = self.receive_hidden()

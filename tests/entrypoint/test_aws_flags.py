@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from entrypoint.aws_flags import MAIN_PY
 from entrypoint.cli import main
-from entrypoint.sample_flags import MAIN_PY
 from tests.support.command import trainer
 from tests.support.small import metrics, write_tokens
 from trainer.config.catalog import BUILT_IN

@@ -15,7 +15,7 @@ from trainer.lightning import Callback, Verdict, fit
 from trainer.loop.callbacks import callback_files
 from trainer.loop.checkpointer import Checkpointer, RunFiles
 from trainer.loop.evaluation import Evaluator
-from trainer.loop.health import CompileWatch, HealthySteps, SkippedSteps
+from trainer.loop.health import CompileWatch, SaneLosses, SkippedSteps
 from trainer.loop.load_model import LoadedModel
 from trainer.loop.metrics import Metrics, ResultReader
 from trainer.loop.open_run import OpenRun
@@ -24,9 +24,9 @@ from trainer.loop.rank_checks import RankChecks
 from trainer.loop.rank_state import Rank
 from trainer.loop.recorder import Recorder
 from trainer.loop.spike_guard import SpikeGuard, watch_from
-from trainer.loop.step import TrainStep
-from trainer.loop.steps import TrainingLoop
 from trainer.loop.timing import StragglerWatch
+from trainer.loop.train_step import TrainStep
+from trainer.loop.training_loop import TrainingLoop
 from trainer.runs.progress import Progress
 from trainer.runs.records import Record
 from trainer.tracking.loggers import publishing
@@ -43,7 +43,7 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
     """Trains until the run ends, stops or rolls back. But for a rollback, the last step is saved when it returns."""
     progress = replace(run.start.progress)
     steps = _steps_of_start(run)
-    rank.link.report(first_step=first_step_of_job(run), saved_step=progress.step, owns_run=True)
+    rank.link.report(began_after=job_began_after(run), saved_step=progress.step, owns_run=True)
     evaluates_first = _is_first_start(run, rank) and run.job.config.eval.at_start
     timeout = collective_timeout(run.job)
     stop = StopAgreement(rank.cpu_group, rank.groups.lockstep, lambda: rank.link.stop_requested, timeout)
@@ -77,23 +77,23 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
     return StepsEnded(verdict, progress.step)
 
 
-def first_step_of_job(run: OpenRun) -> int:
+def job_began_after(run: OpenRun) -> int:
     """Returns the step after which the job's first attempt began to train."""
-    first_step = run.job.attempts.first_step
-    return run.start.progress.step if first_step is None else first_step
+    began_after = run.job.attempts.began_after
+    return run.start.progress.step if began_after is None else began_after
 
 
 def _steps_of_start(run: OpenRun) -> range:
     train = run.job.config.train
     last_step = train.max_steps
     if train.stop_after_steps:
-        last_step = min(last_step, first_step_of_job(run) + train.stop_after_steps)
+        last_step = min(last_step, job_began_after(run) + train.stop_after_steps)
     steps_done = run.start.progress.step
     return range(steps_done + 1, max(steps_done, last_step) + 1)
 
 
 def _is_first_start(run: OpenRun, rank: Rank) -> bool:
-    if run.start.branched:
+    if run.start.is_branch:
         return True
     return run.start.progress.step == 0 and not rank.cpu_group.on_first(run.folder.has_metrics)
 
@@ -145,10 +145,10 @@ def _make_loop(
         watch=watch_from(start),
         saver=saver,
         cpu_group=rank.cpu_group,
-        history=plan.samples.history,
+        segments=plan.samples.segments,
         rollbacks=start.rollbacks,
         rollback_count=start.rollback_count,
-        first_step=None if start.is_resume else start.progress.step,
+        run_began_after=None if start.is_resume else start.progress.step,
         parent=rank.parent,
         note=note,
     )
@@ -161,7 +161,7 @@ def _make_loop(
         metrics=Metrics(job, plan, rank.clock, straggler_watch.peak_memory),
         publish=publish,
         note=note,
-        healthy_steps=HealthySteps(job.shape.vocab_size),
+        sane_losses=SaneLosses(job.shape.vocab_size),
         skipped_steps=SkippedSteps(job.config.train.max_skipped_in_a_row, way_back=saver.way_back),
         spike_guard=spike_guard,
         saver=saver,

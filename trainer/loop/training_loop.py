@@ -18,7 +18,7 @@ from trainer.loop.profiling import profiling
 from trainer.loop.rank_checks import RankChecks
 from trainer.loop.recorder import Recorder
 from trainer.loop.spike_guard import SpikeGuard
-from trainer.loop.step import Dropped, StepGate, TrainStep, Update
+from trainer.loop.train_step import Dropped, StepGate, TrainStep, Update
 from trainer.plan.run_plan import RunPlan
 from trainer.runs.progress import Progress
 from trainer.runs.records import Record
