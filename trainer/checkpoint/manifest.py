@@ -56,7 +56,7 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     # Release 0.1.0 wrote none of the rest. Where a default will not do, `trainer.checkpoint.upgrade` fills them in.
     segments: list[dict[str, Any]] = field(default_factory=list)  # The history of the data's order.
-    rates: dict[str, float] = field(default_factory=dict)  # By step: those from which later schedules have begun.
+    rates: dict[str, float] = field(default_factory=dict)  # The rate of each step after which a new schedule began.
     watch: dict[str, Any] = field(default_factory=dict)  # The state of `SpikeWatch`.
     rollbacks: int = 0  # How many the run has made.
     first_model: dict[str, Any] | None = None  # The model's config before a phase changed it.

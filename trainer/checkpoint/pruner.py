@@ -1,7 +1,7 @@
 """Decides when old checkpoints go, and removes them in the background.
 
 Weights can be ruined and still finite. So a checkpoint pushes out an older one only once it is proven: once the run has
-made a healthy step from it.
+made a healthy step from it. A healthy step has a sane loss that is not part of a rise.
 """
 
 import threading
@@ -24,7 +24,8 @@ class Pruner:
     spared: int | None = None  # The step just before a rise of the loss. No healthy step has proven its checkpoint.
     _done_for: tuple[int, int | None] | None = None
     _thread: threading.Thread | None = None
-    _left_behind: bool = False  # By a stop, whose end then fences the pruning off. The next start finishes it.
+    # A stop does not wait for pruning. The thread then fails once the lease is released, which deserves no warning.
+    _left_behind: bool = False
 
     def start(self, newest: int, proven: int | None) -> None:
         """Prunes, unless that is done or under way. Checkpoints up to step `proven` are proven; None: not known yet."""

@@ -115,7 +115,7 @@ class Saver:
             raise self._giving_up()
 
     def note_healthy(self, step: int) -> None:
-        """Notes a step with a sane loss. It proves the checkpoints before it, so that older ones can go."""
+        """Notes a step whose loss is at its usual level. It proves earlier checkpoints, so older ones can go."""
         self._healthy_step = step
         saved_step = self.saved_step  # Read once, since the saving thread changes it.
         if saved_step is not None and saved_step < step:

@@ -1,6 +1,6 @@
-"""A run's phases. Each entry of the `stages` key ends one phase and begins the next.
+"""A run's phases. A stage is an entry of the `stages` key, and a phase is the steps that run under one config.
 
-Messages and the manual call a phase a stage, after that key. In the code, a stage is a part of a pipeline.
+So a run with two stages has three phases. Messages and the manual say "stage" for both. A `PipelineStage` is unrelated.
 """
 
 import bisect

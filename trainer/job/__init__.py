@@ -31,7 +31,9 @@ class Job:
     shape: ModelShape
     layout: Layout
     attempts: Attempts = Attempts()
-    steps_done: int = 0  # As far as the entrypoint knows. Phases that are over need not suit this job's devices.
+    # Phases that are over need not suit this job's devices. The entrypoint sets this only if the run has stages, and
+    # a rank sets it again from the checkpoint that it has verified.
+    steps_done: int = 0
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
     checkpoints_are_durable: bool = True  # False where they end with the container. No message then calls them saved.
     records_dir: str | None = None  # Where rank 0 leaves its newest records, for Ray Train.

@@ -40,7 +40,7 @@ class StepsEnded(NamedTuple):
 
 
 def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank: Rank) -> StepsEnded:
-    """Trains until the run ends, stops or rolls back. But for a rollback, the last step is saved when it returns."""
+    """Trains until the run ends, stops or rolls back. Unless it rolls back, the last step is saved on return."""
     progress = replace(run.start.progress)
     steps = _steps_of_start(run)
     rank.link.report(began_after=job_began_after(run), saved_step=progress.step, owns_run=True)

@@ -15,8 +15,8 @@ class SkippedSteps:
     """Ends the run once `limit` steps in a row have been skipped."""
 
     limit: int
+    way_back: Callable[[], str]  # Returns a sentence on how to go back to an older checkpoint, or nothing.
     in_a_row: int = 0
-    way_back: Callable[[], str] = str  # More advice.
 
     def check(self, result: StepResult) -> None:
         self.in_a_row = self.in_a_row + 1 if result.skipped else 0
@@ -30,7 +30,7 @@ class SkippedSteps:
 
 @dataclass
 class SaneLosses:
-    """Tells the steps that sound weights have made. Ruined ones can give finite losses for many steps before a NaN."""
+    """Tells whether a loss can come from working weights. Ruined weights can give finite losses long before a NaN."""
 
     vocab_size: int
     blown_up: bool = False

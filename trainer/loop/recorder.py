@@ -84,8 +84,8 @@ class Recorder:
             self._log(record)
 
         is_sane = self.sane_losses.is_sane(result)
-        is_outside_a_spike = self.spike_guard.observe(result, is_sane)
-        if is_outside_a_spike:
+        is_healthy = self.spike_guard.observe(result, is_sane)
+        if is_healthy:
             self.saver.note_healthy(result.step)
         if not self.spike_guard.must_act:
             self.skipped_steps.check(result)

@@ -73,7 +73,7 @@ class SpikeGuard:
         self.watch.expect(digest, workload.config.train.global_batch_size)
 
     def observe(self, result: StepResult, is_sane: bool) -> bool:
-        """Takes each step's result, and returns whether the loss is at its usual level."""
+        """Takes each step's result. Returns whether the step is healthy: sane, and not part of a rise of the loss."""
         if self.must_act:  # Steps that were read together with the one that showed the spike.
             return False
         watch = self.watch
@@ -86,7 +86,7 @@ class SpikeGuard:
         if watch.began is None and saved_step is not None and saved_step < result.step:
             self.parent.release()  # The branch now has a checkpoint of its own to go back to.
         if watch.in_spike and not was_in_spike:
-            console.warn(f"{self._describe()} The last checkpoint from before that is kept until the run recovers.")
+            console.warn(f"{self._describe()} Checkpoints from before it are kept until the run recovers.")
             self.note("spike", step=watch.began, level=watch.level, losses=watch.high)
         elif was_in_spike and not watch.in_spike:
             console.say(f"By step {result.step}, the loss has recovered from the spike of step {began_before}.")
@@ -104,7 +104,10 @@ class SpikeGuard:
         console.warn(f"Rolling back to step {rollback.to_step}, past the data of {rollback.skip_steps} steps.")
 
     def _spare_last_checkpoint(self) -> None:
-        """Keeps the last checkpoint from before a rise of the loss from being pruned."""
+        """Keeps a checkpoint of the step just before a rise of the loss from being pruned.
+
+        No healthy step has proven that one. Earlier checkpoints are proven, so those from the rise push none out.
+        """
         began = self.watch.began
         self.saver.spare(began - 1 if began else None)
 
@@ -121,8 +124,11 @@ class SpikeGuard:
                 "No checkpoint from before it is left to go on from. To go on regardless, set train.on_spike=warn.",
             )
         if self.job.config.train.on_spike == "stop":
-            way_back = self._way_back(step, targets[0])
-            self._end(step, f"Stopping, as train.on_spike says. To go back: {way_back}. To go on: train.on_spike=warn.")
+            self._end(
+                step,
+                f"Stopping, because train.on_spike is stop. To go back, {self._way_back(step, targets[0])}. "
+                "To go on through the spike, set train.on_spike=warn.",
+            )
         tried = self._tries_so_far(targets[0])
         if len(tried) >= len(_TRIES):
             self._end(
@@ -152,9 +158,9 @@ class SpikeGuard:
     def _way_back(self, step: int, target: int) -> str:
         """Says how the user can roll back. The command needs a checkpoint, which the run's first step may lack."""
         if target not in self.saver.store.steps():
-            return "train.on_spike=rollback"
+            return "set train.on_spike=rollback"
         folder = shlex.quote(self.job.config.checkpoint.dir)
-        return f"trainer rollback {folder} --to {target} --skip-steps {step - target}"
+        return f"run trainer rollback {folder} --to {target} --skip-steps {step - target}"
 
     def _targets(self) -> list[int]:
         """Returns the steps to which the run can go back, newest first."""
@@ -179,11 +185,14 @@ class SpikeGuard:
         return not any(map(is_gone, needed_then - opened_now))
 
     def _tries_so_far(self, target: int) -> list[Rollback]:
-        """Returns the last rollbacks, as far as the run has not got past the trouble that they were for."""
+        """Returns the automatic rollbacks that have already been tried against this spike, newest first."""
         tried: list[Rollback] = []
         began = self.watch.began or 0
         for rollback in reversed(self.rollbacks):
-            if not rollback.automatic or (target > rollback.to_step and began > rollback.from_step):
+            has_saved_since = target > rollback.to_step
+            has_got_further = began > rollback.from_step
+            was_for_another_spike = has_saved_since and has_got_further
+            if not rollback.automatic or was_for_another_spike:
                 break
             tried.append(rollback)
         return tried

@@ -53,7 +53,10 @@ class StepGate:
 
 
 class _Vote(NamedTuple):
-    """What each rank brings to a step, or the sum of all ranks'. Clocks and disks differ, so any rank decides."""
+    """The three numbers that the ranks add up in each step, or one rank's part of them.
+
+    The last two are flags. Clocks and disks differ between ranks, so a flag that any rank raises holds for all.
+    """
 
     counted_tokens: float
     unreadable: float
@@ -71,7 +74,9 @@ class TrainStep:
         """Trains on this rank's share of a step. All ranks get the same kind of result."""
         self.heartbeat()
 
-        # Gradients are averaged over data- and context-parallel ranks, so this scale weighs all tokens equally.
+        # The loss is to be the mean over the step's tokens. The backend averages gradients over dp x cp ranks, so a
+        # rank's sum is scaled by dp x cp / tokens. The vote counts each token once for each of the world_size / dp
+        # ranks that share its sample, and so that scale equals the one below.
         layout = self.groups.layout
         expected_tokens = self._expected_tokens(batch)
         scale = _ratio(layout.cp * layout.world_size, expected_tokens)
@@ -108,7 +113,7 @@ class TrainStep:
     def _forward_and_backward(self, batch: Batch, scale: float, gate: StepGate) -> tuple[torch.Tensor, _Vote]:
         """Runs the micro-batches until the gate refuses one. Returns this rank's part of the loss, and the vote.
 
-        The vote runs behind the last micro-batch, so only a rank that is far ahead waits for it. That rank could
+        The vote overlaps the last micro-batch, so only a rank that is far ahead waits for it. That rank could
         otherwise begin the update, and commit the others to a long step in spite of a stop.
         """
         micro_batches = len(batch.tokens)

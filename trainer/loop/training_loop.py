@@ -90,7 +90,7 @@ class TrainingLoop:
             self.checkpointer.save()
             self.recorder.restart_clock()
 
-        # Stop, or go on, perhaps in a new phase. A signal that has not cut an evaluation short drops the next step.
+        # Stop, or go on, perhaps in a new phase. A stop signal takes effect inside the next step, and drops it.
         if stops:
             return Verdict.STOP
         if self.plan.changes_phase_after(step):

@@ -137,24 +137,31 @@ def _usage_by_path(streams: dict[StreamKey, Stream]) -> collections.defaultdict[
     return totals
 
 
-def _past_the_discarded(history: list[Segment], step: int, rollback: Rollback, data: RunData) -> list[Segment]:
-    """Returns the history with the data that a rollback passes over. The one that is given ends after `step`."""
+def _past_the_discarded(history: list[Segment], history_end: int, rollback: Rollback, data: RunData) -> list[Segment]:
+    """Extends a history that ends with step `history_end` by the data that a rollback passes over.
+
+    Suppose that a run goes back from step 120 to step 100, and skips the data of 36 steps. The result has the segments
+    up to step 120, and then one for steps 121 to 136 that is marked as skipped. The caller adds step 101 after that.
+    """
     if rollback.history:
         history = list(rollback.history)
-        step = min(history[-1].last_step, rollback.from_step)  # It may end with steps that were discarded before.
-    last_skipped = rollback.to_step + rollback.skip_steps
-    last_read = min(rollback.from_step, last_skipped)
+        history_end = min(history[-1].last_step, rollback.from_step)  # It may end with steps discarded earlier.
+    last_passed_over = rollback.to_step + rollback.skip_steps
+    last_read = min(rollback.from_step, last_passed_over)
     # Where the rollback has no record of the steps that ran, today's config has to stand in for theirs.
-    planned = with_steps(history, data, step, max(step, last_read) + 1)
-    history = until(planned, last_read)
-    if last_skipped == last_read:
-        return history
+    # One further step is planned, so that there is a segment to skip in even if no step is discarded.
+    planned = with_steps(history, data, history_end, max(history_end, last_read) + 1)
+    already_read = until(planned, last_read)
+    if last_passed_over == last_read:
+        return already_read
 
-    # What is skipped beyond the steps that ran comes out of their phase, and not out of later ones.
-    if last_read > rollback.to_step:
-        last = history[-1]
-        position = last.position_after(last.last_step)
+    # The further data comes from the mix of the last discarded step, and not from a later phase's.
+    has_discarded_steps = last_read > rollback.to_step
+    if has_discarded_steps:
+        mix = already_read[-1]
+        position = mix.position_after(mix.last_step)
     else:
-        last = planned[-1]
-        position = last.position_after(last_read)
-    return [*history, replace(last, after_step=last_read, last_step=last_skipped, position=position, skipped=True)]
+        mix = planned[-1]
+        position = mix.position_after(last_read)
+    skipped = replace(mix, after_step=last_read, last_step=last_passed_over, position=position, skipped=True)
+    return [*already_read, skipped]

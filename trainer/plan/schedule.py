@@ -1,4 +1,7 @@
-"""The learning rate is a function of the step alone, so a resume has no scheduler state to lose."""
+"""The learning rate, as a function of the step and the config.
+
+A checkpoint stores only the rates from which later schedules have begun, since the config may change at a resume.
+"""
 
 import math
 from collections.abc import Mapping

@@ -45,7 +45,7 @@ def with_schedule_from(config: Config, point: StartPoint) -> Config:
     changes = {key: now[key] for key in SCHEDULE_KEYS if now[key] != before[key]}
     if point.is_branch:
         changes = _schedule_of_a_branch(config, saved, changes)
-    elif not schedule_after(config, saved).schedule_start(saved.step):
+    elif schedule_after(config, saved).schedule_start(saved.step) == 0:
         return config  # The run follows the config's own keys, so a change of them takes effect as it is.
     return with_stage(config, saved.step, changes) if changes else config
 

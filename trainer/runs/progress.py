@@ -1,4 +1,4 @@
-"""How far a run has come. With the weights and Adam's moments, this is its whole state."""
+"""The counters of how far a run has come. A checkpoint's `Manifest` has these, and the rest of the run's state."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 @dataclass
 class Progress:
     step: int = 0
-    position: int = 0  # Samples taken from the data's order.
+    position: int = 0  # Samples taken from the current mix. A resume goes by the manifest's segments instead.
     tokens: int = 0
     updates: int = 0  # Steps that were not skipped, which is what Adam counts.
 

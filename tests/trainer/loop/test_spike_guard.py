@@ -107,7 +107,7 @@ def test_stop_ends_the_run_with_a_way_back_that_skips_the_bad_data(train, comman
         train("train.on_spike=stop")
     assert not raised.value.retry and saved_steps()[-1] == 40 and len(metrics()) == 46
     assert "past the data of 6 steps" in command("rollback", "run/checkpoints", "--to=40")
-    with pytest.raises(TrainerError, match="To go back: train.on_spike=rollback"):
+    with pytest.raises(TrainerError, match="To go back, set train.on_spike=rollback"):
         train("train.on_spike=stop", "run.dir=unsaved", "checkpoint.every_steps=0")
 
 

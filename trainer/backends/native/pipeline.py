@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 class NativePipeline(Pipeline):
-    """Lets PyTorch's schedule order the passes and the transfers, through a `_Stage` for each of this rank's stages."""
+    """Lets PyTorch order the passes and the transfers, through a `_Stage` for each of this rank's stages."""
 
     def __init__(self, backend: "Backend", workload: Workload, group: dist.ProcessGroup) -> None:
         super().__init__(backend, workload)
