@@ -40,8 +40,7 @@ def watch_from(start: FoundStart) -> SpikeWatch:
     """Returns the watch as the checkpoint has stored it."""
     watch = SpikeWatch(**start.checkpoint.manifest.watch) if start.checkpoint else SpikeWatch()
     if start.is_branch:  # Its parent's checkpoints are not its own to go back to.
-        watch.began = None
-        watch.high = []
+        watch.end_rise()
     for rollback in start.pending_rollbacks:
         watch.ceiling = rollback.ceiling or watch.ceiling
     return watch

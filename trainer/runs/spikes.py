@@ -60,8 +60,7 @@ class SpikeWatch:
         if self.in_spike:
             self.calm = 0 if is_high else self.calm + 1
             if self.calm == _RECOVERED:
-                self.calm = 0
-                self._end_rise()
+                self.end_rise()
         elif is_high:
             self.began = self.began or step
             self.high.append(self.last_loss)
@@ -69,8 +68,13 @@ class SpikeWatch:
             # A rise that has ended this soon was noise, and says how large that can be.
             brief_rise = [each for each in self.high if each is not None]
             self._learn([*brief_rise, loss])
-            self._end_rise()
+            self.end_rise()
         self._forget_if_outdated()
+
+    def end_rise(self) -> None:
+        self.began = None
+        self.high = []
+        self.calm = 0
 
     def _limit(self) -> float:
         """Returns the loss above which a step is high."""
@@ -91,10 +95,6 @@ class SpikeWatch:
         self.losses = (self.losses + ordinary_losses)[-_WINDOW:]
         if not had_a_level and self.level is not None:
             self.ceiling = self.task, max(self.losses) + self._margin(self.level)
-
-    def _end_rise(self) -> None:
-        self.began = None
-        self.high = []
 
     def _forget_if_outdated(self) -> None:
         if self.outdated and not self.began:

@@ -124,6 +124,13 @@ def test_a_spike_across_a_change_of_stage_is_noticed(train, monkeypatch):
     assert [event["step"] for event in events("spike")] == [43] and 40 in saved_steps()
 
 
+def test_a_branch_from_within_a_recovery_counts_its_own_calm_steps(train, monkeypatch):
+    faults.high_loss([*range(21, 25), *range(31, 35)], monkeypatch.setattr)
+    train("run.dir=parent", "train.stop_after_steps=30")  # It has had six calm steps.
+    train("checkpoint.resume=parent/checkpoints/step-00000030")
+    assert [event["step"] for event in events("recovered")] == [34 + 8]
+
+
 def test_a_further_skip_stays_in_its_stage_and_is_not_shown_as_read(train, command):
     later = write_tokens("later/tokens", learnable_tokens(16 * 4000 + 1, seed=4))
     setting = stages({"after_step": 25, "data.path": later})
