@@ -205,8 +205,20 @@ def newest_sound(
             console.warn(f"Skipping {folder}: {error}.")
             damaged.append(step)
     if damaged:
-        raise InputError(
+        raise InputError(agree(lambda: _nothing_loads(store)))
+    return None, damaged
+
+
+def _nothing_loads(store: CheckpointStore) -> str:
+    """Says what to do where all current checkpoints are damaged. A rollback may have retired sound ones."""
+    retired = sorted(set(store.steps()) - set(store.current_steps()))
+    if not retired:
+        return (
             f"{store.root} holds checkpoints, but none of them can be loaded. "
             "Restore one from a copy, or start again in a new run.dir."
         )
-    return None, damaged
+    record = f"{store.root}/{read_rollbacks(store.root)[-1].file}"
+    return (
+        "The checkpoint to which the run is rolling back cannot be loaded, nor can an older one. Restore it from a "
+        f"copy. Or delete {record} to take the rollback back, and the run goes on from step {retired[-1]}."
+    )

@@ -177,6 +177,19 @@ def test_a_rollback_by_hand_can_be_corrected_and_adds_up_with_earlier_ones(train
     assert shown(command, 11) == original[34] and shown(command, 11, "--discarded") == original[31]
 
 
+def test_a_rollback_to_a_damaged_checkpoint_can_be_taken_back(train, command):
+    train("train.stop_after_steps=20")
+    shard = Path("run/checkpoints/step-00000010/__0_0.distcp")
+    shard.write_bytes(bytes(shard.stat().st_size))
+    command("rollback", "run", "--to=10")
+    with pytest.raises(TrainerError, match="delete .*rollback-1.json .* goes on from step 20"):
+        train()
+
+    Path("run/checkpoints/rollback-1.json").unlink()
+    train("train.stop_after_steps=1")
+    assert len(metrics()) == 21
+
+
 def test_a_run_that_is_going_on_is_not_rolled_back(train, command, monkeypatch):
     monkeypatch.setattr("trainer.runs.lease.RENEW_EVERY_S", 0.05)
     refusals = []
