@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 from trainer.backends.groups import collective_timeout
 from trainer.checkpoint.saver import Saver
-from trainer.distributed.cpu_group import CpuGroup
 from trainer.distributed.newest_records import NewestRecords
 from trainer.distributed.stop_agreement import StopAgreement
 from trainer.errors import TrainerError
@@ -210,7 +209,7 @@ def _make_saver(run: OpenRun, model: LoadedModel, rank: Rank, stop: StopAgreemen
     return Saver(
         job=run.job,
         store=run.store,
-        cpu_group=CpuGroup(collective_timeout(run.job)),
+        cpu_group=rank.saver_group,
         damaged_steps=set(start.damaged_steps),
         saved_step=start.progress.step if start.is_resume else None,
         check_ownership=rank.lease.confirm,

@@ -13,6 +13,7 @@ from trainer.util.stopwatch import Stopwatch
 @dataclass(frozen=True, kw_only=True)
 class Rank:
     groups: RankGroups
+    saver_group: CpuGroup  # For the thread that writes checkpoints, which cannot share the main thread's group.
     link: RankLink  # To this node's entrypoint.
     lease: Lease  # On the run's folders.
     parent: ParentCheckpoint

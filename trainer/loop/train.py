@@ -4,11 +4,12 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from trainer.backends.base import Backend
-from trainer.backends.groups import RankGroups
+from trainer.backends.groups import RankGroups, collective_timeout
 from trainer.checkpoint.parent import ParentCheckpoint
 from trainer.checkpoint.resume import FoundStart, locate_start
 from trainer.config.schema import Config
 from trainer.distributed.control import RankLink
+from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError, Status
 from trainer.job import Job
 from trainer.lightning import Verdict
@@ -35,8 +36,14 @@ def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
     """A rollback goes the way of a new start, but keeps the processes, their groups and their compiled graphs."""
     groups.cpu_group.on_first(RunFolder(job.config.run.dir).refuse_foreign_files)
     with owning_the_run(job, groups.cpu_group, link) as lease:
-        parent = ParentCheckpoint(job.config.checkpoint.dir)
-        rank = Rank(groups=groups, link=link, lease=lease, parent=parent, clock=Stopwatch())
+        rank = Rank(
+            groups=groups,
+            saver_group=CpuGroup(collective_timeout(job)),
+            link=link,
+            lease=lease,
+            parent=ParentCheckpoint(job.config.checkpoint.dir),
+            clock=Stopwatch(),
+        )
         outcome = _train_from_checkpoint(job, rank, built=None)
         while isinstance(outcome, RolledBack):
             outcome = _train_from_checkpoint(outcome.job, rank, built=outcome.backend)
