@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,9 +13,12 @@ from tests.support import faults
 from tests.support.in_process import train_here
 from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, write_tokens
 from tests.support.stages import stages
+from trainer.checkpoint.resume import FoundStart
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import Status, TrainerError
+from trainer.loop.spike_guard import watch_from
 from trainer.runs.folder import RunFolder
+from trainer.runs.spikes import SpikeWatch
 
 SHORT = ["train.global_batch_size=4", "train.micro_batch_size=4", "train.max_steps=70", "optim.schedule=constant"]
 
@@ -124,11 +129,20 @@ def test_a_spike_across_a_change_of_stage_is_noticed(train, monkeypatch):
     assert [event["step"] for event in events("spike")] == [43] and 40 in saved_steps()
 
 
-def test_a_branch_from_within_a_recovery_counts_its_own_calm_steps(train, monkeypatch):
-    faults.high_loss([*range(21, 25), *range(31, 35)], monkeypatch.setattr)
-    train("run.dir=parent", "train.stop_after_steps=30")  # It has had six calm steps.
-    train("checkpoint.resume=parent/checkpoints/step-00000030")
-    assert [event["step"] for event in events("recovered")] == [34 + 8]
+def test_a_branch_from_within_a_recovery_counts_its_own_calm_steps():
+    def observe(watch, losses):
+        for step, loss in enumerate(losses, start=1):
+            watch.observe(step, loss, sane=True)
+
+    parent = SpikeWatch()
+    observe(parent, [2.0] * 10 + [5.0] * 4 + [2.0] * 6)
+    checkpoint = SimpleNamespace(manifest=SimpleNamespace(watch=asdict(parent)))
+    branch = watch_from(FoundStart(checkpoint, is_branch=True))
+
+    observe(branch, [5.0] * 4 + [2.0] * 7)
+    assert branch.in_spike
+    observe(branch, [2.0])
+    assert not branch.in_spike
 
 
 def test_a_further_skip_stays_in_its_stage_and_is_not_shown_as_read(train, command):
