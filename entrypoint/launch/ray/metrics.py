@@ -39,6 +39,7 @@ class MetricsReporter(contextlib.AbstractContextManager):
         self._stop = stop
         self._run_is_done = threading.Event()
         self._closed = False
+        _keep_reports_off_the_console(node_rank)
         self._thread = threading.Thread(target=self._report_all, name="Ray Train reports", daemon=True)
         self._thread.start()
 
@@ -58,7 +59,6 @@ class MetricsReporter(contextlib.AbstractContextManager):
         return not self._closed and self._stop.reason is None
 
     def _report_all(self) -> None:
-        logging.getLogger("ray.train").setLevel(logging.WARNING)  # It would print each report on each node.
         records = self._announced_records() if self._node_rank else self._own_records()
         try:
             for record in records:
@@ -98,3 +98,10 @@ class MetricsReporter(contextlib.AbstractContextManager):
                 return
             last_number = announcement.number
             yield announcement.record
+
+
+def _keep_reports_off_the_console(node_rank: int) -> None:
+    """Ray Train logs each report on each node. Node 0's go only into its worker's log file, and the others' nowhere."""
+    for handler in logging.getLogger("ray.train").handlers:
+        if node_rank or handler.name == "console":
+            handler.addFilter(lambda record: not record.getMessage().startswith("Reporting training result"))
