@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 
 
 def test_a_steadily_slow_rank_is_named_with_its_node(start):
-    settings = ["parallel.procs_per_node=2", "parallel.replicas=4", "train.max_steps=17", "train.global_batch_size=4"]
+    """With two micro-batches, the other replicas wait for it at the vote."""
+    settings = ["parallel.procs_per_node=2", "parallel.replicas=4", "train.max_steps=17", "train.global_batch_size=16"]
     planted = {"slow_rank": {"rank": 3, "seconds": 0.3}}
     output, _ = (node.expect(0) for node in [start(*settings, env=n, faults=planted) for n in node_environments(2)])
     assert output.count("steadily slower") == 1 and "Rank 3 on node 1 (" in output
