@@ -144,9 +144,10 @@ def test_conversations_get_the_ids_of_the_chat_models_own_template():
     Path("chat.jsonl").write_text(json.dumps({"messages": chat}))
     assert "each with its <|im_end|>" in trainer("prepare", "chat.jsonl", "--tokenizer", original, "--out=tokens")
     tokenizer, ids = AutoTokenizer.from_pretrained(original), np.fromfile("tokens/tokens.bin", "<u2")
-    assert ids.tolist() == tokenizer.apply_chat_template(chat, return_dict=False)
-    # The line break that ends the second header is part of the answer's first token.
-    assert tokenizer.decode(ids[np.fromfile("tokens/tokens.mask", bool)]) == f"Four.<|im_end|>\n{turns[3]}<|im_end|>"
+    # As one text, the prompt's last line break would merge with the answer's first. In use, the prompt is on its own.
+    prompt = tokenizer.apply_chat_template(chat[:3], add_generation_prompt=True, return_dict=False)
+    assert ids.tolist() == prompt + tokenizer.encode(f"{turns[3]}<|im_end|>", add_special_tokens=False)
+    assert tokenizer.decode(ids[np.fromfile("tokens/tokens.mask", bool)]) == f"Four.<|im_end|>{turns[3]}<|im_end|>"
 
 
 @pytest.mark.parametrize(("model", "unlearnt"), [(MODEL, ["<|im_start|>", "<|im_end|>"]), (f"{MODEL}-Instruct", [])])
