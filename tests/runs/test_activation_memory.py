@@ -19,7 +19,8 @@ def peaks(start, small_config, tmp_path_factory):
     def measure(*settings):
         settings = [MODEL, *data, "train.max_steps=1", "train.micro_batch_size=1", *settings]
         start(*settings, f"run.dir={tmp_path_factory.mktemp('run')}", faults={"record_peak_memory": {}}).expect(0)
-        found, planned = peak_memory.recorded(), memory_by_stage(job_for(small_config, *settings))
+        found = peak_memory.recorded()
+        planned = memory_by_stage(job_for(small_config, *settings).workload_at(1))
         print(*settings[5:], found, [memory.activations for memory in planned])
         return found, [memory.activations for memory in planned]
 

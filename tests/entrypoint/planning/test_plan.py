@@ -229,7 +229,7 @@ def test_the_memory_plan_against_a_real_model(sizes, settings, recompute):
         state = [tensor.nbytes for shard in backend.shards() for tensor in shard.tensors.values()]
         gradients = sum(4 * math.prod(parameter.grad.shape) for parameter in backend.parameters.values())
     measured = sum(size for at, size in kept.items() if at not in (model.cos.data_ptr(), model.sin.data_ptr()))
-    planned = memory_needed(job)
+    planned = memory_needed(job.workload_at(1))
     assert (planned.weights, planned.gradients, planned.optimizer) == (sum(state[::3]), gradients, 2 * sum(state[1::3]))
     print(f"estimate / measured: {planned.activations / measured:.3f}")
     assert planned.activations == pytest.approx(measured, rel=0.2)
@@ -244,19 +244,9 @@ def test_the_answer_comes_first_and_check_makes_it_the_status(tp, status, answer
 
 
 def test_a_finished_run_with_stages_has_no_time_left(train, capsys):
-    train("stages=[{after_step: 4, optim.lr: 1e-4}]")
-    assert (
-        main(
-            [
-                "plan",
-                "--config=run/config.yaml",
-                "parallel.device=cuda",
-                "parallel.instance_type=p5.48xlarge",
-                "parallel.procs_per_node=1",
-            ]
-        )
-        == 0
-    )
+    train("stages=[{after_step: 4, optim.lr: 0.005}]")
+    one_gpu = ["parallel.device=cuda", "parallel.instance_type=p5.48xlarge", "parallel.procs_per_node=1"]
+    assert main(["plan", "--config=run/config.yaml", *one_gpu]) == 0
     assert "an estimated 0.0 hours. Give --price for the cost." in capsys.readouterr().out
 
 

@@ -65,7 +65,7 @@ def test_frozen_weights_have_no_gradient_or_state_and_plan_knows_it(
 
     faults.before(faults.Backend, "clip_and_check", count, monkeypatch.setattr)
     train(*settings)
-    planned = memory_needed(job_for(small_config, *settings))
+    planned = memory_needed(job_for(small_config, *settings).workload_at(1))
     adapters = 2 * 3 * (64 + 40 + 40 + 64 + 3 * 72)
     assert held[0] == [planned.weights, planned.gradients, planned.optimizer] and planned.gradients == 4 * adapters
 
