@@ -37,6 +37,7 @@ def _adapted(layer: nn.Module, adapters: Adapters | None, hidden: torch.Tensor) 
         return layer(hidden)
     frozen_outputs = layer(hidden).chunk(len(adapters.names), dim=-1)
     outputs = adapters(hidden, frozen_outputs)
+    del frozen_outputs  # Or it would lie beside the parts and their concatenation.
     return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
 
 
