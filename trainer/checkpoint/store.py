@@ -211,14 +211,17 @@ def newest_sound(
 
 def _nothing_loads(store: CheckpointStore) -> str:
     """Says what to do where all current checkpoints are damaged. A rollback may have retired sound ones."""
-    retired = sorted(set(store.steps()) - set(store.current_steps()))
-    if not retired:
+    rollbacks = read_rollbacks(store.root)
+    retired_by_the_last: set[int] = set()
+    if rollbacks and not rollbacks[-1].has_begun(store.root):
+        retired_by_the_last = set(store.current_steps(rollbacks[:-1])) - set(store.current_steps(rollbacks))
+    if not retired_by_the_last:
         return (
             f"{store.root} holds checkpoints, but none of them can be loaded. "
             "Restore one from a copy, or start again in a new run.dir."
         )
-    record = f"{store.root}/{read_rollbacks(store.root)[-1].file}"
     return (
         "The checkpoint to which the run is rolling back cannot be loaded, nor can an older one. Restore it from a "
-        f"copy. Or delete {record} to take the rollback back, and the run goes on from step {retired[-1]}."
+        f"copy. Or delete {store.root}/{rollbacks[-1].file} to take the rollback back, and the run goes on from "
+        f"step {max(retired_by_the_last)}."
     )
