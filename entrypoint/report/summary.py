@@ -15,7 +15,7 @@ from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
-from trainer.config.phases import Phase, phases_of
+from trainer.config.phases import AFTER_STEP, Phase, phases_of
 from trainer.config.schema import Config
 from trainer.config.stage_entries import read_stages
 from trainer.errors import InputError
@@ -267,7 +267,9 @@ def _phases(saved_config: dict[str, Any]) -> list[Phase]:
         "train.global_batch_size": int(saved_config["train"]["global_batch_size"]),
         "data.seq_len": int(saved_config["data"]["seq_len"]),
     }
-    stages = read_stages("the run's stages", tuple(saved_config.get("stages", ())))
+    wanted_keys = {AFTER_STEP, *sizes}  # A later release may allow other keys in a stage.
+    entries = [{key: entry[key] for key in entry if key in wanted_keys} for entry in saved_config.get("stages", ())]
+    stages = read_stages("the run's stages", tuple(entries))
     return phases_of(Config.from_flat(sizes | {"stages": stages}))
 
 
