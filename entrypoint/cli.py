@@ -188,7 +188,12 @@ def _add_show_options(show: argparse.ArgumentParser) -> None:
     show.add_argument("settings", nargs="*", metavar="key=value", help="such as data.path=PATH, where that has moved")
     show.add_argument("--step", type=int, required=True)
     show.add_argument("--samples", type=_positive, metavar="N", help="only the first N; default: all")
-    show.add_argument("--discarded", action="count", default=0, help="the step as it ran before a rollback; twice: two")
+    show.add_argument(
+        "--discarded",
+        action="count",
+        default=0,
+        help="show the step as it ran before a rollback; repeat it to go further back",
+    )
     show.add_argument("--tokenizer", help="default: the data's or the run's; with none, it prints ids")
     show.add_argument("--json", action="store_true", help="a line for each sample")
 

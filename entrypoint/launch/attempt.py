@@ -182,7 +182,7 @@ class _Watch:
             return None
         overdue = self.stop and self._seconds_since("stop") > _STARTUP_STOP_S
         if overdue or (news and self._seconds_since("news") > _OWN_VERDICT_S):
-            console.say("Stopped before the first step. Run the same command to continue.")
+            console.say("Stopped before training began or resumed. Run the same command to continue.")
             return Outcome(Status.STOPPED)
         return None
 

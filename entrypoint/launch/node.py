@@ -51,7 +51,7 @@ def run(
         jobs = stop.run(lambda: make_jobs(config, platform))
     if jobs is None:
         Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
-        console.say("Stopped before the first step. Run the same command to continue.")
+        console.say("Stopped before training began or resumed. Run the same command to continue.")
         return Status.STOPPED
     _raise_open_file_limit()
     job = replace(jobs.as_given, records_dir=records_dir)

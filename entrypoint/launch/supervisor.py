@@ -106,7 +106,7 @@ def supervise(
             # A node that is frozen is taken for lost only after its own timeout.
             own_timeout_s = run.compile_timeout_s if result.slow else run.hang_timeout_s
             patience_s = replacement_wait_s(job.config) + own_timeout_s
-    console.say("Stopped before the first step. Run the same command to continue.")
+    console.say("Stopped before training began or resumed. Run the same command to continue.")
     return Status.STOPPED
 
 

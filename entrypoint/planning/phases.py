@@ -67,7 +67,7 @@ class Outlook:
 
         choices = decided.describe_choices(given)
         if choices and not settled and not point.is_resume:
-            choices += "\nThe data is not at hand. If it is small or holds examples, a start may choose otherwise."
+            choices += "\nThe data is not on this machine. Training may choose other defaults once it has read it."
         first = point if job.steps_done else StartPoint()
         plan = RunPlan.of(config, first, settled.data if settled else None)
         return cls(replace(job, config=config), first, plan, has_data=bool(settled), choices=choices)

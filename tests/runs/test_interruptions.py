@@ -67,7 +67,7 @@ def test_a_signal_to_one_node_before_training_stops_those_that_wait(start, signa
     nodes[signalled].expect(75)
     if signalled:
         nodes.append(start("train.global_batch_size=6", env=places[2]))
-    assert all("Stopped before the first step" in node.expect(75, timeout=60) for node in nodes)
+    assert all("Stopped before training began or resumed" in node.expect(75, timeout=60) for node in nodes)
 
 
 def test_a_terminal_that_closes_stops_the_run_in_good_order(small_config):

@@ -85,10 +85,22 @@ def open_run(given: Job, settled: Settled, start: FoundStart, rank: Rank) -> Ope
     job.check_workloads()  # The entrypoint has done so, unless this checkpoint is older than it took it to be.
     console.say(job.describe())
     announce(plan, settled, given.config)
+    _warn_of_a_longer_rollback(start)
     cpu_group.on_each(lambda: check_ids(settled.data.held_out, cpu_group.rank, cpu_group.size))
 
     store = CheckpointStore(rank.lease.guard(job.config.checkpoint.dir))
     return OpenRun(job=job, plan=plan, start=start, folder=guarded_run_folder(job.config, rank), store=store)
+
+
+def _warn_of_a_longer_rollback(start: FoundStart) -> None:
+    """A rollback whose checkpoint turns out to be damaged goes on from an older one."""
+    step = start.progress.step
+    if start.pending_rollbacks and step < start.pending_rollbacks[-1].to_step:
+        meant = start.pending_rollbacks[-1].to_step
+        console.warn(
+            f"The rollback was to step {meant}, but the run goes on from step {step}. "
+            f"So it also passes over the data of steps {step + 1} to {meant}."
+        )
 
 
 def guarded_run_folder(config: Config, rank: Rank) -> RunFolder:

@@ -62,7 +62,7 @@ def _train_from_checkpoint(job: Job, rank: Rank, built: Backend | None) -> Statu
         run = open_run(job, settled, start, rank)
         model = load_model(run, rank, holds, built)
         if rank.any_has_a_stop_signal():
-            console.say("Stopped before the first step. Run the same command to continue.")
+            console.say("Stopped before training began or resumed. Run the same command to continue.")
             return Status.STOPPED
         rank.lease.has_changed_the_run = True
         rank.cpu_group.on_first(lambda: run.take_over(rank))

@@ -80,6 +80,8 @@ class TrainingLoop:
         stops = step == self.steps[-1] or outcome.evaluation_was_stopped or callback_stops
         if stops:
             self.recorder.record_all()
+        if callback_stops:
+            console.say(f"A callback has asked to stop after step {step}.")
 
         # Save, unless the loss has spiked and the run goes back. A thread writes a copy of the state in host memory.
         if self.spike_guard.must_act:

@@ -204,6 +204,17 @@ def test_a_rollback_to_a_damaged_checkpoint_can_be_taken_back(train, command):
     assert len(metrics()) == 21
 
 
+def test_a_rollback_to_a_damaged_checkpoint_says_how_much_further_it_goes(train, command, capsys):
+    train("train.stop_after_steps=30")
+    next_in_order = shown(command, 31)
+    shard = Path("run/checkpoints/step-00000020/__0_0.distcp")
+    shard.write_bytes(bytes(shard.stat().st_size))
+    command("rollback", "run", "--to=20")
+    train("train.stop_after_steps=1")
+    assert "also passes over the data of steps 11 to 20" in capsys.readouterr().err
+    assert shown(command, 11) == next_in_order
+
+
 def test_a_run_that_is_going_on_is_not_rolled_back(train, command, monkeypatch):
     monkeypatch.setattr("trainer.runs.lease.RENEW_EVERY_S", 0.05)
     refusals = []
