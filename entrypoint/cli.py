@@ -15,7 +15,7 @@ from trainer.errors import InputError, Status, TrainerError, hint
 from trainer.storage.paths import expand_home
 from trainer.util import console
 
-_TAKE_SAMPLE_FLAGS = ("train", "plan", "doctor", "render", "tune")
+_COMMANDS_WITH_AWS_FLAGS = ("train", "plan", "doctor", "render", "tune")
 _EPILOG = """\
 With no command, it trains. Any other program on PATH is run as given.
 Exit status: 0 done; 75 saved after a signal, run again; 2 bad config or input; 1 any other failure."""
@@ -60,7 +60,7 @@ def _dispatch(arguments: list[str]) -> int:
         )
     flags: dict[str, str] = {}
     rest = arguments[1:]
-    if name in _TAKE_SAMPLE_FLAGS:
+    if name in _COMMANDS_WITH_AWS_FLAGS:
         flags, rest = aws_flags.split(rest)
     options = commands[name].parse_intermixed_args(rest, argparse.Namespace(aws_flags=flags))
     # Only this command is imported, so that none waits for another's packages.

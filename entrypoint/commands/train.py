@@ -59,7 +59,7 @@ def _what_a_new_job_finds(config: Config, platform: Platform) -> str:
 
 def run_on_ray(config: Config, platform: Platform, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:
     if not config.model.init_from:  # Quick, unlike Ray. Weights may be on the workers alone.
-        stop.run(lambda: shape_of(config))
+        stop.run_unless_stopped(lambda: shape_of(config))
     require_extra("ray", "ray", "Ray mode")
     os.environ.update(ray_environment(not in_ray_cluster(os.environ), os.environ))
     from entrypoint.launch.ray import driver

@@ -59,7 +59,7 @@ def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) ->
     command = [sys.executable, "-P", "-m", "entrypoint", "export", config.checkpoint.dir, f"--out={out}"]
     command += _base_flag(config)
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as export:
-        output = stop.run(export.communicate)
+        output = stop.run_unless_stopped(export.communicate)
         export.kill()
 
     what_is_left = "The run is saved, and the same command exports it."

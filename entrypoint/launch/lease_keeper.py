@@ -41,7 +41,7 @@ class LeaseKeeper(contextlib.AbstractContextManager):
             lease = Lease(folders, attempts.job_id, restores=False)
             self._lease = lease
             with contextlib.suppress(OSError, OutageError):  # The next attempt meets that too, and reports it.
-                self.stop.run(lambda: lease.acquire(restarting=True))
+                self.stop.run_unless_stopped(lambda: lease.acquire(restarting=True))
 
     def __exit__(self, *_: object) -> None:
         self._let_go()

@@ -48,7 +48,7 @@ def run(
     """
     make_jobs = _jobs_for_tuning if tuning else _checked_jobs
     with failing_together(config, platform, stop, tuning=bool(tuning)):
-        jobs = stop.run(lambda: make_jobs(config, platform))
+        jobs = stop.run_unless_stopped(lambda: make_jobs(config, platform))
     if jobs is None:
         Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
         console.say("Stopped before training began or resumed. Run the same command to continue.")
@@ -63,18 +63,18 @@ def run(
     if job.precompiling:
         return _precompile(jobs.foreseen, platform, stop)
 
-    has_trained = policy is not None and policy.attempts.began_after is not None
-    objection = None
+    has_trained = policy is not None and policy.attempts.has_trained
+    cache_error = None
     if job.config.precompile.before_training and not has_trained:
-        objection = _objection(stop, lambda: precompile.refuse_leftover_locks(job))
-        if not objection:
+        cache_error = _cache_error(stop, lambda: precompile.refuse_leftover_locks(job))
+        if not cache_error:
             with contextlib.suppress(TrainingHasBegunError):
                 status = _precompile(jobs.foreseen, platform, stop)
                 if status != Status.DONE:
                     return status
-    if not objection:
-        objection = _objection(stop, lambda: precompile.report_fit(jobs.foreseen))
-    return supervisor.supervise(job, platform, stop, None, policy, objection)
+    if not cache_error:
+        cache_error = _cache_error(stop, lambda: precompile.report_fit(jobs.foreseen))
+    return supervisor.supervise(job, platform, stop, None, policy, cache_error)
 
 
 def _precompile(job: Job, platform: Platform, stop: StopRequest) -> Status:
@@ -84,10 +84,13 @@ def _precompile(job: Job, platform: Platform, stop: StopRequest) -> Status:
     return precompile.run(job, platform, launch, stopping=stop.__bool__)
 
 
-def _objection(stop: StopRequest, check_cache: Callable[[], None]) -> str | None:
-    """Returns the refusal of a lock in the compile cache. That must not end a restart which this node joins."""
+def _cache_error(stop: StopRequest, check_cache: Callable[[], None]) -> str | None:
+    """Returns the error of a check of the compile cache, such as a leftover lock, and does not raise it.
+
+    It is fatal in a job's first attempt, but not where this node replaces a lost one. A meeting shows which.
+    """
     try:
-        stop.run(check_cache)
+        stop.run_unless_stopped(check_cache)
     except OSError as error:
         console.warn(f"The compile cache cannot be read: {error}")
     except TrainerError as error:

@@ -38,13 +38,13 @@ class Peers:
         config: Config,
         platform: Platform,
         stop: StopRequest,
-        objection: str | None = None,
+        cache_error: str | None = None,
         *,
         tuning: bool = False,
     ) -> None:
-        """An `objection` ends the job, but only if a meeting shows that this is its first attempt."""
+        """A `cache_error` ends the job, but only if a meeting shows that this is its first attempt."""
         self._stop = stop
-        self._objection = objection
+        self._cache_error = cache_error
         self._meeting: Meeting | None = None
         self.attempts = Attempts()
         self.peer_monitor = PeerMonitor()
@@ -73,14 +73,14 @@ class Peers:
         if self._stop:
             self.leave(Outcome(Status.STOPPED))
             return None
-        own = {"settings": _shared_settings(job), "attempts": asdict(job.attempts), "objection": self._objection}
+        own = {"settings": _shared_settings(job), "attempts": asdict(job.attempts), "cache_error": self._cache_error}
         try:
             notes, address = self._exchange(own, timeout_s)
         except NotMetError as error:
             if self._stop:
                 self.leave(Outcome(Status.STOPPED))
                 return None
-            # In a job that has run, the set-up is sound, and a stranger must not keep the platform from a retry.
+            # After an attempt, this node knows the set-up to be sound. A stranger must not prevent a retry then.
             if isinstance(error, RefusedNodeError) and not job.attempts.count:
                 raise InputError(str(error)) from error
             raise
@@ -154,9 +154,9 @@ def _only_some_precompile(notes: list[Note]) -> bool:
 def _require_agreement(notes: list[Note], first_attempt: bool) -> None:
     """Raises an error if a node objects to the first attempt, or has other settings than node 0."""
     for node, note in enumerate(notes):
-        if note["objection"] and first_attempt:
+        if note["cache_error"] and first_attempt:
             who = f"Node {node} gave up: " if len(notes) > 1 else ""
-            raise TrainerError(who + note["objection"])
+            raise TrainerError(who + note["cache_error"])
     for node, note in enumerate(notes):
         for key, value in notes[0]["settings"].items():
             if note["settings"].get(key) != value:

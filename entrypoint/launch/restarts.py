@@ -32,8 +32,7 @@ class RestartPolicy:
 
     def learn(self, attempts: Attempts) -> None:
         """Takes in what the ranks or another node know. A new checkpoint refills the budget."""
-        has_trained = self.attempts.began_after is not None
-        known_step = self.attempts.saved_step if has_trained else attempts.began_after
+        known_step = self.attempts.saved_step if self.attempts.has_trained else attempts.began_after
         if known_step is not None:
             if (attempts.saved_step or 0) > known_step:
                 self.restarts = 0
@@ -70,7 +69,7 @@ def fullest(known: Iterable[Attempts]) -> Attempts:
     """Returns the most recent of several nodes' accounts of the attempts."""
 
     def progress(attempts: Attempts) -> tuple[int, bool, int]:
-        return attempts.count, attempts.began_after is not None, attempts.saved_step or 0
+        return attempts.count, attempts.has_trained, attempts.saved_step or 0
 
     return max(known, key=progress)
 

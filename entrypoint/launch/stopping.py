@@ -62,6 +62,7 @@ class StopRequest(contextlib.AbstractContextManager):
         self._lock.close()
 
     def __bool__(self) -> bool:
+        """Whether a stop is wanted. It also looks for the file that `trainer stop` writes."""
         if self.reason is None and (self._folder / _STOP).exists():
             self.request("trainer stop")
         if not (self._lock.closed or (self._folder / _LOCK).exists()):  # A cleaner of temporary files has been here.
@@ -76,7 +77,7 @@ class StopRequest(contextlib.AbstractContextManager):
         while not self and time.monotonic() < deadline:
             time.sleep(_POLL_S)
 
-    def run(self, work: Callable[[], T]) -> T | None:
+    def run_unless_stopped(self, work: Callable[[], T]) -> T | None:
         """Does work that may wait for a server or a disk. If it outlasts a stop, it is left behind, and gives None."""
         result = in_background(work)
         while not wait([result], _POLL_S).done:

@@ -55,10 +55,10 @@ def supervise(
     stop: StopRequest,
     on_output: Callable[[bytes], None] | None = None,
     policy: RestartPolicy | None = None,
-    objection: str | None = None,
+    cache_error: str | None = None,
 ) -> Status:
-    """Returns DONE or STOPPED, or raises the cause of a failure. `Peers` explains `objection`."""
-    peers = Peers(job.config, platform, stop, objection)
+    """Returns DONE or STOPPED, or raises the cause of a failure. A `cache_error` ends only a job's first attempt."""
+    peers = Peers(job.config, platform, stop, cache_error)
     run = job.config.run
     policy = policy or RestartPolicy(run.max_restarts)
     patience_s = job.config.parallel.join_timeout_s
@@ -89,20 +89,21 @@ def supervise(
             if not outcome.failed:
                 return Status(outcome.status)
             if stop and outcome.retry and not result.trained:
-                continue  # The signal reached a rank that had only just started. Nothing is lost.
+                # The signal reached a rank that had only just started, so nothing is lost.
+                continue  # The next meeting sees the stop, tells the other nodes, and ends this loop.
 
-            final = policy.after_failure(outcome, stopping=bool(stop))
-            if not final:
+            give_up_with = policy.after_failure(outcome, stopping=bool(stop))
+            if not give_up_with:
                 # A hang in slow work may have been a wait for the locks that were in the compile cache before.
                 awaited = locks if result.hung and result.slow else set()
                 try:
                     keeper.hold(policy.attempts)
                     locks = precompile.check_locks(job, awaited=awaited)
                 except TrainerError as error:
-                    final = Outcome.of_error(error)
-            if final:
-                peers.leave(final)
-                final.raise_if_failed()
+                    give_up_with = Outcome.of_error(error)
+            if give_up_with:
+                peers.leave(give_up_with)
+                give_up_with.raise_if_failed()
             # A node that is frozen is taken for lost only after its own timeout.
             own_timeout_s = run.compile_timeout_s if result.slow else run.hang_timeout_s
             patience_s = replacement_wait_s(job.config) + own_timeout_s
@@ -111,6 +112,5 @@ def supervise(
 
 
 def _next_attempt(job: Job, attempts: Attempts) -> Job:
-    has_trained = attempts.began_after is not None
-    config = resuming(job.config) if has_trained else job.config
+    config = resuming(job.config) if attempts.has_trained else job.config
     return replace(job, attempts=attempts, config=config)

@@ -1,4 +1,7 @@
-"""Finds the checkpoint that a command such as `export` means by a path."""
+"""Finds the checkpoint that a command such as `export` means by a path.
+
+Training finds its own checkpoint in `trainer.checkpoint.resume`.
+"""
 
 import contextlib
 import itertools

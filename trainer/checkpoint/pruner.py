@@ -20,7 +20,7 @@ class Pruner:
     store: CheckpointStore
     keep: int | None
     damaged: Collection[int]
-    began_after: int  # The step after which this start began.
+    start_step: int  # The step after which this start began.
     spared: int | None = None  # The step just before a rise of the loss. No healthy step has proven its checkpoint.
     _done_for: tuple[int, int | None] | None = None
     _thread: threading.Thread | None = None
@@ -57,7 +57,7 @@ class Pruner:
     def _prune(self, newest: int, proven: int | None) -> None:
         try:
             if proven is None:  # Any of the checkpoints of earlier starts may be the last good one.
-                self.store.prune(newest, self.keep, self.damaged, only_after=self.began_after, spared=self.spared)
+                self.store.prune(newest, self.keep, self.damaged, only_after=self.start_step, spared=self.spared)
             else:
                 self.store.prune(newest, self.keep, self.damaged, proven, spared=self.spared)
         except (OSError, TrainerError) as error:

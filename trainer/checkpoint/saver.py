@@ -78,7 +78,7 @@ class Saver:
         self._failures: list[str] = []  # Those since the last save that has succeeded.
         self._in_outage = False  # Whether the last failure was an outage of S3.
 
-        self._pruner = Pruner(store, job.config.checkpoint.keep, damaged_steps, began_after=saved_step or 0)
+        self._pruner = Pruner(store, job.config.checkpoint.keep, damaged_steps, start_step=saved_step or 0)
         self._healthy_step: int | None = None
         self._proven_step = saved_step  # Until this start proves one, the checkpoint that it began with.
 
@@ -137,7 +137,7 @@ class Saver:
         )
 
     def finish_pruning(self) -> None:
-        """Prunes at the end of a start, unless that is a stop. No step follows to prove the last checkpoint."""
+        """Prunes after the last save, which no step follows to prove it. A stop signal cuts the pruning short."""
         self._prune(proven=self._healthy_step)
 
     def expect_stop_delay(self, seconds: float) -> None:

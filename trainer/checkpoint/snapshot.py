@@ -20,7 +20,7 @@ class Snapshot:
     run_files: Mapping[str, bytes | Iterable[bytes]]  # Only rank 0 has any.
     started_at: float  # By `time.monotonic`.
     data: DataState
-    rates: Mapping[int, float]  # `Schedule.reached`.
+    rates: Mapping[int, float]  # `Schedule.fixed_rates`.
     watch: dict[str, Any]  # The fields of `SpikeWatch`.
     rollbacks: int  # How many the run has made.
 

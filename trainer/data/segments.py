@@ -110,7 +110,7 @@ class Segment:
         return keys
 
 
-def reached(history: Sequence[Segment]) -> dict[StreamKey, Stream]:
+def streams_at_end(history: Sequence[Segment]) -> dict[StreamKey, Stream]:
     """Returns every stream that a history has used, as it stands at the end."""
     streams = {}
     for segment in history:
@@ -123,13 +123,13 @@ def reached(history: Sequence[Segment]) -> dict[StreamKey, Stream]:
 def extended(history: Sequence[Segment], *fresh_segments: Segment) -> list[Segment]:
     """Appends segments that were made as if the run began with them, and lets their sources go on where they were."""
     history = list(history)
-    streams = reached(history)
+    streams = streams_at_end(history)
     for fresh in fresh_segments:
         if history and _is_same_mix(history[-1], fresh):
             history[-1:] = _in_same_mix(history[-1], fresh)
         else:
             history.append(_in_new_mix(fresh, streams))
-        streams |= reached(history[-1:])
+        streams |= streams_at_end(history[-1:])
     return history
 
 

@@ -22,6 +22,10 @@ class Attempts:
     saved_step: int | None = None  # That of the newest checkpoint that an attempt has saved or resumed.
     owns_run: bool = False  # The lease's record is then this job's, unless another job has taken the run.
 
+    @property
+    def has_trained(self) -> bool:
+        return self.began_after is not None
+
 
 @dataclass(frozen=True)
 class Job:

@@ -60,7 +60,7 @@ class Checkpointer:
             run_files=self.run_files(),
             started_at=self._last_snapshot_at,
             data=self.plan.samples.state_after(self.progress.step),
-            rates=self.plan.schedule.reached,
+            rates=self.plan.schedule.fixed_rates,
             watch=asdict(self.spike_guard.watch),
             rollbacks=self.spike_guard.rollback_count,
         )

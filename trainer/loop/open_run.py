@@ -115,7 +115,7 @@ def _open_data(job: Job, point: StartPoint, rank: Rank, from_step: int) -> Settl
     try:
         return open_shared(job, local_copies, rank.cpu_group, from_step, open_and_settle)
     except InputError as error:
-        if job.attempts.began_after is None:
+        if not job.attempts.has_trained:
             raise
         raise OutageError(str(error)) from error  # An earlier attempt has read this data, so its mount may be out.
 

@@ -72,7 +72,10 @@ class SpikeGuard:
         self.watch.expect(digest, workload.config.train.global_batch_size)
 
     def observe(self, result: StepResult, is_sane: bool) -> bool:
-        """Takes each step's result. Returns whether the step is healthy: sane, and not part of a rise of the loss."""
+        """Takes each step's result. Returns whether the step is healthy: sane, and not part of a rise of the loss.
+
+        Results arrive up to `log.every_steps` steps late, and a rollback discards the steps in between too.
+        """
         if self.must_act:  # Steps that were read together with the one that showed the spike.
             return False
         watch = self.watch
@@ -105,7 +108,7 @@ class SpikeGuard:
     def _spare_last_checkpoint(self) -> None:
         """Keeps a checkpoint of the step just before a rise of the loss from being pruned.
 
-        No healthy step has proven that one. Earlier checkpoints are proven, so those from the rise push none out.
+        Pruning keeps checkpoints that a healthy step has followed. None follows this one, so it has to be named.
         """
         began = self.watch.began
         self.saver.spare(began - 1 if began else None)

@@ -33,7 +33,10 @@ class RolledBack:
 
 
 def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
-    """A rollback goes the way of a new start, but keeps the processes, their groups and their compiled graphs."""
+    """Takes the run's lease, and trains from its newest checkpoint.
+
+    After a rollback it starts again, but keeps the processes, their groups and their compiled graphs.
+    """
     groups.cpu_group.on_first(RunFolder(job.config.run.dir).refuse_foreign_files)
     with owning_the_run(job, groups.cpu_group, link) as lease:
         rank = Rank(
@@ -44,13 +47,13 @@ def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
             parent=ParentCheckpoint(job.config.checkpoint.dir),
             clock=Stopwatch(),
         )
-        outcome = _train_from_checkpoint(job, rank, built=None)
+        outcome = _train_from_checkpoint(job, rank, reused_backend=None)
         while isinstance(outcome, RolledBack):
-            outcome = _train_from_checkpoint(outcome.job, rank, built=outcome.backend)
+            outcome = _train_from_checkpoint(outcome.job, rank, reused_backend=outcome.backend)
         return outcome
 
 
-def _train_from_checkpoint(job: Job, rank: Rank, built: Backend | None) -> Status | RolledBack:
+def _train_from_checkpoint(job: Job, rank: Rank, reused_backend: Backend | None) -> Status | RolledBack:
     # Other runs may be pruning the checkpoints that this start reads, so it holds those until it has loaded them.
     with ExitStack() as holds:
         start = locate_start(job, rank.cpu_group, holds)
@@ -60,7 +63,7 @@ def _train_from_checkpoint(job: Job, rank: Rank, built: Backend | None) -> Statu
             return _already_finished(settled.config, start, rank)
 
         run = open_run(job, settled, start, rank)
-        model = load_model(run, rank, holds, built)
+        model = load_model(run, rank, holds, reused_backend)
         if rank.any_has_a_stop_signal():
             console.say("Stopped before training began or resumed. Run the same command to continue.")
             return Status.STOPPED

@@ -75,8 +75,8 @@ class TrainStep:
         self.heartbeat()
 
         # The loss is to be the mean over the step's tokens. The backend averages gradients over dp x cp ranks, so a
-        # rank's sum is scaled by dp x cp / tokens. The vote counts each token once for each of the world_size / dp
-        # ranks that share its sample, and so that scale equals the one below.
+        # rank's sum is scaled by dp x cp / tokens. `expected_tokens` is summed over all ranks, and so is
+        # tokens x world_size / dp. That gives the scale below.
         layout = self.groups.layout
         expected_tokens = self._expected_tokens(batch)
         scale = _ratio(layout.cp * layout.world_size, expected_tokens)

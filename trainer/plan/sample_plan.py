@@ -11,7 +11,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.data.corpus import Corpus
 from trainer.data.held_out import TrainedFiles, trained_files
 from trainer.data.run_data import RunData
-from trainer.data.segments import Segment, Stream, StreamKey, extended, reached, segment_of, shuffle_key, until
+from trainer.data.segments import Segment, Stream, StreamKey, extended, segment_of, shuffle_key, streams_at_end, until
 
 
 class StepSamples(NamedTuple):
@@ -67,7 +67,7 @@ class SamplePlan:
 
     def usage(self) -> dict[str, Usage]:
         """Returns what the run takes from each source by its end, under the source's name."""
-        by_path = _usage_by_path(reached(self.segments))
+        by_path = _usage_by_path(streams_at_end(self.segments))
         return {samples.name: by_path[samples.source.name] for samples in self.data.training}
 
     def passes_between(self, bounds: Sequence[int]) -> Iterator[dict[str, float]]:
@@ -85,9 +85,9 @@ class SamplePlan:
         finished_count = 0
         for step in steps:
             so_far = until(self.segments, step)
-            finished |= reached(so_far[finished_count:-1])
+            finished |= streams_at_end(so_far[finished_count:-1])
             finished_count = max(0, len(so_far) - 1)
-            yield finished | reached(so_far[-1:])
+            yield finished | streams_at_end(so_far[-1:])
 
 
 def with_steps(history: Sequence[Segment], data: RunData, after_step: int, last_step: int) -> list[Segment]:
@@ -140,8 +140,11 @@ def _usage_by_path(streams: dict[StreamKey, Stream]) -> collections.defaultdict[
 def _past_the_discarded(history: list[Segment], history_end: int, rollback: Rollback, data: RunData) -> list[Segment]:
     """Extends a history that ends with step `history_end` by the data that a rollback passes over.
 
-    Suppose that a run goes back from step 120 to step 100, and skips the data of 36 steps. The result has the segments
-    up to step 120, and then one for steps 121 to 136 that is marked as skipped. The caller adds step 101 after that.
+    `skip_steps` counts two kinds of step. Discarded steps have run, and are undone. Further steps have never run, and
+    their numbers only measure how much more data to jump over. Only the second kind gets a segment marked `skipped`.
+
+    Suppose that a run goes back from step 120 to step 100, with `skip_steps` 36. Steps 101 to 120 are discarded, and
+    keep their segments. A skipped segment for steps 121 to 136 follows. The caller adds the new step 101 after that.
     """
     if rollback.history:
         history = list(rollback.history)
@@ -158,10 +161,10 @@ def _past_the_discarded(history: list[Segment], history_end: int, rollback: Roll
     # The further data comes from the mix of the last discarded step, and not from a later phase's.
     has_discarded_steps = last_read > rollback.to_step
     if has_discarded_steps:
-        mix = already_read[-1]
-        position = mix.position_after(mix.last_step)
+        last_segment = already_read[-1]
+        position = last_segment.position_after(last_segment.last_step)
     else:
-        mix = planned[-1]
-        position = mix.position_after(last_read)
-    skipped = replace(mix, after_step=last_read, last_step=last_passed_over, position=position, skipped=True)
+        last_segment = planned[-1]
+        position = last_segment.position_after(last_read)
+    skipped = replace(last_segment, after_step=last_read, last_step=last_passed_over, position=position, skipped=True)
     return [*already_read, skipped]

@@ -32,9 +32,9 @@ def learning_rate(optim: OptimConfig, step: int, max_steps: int) -> float:
 class Schedule:
     """The learning rates of a whole run. A phase that sets a key of the schedule begins a schedule of its own."""
 
-    def __init__(self, config: Config, reached: Mapping[int, float] | None = None) -> None:
-        """`reached` has the rates that steps really had, where an earlier config may have decided them."""
-        self.reached = dict(reached or {})
+    def __init__(self, config: Config, fixed_rates: Mapping[int, float] | None = None) -> None:
+        """`fixed_rates` has the rates that steps really had, where an earlier config may have decided them."""
+        self.fixed_rates = dict(fixed_rates or {})
         self._max_steps = config.train.max_steps
         self._schedules = {0: config.optim}  # By the step after which each begins.
         for phase in phases_of(config):
@@ -49,8 +49,8 @@ class Schedule:
         return replace(optim, lr=peak, min_lr=floor, warmup_steps=phase.changes.get("optim.warmup_steps", 0))
 
     def at(self, step: int) -> float:
-        if step in self.reached:
-            return self.reached[step]
+        if step in self.fixed_rates:
+            return self.fixed_rates[step]
         after_step = self.schedule_start(step)
         return learning_rate(self._schedules[after_step], step - after_step, self._max_steps - after_step)
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 @dataclass
 class Progress:
     step: int = 0
-    position: int = 0  # Samples taken from the current mix. A resume goes by the manifest's segments instead.
+    # Samples taken from the current mix. A resume goes by the manifest's segments, or by this where it has none.
+    position: int = 0
     tokens: int = 0
     updates: int = 0  # Steps that were not skipped, which is what Adam counts.
 

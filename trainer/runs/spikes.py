@@ -28,7 +28,7 @@ class SpikeWatch:
     calm: int = 0  # Ordinary steps in a row within a spike.
     last_loss: float | None = None
     outdated: bool = False  # The task has changed during a rise, which is judged to its end by the old level.
-    # While there is no level: what is high on a task whose first steps have been seen before.
+    # A task and a loss. Until enough losses give a level, as after a rollback to step 0, a loss above this is high.
     ceiling: tuple[str, float] | None = None
 
     @property

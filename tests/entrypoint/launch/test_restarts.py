@@ -37,7 +37,7 @@ def supervise(monkeypatch):
     """Takes each node's job, and returns how each node ends. `attempt` gets a job, and by default crashes."""
     monkeypatch.setattr(StopRequest, "sleep", lambda *_: None)
 
-    def supervise(jobs, attempt=lambda job: after_training(CRASH), policies=None, objection=None):
+    def supervise(jobs, attempt=lambda job: after_training(CRASH), policies=None, cache_error=None):
         monkeypatch.setattr(supervisor, "run_attempt", lambda job, *_, **__: attempt(job))
         shared = Platform("the test", len(jobs), master_addr="127.0.0.1", master_port=free_port())
 
@@ -46,7 +46,7 @@ def supervise(monkeypatch):
             try:
                 with StopRequest() as stop:
                     return supervisor.supervise(
-                        jobs[rank], replace(shared, node_rank=rank), stop, None, policy, objection
+                        jobs[rank], replace(shared, node_rank=rank), stop, None, policy, cache_error
                     )
             except TrainerError as error:
                 return str(error)
@@ -91,9 +91,9 @@ def test_a_new_node_0_learns_the_jobs_attempts_and_only_a_first_attempt_heeds_a_
         return after_training(Outcome(Status.DONE))
 
     policies = [RestartPolicy(3), RestartPolicy(3, attempts=attempts)]
-    assert supervise(jobs, finish, policies, objection="Locked.") == [Status.DONE] * 2
+    assert supervise(jobs, finish, policies, cache_error="Locked.") == [Status.DONE] * 2
     assert seen == [(attempts, "auto")] * 2
-    assert supervise(jobs, finish, objection="Locked.") == ["Node 0 gave up: Locked."] * 2
+    assert supervise(jobs, finish, cache_error="Locked.") == ["Node 0 gave up: Locked."] * 2
 
 
 @pytest.mark.parametrize(
