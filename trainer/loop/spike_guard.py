@@ -123,8 +123,8 @@ class SpikeGuard:
         if not targets:
             self._end(
                 step,
-                "No checkpoint from before it is left to go on from: there is none, or its stage's data is gone, or its "
-                "stage does not suit these devices. To go on regardless, set train.on_spike=warn.",
+                "No checkpoint from before it is left to go on from: there is none, or its stage's data is gone, or "
+                "its stage does not suit these devices. To go on regardless, set train.on_spike=warn.",
             )
         if self.job.config.train.on_spike == "stop":
             self._end(

@@ -66,6 +66,7 @@ def test_early_stopping_ends_the_run_with_a_checkpoint_and_counts_across_a_resum
 def test_a_stop_on_one_rank_ends_all_ranks_after_that_step(start, forked):
     stop = with_arguments(f"{MODULE}.StopOnOneRank", rank=1, step=3)
     output = start(stop, "parallel.procs_per_node=2", "log.every_steps=10", env={"PYTHONPATH": str(ROOT)}).expect(0)
+    assert "A callback has asked to stop after step 3." in output
     assert "Stopped after step 3." in output
     manifest = json.loads(Path("run/checkpoints/step-00000003/manifest.json").read_text())
     assert manifest["updates"] == 3
