@@ -32,11 +32,6 @@ class TorchNeuronStack(Stack):
         for name in (_COMPILE_ONLY, neuron_cores.FAKE_INSTANCE):
             if os.environ.get(name, "0") not in ("0", "") and config.mode != "precompile":
                 raise InputError(f"With {name}, the device computes nothing. Unset it, or use mode=precompile.")
-        if (layout.chip, layout.lnc, layout.tp) == ("trn2", 2, 8):
-            raise InputError(
-                "parallel.tp is 8, which trn2 cannot connect: FSDP would gather over every other chip, and those have "
-                "no direct link. The nearest valid parallel.tp is 4."
-            )
         if layout.tp not in _DOCUMENTED_TP:
             console.warn(f"parallel.tp is {layout.tp}, which is not confirmed to work on TorchNeuron. AWS uses 4.")
         for axis in _axes_inside_a_node(layout):

@@ -105,7 +105,11 @@ def derive_layout(
     pp = parallel.pp
     seq_len = config.data.seq_len
     _refuse_unsupported(config, shape, device, backend, nodes)
-    _require("tp", tp, lambda size: _tp_obstacle(size, shape, seq_len, backend, procs_per_node))
+
+    def tp_obstacle(size: int) -> str | None:
+        return _tp_obstacle(size, shape, seq_len, backend, procs_per_node) or _link_obstacle(size, backend, chip, lnc)
+
+    _require("tp", tp, tp_obstacle)
     _require("cp", cp, lambda size: _cp_obstacle(size, tp, seq_len, ranks))
     _require("pp", pp, lambda size: _pp_obstacle(size, shape, backend, ranks, tp * cp))
     _require("virtual_stages", parallel.virtual_stages, lambda size: _virtual_stages_obstacle(size, pp, shape))
@@ -208,6 +212,12 @@ def _tp_obstacle(tp: int, shape: ModelShape, seq_len: int, backend: str, procs_p
     ]:
         if size % tp:
             return f"it must divide {name}, which is {size}"
+    return None
+
+
+def _link_obstacle(tp: int, backend: str, chip: str | None, lnc: int) -> str | None:
+    if (backend, chip, lnc, tp) == ("native", "trn2", 2, 8):
+        return "trn2 cannot connect that: FSDP would gather over every other chip, and those have no direct link"
     return None
 
 

@@ -49,6 +49,7 @@ def test_auto_goes_by_the_installed_torch_neuronx(install, installed, chip, back
         (Devices("cpu"), ["parallel.backend=neuron"], "needs Trainium"),
         (TRN2, ["parallel.tp=16"], "only the neuron backend replicates"),
         (TRN2, ["parallel.tp=8"], "trn2 cannot connect.*nearest valid parallel.tp is 4"),
+        (TRN2, ["parallel.tp=16"], "KV heads.*nearest valid parallel.tp is 4"),
         (TRN2, ["precompile.cache=s3://bucket/cache"], "needs a folder"),
         (TRN2, ["parallel.replicas=3"], "must divide the 16 data-parallel ranks"),
         (TRN2, ["parallel.replicas=2", "parallel.backend=neuron"], "needs parallel.backend=native"),
