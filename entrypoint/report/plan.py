@@ -107,7 +107,7 @@ def _layouts(plan: Plan) -> list[str]:
     candidates = plan["layouts"]
     if not candidates or plan["fits"] is None:
         return []
-    lines = ["Layouts that should fit, by whether they should compile and by a rough estimate of their time:"]
+    lines = ["Layouts that should fit, best first. The last figure is a rough estimate of their relative time:"]
     for place, candidate in enumerate(candidates):
         if place < _LAYOUTS_SHOWN or candidate["published_by_aws"]:
             lines.append(_layout(candidate, best_step_s=candidates[0]["step_s"]))
