@@ -127,7 +127,7 @@ def commands_shown(page):
 
 def flags_of(command):
     flags = {spelling for action in COMMANDS[command]._actions for spelling in action.option_strings}
-    if command in cli._TAKE_SAMPLE_FLAGS:
+    if command in cli._COMMANDS_WITH_AWS_FLAGS:
         flags.update(aws_flags.FLAGS)
     return flags
 
