@@ -66,7 +66,8 @@ class MetricsReporter(contextlib.AbstractContextManager):
         except ray.exceptions.RayError:
             pass  # A node is lost or the workers are ending, and the driver deals with both.
         except Exception as error:
-            console.warn(f"Ray Train is sent no more metrics, but the run goes on: {error}")
+            if self._is_wanted:
+                console.warn(f"Ray Train is sent no more metrics, but the run goes on: {error}")
 
     def _own_records(self) -> Iterator[Record]:
         """Yields rank 0's newest records, each after it has been announced to the other nodes."""
