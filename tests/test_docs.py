@@ -42,7 +42,8 @@ def test_the_manuals_plans_and_launch_files_are_made():
 
 @pytest.mark.slow
 def test_the_demo_learns(tmp_path, forked):
-    Started([f"run.dir={tmp_path}/run"], program=[ROOT / "scripts/demo"]).expect(0)
+    output = Started([f"run.dir={tmp_path}/run"], program=[ROOT / "scripts/demo"]).expect(0)
+    assert "warning" not in output
     assert metrics()[0]["loss"] == pytest.approx(math.log(258), abs=0.2) and metrics()[-1]["loss"] < 2.6
 
 
