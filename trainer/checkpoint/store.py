@@ -51,17 +51,27 @@ class CheckpointStore:
         steps = self.steps()
         if rollbacks is None:
             rollbacks = read_rollbacks(self.root)
-        return [step for step in steps if not self._is_retired(step, rollbacks)]
+        retired = self._retired(steps, rollbacks) if rollbacks else set()
+        return [step for step in steps if step not in retired]
 
-    def _is_retired(self, step: int, rollbacks: list[Rollback]) -> bool:
-        """Whether the run has gone back to an earlier step since it saved this checkpoint."""
-        numbers = [rollback.number for rollback in rollbacks if rollback.to_step < step]
-        if not numbers:
-            return False
-        try:
-            return Manifest.read(self.folder(step)).rollbacks < max(numbers)
-        except DamagedError:
-            return False
+    def _retired(self, steps: list[int], rollbacks: list[Rollback]) -> set[int]:
+        """Returns the steps whose checkpoints were saved before the run last went back to an earlier step.
+
+        A rollback's record shows that it went back. So does an earlier step's checkpoint that counts more rollbacks,
+        because a rollback to a damaged checkpoint goes further back than its record says.
+        """
+        retired = set()
+        most_in_earlier_steps = 0
+        for step in sorted(steps):
+            try:
+                count_at_save = Manifest.read(self.folder(step)).rollbacks
+            except DamagedError:
+                continue
+            recorded = [rollback.number for rollback in rollbacks if rollback.to_step < step]
+            if count_at_save < max([most_in_earlier_steps, *recorded]):
+                retired.add(step)
+            most_in_earlier_steps = max(most_in_earlier_steps, count_at_save)
+        return retired
 
     def remove_retired(self) -> None:
         for step in set(self.steps()) - set(self.current_steps()):

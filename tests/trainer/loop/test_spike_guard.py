@@ -213,6 +213,8 @@ def test_a_rollback_to_a_damaged_checkpoint_says_how_much_further_it_goes(train,
     train("train.stop_after_steps=1")
     assert "also passes over the data of steps 11 to 20" in capsys.readouterr().err
     assert shown(command, 11) == next_in_order
+    [status] = json.loads(command("status", "run", "--json"))
+    assert status["step"] == 11  # Not the damaged checkpoint's, which the run has left behind.
 
 
 def test_a_run_that_is_going_on_is_not_rolled_back(train, command, monkeypatch):
