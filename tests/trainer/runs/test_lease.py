@@ -286,7 +286,10 @@ def test_the_entrypoint_keeps_the_run_between_attempts_and_the_next_takes_it_in_
         keeper.hold(Attempts("job", owns_run=True))
         with pytest.raises(TrainerError, match="in use by another job"):
             lease.Lease([folder]).acquire()
-        monkeypatch.setattr(lease, "RENEW_EVERY_S", 600)  # From here on the test renews, just before each of 8 tries.
+        # From here on only the test renews, just before each of 8 tries. It takes all slots from the keeper's threads.
+        [claim] = keeper._lease._claims
+        for _ in range(lease._RENEWALS_AT_ONCE):
+            claim.renewals.acquire()
         renewals = [keeper._lease.confirm] * 8
         faults.before(lease._Claim, "take", lambda *_: renewals and renewals.pop()(), monkeypatch.setattr)
         (restart := lease.Lease([folder], "job")).acquire(restarting=True)
