@@ -72,7 +72,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     """Returns the program's parser, and each command's under its name."""
     parser = _Parser(
         prog="trainer",
-        description="Pretrain and fine-tune Llama on AWS Trainium, GPUs or CPUs.",
+        description="Pretrain and fine-tune Llama, Qwen and Mistral on AWS Trainium, GPUs or CPUs.",
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -27,7 +27,8 @@ from trainer.config.validate import check_config
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.job.layout import derive_layout
-from trainer.model.hf_config import resolve_shape, resolve_shape_offline, shape_from_hf
+from trainer.model.config_keys import shape_from_hf
+from trainer.model.hf_config import resolve_shape, resolve_shape_offline
 from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
 from trainer.runs.folder import CONFIG

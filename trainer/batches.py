@@ -15,11 +15,11 @@ from trainer.util.prefetch import prefetch
 
 
 class MicroBatch(NamedTuple):
-    """The samples of one forward pass. The tensors are [micro_batch_size, seq_len], as `Batch` describes them."""
+    """The samples of one forward pass. All three are [micro_batch_size, seq_len], as `Batch` describes them."""
 
     tokens: torch.Tensor
     labels: torch.Tensor
-    starts: torch.Tensor | None
+    starts: np.ndarray | None
 
 
 @dataclass
@@ -57,7 +57,7 @@ class Batch:
         return cls.from_rows(np.zeros((samples, seq_len + 1), dtype=np.int64), micro_batch_size, starts)
 
     def __getitem__(self, number: int) -> MicroBatch:
-        starts = None if self.starts is None else self.starts[number]
+        starts = None if self.starts is None else self.starts[number].numpy()
         return MicroBatch(self.tokens[number], self.labels[number], starts)
 
     @property

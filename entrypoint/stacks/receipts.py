@@ -38,7 +38,7 @@ def job_settings(job: Job) -> dict[str, Any]:
     layout = job.layout
     unused = ("max_position_embeddings", "initializer_range", "rope_theta", "rope_scaling")
     settings = {}
-    for name, value in asdict(job.shape).items():
+    for name, value in job.shape.settings().items():
         if name not in unused and "token" not in name:
             settings[f"model {name}"] = value
     settings |= job.config.graph_shapes()
@@ -59,7 +59,7 @@ def job_settings(job: Job) -> dict[str, Any]:
         version = package_version(package)
         if version:
             settings[f"{package} version"] = version
-    return settings
+    return json.loads(json.dumps(settings))  # As a stored receipt gives them back, with lists for tuples.
 
 
 def _shapes_of_later_phases(job: Job) -> list[str]:

@@ -25,7 +25,8 @@ from trainer.job.device_kinds import DEVICE_KINDS, DeviceKind
 from trainer.loop import timed
 from trainer.loop.train_step import TrainStep
 from trainer.loop.training_loop import TrainingLoop
-from trainer.model.llama import Block, Llama
+from trainer.model.block import Block
+from trainer.model.llama import Llama
 from trainer.model.ops import IGNORED
 from trainer.runs import lease
 

@@ -1,7 +1,8 @@
 """Gives PyTorch's FlashAttention operators a CPU kernel, so that its real `varlen_attn` runs with no GPU.
 
 It follows FlashAttention 2's rules for sequences of any length: the causal mask is aligned with a sequence's last key,
-a query head uses the KV head of its group, and nothing is computed beyond the longest length that the caller names.
+a window counts the keys before a query's own, a query head uses the KV head of its group, and nothing is computed
+beyond the longest length that the caller names.
 """
 
 import contextlib
@@ -43,25 +44,29 @@ def _by_head(rows, heads):
     return rows.float().transpose(0, 1).repeat_interleave(heads // rows.shape[1], dim=0)
 
 
-def _weights(queries, keys):
+def _weights(queries, keys, window_size_left):
     scores = queries @ keys.mT * queries.shape[2] ** -0.5
     count, length = scores.shape[1:]
     is_later = torch.ones(count, length, dtype=torch.bool).triu(length - count + 1)
-    return scores.masked_fill(is_later, -torch.inf).softmax(-1)
+    scores = scores.masked_fill(is_later, -torch.inf)
+    if window_size_left is not None and window_size_left >= 0:
+        is_too_early = torch.ones(count, length, dtype=torch.bool).tril(length - count - window_size_left - 1)
+        scores = scores.masked_fill(is_too_early, -torch.inf)
+    return scores.softmax(-1)
 
 
-def _forward(queries, keys, values, query_offsets, key_offsets, max_q, max_k, dropout, is_causal, *_, **__):
-    assert is_causal and not dropout
+def _forward(queries, keys, values, query_offsets, key_offsets, max_q, max_k, dropout, is_causal, *_, **options):
+    assert (is_causal or options["window_size_right"] == 0) and not dropout
     heads = queries.shape[1]
     output = torch.empty_like(queries)
     for own, seen in _sequences(queries, keys, query_offsets, key_offsets, max_q, max_k):
-        weights = _weights(_by_head(queries[own], heads), _by_head(keys[seen], heads))
+        weights = _weights(_by_head(queries[own], heads), _by_head(keys[seen], heads), options.get("window_size_left"))
         output[own] = (weights @ _by_head(values[seen], heads)).transpose(0, 1)
     unused = [torch.zeros(heads, len(queries)), torch.zeros(2, dtype=torch.uint64), torch.empty(0), torch.empty(0)]
     return output, *unused
 
 
-def _backward(incoming, queries, keys, values, _output, _lse, query_offsets, key_offsets, max_q, max_k, *_, **__):
+def _backward(incoming, queries, keys, values, _output, _lse, query_offsets, key_offsets, max_q, max_k, *_, **options):
     heads = queries.shape[1]
     queries_grad, keys_grad, values_grad = (torch.empty_like(part) for part in (queries, keys, values))
 
@@ -71,7 +76,7 @@ def _backward(incoming, queries, keys, values, _output, _lse, query_offsets, key
     for own, seen in _sequences(queries, keys, query_offsets, key_offsets, max_q, max_k):
         own_queries, own_incoming = (_by_head(part[own], heads) for part in (queries, incoming))
         seen_keys, seen_values = (_by_head(part[seen], heads) for part in (keys, values))
-        weights = _weights(own_queries, seen_keys)
+        weights = _weights(own_queries, seen_keys, options.get("window_size_left"))
         weights_grad = own_incoming @ seen_values.mT
         mean_grad = (weights * weights_grad).sum(-1, keepdim=True)
         scores_grad = weights * (weights_grad - mean_grad) * queries.shape[2] ** -0.5

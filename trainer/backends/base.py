@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 
@@ -17,6 +17,7 @@ from trainer.model.partition import Partition, Tile
 from trainer.optim import clip
 
 FROZEN = "frozen"  # Among the sources of `load_state`: that of the weights which LoRA leaves alone.
+_EMBEDDING = "embed_tokens.weight"
 _STORED_TILE_VALUES = 2**24  # DCP reads a whole stored tile to get any part of it, so none is large.
 
 
@@ -94,16 +95,20 @@ class Backend(ABC):
         """Adds up a small tensor over all ranks, on the device."""
 
     @abstractmethod
+    def _sum_over_pipeline(self, values: torch.Tensor) -> None:
+        """Adds up a tensor, in place, over the ranks of this rank's pipeline."""
+
+    @abstractmethod
+    def _rows_in_a_shard(self, rows: int) -> int:
+        """Returns how many rows this rank's shard has, of a parameter with so many."""
+
+    @abstractmethod
     def compilations(self) -> int:
         """How many graphs this process has compiled."""
 
     def place(self, ids: torch.Tensor) -> torch.Tensor:
         """Moves this rank's part of a micro-batch's [batch, seq] tokens or labels to the device."""
         return ids.to(self.device)
-
-    @abstractmethod
-    def documents(self, starts: torch.Tensor) -> Any:
-        """Turns a micro-batch's `Batch.starts` into what this backend's `Ops.attend` takes."""
 
     @abstractmethod
     def scale_gradients(self, factor: float) -> None:
@@ -191,6 +196,22 @@ class Backend(ABC):
                     if tile.first_copy:
                         tiles += _copies_to_store(tile, kind)
         return tiles
+
+    def sum_tied_gradients(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        """Gives both copies of a pipeline's tied embedding the sum of their gradients, so that they stay equal.
+
+        `gradients` are those of the shards, by parameter. The ranks between the first and the last add zeros. So the
+        sum runs over a group that the job has anyway, which every device can connect.
+        """
+        if not (self.partition.copies_embedding and self._workload.shape.is_trained(_EMBEDDING)):
+            return
+        if _EMBEDDING in gradients:
+            gradient = gradients[_EMBEDDING]
+        else:
+            rows, columns = self.partition.local_shape(_EMBEDDING)
+            gradient = torch.zeros(self._rows_in_a_shard(rows), columns, device=self.device)
+        if gradient.numel():
+            self._sum_over_pipeline(gradient)
 
     def clip_and_check(
         self, loss: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: float | torch.Tensor

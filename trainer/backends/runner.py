@@ -80,5 +80,4 @@ class MicroBatchRunner:
         tokens, labels, starts = micro_batch
         inputs = backend.place(tokens) if hidden is None else hidden
         targets = backend.place(labels) if stage is None or stage.is_last else None
-        documents = None if starts is None else backend.documents(starts)
-        return backend.model_part(inputs, targets, documents, stage)
+        return backend.model_part(inputs, targets, starts, stage)

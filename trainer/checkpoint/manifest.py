@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 from trainer.config.schema import KEYS, Config
 from trainer.data.segments import Segment
 from trainer.errors import InputError
-from trainer.model.hf_config import shape_from_hf
+from trainer.model.config_keys import shape_from_hf
 from trainer.model.shape import ModelShape
 from trainer.runs.progress import Progress
 from trainer.storage.folder import Folder

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -215,8 +215,8 @@ def _require_no_lost_checkpoints(store: CheckpointStore, run: RunFolder, rollbac
 
 
 def _model_changes(job: Job, manifest: Manifest) -> list[str]:
-    before = asdict(manifest.shape)
-    now = asdict(job.shape_at(manifest.step))
+    before = manifest.shape.settings()
+    now = job.shape_at(manifest.step).settings()
     return [
         f"{name} was {before[name]}, is {now[name]}"
         for name in now

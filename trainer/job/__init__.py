@@ -8,7 +8,7 @@ from trainer.config.phases import Phase, naming_the_phase, phase_index, phases_o
 from trainer.config.schema import Config
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
-from trainer.model.hf_config import overridden_shape, shape_from_hf
+from trainer.model.config_keys import overridden_shape, shape_from_hf
 from trainer.model.shape import ModelShape
 
 

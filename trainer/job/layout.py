@@ -104,10 +104,10 @@ def derive_layout(
     cp = parallel.cp
     pp = parallel.pp
     seq_len = config.data.seq_len
-    _refuse_unsupported(config, shape, device, backend, nodes)
+    _refuse_unsupported(config, device, backend, nodes)
 
     def tp_obstacle(size: int) -> str | None:
-        return _tp_obstacle(size, shape, seq_len, backend, procs_per_node) or _link_obstacle(size, backend, chip, lnc)
+        return _tp_obstacle(size, seq_len, procs_per_node) or _link_obstacle(size, backend, chip, lnc)
 
     _require("tp", tp, tp_obstacle)
     _require("cp", cp, lambda size: _cp_obstacle(size, tp, seq_len, ranks))
@@ -137,7 +137,7 @@ def derive_layout(
     )
 
 
-def _refuse_unsupported(config: Config, shape: ModelShape, device: str, backend: str, nodes: int) -> None:
+def _refuse_unsupported(config: Config, device: str, backend: str, nodes: int) -> None:
     parallel = config.parallel
     if parallel.pp > 1 and (device, backend, nodes) == ("neuron", "native", 1):
         raise InputError(
@@ -147,11 +147,6 @@ def _refuse_unsupported(config: Config, shape: ModelShape, device: str, backend:
     for key, size in (("replicas", parallel.replicas), ("cp", parallel.cp)):
         if size > 1 and backend == "neuron":
             raise InputError(f"parallel.{key} is {size}, but needs parallel.backend=native.")
-    if parallel.pp > 1 and shape.tie_word_embeddings:
-        raise InputError(
-            f"parallel.pp is {parallel.pp}, but the model has tie_word_embeddings, and the embedding and the head "
-            "would lie on different ranks. Use parallel.pp=1."
-        )
     if config.data.document_mask and not device_kind(device).has_document_mask:
         raise InputError(
             f"data.document_mask does not run on the {device} device, which would compile attention anew for each "
@@ -198,18 +193,9 @@ def _accumulation(config: Config, dp: int) -> int:
     raise InputError(f"train.global_batch_size is {batch_size}, {reason}. The nearest valid size is {closest}.")
 
 
-def _tp_obstacle(tp: int, shape: ModelShape, seq_len: int, backend: str, procs_per_node: int) -> str | None:
-    kv_heads = shape.num_key_value_heads
-    if tp > kv_heads and backend != "neuron":
-        return f"the model has {kv_heads} KV heads, and only the neuron backend replicates them"
-    if max(tp, kv_heads) % min(tp, kv_heads):
-        return f"the model's {kv_heads} KV heads cannot be shared out evenly"
-    for name, size in [
-        ("num_attention_heads", shape.num_attention_heads),
-        ("intermediate_size", shape.intermediate_size),
-        ("data.seq_len", seq_len),
-        ("parallel.procs_per_node", procs_per_node),
-    ]:
+def _tp_obstacle(tp: int, seq_len: int, procs_per_node: int) -> str | None:
+    """The model is never one: `Partition` pads the heads and features that tp does not divide."""
+    for name, size in [("data.seq_len", seq_len), ("parallel.procs_per_node", procs_per_node)]:
         if size % tp:
             return f"it must divide {name}, which is {size}"
     return None

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainer.config.schema import Config
 from trainer.job.layout import Layout
+from trainer.model.partition import Partition
 from trainer.model.shape import ModelShape
 
 
@@ -19,6 +20,22 @@ class Workload:
     def gathers_once_a_step(self) -> bool:
         """Whether the weights stay whole, and their gradients unsummed, through a step's micro-batches."""
         return self.layout.backend == "neuron" or self.layout.pp > 1 or self.config.parallel.keep_gathered
+
+    @property
+    def masks(self) -> int:
+        """How many masks a micro-batch has. Layers with a sliding window need another than the layers with none."""
+        windows = self.shape.windows(self.config.data.seq_len)
+        return len(windows if self.config.data.document_mask else windows - {None})
+
+    @property
+    def mask_cause(self) -> str:
+        """What messages call the reason for the masks."""
+        return "data.document_mask" if self.config.data.document_mask else "the sliding window"
+
+    @property
+    def padded_heads(self) -> int:
+        """How many query heads the ranks compute beyond the model's, because tp does not divide those."""
+        return Partition(self.shape, self.layout.tp).padded_heads
 
     def describe(self) -> str:
         layout = self.layout

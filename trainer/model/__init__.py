@@ -1,1 +1,1 @@
-"""One Llama, independent of how it is split over devices."""
+"""One model for all families, independent of how it is split over devices."""

@@ -1,156 +1,17 @@
-"""Llama: a sequence of blocks between an embedding and a head. Shapes are described in `ops`.
+"""The one model: Llama's blocks between an embedding and a head. Its `Options` make it any of the other families."""
 
-Each layer is given its own name within the model as `module`, such as layers.0.mlp. It finds its parameters in the
-table of weights under that name.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import nn
-from torch.nn import functional
 
-from trainer.model.lora import Adapters, adapters_for
+from trainer.model.block import Block, RMSNorm, linear_layer
 from trainer.model.ops import Ops
-from trainer.model.rope import rotate, rotation_tables
+from trainer.model.rope import rotation_tables
 from trainer.model.shape import ModelShape
-from trainer.model.spec import ROWS
 from trainer.model.stages import PipelineStage, split_model
-
-
-def _linear(ops: Ops, module: str) -> nn.Module:
-    """Builds a linear layer as the table of weights describes it."""
-    partition = ops.partition
-    parameter = f"{module}.weight"
-    outputs, inputs = partition.local_shape(parameter)
-    split = partition.shape.weights_in(parameter)[0].split
-    assert split, f"{module} is not split, so it cannot be a parallel layer."
-    if split.dim == ROWS:
-        return ops.column(inputs, outputs * partition.tp)
-    return ops.row(inputs * partition.tp, outputs)
-
-
-def _adapted(layer: nn.Module, adapters: Adapters | None, hidden: torch.Tensor) -> torch.Tensor:
-    """Calls a linear layer whose fused weights have one size, and its adapters if it has any."""
-    if not adapters:
-        return layer(hidden)
-    frozen_outputs = layer(hidden).chunk(len(adapters.names), dim=-1)
-    outputs = adapters(hidden, frozen_outputs)
-    del frozen_outputs  # Or it would lie beside the parts and their concatenation.
-    return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
-
-
-def _rotated_heads(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, head_dim: int
-) -> tuple[torch.Tensor, ...]:
-    """Turns [seq, batch, features] into [batch, heads, seq, head_dim], and applies RoPE to the queries and keys."""
-    queries, keys, values = (part.unflatten(-1, (-1, head_dim)) for part in (queries, keys, values))
-    queries = rotate(queries, cos, sin)
-    keys = rotate(keys, cos, sin)
-    return tuple(part.permute(1, 2, 0, 3) for part in (queries, keys, values))
-
-
-def _joined_heads(attended: torch.Tensor) -> tuple[torch.Tensor]:
-    """Turns [batch, heads, seq, head_dim] back into [seq, batch, features]."""
-    return (attended.permute(2, 0, 1, 3).flatten(2),)
-
-
-def _gated(gate_up: torch.Tensor) -> tuple[torch.Tensor]:
-    gate, up = gate_up.chunk(2, dim=-1)
-    return (functional.silu(gate) * up,)
-
-
-class RMSNorm(nn.Module):
-    """A norm over the last dimension, whose size the table of weights gives."""
-
-    def __init__(self, ops: Ops, module: str) -> None:
-        super().__init__()
-        self.normalize = ops.rms_norm
-        self.eps = ops.partition.shape.rms_norm_eps
-        self.weight = nn.Parameter(torch.empty(ops.partition.local_shape(f"{module}.weight")))
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.normalize(hidden, self.weight, self.eps)
-
-
-class Attention(nn.Module):
-    """Grouped-query attention with RoPE. It returns this rank's term of the result."""
-
-    def __init__(self, ops: Ops, module: str) -> None:
-        super().__init__()
-        self.attend = ops.attend
-        self.elementwise = ops.elementwise
-        self.head_dim = ops.partition.shape.head_dim
-        self.qkv_proj = ops.qkv()
-        self.o_proj = _linear(ops, f"{module}.o_proj")
-        self.qkv_proj_lora = adapters_for(ops, f"{module}.qkv_proj")
-        self.o_proj_lora = adapters_for(ops, f"{module}.o_proj")
-
-    def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
-        parts = self.qkv_proj(hidden)
-        if self.qkv_proj_lora:
-            parts = self.qkv_proj_lora(hidden, parts)
-        queries, keys, values = self.elementwise(_rotated_heads, [*parts, cos, sin], self.head_dim)
-        attended = self.attend(queries, keys, values, documents)
-        [joined] = self.elementwise(_joined_heads, [attended])
-        return _adapted(self.o_proj, self.o_proj_lora, joined)
-
-
-class SwiGLU(nn.Module):
-    """The gated feed-forward layer. It returns this rank's term of the result."""
-
-    def __init__(self, ops: Ops, module: str) -> None:
-        super().__init__()
-        self.recompute_activation = ops.recompute_activation
-        self.elementwise = ops.elementwise
-        self.gate_up_proj = _linear(ops, f"{module}.gate_up_proj")
-        self.down_proj = _linear(ops, f"{module}.down_proj")
-        self.gate_up_proj_lora = adapters_for(ops, f"{module}.gate_up_proj")
-        self.down_proj_lora = adapters_for(ops, f"{module}.down_proj")
-
-    def forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        gate_up = _adapted(self.gate_up_proj, self.gate_up_proj_lora, hidden)
-        return self.recompute_activation(self._gate_and_project, gate_up)
-
-    def _gate_and_project(self, gate_up: torch.Tensor) -> torch.Tensor:
-        [gated] = self.elementwise(_gated, [gate_up])
-        return _adapted(self.down_proj, self.down_proj_lora, gated)
-
-
-class Block(nn.Module):
-    """One transformer layer. Its two halves, attention and feed-forward, each add to the hidden states."""
-
-    def __init__(self, ops: Ops, module: str, recompute: str) -> None:
-        super().__init__()
-        self.recompute = ops.recompute
-        self.sum_and_scatter = ops.sum_and_scatter
-        self.recompute_mode = recompute
-        self.input_layernorm = RMSNorm(ops, f"{module}.input_layernorm")
-        self.self_attn = Attention(ops, f"{module}.self_attn")
-        self.post_attention_layernorm = RMSNorm(ops, f"{module}.post_attention_layernorm")
-        self.mlp = SwiGLU(ops, f"{module}.mlp")
-
-    def forward(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
-        recomputes_attention = self.recompute_mode == "full"
-        recomputes_feed_forward = self.recompute_mode != "none"
-        hidden = hidden + self._half(self._attention, recomputes_attention, hidden, cos, sin, documents)
-        return hidden + self._half(self._feed_forward, recomputes_feed_forward, hidden)
-
-    def _half(self, function: Callable[..., torch.Tensor], recompute: bool, *inputs: Any) -> torch.Tensor:
-        """Runs one half of the block, and adds up the ranks' terms of its result.
-
-        The sum stays outside of the recompute, which then repeats neither the sum nor the product that feeds it.
-        """
-        if recompute and torch.is_grad_enabled():
-            return self.sum_and_scatter(self.recompute(function, *inputs))
-        return self.sum_and_scatter(function(*inputs))
-
-    def _attention(self, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, documents: Any) -> torch.Tensor:
-        return self.self_attn(self.input_layernorm(hidden), cos, sin, documents)
-
-    def _feed_forward(self, hidden: torch.Tensor) -> torch.Tensor:
-        return self.mlp(self.post_attention_layernorm(hidden))
 
 
 class Llama(nn.Module):
@@ -161,25 +22,28 @@ class Llama(nn.Module):
 
     cos: torch.Tensor
     sin: torch.Tensor
+    cp: int  # How many context-parallel ranks share the sequence.
 
     def __init__(self, ops: Ops, recompute: str = "none", stages: Sequence[PipelineStage] | None = None) -> None:
         super().__init__()
         shape = ops.partition.shape
         self.shape = shape
-        self.tp = ops.partition.tp
+        self.partition = ops.partition
+        self.make_mask = ops.mask
         self.loss = ops.loss
         self.token_losses = ops.token_losses
         self.stages = list(stages or split_model(shape))
         with torch.device("meta"):
-            if self.stages[0].is_first:
+            has_tied_head = self.stages[-1].is_last and shape.tie_word_embeddings
+            if self.stages[0].is_first or has_tied_head:
                 self.embed_tokens = ops.embedding()
             self.layers = nn.ModuleList()
             for stage in self.stages:
                 for index in stage.layers:
-                    self.layers.add_module(str(index), Block(ops, f"layers.{index}", recompute))
+                    self.layers.add_module(str(index), Block(ops, index, recompute))
             if self.stages[-1].is_last:
                 self.norm = RMSNorm(ops, "norm")
-                self.lm_head = None if shape.tie_word_embeddings else _linear(ops, "lm_head")
+                self.lm_head = None if shape.tie_word_embeddings else linear_layer(ops, "lm_head")
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(shape.is_trained(name))
 
@@ -190,13 +54,26 @@ class Llama(nn.Module):
             cast(Block, block).recompute_mode = recompute
 
     def set_positions(self, seq_len: int, device: torch.device, own: torch.Tensor | None = None) -> None:
-        """Makes RoPE's tables. Where ranks share the sequence, `own` lists the positions of this rank's tokens."""
+        """Puts RoPE's tables and the other constants on the device.
+
+        Where ranks share the sequence, `own` lists the positions of this rank's tokens.
+        """
         cos, sin = rotation_tables(self.shape, seq_len)
         if own is not None:
             cos = cos[own]
             sin = sin[own]
         self.cos = cos.to(device)
         self.sin = sin.to(device)
+        self.cp = seq_len // len(cos)
+        if self.partition.padded_heads:
+            self._mark_padded_heads(device)
+
+    def _mark_padded_heads(self, device: torch.device) -> None:
+        """Ranks with no padding get a mark too, so that all ranks trace the same operations."""
+        heads = torch.arange(self.partition.query_heads)
+        is_padding = (heads >= self.partition.real_query_heads)[:, None, None].to(device)
+        for block in self.layers:
+            cast(Block, block).self_attn.is_padding = is_padding
 
     @property
     def head(self) -> torch.Tensor:
@@ -204,10 +81,12 @@ class Llama(nn.Module):
         return cast(torch.Tensor, (self.lm_head or self.embed_tokens).weight)
 
     def hidden_states(
-        self, tokens: torch.Tensor, documents: Any = None, stage: PipelineStage | None = None
+        self, tokens: torch.Tensor, starts: np.ndarray | None = None, stage: PipelineStage | None = None
     ) -> torch.Tensor:
-        """Turns [batch, seq] ids into what the head reads. `Ops.attend` describes `documents`.
+        """Turns [batch, seq] ids into what the head reads.
 
+        `starts` keeps documents apart. For each token of the whole sequence it has the position at which the token's
+        document begins. It is an array because FSDP would move a tensor to the device.
         A `stage` that is not the first takes the hidden states of the one before, in place of ids.
         """
         stage = stage or self.stages[0]
@@ -215,18 +94,34 @@ class Llama(nn.Module):
         if self.shape.lora and torch.is_grad_enabled() and not hidden.requires_grad:
             # Without this, torch-xla's recompute would give the first adapters no gradient.
             hidden = hidden.detach().requires_grad_()
-        length = len(hidden) * self.tp  # Attention gathers the tensor-parallel ranks' parts of the sequence.
+        length = len(hidden) * self.partition.tp  # Attention gathers the tensor-parallel ranks' parts of the sequence.
         cos = self.cos[:length]
         sin = self.sin[:length]
-        for index in stage.layers:
-            hidden = self.layers.get_submodule(str(index))(hidden, cos, sin, documents)
+        masks = self._masks(stage, starts, samples=hidden.shape[1], seq_len=length * self.cp)
+        for index, mask in zip(stage.layers, masks, strict=True):
+            hidden = self.layers.get_submodule(str(index))(hidden, cos, sin, mask)
         return self.norm(hidden) if stage.is_last else hidden
+
+    def _masks(self, stage: PipelineStage, starts: np.ndarray | None, samples: int, seq_len: int) -> list[Any]:
+        """Returns the mask of each of a stage's layers. Layers with the same window share one."""
+
+        def mask_with(window: int | None) -> Any:
+            if starts is not None:
+                return self.make_mask(torch.from_numpy(starts), window, self.cos.device)
+            if window:
+                one_document = torch.zeros(samples, seq_len, dtype=torch.int32)
+                return self.make_mask(one_document, window, self.cos.device)
+            return None
+
+        windows = [self.shape.window_of(index, seq_len) for index in stage.layers]
+        by_window = {window: mask_with(window) for window in dict.fromkeys(windows)}
+        return [by_window[window] for window in windows]
 
     def forward(
         self,
         tokens: torch.Tensor,
         labels: torch.Tensor | None,
-        documents: Any = None,
+        starts: np.ndarray | None = None,
         stage: PipelineStage | None = None,
         *,
         per_token: bool = False,
@@ -236,7 +131,7 @@ class Llama(nn.Module):
         With `per_token` it returns each label's loss instead, as [batch, seq]. See `Ops.token_losses`. Those losses
         have no gradient, so call the model under `torch.no_grad()`, where the blocks keep no activations.
         """
-        hidden = self.hidden_states(tokens, documents, stage)
+        hidden = self.hidden_states(tokens, starts, stage)
         if labels is None:
             return hidden
         if per_token:

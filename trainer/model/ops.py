@@ -15,6 +15,14 @@ from trainer.model.partition import Partition
 IGNORED = -100  # A label that does not count towards the loss.
 
 
+def first_visible(starts: torch.Tensor, window: int | None) -> torch.Tensor:
+    """Returns the position of the first key that each token sees, given the arguments of `Ops.mask`."""
+    if window is None:
+        return starts
+    positions = torch.arange(starts.shape[1], dtype=starts.dtype)
+    return torch.maximum(starts, positions - window + 1)
+
+
 class Ops(Protocol):
     """The layers and operations that depend on the device, or on how the model is split."""
 
@@ -46,10 +54,16 @@ class Ops(Protocol):
     ) -> tuple[torch.Tensor, ...]:
         """Calls a pure function with no product or collective in it. A backend may trace it just once."""
 
-    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Any) -> torch.Tensor:
+    def mask(self, starts: torch.Tensor, window: int | None, device: torch.device) -> Any:
+        """Makes what `attend` takes to keep each token within its document, and within a window if there is one.
+
+        `starts` is on the host. For each [batch, seq] token it has the position at which the token's document begins.
+        """
+
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: Any) -> torch.Tensor:
         """Computes causal grouped-query attention. The tensors and the result are [batch, heads, seq, head_dim].
 
-        `documents` keeps each token within its document. It is what `Backend.documents` has made, or None.
+        `mask` is what the method `mask` has made. With None, each token sees all tokens before it.
         """
 
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A Llama's sizes and constants."""
+"""A model's family, sizes and constants."""
 
 import functools
 import math
@@ -7,19 +7,12 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any
 
 from trainer.config.schema import LORA_TARGETS, LoraConfig
+from trainer.model.families import FAMILIES
+from trainer.model.options import Options
+from trainer.model.rope_scaling import Scaling, write_scaling
 from trainer.model.spec import WeightSpec, adapter_table, weight_table
 
 INDEX_FILE = "model.safetensors.index.json"
-
-
-@dataclass(frozen=True)
-class RopeScaling:
-    """Llama 3.1's stretch of the low rotary frequencies."""
-
-    factor: float
-    low_freq_factor: float
-    high_freq_factor: float
-    original_max_position_embeddings: int
 
 
 @dataclass(frozen=True)
@@ -48,13 +41,15 @@ class ModelShape:
     head_dim: int
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
-    rope_scaling: RopeScaling | None = None
+    rope_scaling: Scaling | None = None
     tie_word_embeddings: bool = False
     max_position_embeddings: int = 2048
     initializer_range: float = 0.02
     bos_token_id: int | None = None
     eos_token_id: tuple[int, ...] = ()
     pad_token_id: int | None = field(default=None, compare=False)
+    model_type: str = "llama"
+    options: Options = field(default_factory=Options)  # The family reads them from keys of its own.
     lora: Lora | None = None  # It is no part of a config.json. `with_lora` sets it.
 
     def with_lora(self, config: LoraConfig) -> "ModelShape":
@@ -111,8 +106,19 @@ class ModelShape:
 
     @functools.cached_property
     def block_parameters(self) -> list[str]:
-        """The parameters of block 0. All blocks are alike."""
+        """The parameters of block 0. All blocks have the same."""
         return [parameter for parameter in self.weights_by_parameter if parameter.startswith("layers.0.")]
+
+    def window_of(self, layer: int, seq_len: int) -> int | None:
+        """Returns a layer's sliding window, or None if it has none that would hide a key at this length."""
+        window = self.options.sliding_window
+        if window and window < seq_len and layer in self.options.layers_with_window:
+            return window
+        return None
+
+    def windows(self, seq_len: int) -> set[int | None]:
+        """Returns each value that `window_of` has in some layer."""
+        return {self.window_of(layer, seq_len) for layer in range(self.num_hidden_layers)}
 
     def flops_per_token(self, seq_len: int) -> int:
         """Counts the forward and backward pass, without recompute.
@@ -120,33 +126,47 @@ class ModelShape:
         The input embedding is a look-up, and is left out. A frozen weight needs two products of the three.
         """
         lookup = 0 if self.tie_word_embeddings else self.vocab_size * self.hidden_size
-        attention = 12 * self.num_hidden_layers * self.num_attention_heads * self.head_dim * seq_len
+        lengths = sum(self._attended_length(layer, seq_len) for layer in range(self.num_hidden_layers))
+        attention = 12 * self.num_attention_heads * self.head_dim * lengths
         multiplied = self.parameter_count - lookup
         if self.lora:
             return 4 * multiplied + 6 * self.trained_count + attention
         return 6 * multiplied + attention
 
+    def _attended_length(self, layer: int, seq_len: int) -> int:
+        """Returns the length at which a layer with no window would have as many scores for each token."""
+        window = self.window_of(layer, seq_len)
+        if window is None:
+            return seq_len
+        return 2 * window - window**2 // seq_len
+
+    def settings(self) -> dict[str, Any]:
+        """Returns all fields and options by name, to compare two shapes by."""
+        values = asdict(self)
+        options = values.pop("options")
+        return values | options
+
     def to_hf(self) -> dict[str, Any]:
         """Returns a config.json in the spelling of transformers 4, which version 5 reads too."""
-        rope_scaling = None
-        if self.rope_scaling:
-            rope_scaling = {"rope_type": "llama3", **asdict(self.rope_scaling)}
+        family = FAMILIES[self.model_type]
         eos_token_id: int | list[int] | None = list(self.eos_token_id) or None
         if len(self.eos_token_id) == 1:
             eos_token_id = self.eos_token_id[0]
         return {
-            "architectures": ["LlamaForCausalLM"],
-            "model_type": "llama",
+            "architectures": [family.architecture],
+            "model_type": self.model_type,
             "hidden_act": "silu",
             **{name: getattr(self, name) for name in HF_FIELDS},
-            "rope_scaling": rope_scaling,
+            "rope_scaling": write_scaling(self.rope_scaling),
             "eos_token_id": eos_token_id,
+            **family.write(self.options, range(self.num_hidden_layers)),
         }
 
 
 # Parts of a model's config that do not change what its weights compute.
 LABEL_FIELDS = ("max_position_embeddings", "initializer_range", "bos_token_id", "eos_token_id", "pad_token_id")
-HF_FIELDS = [each.name for each in fields(ModelShape) if each.name != "lora"]
+# The keys that the configs of all families have.
+HF_FIELDS = [each.name for each in fields(ModelShape) if each.name not in ("model_type", "options", "lora")]
 
 
 def _by_parameter(weights: Iterable[WeightSpec]) -> dict[str, list[WeightSpec]]:

@@ -57,17 +57,38 @@ def _block_table(shape: "ModelShape") -> list[WeightSpec]:
     ffn = shape.intermediate_size
     queries = shape.num_attention_heads * shape.head_dim
     keys = shape.num_key_value_heads * shape.head_dim
-    return [
-        _norm("input_layernorm", "input_layernorm", hidden),
+    qkv = [
         _matrix("self_attn.q_proj", "self_attn.qkv_proj", (queries, hidden), Split(ROWS, "query heads")),
         _matrix("self_attn.k_proj", "self_attn.qkv_proj", (keys, hidden), Split(ROWS, "KV heads")),
         _matrix("self_attn.v_proj", "self_attn.qkv_proj", (keys, hidden), Split(ROWS, "KV heads")),
-        _matrix("self_attn.o_proj", "self_attn.o_proj", (hidden, queries), Split(COLUMNS, "query heads"), "residual"),
-        _norm("post_attention_layernorm", "post_attention_layernorm", hidden),
+    ]
+    output = [
+        _matrix("self_attn.o_proj", "self_attn.o_proj", (hidden, queries), Split(COLUMNS, "query heads"), "residual")
+    ]
+    mlp = [
         _matrix("mlp.gate_proj", "mlp.gate_up_proj", (ffn, hidden), Split(ROWS, "features")),
         _matrix("mlp.up_proj", "mlp.gate_up_proj", (ffn, hidden), Split(ROWS, "features")),
         _matrix("mlp.down_proj", "mlp.down_proj", (hidden, ffn), Split(COLUMNS, "features"), "residual"),
     ]
+    table = [
+        _norm("input_layernorm", "input_layernorm", hidden),
+        *qkv,
+        *output,
+        _norm("post_attention_layernorm", "post_attention_layernorm", hidden),
+        *mlp,
+    ]
+
+    options = shape.options
+    if options.qk_norm:
+        table.append(_norm("self_attn.q_norm", "self_attn.q_norm", shape.head_dim))
+        table.append(_norm("self_attn.k_norm", "self_attn.k_norm", shape.head_dim))
+    if options.qkv_bias:
+        table += map(_bias_of, qkv)
+    if options.output_bias:
+        table += map(_bias_of, output)
+    if options.mlp_bias:
+        table += map(_bias_of, mlp)
+    return table
 
 
 def _matrix(hf_module: str, module: str, size: tuple[int, int], split: Split, init: Init = "normal") -> WeightSpec:
@@ -77,6 +98,19 @@ def _matrix(hf_module: str, module: str, size: tuple[int, int], split: Split, in
 
 def _norm(hf_module: str, module: str, size: int) -> WeightSpec:
     return WeightSpec(f"{hf_module}.weight", f"{module}.weight", (size,), split=None, init="ones", decay=False)
+
+
+def _bias_of(matrix: WeightSpec) -> WeightSpec:
+    """Describes a linear layer's bias, which is a parameter beside the layer. It is split like the outputs."""
+    assert matrix.split
+    return WeightSpec(
+        name=f"{matrix.name.removesuffix('.weight')}.bias",
+        parameter=f"{matrix.parameter.removesuffix('.weight')}_bias",
+        shape=(matrix.shape[ROWS],),
+        split=matrix.split if matrix.split.dim == ROWS else None,
+        init="zeros",
+        decay=False,
+    )
 
 
 def _in_layer(weight: WeightSpec, index: int) -> WeightSpec:
@@ -91,7 +125,7 @@ def adapter_table(shape: "ModelShape") -> list[WeightSpec]:
     assert shape.lora
     table = []
     for parameter, weights in shape.base_by_parameter.items():
-        if not parameter.endswith(".weight"):  # A layer's other parameters, such as a bias, get no adapter.
+        if not parameter.endswith(".weight"):  # A bias gets no adapter.
             continue
         targets = [weight for weight in weights if layer_name(weight) in shape.lora.targets]
         table += [_factor_a(weight, shape.lora.rank) for weight in targets]

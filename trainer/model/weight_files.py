@@ -152,7 +152,7 @@ def refuse_unused(unused: list[str], shape: ModelShape, own_layers: object, plac
     if left:
         more = f" and {len(left) - 1} more" if len(left) > 1 else ""
         raise InputError(
-            f"{place} holds {left[0]}{more}, which this Llama would leave unused, so it would not be the same model."
+            f"{place} holds {left[0]}{more}, which the model would leave unused, so it would not be the same model."
         )
     if unused:
         console.warn(f"model.overrides leaves {len(unused)} tensors of {place} unused, such as {unused[0]}.")

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 
-from trainer.backends.native.attention import DocumentList
 from trainer.backends.native.ops import NativeOps
 from trainer.batches import held_out_batches
 from trainer.checkpoint.lora_base import whole_weights
@@ -75,8 +74,7 @@ def summed_loss(model: Llama, samples: Samples, micro_batch_size: int) -> tuple[
     counted = 0
     for batch in held_out_batches(samples, micro_batch_size, dp_rank=0, dp=1):
         tokens, labels, starts = batch[0]
-        documents = None if starts is None else DocumentList(starts, device, None)
-        total += model(tokens.to(device), labels.to(device), documents).item()
+        total += model(tokens.to(device), labels.to(device), starts).item()
         counted += batch.counted_tokens
     return total, counted
 

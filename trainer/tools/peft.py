@@ -1,6 +1,5 @@
 """A LoRA checkpoint as the two files that PEFT and vLLM load."""
 
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -16,14 +15,14 @@ from trainer.checkpoint.tensors import StoredTensors
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.model import peft_config, peft_files
+from trainer.model.config_keys import shape_from_hf
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
-from trainer.model.shape import HF_FIELDS, LABEL_FIELDS
+from trainer.model.shape import LABEL_FIELDS, ModelShape
 from trainer.storage import hub
 from trainer.util import console
 
 CONFIG_FILE = peft_config.CONFIG_FILE
-_COMPUTING_FIELDS = [name for name in HF_FIELDS if name not in LABEL_FIELDS]
 _CHECKPOINT_NAME = "step-" + "[0-9]" * 8
 _EXPORT_MERGED = "Export without --adapter"
 
@@ -90,17 +89,22 @@ def _base_for_peft(manifest: Manifest, given: str | None) -> str:
 def _may_have_changed_config(manifest: Manifest) -> bool:
     """Whether the run's model may compute otherwise than its base, through an override or a later phase."""
     overridden = manifest.run_config.model.overrides.keys() - set(LABEL_FIELDS)
-    first_model = manifest.first_model or manifest.model
-    return bool(overridden) or any(first_model.get(name) != manifest.model.get(name) for name in _COMPUTING_FIELDS)
+    first_shape = shape_from_hf(manifest.first_model or manifest.model, "the checkpoint")
+    return bool(overridden) or _computing_settings(first_shape) != _computing_settings(manifest.shape)
+
+
+def _computing_settings(shape: ModelShape) -> dict[str, Any]:
+    """Returns the settings that decide what the base's weights compute."""
+    return {name: value for name, value in shape.settings().items() if name not in (*LABEL_FIELDS, "lora")}
 
 
 def _require_same_config(manifest: Manifest, base: str) -> None:
     advice = f"{_EXPORT_MERGED}, or give --base a copy of the base whose config.json is like the run's."
     if not (hub.is_hub_id(base) or Path(base).exists()):
         raise InputError(f"--adapter cannot carry the run's changes to the config of {base}. {advice}")
-    trained = asdict(manifest.shape)
-    of_base = asdict(resolve_shape(ModelConfig(init_from=base)))
-    for name in _COMPUTING_FIELDS:
+    trained = _computing_settings(manifest.shape)
+    of_base = _computing_settings(resolve_shape(ModelConfig(init_from=base)))
+    for name in trained:
         if trained[name] != of_base[name]:
             raise InputError(
                 f"--adapter cannot carry a config, and {name} is {trained[name]} in the run, but {of_base[name]} in "

@@ -25,7 +25,7 @@ TRN2 = Devices("neuron", 64, "trn2", 2)
 
 def mask_for(*settings):
     job = job_for("llama3.1-8b-trn2-native", "data.document_mask=true", *settings, devices=TRN2)
-    return choose_mask(job, CPU, torch.bfloat16)
+    return choose_mask(job.workload_at(1), CPU, torch.bfloat16)
 
 
 def without(kernel, argument):
@@ -43,9 +43,26 @@ def test_one_variable_length_call_is_within_a_percent_of_each_document_alone():
         assert masked_error(varlen.DocumentOffsets) < 0.01
 
 
+@pytest.mark.parametrize("form", ["loop", "dense", "bounds", pytest.param("varlen", marks=needs_varlen)])
+def test_each_form_of_the_mask_takes_a_window(monkeypatch, form):
+    """The longest document has more queries than one block of the loop."""
+    monkeypatch.setattr("trainer.backends.native.attention._QUERIES_UNDER_A_WINDOW", 300)
+    bounds = import_nki_attention(monkeypatch, *stand_in_kernels(monkeypatch)).DocumentBounds
+    forms = {"loop": DocumentList, "dense": DenseMask, "bounds": bounds, "varlen": varlen.DocumentOffsets}
+    with varlen_on_the_cpu():
+        assert masked_error(forms[form], window=100) < 0.01
+
+
+def test_the_check_of_a_kernel_notices_a_window_that_is_off_by_one():
+    def wider(starts, device, context, window):
+        return DocumentList(starts, device, context, window + 1)
+
+    assert masked_error(wider, window=100) > 0.03
+
+
 def test_the_check_of_a_kernel_notices_one_boundary_that_is_off_by_one():
-    def shifted(starts, device, context):
-        return DocumentList(starts.masked_fill(starts == 1024, 1023), device, context)
+    def shifted(starts, device, context, window):
+        return DocumentList(starts.masked_fill(starts == 1024, 1023), device, context, window)
 
     assert 1024 in DOCUMENT_STARTS[0]
     assert masked_error(shifted) > 0.03
@@ -70,7 +87,7 @@ def _compile_whole(original, compiler, function, **options):
 
 
 def test_a_cpu_keeps_the_loop_over_documents(small_config):
-    assert choose_mask(job_for(small_config), CPU, torch.bfloat16) is DocumentList
+    assert choose_mask(job_for(small_config).workload_at(1), CPU, torch.bfloat16) is DocumentList
 
 
 def test_torch_neuron_gets_the_kernels_with_bounds(monkeypatch):

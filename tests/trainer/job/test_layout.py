@@ -10,13 +10,11 @@ TWO_STAGES = "parallel.pp=2 parallel.procs_per_node=2 model.overrides.num_hidden
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ("parallel.tp=4 parallel.procs_per_node=4", "parallel.tp is 4.*2 KV heads.*nearest valid parallel.tp is 2"),
         ("parallel.tp=2", "must divide parallel.procs_per_node.*nearest valid parallel.tp is 1"),
         ("parallel.tp=2 parallel.procs_per_node=2 data.seq_len=15", "must divide data.seq_len, which is 15"),
         ("parallel.procs_per_node=3", "global_batch_size is 16.*nearest valid size is 12"),
         ("parallel.pp=2", "parallel.pp is 2.*a multiple of 2 ranks, and the job has 1"),
         ("parallel.pp=8 parallel.procs_per_node=8 model.overrides.num_hidden_layers=5", "only 5 layers.*pp is 4"),
-        (f"{TWO_STAGES} model.overrides.tie_word_embeddings=true", "parallel.pp is 2.*tie_word_embeddings"),
         (f"{TWO_STAGES} train.micro_batch_size=16", "needs at least 2. The nearest valid size is 32"),
         (f"{TWO_STAGES} parallel.virtual_stages=3", "4 layers do not fill 6 stages"),
         (f"{TWO_STAGES} parallel.virtual_stages=2 train.micro_batch_size=1 train.global_batch_size=5", "multiple of 2"),

@@ -13,8 +13,8 @@ from entrypoint.cli import main
 from tests.support.published import write_model
 from tests.support.small import VOCAB, metrics
 from trainer.errors import InputError
+from trainer.model.config_keys import shape_from_hf
 from trainer.model.growth import GrownWeights, mean_rows
-from trainer.model.hf_config import shape_from_hf
 from trainer.model.partition import Tile
 from trainer.model.weights import PretrainedWeights
 

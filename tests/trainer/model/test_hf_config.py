@@ -80,12 +80,12 @@ def test_overrides_reach_into_either_rope_spelling():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"rope_scaling": {"rope_type": "yarn", "factor": 2}}, "'yarn'"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "'linear'"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"rope_scaling": {"rope_type": "longrope", "factor": 2}}, "'longrope'"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic'"),
+        ({"sliding_window": 4096}, "sliding_window"),
         ({"attention_dropout": 0.1}, "attention_dropout"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"model_type": "qwen2"}, "model_type"),
+        ({"model_type": "falcon"}, "model_type"),
         ({"num_key_value_heads": 5}, "does not divide"),
         ({"hidden_size": None}, "has no hidden_size"),
         ({"num_hidden_layers": 0}, "num_hidden_layers.*above 0"),

@@ -15,7 +15,7 @@ from trainer.config.schema import LoraConfig, ModelConfig
 from trainer.model.hf_config import resolve_shape
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
-from trainer.model.spec import COLUMNS, ROWS, WeightSpec, weight_table
+from trainer.model.spec import COLUMNS, ROWS, weight_table
 from trainer.model.weights import SeededWeights
 
 
@@ -55,25 +55,12 @@ def test_an_unknown_parameter_is_an_error(name):
         partition.local_shape(name)
 
 
-def with_qkv_biases(shape):
-    """Puts each bias right after its matrix, so that the rows of the two parameters alternate."""
-    table = []
-    for weight in weight_table(shape):
-        table.append(weight)
-        if "qkv_proj" in weight.parameter:
-            name = weight.name.replace(".weight", ".bias")
-            parameter = weight.parameter.replace(".weight", ".bias")
-            table.append(WeightSpec(name, parameter, weight.shape[:1], weight.split, "zeros", decay=False))
-    return table
-
-
-def test_a_module_can_have_a_second_parameter(monkeypatch):
-    monkeypatch.setattr("trainer.model.shape.weight_table", with_qkv_biases)
-    shape = resolve_shape(ModelConfig("llama3.1-8b"))
+def test_the_biases_of_fused_layers_are_fused_and_split_alike():
+    shape = resolve_shape(ModelConfig("llama3.1-8b", overrides={"attention_bias": True}))
     partition = Partition(shape, tp=8, rank=1, head_rank=1)
     assert partition.local_shape("layers.3.self_attn.qkv_proj.weight") == (768, 4096)
-    assert partition.local_shape("layers.3.self_attn.qkv_proj.bias") == (768,)
-    tiles = partition.tiles("layers.3.self_attn.qkv_proj.bias", torch.zeros(768))
+    assert partition.local_shape("layers.3.self_attn.qkv_proj_bias") == (768,)
+    tiles = partition.tiles("layers.3.self_attn.qkv_proj_bias", torch.zeros(768))
     assert {tile.name: tile.slices for tile in tiles} == {
         "model.layers.3.self_attn.q_proj.bias": (slice(512, 1024),),
         "model.layers.3.self_attn.k_proj.bias": (slice(128, 256),),
@@ -81,11 +68,10 @@ def test_a_module_can_have_a_second_parameter(monkeypatch):
     }
 
 
-def test_a_second_parameter_gets_no_adapter(monkeypatch):
+def test_a_bias_gets_no_adapter():
     lora = LoraConfig(rank=4)
-    without_biases = resolve_shape(ModelConfig("tiny")).with_lora(lora).trained
-    monkeypatch.setattr("trainer.model.shape.weight_table", with_qkv_biases)
-    assert resolve_shape(ModelConfig("tiny")).with_lora(lora).trained == without_biases
+    with_biases = resolve_shape(ModelConfig("tiny", overrides={"attention_bias": True, "mlp_bias": True}))
+    assert with_biases.with_lora(lora).trained == resolve_shape(ModelConfig("tiny")).with_lora(lora).trained
 
 
 def test_each_norm_takes_its_own_size_from_the_table(monkeypatch):

@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from trainer.backends.base import Backend, Shard
 from trainer.backends.native.device import operations_on_the_cpu
-from trainer.backends.native.document_mask import DocumentMask, choose_mask
+from trainer.backends.native.document_mask import choose_mask
 from trainer.backends.native.master_weights import MasterWeights
 from trainer.backends.native.ops import NativeOps
 from trainer.backends.native.pipeline import NativePipeline
@@ -34,16 +34,17 @@ class NativeBackend(Backend):
 
     def __init__(self, groups: "NativeGroups", workload: Workload) -> None:
         self._groups = groups
-        partition = Partition(workload.shape, workload.layout.tp, groups.tp_rank, groups.tp_rank)
+        layout = workload.layout
+        partition = Partition(workload.shape, layout.tp, groups.tp_rank, groups.tp_rank, layout.pp, groups.pp_rank)
         super().__init__(workload, partition, groups.device)
 
     def _build_model(self) -> Llama:
         config = self._workload.config
         layout = self._workload.layout
         tp_mesh = self._groups.mesh["tp"] if layout.tp > 1 else None
-        ops = NativeOps(self.partition, tp_mesh, self._groups.context)
+        self.ops = NativeOps(self.partition, tp_mesh, self._groups.context)
         stages = layout.stages(self._workload.shape)[self._groups.pp_rank]
-        model = Llama(ops, config.train.recompute, stages)
+        model = Llama(self.ops, config.train.recompute, stages)
 
         uses_fsdp = layout.shards > 1
         for parameter in model.parameters():
@@ -51,7 +52,7 @@ class NativeBackend(Backend):
             if not is_master:
                 parameter.data = parameter.data.to(self.dtype)
         if config.train.compile:
-            self._compile(model, ops)
+            self._compile(model)
         if uses_fsdp:
             self._shard(model)
         return model.to_empty(device=self.device)
@@ -65,8 +66,8 @@ class NativeBackend(Backend):
             context.seq_len = seq_len
             own_positions = context.own_part(torch.arange(seq_len), 0)
         self.model_part.set_positions(seq_len, self.device, own_positions)
-        if config.data.document_mask:
-            self._make_mask = choose_mask(self._workload, self.device, self.dtype)
+        if self._workload.masks:
+            self.ops.make_mask = choose_mask(self._workload, self.device, self.dtype)
         if config.train.compile:  # Each phase's shapes count against a limit, beyond which blocks run eagerly.
             torch._dynamo.config.recompile_limit += 4
         if self._workload.layout.pp > 1:
@@ -95,9 +96,6 @@ class NativeBackend(Backend):
             ids = self._groups.context.own_part(ids, 1)
         return ids.to(self.device, non_blocking=self._workload.layout.kind.has_pinned_memory)
 
-    def documents(self, starts: torch.Tensor) -> DocumentMask:
-        return self._make_mask(starts, self.device, self._groups.context)
-
     def zero_loss(self) -> torch.Tensor:
         return torch.zeros(1, device=self.device)  # A copy from the host would wait for the device's queue.
 
@@ -112,9 +110,16 @@ class NativeBackend(Backend):
         return [self._shard_of(name, {WEIGHT: parameter}) for name, parameter in self.frozen.items()]
 
     def _shard_of(self, name: str, tensors: dict[str, torch.Tensor]) -> Shard:
-        rows_in_a_shard = math.ceil(len(tensors[WEIGHT]) / self._workload.layout.shards)
-        first_row = self._groups.shard_rank * rows_in_a_shard
+        first_row = self._first_row(len(tensors[WEIGHT]))
         return Shard(name, first_row, {kind: _local(tensor) for kind, tensor in tensors.items()})
+
+    def _first_row(self, rows: int) -> int:
+        """Returns the row at which this rank's shard begins, in a parameter with so many."""
+        return self._groups.shard_rank * math.ceil(rows / self._workload.layout.shards)
+
+    def _rows_in_a_shard(self, rows: int) -> int:
+        most = math.ceil(rows / self._workload.layout.shards)
+        return max(0, min(most, rows - self._first_row(rows)))  # FSDP's last shards may be short or empty.
 
     def shards_to_save(self) -> list[Shard]:
         """Gives each replica some rows of each shard, so that all nodes write as much."""
@@ -142,6 +147,9 @@ class NativeBackend(Backend):
         gradients = [_local(parameter.grad) for parameter in self.parameters.values()]
         if self._workload.layout.replicas > 1:
             self._average_over_replicas(gradients)
+        by_parameter = dict(zip(self.parameters, gradients, strict=True))
+        self._sum_copied_kv_gradients(by_parameter)
+        self.sum_tied_gradients(by_parameter)
         report, divisor, finite = self.clip_and_check(loss, gradients, self.clip_norm)
         if self._workload.layout.kind.honours_fused_hooks:
             step_fused(self.optimizer, lr, divisor, finite)
@@ -161,6 +169,9 @@ class NativeBackend(Backend):
         if self._workload.layout.world_size > 1:
             dist.all_reduce(values)
         return values
+
+    def _sum_over_pipeline(self, values: torch.Tensor) -> None:
+        dist.all_reduce(values, group=self._groups.mesh.get_group("pp"))
 
     def compilations(self) -> int:
         return torch._dynamo.utils.counters["stats"]["unique_graphs"]
@@ -196,7 +207,7 @@ class NativeBackend(Backend):
             if isinstance(module, FSDPModule):
                 module.reshard()
 
-    def _compile(self, model: Llama, ops: NativeOps) -> None:
+    def _compile(self, model: Llama) -> None:
         layout = self._workload.layout
         options: dict[str, Any] = {
             "backend": layout.kind.compile_backend,
@@ -206,7 +217,7 @@ class NativeBackend(Backend):
         }
         for block in model.layers:
             block.compile(**options)
-        ops.head_loss.compile(**options)
+        self.ops.head_loss.compile(**options)
 
     def _shard(self, model: Llama) -> None:
         layout = self._workload.layout
@@ -242,6 +253,25 @@ class NativeBackend(Backend):
         dist.all_reduce(summed, group=self._groups.mesh.get_group("tp"))
         parts = zip(summed.split([gradient.numel() for gradient in gradients]), gradients, strict=True)
         torch._foreach_copy_(gradients, [part.view_as(gradient) for part, gradient in parts])
+
+    def _sum_copied_kv_gradients(self, gradients: dict[str, torch.Tensor]) -> None:
+        """Sums over the ranks that hold copies of a KV head. Each has the gradient from its own query heads.
+
+        The whole tensor-parallel group takes part, with a slot for each KV head, since every device can connect it.
+        """
+        partition = self.partition
+        for name, gradient in gradients.items():
+            first_copied_row = partition.first_copied_row(name)
+            if first_copied_row is None:
+                continue
+            first_row = self._first_row(len(self.parameters[name]))
+            copied = gradient[max(0, first_copied_row - first_row) :]
+            if not copied.numel():  # The whole group has this rank's rows, and so skips alike.
+                continue
+            slots = copied.new_zeros(partition.tp // partition.kv_copies, *copied.shape)
+            slots[partition.kv_part] = copied
+            dist.all_reduce(slots, group=self._groups.mesh.get_group("tp"))
+            copied.copy_(slots[partition.kv_part])
 
 
 def _local(tensor: torch.Tensor | None) -> torch.Tensor:

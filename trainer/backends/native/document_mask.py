@@ -1,4 +1,4 @@
-"""Chooses how the native backend keeps documents apart on its device."""
+"""Chooses how the native backend keeps documents apart, and a token within its window, on its device."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -11,11 +11,12 @@ from trainer.backends.native.attention import DocumentList
 from trainer.backends.native.context import Context
 from trainer.job.attention import flash_obstacle
 from trainer.job.workload import Workload
+from trainer.model.ops import first_visible
 from trainer.util import console
 
 
 class DocumentMask(Protocol):
-    """One micro-batch's documents, in the form that an attention kernel takes."""
+    """One micro-batch's documents and any sliding window, in the form that an attention kernel takes."""
 
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, context: Context | None
@@ -23,8 +24,8 @@ class DocumentMask(Protocol):
         """Does what `Ops.attend` describes. With a `context`, the tensors are this rank's part of the sequence."""
 
 
-# Gets `Batch.starts` for a micro-batch, on the host.
-MakeMask = Callable[[torch.Tensor, torch.device, Context | None], DocumentMask]
+# Gets `Batch.starts` for a micro-batch, on the host, and last the window.
+MakeMask = Callable[[torch.Tensor, torch.device, Context | None, int | None], DocumentMask]
 
 
 def choose_mask(workload: Workload, device: torch.device, dtype: torch.dtype) -> MakeMask:
@@ -47,19 +48,24 @@ def _mask_on_torch_neuron(workload: Workload) -> MakeMask:
         if nki_attention.TAKES_BOUNDS:
             return nki_attention.DocumentBounds
         lack = "the installed flash kernels take no bound_min"
-    console.warn(f"Using plain attention for data.document_mask, because {lack}. That needs more memory than planned.")
+    console.warn(
+        f"Using plain attention for {workload.mask_cause}, because {lack}. That needs more memory than planned."
+    )
     return DenseMask
 
 
 class DenseMask:
     """A mask over all scores. It is slow and large, but its shape never changes, so one graph serves all batches."""
 
-    def __init__(self, starts: torch.Tensor, device: torch.device, context: Context | None) -> None:
+    def __init__(
+        self, starts: torch.Tensor, device: torch.device, context: Context | None, window: int | None = None
+    ) -> None:
         positions = torch.arange(starts.shape[1], dtype=starts.dtype)
+        first_keys = first_visible(starts, window)
         if context:
-            starts = context.own_part(starts, 1)
+            first_keys = context.own_part(first_keys, 1)
             positions = context.own_part(positions, 0)
-        self.first_keys = starts[:, None, :, None].to(device)
+        self.first_keys = first_keys[:, None, :, None].to(device)
         self.last_keys = positions[:, None].to(device)
 
     def attend(

@@ -1,4 +1,4 @@
-"""The document mask under TorchNeuron, through the flash kernels of AWS's NKI Library.
+"""The document mask and the sliding window under TorchNeuron, through the flash kernels of AWS's NKI Library.
 
 Each query has bounds on the keys that it sees. They are tensors, so one graph serves all batches.
 Only TorchNeuron's image can import this module.
@@ -15,6 +15,7 @@ from torch_neuronx.utils import get_logical_neuron_cores
 
 from trainer.backends.native.context import Context
 from trainer.model.kernels import kernel_takes
+from trainer.model.ops import first_visible
 
 # TorchNeuron silently drops an argument that a kernel does not have, so never call them without this.
 TAKES_BOUNDS = kernel_takes(attention_cte, "bound_min") and kernel_takes(attention_bwd, "bound_min")
@@ -29,9 +30,11 @@ _backward_kernel = wrap_nki(attention_bwd)
 class DocumentBounds:
     """The first key that each token of a micro-batch sees."""
 
-    def __init__(self, starts: torch.Tensor, device: torch.device, context: Context | None) -> None:
+    def __init__(
+        self, starts: torch.Tensor, device: torch.device, context: Context | None, window: int | None = None
+    ) -> None:
         assert context is None, "The kernels need the whole sequence."
-        self.starts = starts.float().to(device)  # fp32 holds every position up to 2**24.
+        self.starts = first_visible(starts, window).float().to(device)  # fp32 holds every position up to 2**24.
 
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, context: Context | None

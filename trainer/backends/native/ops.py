@@ -16,21 +16,22 @@ from torch.distributed.tensor import DTensor, Partial, Shard
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from trainer.backends.native.attention import attention_in_pieces, causal_attention
+from trainer.backends.native.attention import DocumentList, attention_in_pieces, causal_attention
 from trainer.backends.native.context import Context
-from trainer.backends.native.document_mask import DocumentMask
+from trainer.backends.native.document_mask import DocumentMask, MakeMask
 from trainer.backends.native.loss import HeadLoss
 from trainer.backends.native.matmul import linear
 from trainer.model.partition import Partition
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class NativeOps:
     """The native backend's `Ops`. Given only a partition, it runs the whole model in one process."""
 
     partition: Partition
     mesh: DeviceMesh | None = None  # The tensor-parallel ranks, where there are several.
     context: Context | None = None  # Likewise, those that share the sequence.
+    make_mask: MakeMask = DocumentList  # A phase may change it.
 
     @functools.cached_property
     def head_loss(self) -> HeadLoss:
@@ -57,11 +58,14 @@ class NativeOps:
     ) -> tuple[torch.Tensor, ...]:
         return function(*inputs, *constants)
 
+    def mask(self, starts: torch.Tensor, window: int | None, device: torch.device) -> DocumentMask:
+        return self.make_mask(starts, device, self.context, window)
+
     def attend(
-        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: DocumentMask | None
+        self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: DocumentMask | None
     ) -> torch.Tensor:
-        if documents is not None:
-            return documents.attend(queries, keys, values, self.context)
+        if mask is not None:
+            return mask.attend(queries, keys, values, self.context)
         if self.context is not None:
             return attention_in_pieces(queries, keys, values, None, self.context)
         return causal_attention(queries, keys, values)

@@ -20,7 +20,7 @@ _ARGUMENTS = inspect.signature(_varlen_attn).parameters if _varlen_attn else {}
 IS_INSTALLED = "window_size" in _ARGUMENTS  # From torch 2.11.
 # torch 2.11 takes grouped heads without being asked.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in _ARGUMENTS else {}
-_CAUSAL = (-1, 0)  # A window of all earlier keys. A sequence's queries are those of its last keys.
+_ALL_KEYS = -1
 
 
 def can_run(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
@@ -36,7 +36,11 @@ def can_run(device: torch.device, dtype: torch.dtype, head_dim: int) -> bool:
 class DocumentOffsets:
     """A micro-batch as one row of sequences. Each is a document, or its part within one of this rank's spans."""
 
-    def __init__(self, starts: torch.Tensor, device: torch.device, context: Context | None) -> None:
+    def __init__(
+        self, starts: torch.Tensor, device: torch.device, context: Context | None, window: int | None = None
+    ) -> None:
+        # How many keys a query sees before its own, and after it. A sequence's queries are those of its last keys.
+        self.window_size = (window - 1 if window else _ALL_KEYS, 0)
         length = starts.shape[1]
         spans = context.spans() if context else [range(length)]
         query_counts: list[int] = []
@@ -78,7 +82,7 @@ class DocumentOffsets:
             cu_seq_k=self.key_offsets,
             max_q=longest,
             max_k=longest,
-            window_size=_CAUSAL,
+            window_size=self.window_size,
             **_GROUPED_HEADS,
         )
         return attended.unflatten(0, (samples, -1)).transpose(1, 2)

@@ -14,22 +14,22 @@ _KERNEL_OPTIONS = {"use_causal_mask": True, "mixed_precision": True, "dropout_p"
 
 
 def flash_takes_bias() -> bool:
-    """Whether the installed kernels have the argument through which the document mask goes in."""
+    """Whether the installed kernels have the argument through which a mask goes in."""
     forward, backward, _ = flash_attn.get_flash_attn_kernels()
     return kernel_takes(forward, "logit_bias") and kernel_takes(backward, "logit_bias_ref")
 
 
 class DocumentBias:
-    """What the flash kernels add to each sample's scores, to hide the documents before a token's own.
+    """What the flash kernels add to each sample's scores, to hide the keys before a token's document or window.
 
     It is made on the device, once for a micro-batch, and all heads and layers share it.
     """
 
-    def __init__(self, starts: torch.Tensor, dtype: torch.dtype) -> None:
-        """`starts` has the position at which each [batch, seq] token's document begins."""
-        positions = torch.arange(starts.shape[1], dtype=starts.dtype, device=starts.device)
+    def __init__(self, first_keys: torch.Tensor, dtype: torch.dtype) -> None:
+        """`first_keys` has the position of the first key that each [batch, seq] token sees."""
+        positions = torch.arange(first_keys.shape[1], dtype=first_keys.dtype, device=first_keys.device)
         self.by_sample = []
-        for row in starts:
+        for row in first_keys:
             is_hidden = positions < row[None, None, :, None]
             self.by_sample.append(is_hidden.to(dtype) * _HIDDEN_BIAS)
 
@@ -42,7 +42,7 @@ def flash_attention(
     lnc: int,
     call: subgraphs.Call,
 ) -> torch.Tensor:
-    """Attends through NxD's flash kernel. `bias` keeps the documents apart, if there is a mask."""
+    """Attends through NxD's flash kernel. `bias` is the mask, if there is one."""
     # With lnc=2 each physical core gets heads // 2, which would drop an odd head without an error.
     cores = 1 if queries.shape[1] % lnc else lnc
     queries, keys, values = call(_for_the_kernel, [queries, keys, values])
@@ -94,14 +94,15 @@ class _BiasedFlash(torch.autograd.Function):
 
 
 def plain_attention(
-    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, starts: torch.Tensor | None
+    queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, first_keys: torch.Tensor | None
 ) -> torch.Tensor:
-    """`starts` has the position at which each [batch, seq] token's document begins. One graph serves all of them."""
+    """`first_keys` has the position of the first key that each [batch, seq] token sees. One graph serves any."""
     _, heads, length, head_dim = queries.shape
     scores = (queries @ _repeat(keys, heads).transpose(2, 3)).float() * head_dim**-0.5
     hidden = torch.ones(length, length, dtype=torch.bool, device=queries.device).triu(1)
-    if starts is not None:
-        hidden = hidden | (torch.arange(length, dtype=starts.dtype, device=starts.device) < starts[:, None, :, None])
+    if first_keys is not None:
+        positions = torch.arange(length, dtype=first_keys.dtype, device=first_keys.device)
+        hidden = hidden | (positions < first_keys[:, None, :, None])
     # NEURON_FUSE_SOFTMAX replaces this function, and not the tensor's method.
     weights = functional.softmax(scores.masked_fill(hidden, torch.finfo(torch.bfloat16).min), dim=-1)
     return weights.to(values.dtype) @ _repeat(values, heads)

@@ -5,6 +5,7 @@ NxD's own initialisation, gradient norm, clipping and checkpoints are not used: 
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -21,7 +22,7 @@ import neuronx_distributed as nxd
 from trainer.backends.base import Backend, Shard
 from trainer.backends.neuron import subgraphs
 from trainer.backends.neuron.adamw import DeviceAdamW, settings_vector
-from trainer.backends.neuron.attention import DocumentBias, flash_takes_bias
+from trainer.backends.neuron.attention import flash_takes_bias
 from trainer.backends.neuron.ops import NeuronOps
 from trainer.backends.neuron.pipeline import NeuronPipeline
 from trainer.backends.runner import MicroBatchRunner
@@ -30,6 +31,7 @@ from trainer.job.attention import flash_obstacle
 from trainer.job.workload import Workload
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
+from trainer.optim.clip import Clipping
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch
 
@@ -45,7 +47,8 @@ class NeuronBackend(Backend):
     def __init__(self, groups: "NeuronGroups", workload: Workload, clock: Stopwatch) -> None:
         self._groups = groups
         self._clock = clock
-        partition = Partition(workload.shape, workload.layout.tp, groups.tp_rank, groups.head_rank)
+        layout = workload.layout
+        partition = Partition(workload.shape, layout.tp, groups.tp_rank, groups.head_rank, layout.pp, groups.pp_rank)
         super().__init__(workload, partition, groups.device)
 
     def _build_model(self) -> Llama:
@@ -92,9 +95,6 @@ class NeuronBackend(Backend):
             shard.main_grad = total
         return self.zero
 
-    def documents(self, starts: torch.Tensor) -> DocumentBias | torch.Tensor:
-        return self.ops.documents(starts.to(self.device))
-
     def zero_loss(self) -> torch.Tensor:
         return self._zeros(torch.Size([1]))  # Sent from the host, it lets all micro-batches share one graph.
 
@@ -118,10 +118,17 @@ class NeuronBackend(Backend):
         if self._workload.layout.tp > 1:
             self._sum_replicated_gradients()
         settings = settings_vector(self._workload.config.optim, lr, self.clip_norm).to(self.device)
-        self.zero.step(settings=settings, clip_and_check=functools.partial(self.clip_and_check, loss))
+        self.zero.step(settings=settings, clip_and_check=functools.partial(self._finish_gradients, loss))
         self.zero.zero_grad()
         self.end_micro_batch()
         return self.adamw.report
+
+    def _finish_gradients(
+        self, loss: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: torch.Tensor
+    ) -> Clipping:
+        """The optimizer calls this once ZeRO-1 has summed the shards' gradients over the data-parallel ranks."""
+        self.sum_tied_gradients(dict(zip(self.parameters, gradients, strict=True)))
+        return self.clip_and_check(loss, gradients, clip_norm)
 
     def scale_gradients(self, factor: float) -> None:
         on_device = torch.tensor([factor]).to(self.device)  # As a number, each value would be a new graph.
@@ -134,6 +141,12 @@ class NeuronBackend(Backend):
             if len(groups[0]) > 1:
                 values = xm.all_reduce(xm.REDUCE_SUM, values, groups=groups, pin_layout=False)
         return values
+
+    def _sum_over_pipeline(self, values: torch.Tensor) -> None:
+        xm.all_reduce(xm.REDUCE_SUM, [values], groups=self._groups.pp_groups, pin_layout=False)
+
+    def _rows_in_a_shard(self, rows: int) -> int:
+        return math.ceil(rows / self._workload.layout.shards)  # ZeRO-1 pads the last shards.
 
     def compilations(self) -> int:
         return torch_xla.debug.metrics.counter_value("UncachedCompile") or 0
@@ -178,13 +191,12 @@ class NeuronBackend(Backend):
         splits = [self._workload.shape.weights_in(name)[-1].split for name in self.parameters]
         replicated = [total for split, total in zip(splits, self.gradient_sums, strict=True) if not split]
         xm.all_reduce(xm.REDUCE_SUM, replicated, groups=self._groups.tp_groups, pin_layout=False)
-        for split, total in zip(splits, self.gradient_sums, strict=True):
-            if not (split and split.by == "KV heads" and self.partition.kv_copies > 1):
-                continue
-            if self._workload.shape.lora:  # An adapter's B is not fused with that of the queries.
+        for name, total in zip(self.parameters, self.gradient_sums, strict=True):
+            first_copied_row = self.partition.first_copied_row(name)
+            if first_copied_row == 0:  # An adapter's B is not fused with that of the queries.
                 xm.all_reduce(xm.REDUCE_SUM, [total], groups=self._groups.kv_groups, pin_layout=False)
-            else:
-                queries, shared = total.tensor_split([self.partition.query_width])
+            elif first_copied_row:
+                queries, shared = total.tensor_split([first_copied_row])
                 shared = xm.all_reduce(xm.REDUCE_SUM, shared, groups=self._groups.kv_groups, pin_layout=False)
                 total.copy_(torch.cat([queries, shared]))
 
@@ -195,9 +207,9 @@ def _choose_flash(workload: Workload) -> bool:
     if obstacle:
         console.say(f"Using plain attention: the flash kernel needs {obstacle}.")
         return False
-    if workload.config.data.document_mask and not flash_takes_bias():
+    if workload.masks and not flash_takes_bias():
         console.warn(
-            "Using plain attention for data.document_mask, because the installed flash kernels take no logit_bias. "
+            f"Using plain attention for {workload.mask_cause}, because the installed flash kernels take no logit_bias. "
             "That needs more memory than planned."
         )
         return False

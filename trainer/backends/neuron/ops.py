@@ -14,6 +14,7 @@ from torch_xla.utils.checkpoint import checkpoint
 from trainer.backends.neuron import subgraphs
 from trainer.backends.neuron.attention import DocumentBias, flash_attention, plain_attention
 from trainer.backends.neuron.loss import token_cross_entropy
+from trainer.model.ops import first_visible
 from trainer.model.partition import Partition
 
 
@@ -78,16 +79,16 @@ class NeuronOps:
     ) -> tuple[torch.Tensor, ...]:
         return self.call(function, inputs, *constants)
 
-    def documents(self, starts: torch.Tensor) -> DocumentBias | torch.Tensor:
-        """Turns a micro-batch's `Batch.starts`, on the device, into what `attend` takes."""
-        return DocumentBias(starts, self.dtype) if self.uses_flash else starts
+    def mask(self, starts: torch.Tensor, window: int | None, device: torch.device) -> DocumentBias | torch.Tensor:
+        first_keys = first_visible(starts, window).to(device)
+        return DocumentBias(first_keys, self.dtype) if self.uses_flash else first_keys
 
-    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, documents: Any) -> torch.Tensor:
+    def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, mask: Any) -> torch.Tensor:
         if self.uses_flash:
-            return flash_attention(queries, keys, values, documents, self.lnc, self.call)
+            return flash_attention(queries, keys, values, mask, self.lnc, self.call)
         if self.recompute_mode == "selective" and torch.is_grad_enabled():  # The [seq, seq] scores outweigh all else.
-            return self.recompute(plain_attention, queries, keys, values, documents)
-        return plain_attention(queries, keys, values, documents)
+            return self.recompute(plain_attention, queries, keys, values, mask)
+        return plain_attention(queries, keys, values, mask)
 
     def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
         return self._losses(hidden, head, labels).sum()
