@@ -20,7 +20,7 @@ _HONOURED = {
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "ensure_weight_tying"),
 }
-# These do not change what a loaded adapter computes on a Llama, which has no biases and no transposed layers.
+# These do not change what a loaded adapter computes. No layer is transposed, and PEFT loads any bias that a file has.
 _WITHOUT_EFFECT = {
     *("auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "bias", "fan_in_fan_out"),
     *("megatron_core", "qalora_group_size", "eva_config", "loftq_config"),
@@ -37,7 +37,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 class AdapterConfig:
     """The settings that decide what an adapter computes.
 
-    Its methods take the name of a module in transformers' Llama, such as model.layers.0.mlp.up_proj.
+    Its methods take the name of a module in transformers, such as model.layers.0.mlp.up_proj.
     """
 
     path: Path
@@ -61,7 +61,7 @@ class AdapterConfig:
 
         settings = _Settings(content, path)
 
-        targets = settings.modules("target_modules") or r".*\.[qv]_proj"  # PEFT's default for a Llama.
+        targets = settings.modules("target_modules") or r".*\.[qv]_proj"  # PEFT's default for Llama and its like.
         if targets.lower() == "all-linear":
             targets = r".*_proj"
         saved_names = settings.value("modules_to_save", tuple[str, ...], ())

@@ -137,8 +137,8 @@ class _StoredTensors:
 
     def whole(self, weight: str, config: AdapterConfig) -> StoredTensor | None:
         """Returns the file's own copy of a whole weight, if it has one."""
-        module = weight.removesuffix(".weight")
-        return self.find(module, "base_layer.weight" if config.update_of(module) else "weight")
+        module, _, kind = weight.rpartition(".")  # The kind is weight or bias.
+        return self.find(module, f"base_layer.{kind}" if config.update_of(module) else kind)
 
     def refuse_unused(self, config: AdapterConfig) -> None:
         unused = sorted(self._tensors.keys() - self._used)
@@ -150,13 +150,13 @@ class _StoredTensors:
 
 
 def _change_of(weight: str, stored: _StoredTensors, config: AdapterConfig) -> _Change:
-    module = weight.removesuffix(".weight")
+    module, _, kind = weight.rpartition(".")
     if config.saves(module):
-        stored.find(module, "modules_to_save.weight")  # PEFT may write the copy twice, and reads only the other.
-        copy = stored.require(module, "weight", "modules_to_save")
-        return _Change(stored.find(module, "original_module.weight"), copy, None, ())
+        stored.find(module, f"modules_to_save.{kind}")  # PEFT may write the copy twice, and reads only the other.
+        copy = stored.require(module, kind, "modules_to_save")
+        return _Change(stored.find(module, f"original_module.{kind}"), copy, None, ())
 
-    update = config.update_of(module)
+    update = config.update_of(module) if kind == "weight" else None
     factors: tuple[_View, ...] = ()
     if update and weight == EMBEDDING:  # PEFT adds the transpose of B @ A to an embedding.
         endings = ("lora_embedding_B", "lora_embedding_A")

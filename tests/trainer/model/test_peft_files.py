@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from entrypoint.cli import main
 from tests.support.adapters import IDS, edit_adapter_config, write_adapter
+from tests.support.families import write_family
 from tests.support.published import write_json, write_model, write_tokenizer
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
@@ -63,6 +64,24 @@ def test_an_adapter_gives_pefts_logits(kind, tied):
     base = write_model("base", tie_word_embeddings=tied)
     write_adapter("adapter", **KINDS[kind])
     base.resize_token_embeddings(KINDS[kind].get("vocab_size"))
+    expected = peft.PeftModel.from_pretrained(base, "adapter").eval()
+    torch.testing.assert_close(our_logits("adapter"), expected(IDS).logits, rtol=0, atol=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("qwen2", {}),
+        ("qwen2", {"bias": "all", "target_modules": ["q_proj"]}),
+        ("qwen2", {"bias": "lora_only", "target_modules": r".*[kv]_proj.*"}),
+        ("qwen2", {"target_modules": ["q_proj"], "modules_to_save": ["v_proj"]}),
+        ("qwen3", {"modules_to_save": ["q_norm"]}),
+    ],
+)
+def test_an_adapter_of_another_family_gives_pefts_logits_with_its_biases_and_norms(model_type, settings):
+    base = write_family(model_type)
+    write_adapter("adapter", **settings)
     expected = peft.PeftModel.from_pretrained(base, "adapter").eval()
     torch.testing.assert_close(our_logits("adapter"), expected(IDS).logits, rtol=0, atol=1e-4)
 
