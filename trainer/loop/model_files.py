@@ -14,6 +14,7 @@ from trainer.model_tokenizer.choice import Candidates, belongs_to_weights, choos
 from trainer.model_tokenizer.suitability import check_suitability
 from trainer.storage.folder import Folder
 from trainer.tokens.generation import GENERATION_FILE, read_generation_config
+from trainer.tokens.tokenizer import Tokenizer
 from trainer.util import console
 
 
@@ -30,6 +31,8 @@ def model_files(job: Job, data: RunData, start: FoundStart, origin: Folder | Non
     sources = [samples.source for samples in data.training]
     generation = read_generation_config(origin) if origin else {}
     chosen = choose_for_run(candidates, sources, job.shape.vocab_size, generation)
+    if chosen.tokenizer and not origin:
+        _warn_of_a_rebuilt_tokenizer(job.shape, chosen.tokenizer)
     files = chosen.tokenizer.files() if chosen.tokenizer else {}
     if chosen.generation:
         files[GENERATION_FILE] = json.dumps(chosen.generation, indent=2).encode()
@@ -37,10 +40,23 @@ def model_files(job: Job, data: RunData, start: FoundStart, origin: Folder | Non
 
 
 def _warn_of_unusual_heads(shape: ModelShape) -> None:
-    if shape.hidden_size % shape.num_attention_heads:
+    if shape.model_type == "llama" and shape.hidden_size % shape.num_attention_heads:
         console.warn(
             f"The model's hidden_size ({shape.hidden_size}) is not a multiple of its num_attention_heads "
             f"({shape.num_attention_heads}), so only transformers 4 will load its export. Version 5 refuses that."
+        )
+
+
+def _warn_of_a_rebuilt_tokenizer(shape: ModelShape, tokenizer: Tokenizer) -> None:
+    """Beside a qwen2 model, transformers 5 keeps a tokenizer's vocabulary, and puts Qwen's rules around it."""
+    if shape.model_type != "qwen2":
+        return
+    parts = json.loads(tokenizer.definition)
+    splits_like_qwen = r"|\\p{N}|" in json.dumps(parts["pre_tokenizer"])  # Each digit is a word of its own.
+    if not (splits_like_qwen and parts["normalizer"] == {"type": "NFC"}):
+        console.warn(
+            "The data's tokenizer is not Qwen's, but AutoTokenizer in transformers 5 splits text by Qwen's rules for "
+            "any qwen2 model. Load the export's tokenizer with PreTrainedTokenizerFast, or train a qwen3 model."
         )
 
 
