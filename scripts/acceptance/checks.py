@@ -85,9 +85,11 @@ class Acceptance:
         if self.host.kind == "hpu":
             return []
         masked = functools.partial(self.flash_kernel, "--masked")
+        windowed = functools.partial(masked, "--window=100")
         checks = [
             Check("flash kernel against the CPU", self.flash_kernel, needs_device=True),
             Check("flash kernel with the document mask", masked, needs_device=True),
+            Check("flash kernel with a sliding window", windowed, needs_device=True),
         ]
         if self.host.lnc > 1:  # A logical core shares the heads out between its physical ones.
             odd = functools.partial(masked, "--heads=3", "--kv-heads=1")

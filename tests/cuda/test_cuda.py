@@ -110,6 +110,7 @@ def test_one_variable_length_call_is_within_a_percent_of_each_document_alone():
 
     assert varlen.can_run(torch.device(DEVICE), torch.bfloat16, 128)
     assert masked_error(varlen.DocumentOffsets, device=DEVICE) < 0.01
+    assert masked_error(varlen.DocumentOffsets, device=DEVICE, window=100) < 0.01
 
 
 @pytest.mark.skipif(GPUS < 2, reason="it needs 2 GPUs")

@@ -21,6 +21,7 @@ class TestNeuronBackend:
         [
             ("trn1", ""),
             ("trn1", "--masked"),
+            ("trn1", "--masked --window=100 --heads=1 --kv-heads=1"),
             ("trn2", "--masked --lnc=2"),
             ("trn2", "--masked --lnc=2 --heads=3 --kv-heads=1"),
         ],
@@ -46,11 +47,13 @@ class TestNeuronBackend:
 class TestTorchNeuron:
     pytestmark = needs_bounds_source
 
-    @pytest.mark.parametrize(("lnc", "heads", "kv_heads"), [(1, 2, 1), (2, 4, 2), (2, 3, 1)])
-    def test_it_is_within_a_percent_of_fp32_on_each_document_alone(self, monkeypatch, lnc, heads, kv_heads):
+    @pytest.mark.parametrize(
+        ("lnc", "heads", "kv_heads", "window"), [(1, 2, 1, None), (2, 4, 2, None), (2, 3, 1, None), (2, 2, 1, 100)]
+    )
+    def test_it_is_within_a_percent_of_fp32_on_each_document_alone(self, monkeypatch, lnc, heads, kv_heads, window):
         monkeypatch.setenv("NEURON_LOGICAL_NC_CONFIG", str(lnc))
         kernels = bounds_kernels()
         module = import_nki_attention(monkeypatch, kernels.attention_cte, kernels.attention_bwd)
-        error = masked_error(module.DocumentBounds, heads, kv_heads)
+        error = masked_error(module.DocumentBounds, heads, kv_heads, window=window)
         print(f"error {error:.4f}")
         assert error < 0.01
