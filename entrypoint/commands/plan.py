@@ -97,6 +97,8 @@ def _plan(outlook: Outlook, platform: Platform, mfu: float, price: float | None)
         "memory_bytes": _with_total(memory_needed(fullest)),
         "pipeline": _pipeline(fullest),
         "bubble": layout.bubble,
+        "padded_heads": fullest.padded_heads,
+        "padding_cost": graph_size.padding_cost(fullest),
         "document_mask_bytes": mask_cost(fullest),
         "device_bytes": hardware.memory_capacity(layout.chip, layout.lnc),
         "fits": fits,

@@ -11,7 +11,7 @@ FP32_BYTES = 4
 
 
 class Widths(NamedTuple):
-    """A rank's share of the dimensions that tensor parallelism splits."""
+    """A rank's share of the dimensions that tensor parallelism splits, with any padding."""
 
     queries: int
     keys: int
@@ -44,11 +44,11 @@ def local_widths(workload: Workload) -> Widths:
 
 
 def mask_bias_bytes(workload: Workload) -> int:
-    """Returns the size of a micro-batch's document mask in the neuron backend's flash kernel: [seq, seq] a sample."""
-    data = workload.config.data
-    if not data.document_mask or workload.layout.backend != "neuron" or flash_obstacle(workload):
+    """Returns the size of a micro-batch's masks in the neuron backend's flash kernel. Each is [seq, seq] a sample."""
+    if workload.layout.backend != "neuron" or flash_obstacle(workload):
         return 0
-    return workload.config.train.micro_batch_size * data.seq_len**2 * value_bytes(workload)
+    config = workload.config
+    return workload.masks * config.train.micro_batch_size * config.data.seq_len**2 * value_bytes(workload)
 
 
 def activations_of(workload: Workload) -> Activations:
@@ -59,6 +59,8 @@ def activations_of(workload: Workload) -> Activations:
     scores = _scores(workload, widths)
     layer_input = _layer_input(workload)
     attention = norm + layer_input + _heads(workload, widths)
+    if workload.shape.options.qk_norm:
+        attention += _norm_bytes_per_value(workload) * (widths.queries + widths.keys)
     mlp = norm + layer_input + _mlp_inside(workload, widths)
 
     recompute = workload.config.train.recompute
@@ -89,12 +91,16 @@ def _hidden_state(workload: Workload) -> float:
 
 
 def _norm(workload: Workload) -> float:
-    """Returns the bytes that a norm keeps for a token."""
+    """Returns the bytes that a norm between two layers keeps for a token."""
+    return _norm_bytes_per_value(workload) * workload.shape.hidden_size / workload.layout.tp
+
+
+def _norm_bytes_per_value(workload: Workload) -> int:
     layout = workload.layout
     # A GPU's fused norm keeps only its input, and so does one whose backward pass is another graph.
     if layout.device == "cuda" or (layout.backend == "neuron" and layout.pp > 1):
-        return _hidden_state(workload)
-    return 2 * FP32_BYTES * workload.shape.hidden_size / layout.tp
+        return value_bytes(workload)
+    return 2 * FP32_BYTES
 
 
 def _layer_input(workload: Workload) -> float:
@@ -118,7 +124,9 @@ def _heads(workload: Workload, widths: Widths) -> int:
     keys = widths.queries if repeats_keys else widths.keys
     query_sized_tensors = 3 if workload.config.train.micro_batch_size == 1 else 4
     values = query_sized_tensors * widths.queries + 3 * keys
-    if workload.config.data.document_mask or layout.cp > 1:  # The pieces' results lie beside the joined ones.
+    if workload.masks or layout.cp > 1:  # The pieces' results lie beside the joined ones.
+        values += widths.queries
+    if workload.padded_heads:  # So does the result in which the padding is cleared.
         values += widths.queries
     if layout.cp > 1:  # A rank also holds the keys and values of all ranks.
         values += widths.queries + (2 * layout.cp - 1) * keys

@@ -6,7 +6,7 @@ In a pipeline, each stage's forward and backward passes are graphs of their own.
 import math
 from typing import NamedTuple
 
-from entrypoint.planning.activations import local_widths
+from entrypoint.planning.activations import Widths, local_widths
 from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
@@ -31,16 +31,33 @@ class _Flops(NamedTuple):
 
 
 def flops_per_micro_batch(workload: Workload) -> int:
-    """Returns what the busiest rank computes, with its replicated KV heads and its recompute."""
-    return max(sum(stage.total for stage in stages) for stages in _flops_by_rank(workload))
+    """Returns what the busiest rank computes, with its replicated KV heads, its padding and its recompute."""
+    return _flops_of_busiest_rank(workload, local_widths(workload))
 
 
-def _flops_by_rank(workload: Workload) -> list[list[_Flops]]:
+def padding_cost(workload: Workload) -> float:
+    """Returns the share by which padded heads raise a rank's FLOPs."""
+    if not workload.padded_heads:
+        return 0.0
+    shape = workload.shape
+    layout = workload.layout
+    padded = local_widths(workload)
+    even = padded._replace(
+        queries=shape.num_attention_heads * shape.head_dim // layout.tp,
+        keys=shape.num_key_value_heads * shape.head_dim * layout.kv_copies // layout.tp,
+    )
+    return _flops_of_busiest_rank(workload, padded) / _flops_of_busiest_rank(workload, even) - 1
+
+
+def _flops_of_busiest_rank(workload: Workload, widths: Widths) -> int:
+    return max(sum(stage.total for stage in stages) for stages in _flops_by_rank(workload, widths))
+
+
+def _flops_by_rank(workload: Workload, widths: Widths) -> list[list[_Flops]]:
     """Returns the FLOPs of each stage, for each rank of a pipeline."""
     train = workload.config.train
     hidden_size = workload.shape.hidden_size
     seq_len = workload.config.data.seq_len
-    widths = local_widths(workload)
 
     # These are the multiply-adds for one token.
     qkv = hidden_size * (widths.queries + 2 * widths.keys)
@@ -80,7 +97,7 @@ def matrix_instructions(workload: Workload) -> int | None:
     layout = workload.layout
     if layout.backend != "neuron":
         return None
-    stages = [stage for of_rank in _flops_by_rank(workload) for stage in of_rank]
+    stages = [stage for of_rank in _flops_by_rank(workload, local_widths(workload)) for stage in of_rank]
     if layout.pp > 1:
         largest_graph = max(max(stage.forward, stage.backward) for stage in stages)
     else:

@@ -46,6 +46,7 @@ class Candidate:
     virtual_stages: int
     cp: int
     bubble: float
+    padded_heads: int
     step_s: float  # A rough estimate, to compare with other candidates'.
 
     @classmethod
@@ -65,6 +66,7 @@ class Candidate:
             virtual_stages=layout.virtual_stages,
             cp=layout.cp,
             bubble=layout.bubble,
+            padded_heads=workload.padded_heads,
             step_s=_step_s(workload),
         )
 
@@ -102,7 +104,7 @@ def traffic_per_token(workload: Workload) -> int:
 def fitting_layouts(workload: Workload) -> list[Candidate]:
     """Lists each legal tp, pp and cp with the least recompute that fits.
 
-    Those that should compile come first, from the fastest.
+    Those that should compile come first. Among them, those that pad no heads come first, each from the fastest.
     """
     layout = workload.layout
     candidates = []
@@ -112,7 +114,7 @@ def fitting_layouts(workload: Workload) -> list[Candidate]:
                 fitting = _with_least_recompute(workload, tp=tp, pp=pp, cp=cp)
                 if fitting:
                     candidates.append(Candidate.of(fitting))
-    return sorted(candidates, key=lambda candidate: (not candidate.should_compile, candidate.step_s))
+    return sorted(candidates, key=lambda each: (not each.should_compile, bool(each.padded_heads), each.step_s))
 
 
 def advice(workload: Workload, candidates: list[Candidate]) -> str:
@@ -131,11 +133,16 @@ def advice(workload: Workload, candidates: list[Candidate]) -> str:
 
 
 def _advise_a_candidate(layout: Layout, candidates: list[Candidate]) -> str:
-    """Prefers one that should compile, then one that keeps the present layout, then one that AWS has published."""
+    """Prefers, in this order, one that should compile, keeps the present layout, pads no heads, or is AWS's own."""
 
     def objections(candidate: Candidate) -> tuple[bool, ...]:
         changes_layout = (candidate.tp, candidate.pp, candidate.cp) != (layout.tp, layout.pp, layout.cp)
-        return not candidate.should_compile, changes_layout, not candidate.published_by_aws
+        return (
+            not candidate.should_compile,
+            changes_layout,
+            bool(candidate.padded_heads),
+            not candidate.published_by_aws,
+        )
 
     best = min(candidates, key=objections)
     changed_axes = [axis for axis in ("pp", "virtual_stages", "cp") if getattr(best, axis) != getattr(layout, axis)]

@@ -70,7 +70,7 @@ def memory_by_stage(workload: Workload) -> list[Memory]:
 
 def mask_cost(workload: Workload) -> int | None:
     """Returns the bytes that the document mask adds where it is a bias for the flash kernel, or else None."""
-    if not mask_bias_bytes(workload):
+    if not (workload.config.data.document_mask and mask_bias_bytes(workload)):
         return None
     masked = memory_needed(workload)
     plain = memory_needed(replace(workload, config=workload.config.updated({"data.document_mask": False})))
@@ -123,8 +123,9 @@ def _parameters_of_rank(
     counts = dict.fromkeys(shape.block_parameters, sum(len(stage.layers) for stage in stages))
     counts["embed_tokens.weight"] = 1 if stages[0].is_first else 0
     counts["norm.weight"] = 1 if stages[-1].is_last else 0
-    if stages[-1].is_last and not shape.tie_word_embeddings:
-        counts["embed_tokens.weight"] += 1  # The head has the embedding's shape.
+    head_is_the_embedding = shape.tie_word_embeddings and stages[0].is_first
+    if stages[-1].is_last and not head_is_the_embedding:
+        counts["embed_tokens.weight"] += 1  # The head, or a pipeline's copy of a tied embedding, has that shape too.
 
     parameters = {}
     for name, local_shape in shapes.items():

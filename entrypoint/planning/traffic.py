@@ -1,6 +1,6 @@
 """The bytes that all ranks together send for one token of a step, with ring collectives."""
 
-from entrypoint.planning.activations import FP32_BYTES, value_bytes
+from entrypoint.planning.activations import FP32_BYTES, local_widths, value_bytes
 from trainer.job.workload import Workload
 
 _REPEATED_GATHERS = {"none": 0, "selective": 1, "full": 2}  # Recompute repeats a block half's first gather.
@@ -31,7 +31,8 @@ def _context(workload: Workload) -> int:
     """Each block gathers its keys and values, again if it is recomputed, and sums their gradients in fp32."""
     shape = workload.shape
     gathers = 2 if workload.config.train.recompute == "full" else 1
-    values = shape.num_hidden_layers * 2 * shape.num_key_value_heads * shape.head_dim
+    keys = local_widths(workload).keys * workload.layout.tp
+    values = shape.num_hidden_layers * 2 * keys
     return (workload.layout.cp - 1) * values * (gathers * value_bytes(workload) + FP32_BYTES)
 
 
@@ -40,7 +41,17 @@ def _pipeline(workload: Workload) -> int:
     layout = workload.layout
     boundaries = layout.pp * layout.virtual_stages - 1
     transfers = 4 if layout.backend == "neuron" else 2
-    return boundaries * transfers * workload.shape.hidden_size * value_bytes(workload)
+    return boundaries * transfers * workload.shape.hidden_size * value_bytes(workload) + _tied_embedding(workload)
+
+
+def _tied_embedding(workload: Workload) -> int:
+    """A pipeline sums the gradient of a tied embedding over its ranks, once a step."""
+    shape = workload.shape
+    if shape.lora or not shape.tie_word_embeddings:
+        return 0
+    layout = workload.layout
+    per_step = 2 * (layout.pp - 1) * layout.replicas * FP32_BYTES * shape.vocab_size * shape.hidden_size
+    return round(per_step / (workload.config.train.global_batch_size * workload.config.data.seq_len))
 
 
 def _data(workload: Workload) -> int:

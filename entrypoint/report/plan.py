@@ -76,6 +76,12 @@ def _workload(fullest: Workload, plan: Plan) -> list[str]:
     lines = [label + fullest.describe()]
     if fullest.layout.kv_copies > 1:
         lines.append(f"Each KV head is held by {fullest.layout.kv_copies} ranks.")
+    if fullest.padded_heads:
+        heads = fullest.shape.num_attention_heads
+        lines.append(
+            f"tp {fullest.layout.tp} pads the {heads} query heads to {heads + fullest.padded_heads}, "
+            f"which adds {plan['padding_cost']:.1%} to the compute."
+        )
     sent = [f"{size / 1e6:,.2f} MB for {axis}" for axis, size in plan["traffic_by_axis"].items() if size]
     if sent:
         lines.append(f"For each token, the ranks send an estimated {', '.join(sent)}.")
@@ -121,6 +127,8 @@ def _layout(candidate: dict[str, Any], best_step_s: float) -> str:
     line = f"  {axes} recompute {candidate['recompute']:<10}{sizes}  {time}"
     if candidate["published_by_aws"]:
         line += "  (AWS has published this tp and pp)"
+    if candidate["padded_heads"]:
+        line += f"  (pads {candidate['padded_heads']} heads)"
     if not candidate["should_compile"]:
         line += "  (may not compile)"
     return line

@@ -33,6 +33,53 @@ def test_the_layouts_that_aws_publishes_fit_and_are_marked(plan, recipe, nodes):
     assert found["layouts"][0]["should_compile"]
 
 
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "qwen3-8b-continue-trn1",
+        "qwen3-8b-continue-trn2",
+        "qwen3-8b-finetune-trn1",
+        "qwen3-8b-finetune-trn2",
+        "llama3.1-8b-continue-trn2",
+    ],
+)
+def test_the_recipes_for_published_weights_fit_with_no_network(plan, recipe):
+    found = plan(recipe)
+    assert found["fits"]
+    assert found["should_compile"]
+    assert found["padded_heads"] == 0
+
+
+def test_padded_heads_are_counted_as_a_model_with_so_many_heads(plan, capsys):
+    qwen = ["qwen3-8b-continue-trn1", "model.init_from=Qwen/Qwen2.5-7B", "model.config=qwen2.5-7b"]
+    padded = plan(*qwen)
+    wider = plan(*qwen, "model.overrides={num_attention_heads: 32, head_dim: 128}")
+    assert padded["fits"]
+    assert (padded["padded_heads"], wider["padded_heads"]) == (4, 0)
+    assert padded["memory_bytes"] == wider["memory_bytes"]
+    assert padded["matrix_instructions"] == wider["matrix_instructions"]
+    assert padded["flops_per_token"] < wider["flops_per_token"]
+    assert 0 < padded["padding_cost"] < 4 / 28
+    assert main(["plan", "--config", *qwen]) == 0
+    assert "tp 32 pads the 28 query heads to 32" in capsys.readouterr().out
+
+
+def test_layouts_that_pad_no_heads_come_first(plan):
+    found = plan("llama3.1-8b-gpu", "model.config=qwen2.5-7b")
+    pads = [item["padded_heads"] > 0 for item in found["layouts"]]
+    assert set(pads) == {False, True}
+    assert pads == sorted(pads)
+
+
+def test_a_window_costs_the_flash_kernels_bias_only_where_it_hides_a_key(plan):
+    def activations(window):
+        found = plan("llama3.1-8b-trn1", "model.config=mistral-7b-v0.3", f"model.overrides.sliding_window={window}")
+        return found["memory_bytes"]["activations"]
+
+    assert activations(8192) == activations("null")
+    assert activations(4096) - activations("null") == 2 * 8192**2
+
+
 def test_of_two_layouts_the_one_that_only_adds_traffic_or_idle_time_ranks_later(plan):
     """The model is small enough to need no recompute in any layout, so every layout computes as much."""
     untied_1b = ["model.config=llama3.2-1b", "model.overrides.tie_word_embeddings=false"]
