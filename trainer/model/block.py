@@ -41,6 +41,11 @@ def _with_bias(outputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor
     return outputs if bias is None else outputs + bias
 
 
+def scaled(values: torch.Tensor, factor: float) -> torch.Tensor:
+    """Multiplies by a constant. A factor of 1 adds no operation to the graph."""
+    return values if factor == 1 else values * factor
+
+
 def _adapted(layer: nn.Module, adapters: Adapters | None, hidden: torch.Tensor) -> torch.Tensor:
     """Calls a linear layer whose fused weights have one size, and its adapters if it has any."""
     if not adapters:
@@ -101,6 +106,9 @@ class Attention(nn.Module):
         self.elementwise = ops.elementwise
         self.head_dim = shape.head_dim
         self.has_rope = has_rope
+        # The kernels always scale the scores by head_dim ** -0.5, so the queries make up the difference.
+        multiplier = shape.options.attention_multiplier
+        self.query_factor = 1.0 if multiplier is None else multiplier * shape.head_dim**0.5
         self.qkv_proj = ops.qkv()
         self.o_proj = linear_layer(ops, f"{module}.o_proj")
         self.qkv_proj_bias = _bias(ops, f"{module}.qkv_proj")
@@ -117,6 +125,7 @@ class Attention(nn.Module):
             queries, keys, values = self.elementwise(_rotated_heads, [*parts, cos, sin], self.head_dim)
         else:
             queries, keys, values = self.elementwise(_plain_heads, parts, self.head_dim)
+        queries = scaled(queries, self.query_factor)
         attended = self.attend(queries, keys, values, mask)
         if self.is_padding is not None:
             # A head of padding has a query of zero, and so gives the mean of the values. o_proj would learn from that.
@@ -177,6 +186,7 @@ class Block(nn.Module):
         self.recompute = ops.recompute
         self.sum_and_scatter = ops.sum_and_scatter
         self.recompute_mode = recompute
+        self.residual_multiplier = ops.partition.shape.options.residual_multiplier
         self.input_layernorm = RMSNorm(ops, f"{module}.input_layernorm")
         self.self_attn = Attention(ops, f"{module}.self_attn", has_rope)
         self.post_attention_layernorm = RMSNorm(ops, f"{module}.post_attention_layernorm")
@@ -187,10 +197,10 @@ class Block(nn.Module):
         recomputes_feed_forward = self.recompute_mode != "none"
         # The last bias of each half is added after the ranks' terms are summed, so that it counts once.
         attended = self._half(self._attention, recomputes_attention, hidden, cos, sin, mask)
-        hidden = hidden + _with_bias(attended, self.self_attn.o_proj_bias)
+        hidden = hidden + scaled(_with_bias(attended, self.self_attn.o_proj_bias), self.residual_multiplier)
         del attended  # Or it would take memory throughout the second half.
         fed_forward = self._half(self._feed_forward, recomputes_feed_forward, hidden)
-        return hidden + _with_bias(fed_forward, self.mlp.down_proj_bias)
+        return hidden + scaled(_with_bias(fed_forward, self.mlp.down_proj_bias), self.residual_multiplier)
 
     def _half(self, function: Callable[..., torch.Tensor], recompute: bool, *inputs: Any) -> torch.Tensor:
         """Runs one half of the block, and adds up the ranks' terms of its result.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from trainer.model.block import Block, RMSNorm, linear_layer
+from trainer.model.block import Block, RMSNorm, linear_layer, scaled
 from trainer.model.ops import Ops
 from trainer.model.rope import rotation_tables
 from trainer.model.shape import ModelShape
@@ -90,7 +90,8 @@ class Llama(nn.Module):
         A `stage` that is not the first takes the hidden states of the one before, in place of ids.
         """
         stage = stage or self.stages[0]
-        hidden = self.embed_tokens(tokens) if stage.is_first else tokens
+        options = self.shape.options
+        hidden = scaled(self.embed_tokens(tokens), options.embedding_multiplier) if stage.is_first else tokens
         if self.shape.lora and torch.is_grad_enabled() and not hidden.requires_grad:
             # Without this, torch-xla's recompute would give the first adapters no gradient.
             hidden = hidden.detach().requires_grad_()
@@ -100,7 +101,8 @@ class Llama(nn.Module):
         masks = self._masks(stage, starts, samples=hidden.shape[1], seq_len=length * self.cp)
         for index, mask in zip(stage.layers, masks, strict=True):
             hidden = self.layers.get_submodule(str(index))(hidden, cos, sin, mask)
-        return self.norm(hidden) if stage.is_last else hidden
+        # The head is linear, so dividing its input divides the logits.
+        return scaled(self.norm(hidden), 1 / options.logits_scaling) if stage.is_last else hidden
 
     def _masks(self, stage: PipelineStage, starts: np.ndarray | None, samples: int, seq_len: int) -> list[Any]:
         """Returns the mask of each of a stage's layers. Layers with the same window share one."""

@@ -14,3 +14,7 @@ class Options:
     sliding_window: int | None = None  # How many keys a query sees, its own included, in the layers with a window.
     layers_with_window: tuple[int, ...] = ()
     layers_without_rope: tuple[int, ...] = ()
+    embedding_multiplier: float = 1.0  # On what enters the first block, and not on a tied head.
+    attention_multiplier: float | None = None  # On the scores, in place of head_dim ** -0.5.
+    residual_multiplier: float = 1.0  # On what each half of a block adds to the hidden states, its bias included.
+    logits_scaling: float = 1.0  # The logits are divided by it.

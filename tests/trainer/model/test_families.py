@@ -17,6 +17,7 @@ from trainer.model.hf_config import resolve_shape
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 7}
 MIXED_LAYERS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]
+FACTORS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.5}
 BARE = {name: SIZES[name] for name in ("vocab_size", "intermediate_size")} | {
     "hidden_size": 64,
     "num_hidden_layers": 30,
@@ -43,6 +44,7 @@ def small(model_type):
         ("mistral", {"sliding_window": None, "head_dim": 10}),
         ("mistral", {"sliding_window": 1}),
         ("smollm3", WINDOW | {"no_rope_layers": [0, 1, 1, 0], "attention_bias": True}),
+        ("granite", FACTORS | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     ],
 )
 def test_losses_and_gradients_equal_those_of_transformers(model_type, changes):
