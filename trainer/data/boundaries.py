@@ -43,6 +43,8 @@ class Boundaries:
         if len(rows) > 1 and not is_cut and (ids[rows] == begin_id).all():
             # Each row has a begin token, so an end token that no begin token follows ends only a turn.
             return cls(source, listed=True, begin_id=begin_id)
+        if not is_cut and _ends_only_turns(end_id, ids, rows):
+            return cls(source, listed=True, begin_id=begin_id)
         by_tokens = cls(source, listed=False, begin_id=begin_id, end_id=end_id)
         is_packed = np.delete(by_tokens.find(0, ids), rows).any()  # Some document begins inside a row.
         if not is_packed and len(rows) < 2 and not beside_examples:
@@ -81,6 +83,18 @@ class Boundaries:
         if self.end_id is not None:
             rules.append(f"after id {self.end_id}")
         return f"In {self.source.name}, a document begins {', and '.join(rules)}."
+
+
+def _ends_only_turns(end_id: int | None, ids: np.ndarray, rows: np.ndarray) -> bool:
+    """Whether the rows are chats of a model that writes no begin token, such as Qwen, with `end_id` after each turn.
+
+    Then all rows start alike. If `end_id` ended a document inside a row, the next document would start like that too.
+    """
+    first_id = ids[0]
+    if len(rows) < 2 or (ids[rows] != first_id).any():
+        return False
+    after_ends = np.setdiff1d(np.flatnonzero(ids[:-1] == end_id) + 1, rows)
+    return len(after_ends) > 0 and not (ids[after_ends] == first_id).any()
 
 
 def _mostly_equal(lengths: np.ndarray) -> bool:

@@ -104,6 +104,21 @@ def test_rows_of_one_length_with_no_token_inside_are_documents(small_config, kin
     assert "name it with model.overrides.eos_token_id" in capsys.readouterr().err
 
 
+def test_chats_with_no_begin_token_stay_whole(small_config):
+    """As Qwen's: each turn starts with one id, and ends with the model's end id and a line break."""
+    start, line_break = 1, 2
+    turns = [[start, *document, END, line_break] for document in DOCUMENTS]
+    chats = [np.concatenate(turns[first : first + 3]) for first in range(0, len(turns), 3)]
+    write_rows(chats)
+    assert_finds(small_config, list(map(len, chats)))
+
+
+def test_rows_of_several_documents_that_all_start_alike_are_no_chats(small_config):
+    documents = [[1, *document, END] for document in DOCUMENTS]
+    PACKED["whole documents in rows"](documents)
+    assert_finds(small_config, list(map(len, documents)))
+
+
 def test_rows_of_one_length_that_each_got_a_begin_token_are_no_conversations(small_config):
     rows = [[BEGIN, *row] for row in cut(list(map(MARKED["an end token"], DOCUMENTS)), 19)]
     write_rows(rows)
