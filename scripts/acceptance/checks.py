@@ -14,7 +14,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from acceptance.host import PipelineRun, SmallRun, backend_on, recipe_layout
+from acceptance.host import PipelineRun, SmallRun, as_qwen, backend_on, recipe_layout
 from acceptance.runs import CheckFailed, Runs, require
 from entrypoint.host.devices import Devices
 from trainer.config.sources import find_config, from_file, is_experimental
@@ -60,6 +60,7 @@ class Acceptance:
                 checks.append(
                     Check(f"{name} against the CPU", functools.partial(self.pipeline, pipeline, virtual_stages))
                 )
+        checks.append(Check("a Qwen with padded heads against the CPU", self.qwen))
         for recipe in sorted(recipes, key=is_experimental):  # Those come last: a failed compile can lock the cache.
             speed, tracing = (functools.partial(check, recipe) for check in (self.speed, self.tracing))
             checks.append(Check(f"speed of {recipe}", speed, needs_device=True, advisory=is_experimental(recipe)))
@@ -184,6 +185,16 @@ class Acceptance:
         if not self.runs.metrics("pipeline-cpu"):
             self.runs.finish(self.runs.start("pipeline-cpu", *run.shared, *_ON_CPU), 0)
         return self._follows(name, "pipeline-cpu")
+
+    def qwen(self) -> str:
+        """Runs as a pipeline where the host can, so that the tied embedding has two copies."""
+        pipeline = None if self.on_torch_neuron else PipelineRun.on(self.host)
+        run = pipeline or self.small
+        layers = [] if pipeline else ["model.overrides.num_hidden_layers=2"]
+        settings = [*as_qwen(self.host), *layers, "train.stop_after_steps=3"]
+        self.runs.finish(self.runs.start("qwen", *run.on_device, *settings), 0)
+        self.runs.finish(self.runs.start("qwen-cpu", *run.shared, *settings, *_ON_CPU), 0)
+        return self._follows("qwen", "qwen-cpu")
 
     def _follows(self, run: str, reference: str) -> str:
         # A wrong mask, or a stage that gets zeros, changes the first losses little, and the gradient's norm a lot.

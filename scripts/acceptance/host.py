@@ -29,11 +29,10 @@ class SmallRun:
     @classmethod
     def on(cls, host: Devices) -> "SmallRun":
         ranks, tp = _layout(host)
-        # A trn2 rank gets a head for each of its physical cores, as in the recipes.
         # Fewer KV heads than tp makes Trainium replicate them. On trn1, a head's copies then lie on strided ranks.
         kv_heads = max(2, tp) if backend_on(host) == "native" else 1 if tp == 2 else 2
         sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 64, "num_hidden_layers": 1}
-        sizes |= {"num_attention_heads": max(4, tp * host.lnc), "num_key_value_heads": kv_heads}
+        sizes |= {"num_attention_heads": _heads(host, tp), "num_key_value_heads": kv_heads}
         shared = [
             "--config=tiny",
             *(f"model.overrides.{name}={size}" for name, size in sizes.items()),
@@ -69,6 +68,27 @@ class PipelineRun:
         sizes += ["train.stop_after_steps=3", "eval.every_steps=3", "eval.max_samples=4"]
         layout = [f"parallel.procs_per_node={ranks}", f"parallel.tp={tp}", f"parallel.pp={pp}"]
         return cls([*small.shared, *sizes], [*small.on_device, *sizes, *layout, f"train.compile={bool(host.count)}"])
+
+
+def as_qwen(host: Devices) -> list[str]:
+    """Turns the small model into one with all that the other families add, and with a head of padding."""
+    _, tp = _layout(host)
+    keys = {
+        "model_type": "qwen3",
+        "attention_bias": True,
+        "tie_word_embeddings": True,
+        "use_sliding_window": True,
+        "sliding_window": 100,
+        "max_window_layers": 1,
+        "num_attention_heads": _heads(host, tp) - 1,
+        "num_key_value_heads": 1,
+    }
+    return [f"model.overrides.{name}={value}" for name, value in keys.items()]
+
+
+def _heads(host: Devices, tp: int) -> int:
+    """A trn2 rank gets a head for each of its physical cores, as in the recipes."""
+    return max(4, tp * host.lnc)
 
 
 def default_recipes(host: Devices) -> list[str]:

@@ -52,6 +52,7 @@ def test_the_acceptance_script_vouches_only_for_what_can_fail_without_a_device()
     assert accept("--recipe=small-trn1", *settings, status=0, env=simulated(XLA_FLAGS=QUICK_CODEGEN)) == {
         "flash kernel against the CPU": "n/a",
         "flash kernel with the document mask": "n/a",
+        "flash kernel with a sliding window": "n/a",
         "precompile": "n/a",
         "stop inside a step": "pass",
         "resume": "pass",
@@ -61,6 +62,7 @@ def test_the_acceptance_script_vouches_only_for_what_can_fail_without_a_device()
         "a masked run against the CPU": "pass",
         "a pipeline against the CPU": "pass",
         "an interleaved pipeline against the CPU": "pass",
+        "a Qwen with padded heads against the CPU": "pass",
         "speed of small-trn1": "n/a",
         "tracing of small-trn1": "n/a",
         "speed with train.subgraphs=false": "n/a",

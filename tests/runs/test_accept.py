@@ -15,6 +15,7 @@ def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing(forke
     assert accept("--device=cpu", "--recipe=bold.yaml", "--recipe=small-gpu", *SHRUNK, status=0) == {
         "flash kernel against the CPU": "n/a",
         "flash kernel with the document mask": "n/a",
+        "flash kernel with a sliding window": "n/a",
         "precompile": "pass",
         "stop inside a step": "pass",
         "resume": "pass",
@@ -24,6 +25,7 @@ def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing(forke
         "a masked run against the CPU": "pass",
         "a pipeline against the CPU": "pass",
         "an interleaved pipeline against the CPU": "pass",
+        "a Qwen with padded heads against the CPU": "pass",
         "speed of small-gpu": "n/a",
         "speed of bold.yaml": "warn",
     }
@@ -33,4 +35,4 @@ def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing(forke
 def test_a_run_that_cannot_start_fails_every_row_that_trains():
     verdicts = accept("--device=cpu", status=1, env={"TRAINER_RUN__SEED": "-1"})
     of_runs = [verdict for row, verdict in verdicts.items() if not row.startswith("flash kernel")]
-    assert of_runs == ["FAIL"] * 10
+    assert of_runs == ["FAIL"] * 11
