@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from entrypoint.planning.activations import Widths, local_widths
 from trainer.job import Job
+from trainer.job.attention import attends_on_one_core
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
 from trainer.model.stages import PipelineStage
@@ -64,6 +65,8 @@ def _flops_by_rank(workload: Workload, widths: Widths) -> list[list[_Flops]]:
     gate_up = 2 * hidden_size * widths.mlp
     linear = qkv + hidden_size * widths.queries + gate_up + hidden_size * widths.mlp
     scores = seq_len * widths.queries
+    if attends_on_one_core(workload):  # That core has the instructions of both, and takes as much longer.
+        scores *= workload.layout.lnc
     head = hidden_size * widths.vocab
     adapters = _adapter_values(workload)
     # Recompute leaves out the last product of each half.

@@ -8,6 +8,7 @@ from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.stacks import stack_of
 from trainer.errors import InputError
 from trainer.job import Job, hardware
+from trainer.job.attention import attends_on_one_core
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 
@@ -47,6 +48,7 @@ class Candidate:
     cp: int
     bubble: float
     padded_heads: int
+    attends_on_one_core: bool
     step_s: float  # A rough estimate, to compare with other candidates'.
 
     @classmethod
@@ -67,6 +69,7 @@ class Candidate:
             cp=layout.cp,
             bubble=layout.bubble,
             padded_heads=workload.padded_heads,
+            attends_on_one_core=attends_on_one_core(workload),
             step_s=_step_s(workload),
         )
 

@@ -126,7 +126,8 @@ class Search:
         With `grown`, each has the largest micro-batch that may be tried.
         """
         found = []
-        for candidate in layouts.fitting_layouts(self.job.workload_at(1)):
+        # `plan` puts layouts that pad heads last. One of those may still be the fastest.
+        for candidate in sorted(layouts.fitting_layouts(self.job.workload_at(1)), key=lambda each: each.step_s):
             largest_size = settings["train.micro_batch_size"]
             if grown:  # tp and cp split a micro-batch over their ranks.
                 ranks_before = settings["parallel.tp"] * settings["parallel.cp"]

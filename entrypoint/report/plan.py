@@ -129,6 +129,8 @@ def _layout(candidate: dict[str, Any], best_step_s: float) -> str:
         line += "  (AWS has published this tp and pp)"
     if candidate["padded_heads"]:
         line += f"  (pads {candidate['padded_heads']} heads)"
+    if candidate["attends_on_one_core"]:
+        line += "  (an odd number of heads on a rank: unconfirmed)"
     if not candidate["should_compile"]:
         line += "  (may not compile)"
     return line

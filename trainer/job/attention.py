@@ -1,6 +1,7 @@
 """Whether a job on Trainium gets a flash kernel. The backends and `plan` both ask here."""
 
 from trainer.job.workload import Workload
+from trainer.model.partition import Partition
 
 NXD_LENGTH_MULTIPLE = 2048
 _LARGEST_HEAD_DIM = 128
@@ -19,3 +20,11 @@ def flash_obstacle(workload: Workload) -> str | None:
     if workload.shape.head_dim > _LARGEST_HEAD_DIM:
         return f"a head_dim of at most {_LARGEST_HEAD_DIM}"
     return None
+
+
+def attends_on_one_core(workload: Workload) -> bool:
+    """Whether NxD's flash kernel leaves a rank's other physical core idle, because it has an odd number of heads."""
+    layout = workload.layout
+    if layout.backend != "neuron" or flash_obstacle(workload):
+        return False
+    return Partition(workload.shape, layout.tp).query_heads % layout.lnc != 0

@@ -64,6 +64,12 @@ def test_padded_heads_are_counted_as_a_model_with_so_many_heads(plan, capsys):
     assert "tp 32 pads the 28 query heads to 32" in capsys.readouterr().out
 
 
+def test_an_odd_number_of_heads_on_a_trn2_rank_is_marked(plan):
+    found = plan("llama3.1-8b-trn2", "model.config=qwen2.5-7b")
+    by_tp = {item["tp"]: item["attends_on_one_core"] for item in found["layouts"]}
+    assert (by_tp[4], by_tp[16]) == (True, False)
+
+
 def test_layouts_that_pad_no_heads_come_first(plan):
     found = plan("llama3.1-8b-gpu", "model.config=qwen2.5-7b")
     pads = [item["padded_heads"] > 0 for item in found["layouts"]]
