@@ -4,28 +4,28 @@ import pytest
 
 from tests.neuron.simulation import NEURON, needs_nxd, simulated, trace
 from tests.neuron.test_graphs import graphs_of
+from tests.support import faults
 from tests.support.axes import pass_through
 from tests.support.documents import long_masked_run, loss_by_document, masked_data
 from tests.support.examples import lora_run
-from tests.support.families import family_run, write_family
+from tests.support.families import SMALL_FAMILIES, WITH_THE_MASK, family_run, write_family
 from tests.support.peer import assert_follows_transformers, peer_loss
 from tests.support.small import assert_same_curve
 
 pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
+USUAL_LAYOUTS = ("trn1", ["tp=4", "pp=2 tp=2"])
+OTHER_LAYOUTS = {
+    "qwen2": ("trn1", ["tp=4", "pp=4"]),
+    "qwen3": ("trn2", ["tp=4 train.recompute=full", "pp=2 tp=2 virtual_stages=2"]),
+    "mistral": ("trn1", ["tp=4 train.recompute=selective", "pp=2 tp=2"]),
+    "smollm3": ("trn2", ["tp=4", "pp=2"]),
+}
 
 
-@pytest.mark.parametrize(
-    ("model_type", "masked", "chip", "layouts"),
-    [
-        ("qwen2", True, "trn1", ["tp=4", "pp=4"]),
-        ("qwen3", False, "trn2", ["tp=4 train.recompute=full", "pp=2 tp=2 virtual_stages=2"]),
-        ("mistral", False, "trn1", ["tp=4 train.recompute=selective", "pp=2 tp=2"]),
-        ("smollm3", True, "trn2", ["tp=4", "pp=2"]),
-    ],
-)
-def test_one_checkpoint_follows_transformers_through_both_backends(
-    start, train, monkeypatch, tmp_path, model_type, masked, chip, layouts
-):
+@pytest.mark.parametrize("model_type", SMALL_FAMILIES)
+def test_one_checkpoint_follows_transformers_through_both_backends(start, train, monkeypatch, tmp_path, model_type):
+    chip, layouts = OTHER_LAYOUTS.get(model_type, USUAL_LAYOUTS)
+    masked = model_type in WITH_THE_MASK
     settings = ["model.init_from=base", "train.max_steps=6", *(masked_data(tmp_path) if masked else [])]
     peer, batches = family_run(train, monkeypatch, model_type, *settings)
     pass_through(start, layouts, *settings, *NEURON, env=simulated(chip))
@@ -33,6 +33,16 @@ def test_one_checkpoint_follows_transformers_through_both_backends(
     loss_of = loss_by_document if masked else peer_loss
     assert_follows_transformers(peer, batches, steps=6, loss_of=loss_of, always_clips=False)
     assert_same_curve("run", "alone")
+
+
+def test_a_tied_pipeline_in_bf16_stays_near_the_native_backend_through_a_nan(start, train, monkeypatch):
+    write_family("qwen2")
+    settings = ["model.init_from=base", "train.precision=bf16", "train.max_steps=4", "train.global_batch_size=4"]
+    faults.nan_activations([2], patch=monkeypatch.setattr)
+    train("run.dir=alone", *settings)
+    layout = ["parallel.procs_per_node=4", "parallel.pp=2", "train.micro_batch_size=1"]
+    start(*NEURON, *settings, *layout, env=simulated(), faults={"nan_activations": {"steps": [2], "rank": 0}}).expect(0)
+    assert_same_curve("run", "alone", tolerance=0.05)
 
 
 def test_lora_on_padded_heads_follows_the_native_backend(start, train, tmp_path):
@@ -66,7 +76,7 @@ def test_a_large_model_has_few_graphs_and_never_waits_for_the_host(model, rank):
     assert found["planned_bytes"] == found["device_bytes"]
     micro_batch = found["graphs"][min(graphs_of(found, "micro-batch"))]
     assert found["planned_flops"] == pytest.approx(micro_batch["flops"], rel=0.01)
-    print(model, len(found["graphs"]), "graphs;", found["reads"], found["device_bytes"] / 2**30)
+    assert len(found["graphs"]) == 5  # Two more load the state.
 
 
 def test_each_rank_of_a_pipeline_takes_part_in_the_sum_of_a_tied_embedding():

@@ -8,7 +8,7 @@ from entrypoint.cli import main
 from tests.support.axes import pass_through
 from tests.support.documents import loss_by_document, masked_data
 from tests.support.examples import lora_run
-from tests.support.families import family_run, write_family
+from tests.support.families import SMALL_FAMILIES, WITH_THE_MASK, family_run, write_family
 from tests.support.flash_on_cpu import needs_varlen
 from tests.support.lora_peer import assert_follows_peft, one_process_with_lora
 from tests.support.peer import assert_follows_transformers, peer_loss
@@ -17,21 +17,20 @@ from tests.support.small import VOCAB, assert_same_curve
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 # What the named axes leave of the four ranks is data parallelism. So these are all pairs of tp, pp, cp and dp.
 PAIRS = ["tp=2 pp=2", "tp=2 cp=2", "pp=2 cp=2", "tp=2", "pp=2", "cp=2"]
+MORE_LAYOUTS = {
+    "qwen2": ["tp=2 replicas=2 train.recompute=full", "pp=4"],
+    "qwen3": ["pp=2 replicas=2 virtual_stages=2"],
+    "mistral": ["cp=2 replicas=2"],
+    "smollm3": ["replicas=2 keep_gathered=true"],
+}
 
 
-@pytest.mark.parametrize(
-    ("model_type", "masked", "more_layouts"),
-    [
-        ("qwen2", True, ["tp=2 replicas=2 train.recompute=full", "pp=4"]),
-        ("qwen3", False, ["pp=2 replicas=2 virtual_stages=2"]),
-        ("mistral", False, ["cp=2 replicas=2"]),
-        ("smollm3", True, ["replicas=2 keep_gathered=true"]),
-    ],
-)
+@pytest.mark.parametrize("model_type", SMALL_FAMILIES)
 def test_one_checkpoint_follows_transformers_through_every_pair_of_axes(
-    start, train, monkeypatch, tmp_path, model_type, masked, more_layouts
+    start, train, monkeypatch, tmp_path, model_type
 ):
-    layouts = ["tp=4", *PAIRS, *more_layouts]
+    masked = model_type in WITH_THE_MASK
+    layouts = ["tp=4", *PAIRS, *MORE_LAYOUTS.get(model_type, [])]
     steps = 2 * len(layouts)
     settings = ["model.init_from=base", f"train.max_steps={steps}", *(masked_data(tmp_path) if masked else [])]
     peer, batches = family_run(train, monkeypatch, model_type, *settings)

@@ -45,7 +45,18 @@ SMALL_FAMILIES = {
     "qwen3": {"num_key_value_heads": 3, "head_dim": 8, "rope_scaling": YARN, "tie_word_embeddings": True},
     "mistral": {"num_key_value_heads": 6, "sliding_window": 3, "rope_scaling": {"rope_type": "linear", "factor": 2.0}},
     "smollm3": {"num_key_value_heads": 1, "no_rope_layer_interval": 2, "mlp_bias": True},
+    "granite": {
+        "num_key_value_heads": 2,
+        "embedding_multiplier": 3.0,
+        "attention_multiplier": 0.2,
+        "residual_multiplier": 0.4,
+        "logits_scaling": 2.5,
+        "attention_bias": True,
+        "mlp_bias": True,
+        "tie_word_embeddings": True,
+    },
 }
+WITH_THE_MASK = {"qwen2", "smollm3"}  # In the runs on several ranks. The others train on plain text.
 
 
 def write_family(model_type, folder="base", **changes):
