@@ -43,6 +43,7 @@ def _qwen2(vocab: int, context: int, tied: bool) -> dict[str, Any]:
         "tie_word_embeddings": tied,
         "rope_theta": 1000000.0,
         "rms_norm_eps": 1e-6,
+        "max_window_layers": 0,  # If model.overrides turns the window on, all layers get it.
     }
 
 

@@ -13,6 +13,12 @@ from trainer.model.shape import HF_FIELDS, ModelShape
 from trainer.model.unsupported import NEUTRAL, family_of, refuse_unread_keys
 
 _FIELDS = {field.name: field for field in fields(ModelShape)}
+# A saved config lists a value for each layer, and that list wins over the keys from which it was made. So an override
+# of one of those keys drops the list.
+_LISTS_BY_LAYER = {
+    "no_rope_layers": {"no_rope_layer_interval"},
+    "layer_types": {"use_sliding_window", "max_window_layers"},
+}
 # Far above any dense model. A larger number is a slip, on which even the checks would run out of memory.
 _MAX_LAYERS = 1024
 _MAX_SIZE = 2**24
@@ -45,8 +51,9 @@ def overridden_shape(content: dict[str, Any], overrides: dict[str, Any], source:
     changed = content | overrides
     if "max_position_embeddings" in overrides:
         _require_original_length(changed.get("rope_scaling") or {})
-    if "no_rope_layer_interval" in overrides and "no_rope_layers" not in overrides:
-        changed["no_rope_layers"] = None  # A saved config lists the layers too, and that list would win.
+    for listing, rules in _LISTS_BY_LAYER.items():
+        if listing not in overrides and overrides.keys() & rules:
+            changed[listing] = None
     shape = shape_from_hf(changed, source)
     _require_window_that_was_asked_for(overrides, shape)
     return shape
@@ -55,14 +62,20 @@ def overridden_shape(content: dict[str, Any], overrides: dict[str, Any], source:
 def shape_of_weights(content: dict[str, Any], source: str) -> ModelShape:
     """Reads only the keys that decide which weights a model has, and so none that `model.overrides` might mend."""
     sizes = [name for name in HF_FIELDS if _FIELDS[name].default is MISSING]
-    wanted = {"model_type", "tie_word_embeddings", *sizes, *FAMILIES[family_of(content, source)].defaults}
-    return shape_from_hf({name: value for name, value in content.items() if name in wanted}, source)
+    wanted = ["model_type", "tie_word_embeddings", "attention_bias", "mlp_bias", *sizes]
+    return shape_from_hf({name: content[name] for name in wanted if name in content}, source)
 
 
 def _require_known_keys(overrides: dict[str, Any], model_type: str) -> None:
-    known = ["model_type", *HF_FIELDS, "rope_parameters", *FAMILIES[model_type].defaults, *NEUTRAL]
+    """Refuses an override that would do nothing. A key that only other families have may be removed, with null."""
+    own_keys = FAMILIES[model_type].defaults
+    known = ["model_type", *HF_FIELDS, "rope_parameters", *own_keys, *NEUTRAL]
+    foreign_keys = {key for family in FAMILIES.values() for key in family.defaults} - {*own_keys, *HF_FIELDS}
     for name, value in overrides.items():
-        if name not in known:
+        if name in foreign_keys and not is_null(value):
+            settable = ", ".join(key for key in own_keys if key not in HF_FIELDS)
+            raise InputError(f"model.overrides.{name} is no key of a {model_type} model. Its own keys are {settable}.")
+        if name not in known and name not in foreign_keys:
             raise InputError(f"Unknown key model.overrides.{name} (set to {value!r}).{hint(name, known)}")
 
 
@@ -82,8 +95,8 @@ def _require_window_that_was_asked_for(overrides: dict[str, Any], shape: ModelSh
     asks_for_window = gives_size if switch is None else switch
     if asks_for_window and not shape.options.sliding_window:
         raise InputError(
-            "model.overrides asks for a sliding window, but no layer gets one. Set use_sliding_window=true and "
-            "sliding_window there, and give each layer sliding_attention or full_attention in layer_types."
+            "model.overrides asks for a sliding window, but no layer gets one. Set both use_sliding_window=true and "
+            "sliding_window there. For Qwen, also set max_window_layers to the first layer that is to have it."
         )
 
 

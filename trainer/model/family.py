@@ -49,7 +49,10 @@ class FamilyConfig:
             return tuple(usual) if window else ()
         layers = tuple(layer for layer in self.layers if layer_types[layer] == SLIDING_ATTENTION)
         if layers and not window:
-            raise InputError(f"layer_types in {self.source} has {SLIDING_ATTENTION}, but no window is turned on.")
+            raise InputError(
+                f"layer_types in {self.source} has {SLIDING_ATTENTION}, but no window is turned on. "
+                "To train with none, set model.overrides.layer_types=null."
+            )
         return layers
 
 

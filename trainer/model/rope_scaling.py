@@ -4,7 +4,7 @@ from dataclasses import MISSING, asdict, dataclass, fields
 from typing import Any, ClassVar
 
 from trainer.config.values import is_null, read_mapping, read_value
-from trainer.errors import InputError, hint
+from trainer.errors import InputError
 
 ORIGINAL_LENGTH = "original_max_position_embeddings"
 
@@ -57,8 +57,13 @@ def in_one_spelling(content: dict[str, Any]) -> dict[str, Any]:
     """
     content = dict(content)
     if "rope_parameters" in content or "rope_scaling" in content:
-        newer = content.pop("rope_parameters", None)
-        rope = dict(read_mapping("rope_scaling", content.get("rope_scaling") or newer))
+        newer = read_mapping("rope_parameters", content.pop("rope_parameters", None))
+        rope = dict(read_mapping("rope_scaling", content.get("rope_scaling")) or newer)
+        if "rope_theta" in newer and "rope_theta" not in rope | content:
+            raise InputError(
+                "The model's config has both rope_scaling and rope_parameters. transformers then drops the latter, and "
+                f"with it the rope_theta of {newer['rope_theta']}. Move the scaling's keys into rope_parameters."
+            )
         for name in ("rope_theta", "partial_rotary_factor"):
             if name in rope:
                 content[name] = rope.pop(name)
@@ -78,9 +83,14 @@ def overridden(own: dict[str, Any] | None, changes: dict[str, Any]) -> dict[str,
 def read_scaling(content: dict[str, Any], length: int, source: str) -> Scaling | None:
     """Reads the scaling of a config that is `in_one_spelling`. `length` is its max_position_embeddings."""
     block = {name: value for name, value in (content.get("rope_scaling") or {}).items() if not is_null(value)}
-    if not block or block.get("rope_type") == "default":
+    rope_type = str(block.pop("rope_type", "default"))
+    if rope_type == "default":
+        if block:
+            raise InputError(
+                f"The rope_scaling of {source} has {min(block)}, but no rope_type that would use it. "
+                f"Set rope_scaling.rope_type to one of {', '.join(_KINDS)}."
+            )
         return None
-    rope_type = str(block.pop("rope_type", None))
     if rope_type not in _KINDS:
         raise InputError(
             f"rope_type in {source} is {rope_type!r}, which is not implemented. "
@@ -123,8 +133,9 @@ def _read_fields(kind: type[Scaling], block: dict[str, Any], place: str) -> dict
     by_name = {field.name: field for field in fields(kind)}
     for name in block:
         if name not in by_name:
+            # No similar name is suggested. vLLM's attn_factor, for one, does not mean what attention_factor does.
             raise InputError(
-                f"Unknown key {name} in {place}.{hint(name, by_name)} "
+                f"Unknown key {name} in {place}. {kind.rope_type} takes {', '.join(by_name)}. "
                 f"To train without it, set model.overrides.rope_scaling.{name}=null."
             )
     for name, field in by_name.items():

@@ -40,14 +40,15 @@ _FEATURES_BY_KEY = {
     "an encoder and a decoder": ("is_encoder_decoder",),
     "soft-capped logits": ("attn_logit_softcapping", "final_logit_softcapping"),
 }
-# No key shows these. A model_type has one if it begins with any of the feature's names.
+# No key shows these, so the table has the values of model_type.
 _FEATURES_BY_NAME = {
-    "GELU, and norms that scale by one plus their weight": ("gemma",),
-    "norms after attention and the feed-forward layer": ("olmo2", "olmo3", "exaone4"),
-    "weights that are stored fused": ("phi3", "glm"),
-    "LayerNorm": ("gpt2", "gpt_neo", "gptj", "bloom", "cohere", "mpt", "opt", "stablelm", "starcoder2"),
-    "queries that are scaled by their position": ("ministral3",),
-    "attention in both directions": ("bert", "distilbert", "modernbert", "roberta", "xlm-roberta"),
+    "GELU, and norms that scale by one plus their weight": "gemma gemma2 gemma3 gemma3_text",
+    "norms after attention and the feed-forward layer": "olmo2 olmo3 exaone4",
+    "weights that are stored fused": "phi3 glm glm4",
+    "LayerNorm": "bloom cohere cohere2 falcon gpt2 gpt_neo gpt_neox gptj mpt nemotron olmo opt phi stablelm starcoder2",
+    "convolutions": "lfm2",
+    "queries that are scaled by their position": "ministral3",
+    "attention in both directions": "bert distilbert modernbert roberta xlm-roberta",
 }
 
 
@@ -58,11 +59,11 @@ def family_of(content: dict[str, Any], source: str) -> str:
     if model_type in FAMILIES and not lacking:
         return model_type
 
-    lacking += [feature for feature, names in _FEATURES_BY_NAME.items() if model_type.startswith(names)]
+    lacking += [feature for feature, names in _FEATURES_BY_NAME.items() if model_type in names.split()]
     problem = f"model_type in {source} is {model_type!r}, which is not implemented."
     if lacking:
         problem = f"{source} (model_type {model_type}) needs what the trainer lacks: {'; '.join(lacking)}."
-    raise InputError(f"{problem} It trains the dense models of the types {', '.join(FAMILIES)}.")
+    raise InputError(f"{problem} The trainer takes dense models of the types {', '.join(FAMILIES)}.")
 
 
 def refuse_unread_keys(content: dict[str, Any], family: Family, source: str) -> None:
@@ -71,11 +72,12 @@ def refuse_unread_keys(content: dict[str, Any], family: Family, source: str) -> 
         value = content.get(key)
         if key in family.defaults or is_null(value):
             continue
-        refusal = f"{key} in {source} is {value!r}, which is not implemented for {family.architecture}."
-        if neutral is None and value:
-            raise InputError(f"{refusal} To train without it, set model.overrides.{key}=null.")
-        if neutral is not None and read_value(f"{key} in {source}", value, type(neutral)) != neutral:
-            raise InputError(f"{refusal} The trainer supports only {neutral!r}.")
+        is_neutral = not value if neutral is None else read_value(f"{key} in {source}", value, type(neutral)) == neutral
+        if not is_neutral:
+            raise InputError(
+                f"{key} in {source} is {value!r}, which is not implemented for {family.architecture}. "
+                f"If the weights do not depend on that key, set model.overrides.{key}=null."
+            )
 
     implemented = [FULL_ATTENTION, SLIDING_ATTENTION] if "layer_types" in family.defaults else [FULL_ATTENTION]
     layer_types = read_value(f"layer_types in {source}", content.get("layer_types"), tuple[str, ...] | None)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from safetensors import SafetensorError, safe_open
 
 from trainer.errors import InputError
+from trainer.model.families import FAMILIES
 from trainer.model.shape import INDEX_FILE, ModelShape
 from trainer.model.spec import EMBEDDING, HEAD
 from trainer.storage.filekind import refuse_lfs_pointer
@@ -113,7 +114,7 @@ def match_tensors(shape: ModelShape, folder: Path, may_grow: bool = False) -> di
     config = _config(folder)
     if shape.tie_word_embeddings:
         found[EMBEDDING] = found.get(EMBEDDING, []) + found.pop(HEAD, [])
-    elif config.get("tie_word_embeddings"):  # model.overrides unties them.
+    elif (FAMILIES[shape.model_type].defaults | config).get("tie_word_embeddings"):  # model.overrides unties them.
         tied = found.get(EMBEDDING) or found.get(HEAD)
         if tied:
             found = {EMBEDDING: tied, HEAD: tied} | found
@@ -139,6 +140,11 @@ def require_shapes(shape: ModelShape, stored: dict[str, list[tuple[int, ...]]], 
             beside = f" It has {others[0]}, which the model does not know." if others else ""
             raise InputError(f"{name} is missing in {place}, but the model needs it as {list(size)}.{beside}")
         for found in stored[name]:
+            if may_grow and name == EMBEDDING and rows > size[0]:
+                raise InputError(
+                    f"{place} has weights for {rows:,} ids, and vocab_size is only {size[0]:,}. A vocabulary cannot "
+                    "shrink, and may be larger than its tokenizer. So leave model.overrides.vocab_size out."
+                )
             if found != size:
                 raise InputError(
                     f"{name} has the shape {list(found)} in {place}, but the model needs it as {list(size)}."

@@ -14,10 +14,12 @@ from trainer.errors import InputError
 from trainer.model.config_keys import shape_from_hf
 from trainer.model.families import FAMILIES
 from trainer.model.hf_config import resolve_shape
+from trainer.model.shape import HF_FIELDS
+from trainer.model.unsupported import NEUTRAL
+from trainer.model.weight_files import match_tensors
 
 WINDOW = {"use_sliding_window": True, "sliding_window": 7}
 MIXED_LAYERS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]
-FACTORS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2.5}
 BARE = {name: SIZES[name] for name in ("vocab_size", "intermediate_size")} | {
     "hidden_size": 64,
     "num_hidden_layers": 30,
@@ -44,7 +46,6 @@ def small(model_type):
         ("mistral", {"sliding_window": None, "head_dim": 10}),
         ("mistral", {"sliding_window": 1}),
         ("smollm3", WINDOW | {"no_rope_layers": [0, 1, 1, 0], "attention_bias": True}),
-        ("granite", FACTORS | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
     ],
 )
 def test_losses_and_gradients_equal_those_of_transformers(model_type, changes):
@@ -72,6 +73,14 @@ def test_a_key_that_is_left_out_has_the_default_of_transformers(model_type):
     in_full = resolve_shape(ModelConfig("saved")).settings()
     bare = read(BARE | {"model_type": model_type}).settings()
     assert [name for name in bare if bare[name] != in_full[name] and "token" not in name] == []
+
+
+def test_each_family_has_a_small_model_and_llama_refuses_its_keys():
+    assert FAMILIES.keys() == {"llama", *SMALL_FAMILIES}
+    # transformers gives these no meaning in a Llama, and configs that were converted to one still have them.
+    inert = {"max_window_layers", "no_rope_layer_interval"}
+    own_keys = {key for family in FAMILIES.values() for key in family.defaults} - {*HF_FIELDS, "layer_types"}
+    assert own_keys - inert <= NEUTRAL.keys()
 
 
 def test_mistral_has_a_window_where_the_key_is_absent_and_none_where_it_is_null():
@@ -170,6 +179,8 @@ def test_another_model_is_refused_with_the_feature_that_is_lacking(model_type, f
         ("qwen3", {"rope_scaling": YARN | {"beta_fast": 0.5}}, "below beta_slow"),
         ("qwen3", {"rope_scaling": {"rope_type": "yarn"}}, "no factor"),
         ("qwen3", {"rope_parameters": {"rope_theta": 9.0, "partial_rotary_factor": 0.5}, "rope_scaling": None}, "0.5"),
+        ("qwen3", {"rope_scaling": {"factor": 4}}, "has factor, but no rope_type"),
+        ("qwen3", {"rope_scaling": {"rope_type": "default", "factor": 4}}, "has factor, but no rope_type"),
         ("qwen3", {"original_max_position_embeddings": 8}, "goes by 16"),
         ("qwen2", {"sliding_window": 0}, "sliding_window.*above 0"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
@@ -192,7 +203,9 @@ def test_a_key_that_would_change_the_result_is_never_ignored(model_type, change,
     [
         ({"sliding_window": "512"}, "no layer gets one"),
         ({"use_sliding_window": "true", "max_window_layers": "36"}, "no layer gets one"),
-        ({"no_rope_layer_interval": "4"}, "Unknown key model.overrides.no_rope_layer_interval"),
+        ({"no_rope_layer_interval": "4"}, "no_rope_layer_interval is no key of a qwen3 model"),
+        ({"model_type": "mistral", "use_sliding_window": "false"}, "Its own keys are sliding_window"),
+        ({"model_type": "qwen2", "attention_bias": "false"}, "attention_bias is no key of a qwen2 model"),
         ({"rope_scaling": {"rope_type": "yarn", "factor": 4}, "max_position_embeddings": 131072}, "was trained"),
     ],
 )
@@ -209,6 +222,36 @@ def test_overrides_can_cut_layers_off_change_the_kind_of_scaling_and_drop_a_key(
     assert read(BUILT_IN["llama3.1-8b"], rope_scaling=linear).to_hf()["rope_scaling"] == linear
     with_unknown_key = small("qwen3") | {"rope_scaling": YARN | {"attn_factor": 0.9}}
     assert read(with_unknown_key, rope_scaling={"attn_factor": "null"}) == read(small("qwen3"))
+
+
+def test_overrides_of_the_window_win_over_a_saved_list_of_the_layers():
+    saved = read(small("qwen2")).to_hf()
+    assert read(saved, max_window_layers="3").options.layers_with_window == (3,)
+    assert read(saved, use_sliding_window="false").options.layers_with_window == ()
+    assert read(saved | {"layer_types": MIXED_LAYERS}, sliding_window="9").options.layers_with_window == (0, 2)
+
+
+def test_scaling_that_is_added_to_a_config_of_transformers_5_cannot_lose_its_theta():
+    saved = BARE | {"model_type": "qwen3", "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+    assert read(saved, rope_scaling=YARN).rope_theta == 1e6
+    with pytest.raises(InputError, match="both rope_scaling and rope_parameters"):
+        read(saved | {"rope_scaling": YARN})
+
+
+def test_a_family_that_is_tied_by_default_can_be_untied():
+    write_family("smollm3")
+    content = json.loads(Path("base/config.json").read_text())
+    content.pop("tie_word_embeddings", None)
+    Path("base/config.json").write_text(json.dumps(content))
+    stored = match_tensors(read(content, tie_word_embeddings="false"), Path("base"))
+    assert stored["lm_head.weight"] == stored["model.embed_tokens.weight"]
+
+
+def test_a_vocabulary_that_would_shrink_names_the_override():
+    write_family("qwen2")
+    shape = resolve_shape(ModelConfig(init_from="base", overrides={"vocab_size": 60}))
+    with pytest.raises(InputError, match="67 ids.*leave model.overrides.vocab_size out"):
+        match_tensors(shape, Path("base"), may_grow=True)
 
 
 def test_a_window_lowers_the_flops_by_the_scores_that_it_hides():
