@@ -50,7 +50,7 @@ SMALL_FAMILIES = {
         "embedding_multiplier": 3.0,
         "attention_multiplier": 0.2,
         "residual_multiplier": 0.4,
-        "logits_scaling": 2.5,
+        "logits_scaling": 0.7,
         "attention_bias": True,
         "mlp_bias": True,
         "tie_word_embeddings": True,
