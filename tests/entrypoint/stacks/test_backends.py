@@ -47,9 +47,7 @@ def test_auto_goes_by_the_installed_torch_neuronx(install, installed, chip, back
         (Devices("neuron", 32, "trn1"), [], "native backend does not run on trn1"),
         (Devices("neuron", 64, "trn3", 2), ["parallel.backend=neuron"], "neuron backend does not run on trn3"),
         (Devices("cpu"), ["parallel.backend=neuron"], "needs Trainium"),
-        (TRN2, ["parallel.tp=16"], "only the neuron backend replicates"),
         (TRN2, ["parallel.tp=8"], "trn2 cannot connect.*nearest valid parallel.tp is 4"),
-        (TRN2, ["parallel.tp=16"], "KV heads.*nearest valid parallel.tp is 4"),
         (TRN2, ["precompile.cache=s3://bucket/cache"], "needs a folder"),
         (TRN2, ["parallel.replicas=3"], "must divide the 16 data-parallel ranks"),
         (TRN2, ["parallel.replicas=2", "parallel.backend=neuron"], "needs parallel.backend=native"),
@@ -58,6 +56,13 @@ def test_auto_goes_by_the_installed_torch_neuronx(install, installed, chip, back
 def test_what_a_backend_cannot_do_is_refused(devices, settings, message):
     with pytest.raises(InputError, match=message):
         job_for("llama3.1-8b-trn2-native", *settings, devices=devices)
+
+
+def test_tp_may_exceed_the_kv_heads_on_torch_neuron_and_is_named_as_unconfirmed(capsys):
+    job = job_for("llama3.1-8b-trn2-native", "parallel.tp=16", devices=TRN2)
+
+    assert job.layout.tp == 16
+    assert "parallel.tp is 16, which is not confirmed to work on TorchNeuron" in capsys.readouterr().err
 
 
 def test_the_checks_name_the_wrong_image_and_a_length_that_flash_does_not_take(install):
