@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from tests.support.families import SIZES, SMALL_FAMILIES, YARN, assert_computes_like, write_family
 from trainer.config.catalog import BUILT_IN, built_in_like
@@ -18,6 +18,7 @@ from trainer.model.shape import HF_FIELDS
 from trainer.model.unsupported import NEUTRAL
 from trainer.model.weight_files import match_tensors
 
+NEEDS_QWEN3_NEXT = pytest.mark.skipif("qwen3_next" not in CONFIG_MAPPING, reason="this transformers has no Qwen3-Next")
 WINDOW = {"use_sliding_window": True, "sliding_window": 7}
 MIXED_LAYERS = ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]
 BARE = {name: SIZES[name] for name in ("vocab_size", "intermediate_size")} | {
@@ -150,7 +151,7 @@ def test_a_publishers_repository_is_known_with_no_network(hub_id, name):
         ("mixtral", "a mixture of experts"),
         ("deepseek_v3", "a mixture of experts; latent attention"),
         ("llama4", "a mixture of experts; an image encoder"),
-        ("qwen3_next", "linear attention"),
+        pytest.param("qwen3_next", "linear attention", marks=NEEDS_QWEN3_NEXT),
         ("qwen2_5_vl", "an image encoder"),
         ("mamba2", "state-space layers"),
         ("gemma3_text", "GELU"),
