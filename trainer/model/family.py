@@ -55,6 +55,14 @@ class FamilyConfig:
             )
         return layers
 
+    def switched_window(self, usual: Iterable[int]) -> Options:
+        """Reads a window that `use_sliding_window` turns on. Published configs have a size even where it is off."""
+        window = None
+        if self.is_on("use_sliding_window"):
+            window = self.value("sliding_window", int | None, above=0)
+        layers = self.layers_with_window(window, usual)
+        return Options(sliding_window=window if layers else None, layers_with_window=layers)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Family:

@@ -8,11 +8,8 @@ from trainer.model.options import Options
 
 
 def read_window(config: FamilyConfig) -> Options:
-    """Published configs have a `sliding_window` even where they do not use it."""
-    window = config.value("sliding_window", int | None, above=0) if config.is_on("use_sliding_window") else None
     first_with_window = config.value("max_window_layers", int, at_least=0)
-    layers = config.layers_with_window(window, usual=config.layers[first_with_window:])
-    return Options(sliding_window=window if layers else None, layers_with_window=layers)
+    return config.switched_window(usual=config.layers[first_with_window:])
 
 
 def read(config: FamilyConfig) -> Options:

@@ -10,13 +10,12 @@ from trainer.model.options import Options
 
 def read(config: FamilyConfig) -> Options:
     without_rope = _layers_without_rope(config)
-    window = config.value("sliding_window", int | None, above=0) if config.is_on("use_sliding_window") else None
-    with_window = config.layers_with_window(window, usual=without_rope)
+    window = config.switched_window(usual=without_rope)
     return replace(
         llama.read(config),
         layers_without_rope=without_rope,
-        sliding_window=window if with_window else None,
-        layers_with_window=with_window,
+        sliding_window=window.sliding_window,
+        layers_with_window=window.layers_with_window,
     )
 
 
