@@ -37,8 +37,8 @@ class Tile:
         return replace(self, offsets=offsets, values=self.values[start:stop])
 
 
-class _Stretch(NamedTuple):
-    """A rank's part of the heads, features or token ids that tensor parallelism splits."""
+class Stretch(NamedTuple):
+    """A rank's part of the heads, features, token ids or rows that several ranks share out."""
 
     held: range  # Those of the model that the rank has. It may be empty.
     size: int  # How many the rank has room for, which is the same on all ranks. Padding follows those that are held.
@@ -154,22 +154,22 @@ class Partition:
             position += share.padded_shape[ROWS]
 
     @functools.cached_property
-    def _vocabulary(self) -> _Stretch:
-        return _part_of(self.shape.vocab_size, self.tp, self.rank)
+    def _vocabulary(self) -> Stretch:
+        return part_of(self.shape.vocab_size, self.tp, self.rank)
 
     @functools.cached_property
-    def _kv_heads(self) -> _Stretch:
-        return _part_of(self.shape.num_key_value_heads, self.tp // self.kv_copies, self.kv_part)
+    def _kv_heads(self) -> Stretch:
+        return part_of(self.shape.num_key_value_heads, self.tp // self.kv_copies, self.kv_part)
 
     @functools.cached_property
-    def _query_heads(self) -> _Stretch:
+    def _query_heads(self) -> Stretch:
         """The ranks that hold the same KV heads share out the query heads that attend to those."""
         group = self.shape.num_attention_heads // self.shape.num_key_value_heads
         kv_heads = self._kv_heads
         size = math.ceil(kv_heads.size * group / self.kv_copies)
         first = kv_heads.held.start * group + self.head_rank % self.kv_copies * size
         stop = min(first + size, kv_heads.held.stop * group)
-        return _Stretch(range(first, stop), size)
+        return Stretch(range(first, stop), size)
 
     def _share(self, weight: WeightSpec) -> _Share:
         offsets = [0] * len(weight.shape)
@@ -185,13 +185,13 @@ class Partition:
         padded_shape[split.dim] = stretch.size * width
         return _Share(tuple(offsets), tuple(shape), tuple(padded_shape), *self._copies_of(weight))
 
-    def _stretch_of(self, split: Split, length: int) -> tuple[_Stretch, int]:
+    def _stretch_of(self, split: Split, length: int) -> tuple[Stretch, int]:
         """Returns this rank's part of a dimension with this length, and the rows or columns in one unit of it."""
         if split.by == "query heads":
             return self._query_heads, self.shape.head_dim
         if split.by == "KV heads":
             return self._kv_heads, self.shape.head_dim
-        return _part_of(length, self.tp, self.rank), 1
+        return part_of(length, self.tp, self.rank), 1
 
     def _copies_of(self, weight: WeightSpec) -> tuple[int, int]:
         """Returns how many ranks hold this rank's part of a weight that is split, and this rank's place among them."""
@@ -202,8 +202,8 @@ class Partition:
         return 1, 0
 
 
-def _part_of(count: int, parts: int, number: int) -> _Stretch:
+def part_of(count: int, parts: int, number: int) -> Stretch:
     """Cuts `count` things into parts of one size, and returns one part. The last parts may be short or empty."""
     size = math.ceil(count / parts)
     first = number * size
-    return _Stretch(range(first, min(first + size, count)), size)
+    return Stretch(range(first, min(first + size, count)), size)

@@ -1,7 +1,6 @@
 """The native backend: FSDP2 over the data- and context-parallel ranks, around the tensor-parallel layers."""
 
 import contextlib
-import math
 import resource
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,7 +21,7 @@ from trainer.backends.runner import MicroBatchRunner
 from trainer.checkpoint.tensors import WEIGHT
 from trainer.job.workload import Workload
 from trainer.model.llama import Llama
-from trainer.model.partition import Partition
+from trainer.model.partition import Partition, part_of
 from trainer.optim.adamw import MOMENTS, make_adamw, step_fused, step_portable
 
 if TYPE_CHECKING:
@@ -110,16 +109,15 @@ class NativeBackend(Backend):
         return [self._shard_of(name, {WEIGHT: parameter}) for name, parameter in self.frozen.items()]
 
     def _shard_of(self, name: str, tensors: dict[str, torch.Tensor]) -> Shard:
-        first_row = self._first_row(len(tensors[WEIGHT]))
+        first_row = self._own_rows(len(tensors[WEIGHT])).start
         return Shard(name, first_row, {kind: _local(tensor) for kind, tensor in tensors.items()})
 
-    def _first_row(self, rows: int) -> int:
-        """Returns the row at which this rank's shard begins, in a parameter with so many."""
-        return self._groups.shard_rank * math.ceil(rows / self._workload.layout.shards)
+    def _own_rows(self, rows: int) -> range:
+        """Returns the rows of this rank's shard, in a parameter with so many. The last shards may be short or empty."""
+        return part_of(rows, self._workload.layout.shards, self._groups.shard_rank).held
 
     def _rows_in_a_shard(self, rows: int) -> int:
-        most = math.ceil(rows / self._workload.layout.shards)
-        return max(0, min(most, rows - self._first_row(rows)))  # FSDP's last shards may be short or empty.
+        return len(self._own_rows(rows))
 
     def shards_to_save(self) -> list[Shard]:
         """Gives each replica some rows of each shard, so that all nodes write as much."""
@@ -264,7 +262,7 @@ class NativeBackend(Backend):
             first_copied_row = partition.first_copied_row(name)
             if first_copied_row is None:
                 continue
-            first_row = self._first_row(len(self.parameters[name]))
+            first_row = self._own_rows(len(self.parameters[name])).start
             copied = gradient[max(0, first_copied_row - first_row) :]
             if not copied.numel():  # The whole group has this rank's rows, and so skips alike.
                 continue
