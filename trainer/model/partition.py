@@ -128,9 +128,11 @@ class Partition:
 
     def first_copied_row(self, parameter: str) -> int | None:
         """Returns the row of a parameter from which on it holds KV heads that other ranks hold too, if it has any."""
+        if self.kv_copies == 1:
+            return None
         row = 0
         for weight in self.shape.weights_in(parameter):
-            if self.kv_copies > 1 and weight.split and weight.split.by == "KV heads":
+            if weight.split and weight.split.by == "KV heads":
                 return row
             row += self._share(weight).padded_shape[0]
         return None
