@@ -8,6 +8,7 @@ from entrypoint.planning.activations import FP32_BYTES, Activations, activations
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
+from trainer.model.spec import EMBEDDING_PARAMETER
 from trainer.model.stages import PipelineStage
 
 _MOMENT_BYTES = 2 * FP32_BYTES  # Adam has two moments for each trained value.
@@ -62,7 +63,7 @@ def memory_by_stage(workload: Workload) -> list[Memory]:
     partition = Partition(workload.shape, workload.layout.tp)
     shapes = {
         name: partition.local_shape(name)
-        for name in ("embed_tokens.weight", "norm.weight", *workload.shape.block_parameters)
+        for name in (EMBEDDING_PARAMETER, "norm.weight", *workload.shape.block_parameters)
     }
     micro_batch = activations_of(workload)
     return [_memory_of_rank(workload, stages, shapes, micro_batch) for stages in workload.layout.stages(workload.shape)]
@@ -121,11 +122,11 @@ def _parameters_of_rank(
 ) -> dict[str, _Parameter]:
     shape = workload.shape
     counts = dict.fromkeys(shape.block_parameters, sum(len(stage.layers) for stage in stages))
-    counts["embed_tokens.weight"] = 1 if stages[0].is_first else 0
+    counts[EMBEDDING_PARAMETER] = 1 if stages[0].is_first else 0
     counts["norm.weight"] = 1 if stages[-1].is_last else 0
     head_is_the_embedding = shape.tie_word_embeddings and stages[0].is_first
     if stages[-1].is_last and not head_is_the_embedding:
-        counts["embed_tokens.weight"] += 1  # The head, or a pipeline's copy of a tied embedding, has that shape too.
+        counts[EMBEDDING_PARAMETER] += 1  # The head, or a pipeline's copy of a tied embedding, has that shape too.
 
     parameters = {}
     for name, local_shape in shapes.items():
@@ -149,7 +150,7 @@ def _working_copies(workload: Workload, stages: Sequence[PipelineStage], paramet
 
     block = [parameters[name] for name in workload.shape.block_parameters]
     has_root = stages[0].is_first or stages[-1].is_last  # FSDP's root is what lies outside the blocks.
-    root_values = parameters["embed_tokens.weight"].size + parameters["norm.weight"].size if has_root else 0
+    root_values = parameters[EMBEDDING_PARAMETER].size + parameters["norm.weight"].size if has_root else 0
     if workload.gathers_once_a_step:  # FSDP holds all weights, and the fp32 sums of their gradients.
         gathered = size * sum(parameter.values for parameter in parameters.values()) + FP32_BYTES * trained_values
     else:  # It holds the root and two blocks.

@@ -14,10 +14,10 @@ from trainer.checkpoint.tensors import WEIGHT, stored_name
 from trainer.job.workload import Workload
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
+from trainer.model.spec import EMBEDDING_PARAMETER
 from trainer.optim import clip
 
 FROZEN = "frozen"  # Among the sources of `load_state`: that of the weights which LoRA leaves alone.
-_EMBEDDING = "embed_tokens.weight"
 _STORED_TILE_VALUES = 2**24  # DCP reads a whole stored tile to get any part of it, so none is large.
 
 
@@ -203,12 +203,12 @@ class Backend(ABC):
         `gradients` are those of the shards, by parameter. The ranks between the first and the last add zeros. So the
         sum runs over a group that the job has anyway, which every device can connect.
         """
-        if not (self.partition.copies_embedding and self._workload.shape.is_trained(_EMBEDDING)):
+        if not (self.partition.copies_embedding and self._workload.shape.is_trained(EMBEDDING_PARAMETER)):
             return
-        if _EMBEDDING in gradients:
-            gradient = gradients[_EMBEDDING]
+        if EMBEDDING_PARAMETER in gradients:
+            gradient = gradients[EMBEDDING_PARAMETER]
         else:
-            rows, columns = self.partition.local_shape(_EMBEDDING)
+            rows, columns = self.partition.local_shape(EMBEDDING_PARAMETER)
             gradient = torch.zeros(self._rows_in_a_shard(rows), columns, device=self.device)
         if gradient.numel():
             self._sum_over_pipeline(gradient)

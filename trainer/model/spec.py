@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 ROWS = 0
 COLUMNS = 1
 EMBEDDING = "model.embed_tokens.weight"
+EMBEDDING_PARAMETER = "embed_tokens.weight"  # The parameter of `Llama` that holds that weight.
 HEAD = "lm_head.weight"
 
 # How a weight gets its first values. A residual weight adds to the blocks' stream.
