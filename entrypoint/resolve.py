@@ -27,7 +27,6 @@ from trainer.config.validate import check_config
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.job.layout import derive_layout
-from trainer.model.config_keys import shape_from_hf
 from trainer.model.hf_config import resolve_shape, resolve_shape_offline
 from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
@@ -161,7 +160,7 @@ def shape_of(config: Config) -> ModelShape:
     at_hand = name in BUILT_IN or path.is_file() or _holds_a_whole_model(path)
     saved = None if at_hand else newest_manifest(config)
     if saved and same_path(name, saved.config.get(key)) and saved.config.get("model.overrides") == model.overrides:
-        return shape_from_hf(saved.first_model, "the checkpoint") if saved.first_model else saved.shape
+        return saved.first_shape
     return resolve_shape(model, hub.cache_in(config.data.cache), saved_model(model.init_from))
 
 

@@ -88,6 +88,11 @@ class Manifest:
     def shape(self) -> ModelShape:
         return shape_from_hf(self.model, "the checkpoint").with_lora(self.run_config.lora)
 
+    @property
+    def first_shape(self) -> ModelShape:
+        """The model with which the run began, before any phase changed it."""
+        return shape_from_hf(self.first_model, "the checkpoint") if self.first_model else self.shape
+
     def write(self, folder: Folder) -> None:
         content = {"format_version": self.format_version, **asdict(self)}
         folder.write(MANIFEST, json.dumps(content | {"sha256": _digest(content)}, indent=1).encode() + b"\n")

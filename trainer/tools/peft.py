@@ -15,7 +15,6 @@ from trainer.checkpoint.tensors import StoredTensors
 from trainer.config.schema import ModelConfig
 from trainer.errors import InputError
 from trainer.model import peft_config, peft_files
-from trainer.model.config_keys import shape_from_hf
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
 from trainer.model.shape import LABEL_FIELDS, ModelShape
@@ -89,8 +88,7 @@ def _base_for_peft(manifest: Manifest, given: str | None) -> str:
 def _may_have_changed_config(manifest: Manifest) -> bool:
     """Whether the run's model may compute otherwise than its base, through an override or a later phase."""
     overridden = manifest.run_config.model.overrides.keys() - set(LABEL_FIELDS)
-    first_shape = shape_from_hf(manifest.first_model or manifest.model, "the checkpoint")
-    return bool(overridden) or _computing_settings(first_shape) != _computing_settings(manifest.shape)
+    return bool(overridden) or _computing_settings(manifest.first_shape) != _computing_settings(manifest.shape)
 
 
 def _computing_settings(shape: ModelShape) -> dict[str, Any]:
