@@ -40,10 +40,7 @@ class Boundaries:
         end_id = next(iter(shape.eos_token_id), None)  # A chat model's further ones end a turn.
         begin_id = None if shape.bos_token_id == end_id else shape.bos_token_id
         is_cut = _mostly_equal(np.diff(rows))
-        if len(rows) > 1 and not is_cut and (ids[rows] == begin_id).all():
-            # Each row has a begin token, so an end token that no begin token follows ends only a turn.
-            return cls(source, listed=True, begin_id=begin_id)
-        if not is_cut and _ends_only_turns(end_id, ids, rows):
+        if not is_cut and _ends_only_turns(ids, rows, begin_id, end_id):
             return cls(source, listed=True, begin_id=begin_id)
         by_tokens = cls(source, listed=False, begin_id=begin_id, end_id=end_id)
         is_packed = np.delete(by_tokens.find(0, ids), rows).any()  # Some document begins inside a row.
@@ -85,14 +82,14 @@ class Boundaries:
         return f"In {self.source.name}, a document begins {', and '.join(rules)}."
 
 
-def _ends_only_turns(end_id: int | None, ids: np.ndarray, rows: np.ndarray) -> bool:
-    """Whether the rows are chats of a model that writes no begin token, such as Qwen, with `end_id` after each turn.
-
-    Then all rows start alike. If `end_id` ended a document inside a row, the next document would start like that too.
-    """
+def _ends_only_turns(ids: np.ndarray, rows: np.ndarray, begin_id: int | None, end_id: int | None) -> bool:
+    """Whether the rows may be chats, in which `end_id` ends a turn and no document. Then all rows start alike."""
     first_id = ids[0]
     if len(rows) < 2 or (ids[rows] != first_id).any():
         return False
+    if first_id == begin_id:  # Each document has a begin token, which then marks it.
+        return True
+    # Qwen writes no begin token. If `end_id` ended a document inside a row, the next one would start like the rows.
     after_ends = np.setdiff1d(np.flatnonzero(ids[:-1] == end_id) + 1, rows)
     return len(after_ends) > 0 and not (ids[after_ends] == first_id).any()
 
