@@ -101,8 +101,10 @@ class Llama(nn.Module):
         masks = self._masks(stage, starts, samples=hidden.shape[1], seq_len=length * self.cp)
         for index, mask in zip(stage.layers, masks, strict=True):
             hidden = self.layers.get_submodule(str(index))(hidden, cos, sin, mask)
+        if not stage.is_last:
+            return hidden
         # The head is linear, so dividing its input divides the logits.
-        return scaled(self.norm(hidden), 1 / options.logits_scaling) if stage.is_last else hidden
+        return scaled(self.norm(hidden), 1 / options.logits_scaling)
 
     def _masks(self, stage: PipelineStage, starts: np.ndarray | None, samples: int, seq_len: int) -> list[Any]:
         """Returns the mask of each of a stage's layers. Layers with the same window share one."""

@@ -72,8 +72,7 @@ def refuse_unread_keys(content: dict[str, Any], family: Family, source: str) -> 
         value = content.get(key)
         if key in family.defaults or is_null(value):
             continue
-        is_neutral = not value if neutral is None else read_value(f"{key} in {source}", value, type(neutral)) == neutral
-        if not is_neutral:
+        if not _is_neutral(f"{key} in {source}", value, neutral):
             raise InputError(
                 f"{key} in {source} is {value!r}, which is not implemented for {family.architecture}. "
                 f"If the weights do not depend on that key, set model.overrides.{key}=null."
@@ -86,6 +85,12 @@ def refuse_unread_keys(content: dict[str, Any], family: Family, source: str) -> 
             raise InputError(
                 f"layer_types in {source} has {layer_type}, which is not implemented for {family.architecture}."
             )
+
+
+def _is_neutral(name: str, value: Any, neutral: Any) -> bool:
+    if neutral is None:
+        return not value
+    return read_value(name, value, type(neutral)) == neutral
 
 
 def _model_type(content: dict[str, Any], source: str) -> str:

@@ -34,7 +34,7 @@ class DocumentBounds:
         self, starts: torch.Tensor, device: torch.device, context: Context | None, window: int | None = None
     ) -> None:
         assert context is None, "The kernels need the whole sequence."
-        self.starts = first_visible(starts, window).float().to(device)  # fp32 holds every position up to 2**24.
+        self.first_keys = first_visible(starts, window).float().to(device)  # fp32 holds every position up to 2**24.
 
     def attend(
         self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, context: Context | None
@@ -42,7 +42,7 @@ class DocumentBounds:
         # With bounds, the forward kernel takes no scale but 1.
         scaled = (queries.float() * queries.shape[3] ** -0.5).to(queries.dtype)
         # One call for each sample, because in SDK 2.29 a whole call shares its bounds.
-        samples = zip(scaled.unbind(), keys.unbind(), values.unbind(), self.starts.unbind(), strict=True)
+        samples = zip(scaled.unbind(), keys.unbind(), values.unbind(), self.first_keys.unbind(), strict=True)
         return torch.stack([_attend(*sample)[0] for sample in samples])
 
 
