@@ -10,15 +10,12 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.support import faults
+from tests.support.peer import train_alone
 from tests.support.small import VOCAB
-from trainer.backends.native.ops import NativeOps
 from trainer.config.schema import ModelConfig
 from trainer.model.config_keys import shape_from_hf
 from trainer.model.hf_config import resolve_shape
-from trainer.model.llama import Llama
-from trainer.model.partition import Partition
-from trainer.model.weights import PretrainedWeights
+from trainer.tools.inference import load_model
 
 SIZES = {
     "vocab_size": VOCAB,
@@ -76,22 +73,14 @@ def write_family(model_type, folder="base", **changes):
 def family_run(train, monkeypatch, model_type, *settings):
     """Writes a family's model into ./base, and trains into ./alone. Returns that model, and each step's batch."""
     peer = write_family(model_type)
-    batches = []
-    with monkeypatch.context() as patches:
-        faults.before_step(lambda _step, _module, batch: batches.append(batch), patches.setattr)
-        train("run.dir=alone", *settings)
-    return peer, batches
+    return peer, train_alone(train, monkeypatch, *settings)
 
 
 def assert_computes_like(peer, folder="base"):
     """Compares the loss and each gradient on one rank, and checks that the config for an export is the same model."""
     shape = resolve_shape(ModelConfig(init_from=folder))
-    partition = Partition(shape)
-    model = Llama(NativeOps(partition)).to_empty(device="cpu")
-    weights = PretrainedWeights(shape, Path(folder))
-    for name, parameter in model.named_parameters():
-        weights.fill(partition.tiles(name, parameter.detach()))
-    model.set_positions(40, torch.device("cpu"))
+    model = load_model(shape, Path(folder), seq_len=40, cpu_only=True, precision="fp32")
+    partition = model.partition
     tokens, labels = torch.randint(VOCAB, (2, 3, 40))
 
     loss = model(tokens, labels) / labels.numel()

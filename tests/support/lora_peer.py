@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from entrypoint.cli import main
-from tests.support import faults
 from tests.support.examples import loss_by_example
+from tests.support.peer import train_alone
 from tests.support.small import metrics
 
 
@@ -16,10 +16,7 @@ def one_process_with_lora(train, monkeypatch, *settings):
     """Trains into ./alone. Returns PEFT's model with the same first adapters, and each step's batch."""
     train("run.dir=initial", *settings, "train.max_steps=0")
     assert main(["export", "initial", "--adapter", "--out=first"]) == 0
-    batches = []
-    with monkeypatch.context() as patches:
-        faults.before_step(lambda _step, _module, batch: batches.append(batch), patches.setattr)
-        train("run.dir=alone", *settings)
+    batches = train_alone(train, monkeypatch, *settings)
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "first", is_trainable=True), batches
 
 

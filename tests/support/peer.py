@@ -15,13 +15,19 @@ def initial_peer(train, *settings):
     return AutoModelForCausalLM.from_pretrained("peer")
 
 
-def one_process(train, monkeypatch, *settings):
-    """Trains into ./alone. Returns transformers' model with the same first weights, and each step's batch."""
-    peer, batches = initial_peer(train, *settings), []
+def train_alone(train, monkeypatch, *settings):
+    """Trains into ./alone, and returns each step's batch."""
+    batches = []
     with monkeypatch.context() as patches:
         faults.before_step(lambda _step, _module, batch: batches.append(batch), patches.setattr)
         train("run.dir=alone", *settings)
-    return peer, batches
+    return batches
+
+
+def one_process(train, monkeypatch, *settings):
+    """Trains into ./alone. Returns transformers' model with the same first weights, and each step's batch."""
+    peer = initial_peer(train, *settings)
+    return peer, train_alone(train, monkeypatch, *settings)
 
 
 def peer_loss(peer, tokens, labels):
