@@ -23,7 +23,8 @@ COMMANDS = cli._parsers()[1]
 NOT_KEYS = {"data.md", "model.safetensors", "model.tar", "train.sbatch", "train.sh", "data.files", "model.layers"}
 # The changelog must give the setting that restores each of these.
 NEW_DEFAULTS = dict.fromkeys(
-    ["data.document_mask", "train.max_steps", "optim.lr", "optim.warmup_steps", "optim.weight_decay"], "auto"
+    ["data.document_mask", "train.max_steps", "optim.lr", "optim.warmup_steps", "optim.weight_decay", "eval.at_start"],
+    "auto",
 )
 NEW_FLAG_DEFAULTS = {"prepare --text-key": None}
 

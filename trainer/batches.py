@@ -8,18 +8,19 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from trainer.data.samples import Samples
 from trainer.errors import InputError
 from trainer.model.ops import IGNORED
 from trainer.util.prefetch import prefetch
 
 
 class MicroBatch(NamedTuple):
-    """The samples of one forward pass. All three are [micro_batch_size, seq_len], as `Batch` describes them."""
+    """The samples of one forward pass. `Batch` describes the fields, which here lack its first dimension."""
 
     tokens: torch.Tensor
     labels: torch.Tensor
     starts: np.ndarray | None
+    sources: torch.Tensor | None = None  # Only training needs them.
+    slots: np.ndarray | None = None  # In an evaluation: for each label, the number of the sum that takes its loss.
 
 
 @dataclass
@@ -28,6 +29,7 @@ class Batch:
 
     tokens: torch.Tensor
     labels: torch.Tensor
+    sources: torch.Tensor  # [micro-batches, micro_batch_size]: the index of each sample's source in the mix.
     error: Exception | None = None  # Why it could not be read. It then holds zeros.
     starts: torch.Tensor | None = None  # With a document mask: where in its sample each token's document begins.
     has_examples: bool = False  # Whether its phase has any, on whichever rank. Then each step counts other labels.
@@ -39,6 +41,7 @@ class Batch:
         micro_batch_size: int,
         starts: np.ndarray | None = None,
         counted: np.ndarray | None = None,
+        sources: np.ndarray | None = None,
     ) -> "Batch":
         """Splits samples of seq_len + 1 tokens into inputs and labels. `counted` marks the tokens that are learned."""
         grouped = rows.reshape(-1, micro_batch_size, rows.shape[1])
@@ -48,7 +51,10 @@ class Batch:
             is_counted = counted[:, 1:].reshape(labels.shape)
             labels.numpy()[~is_counted] = IGNORED
         grouped_starts = None if starts is None else torch.from_numpy(starts).view_as(tokens)
-        return cls(tokens, labels, starts=grouped_starts)
+        if sources is None:
+            sources = np.zeros(len(rows), dtype=np.int32)
+        grouped_sources = torch.from_numpy(sources).view(-1, micro_batch_size)
+        return cls(tokens, labels, grouped_sources, starts=grouped_starts)
 
     @classmethod
     def of_zeros(cls, micro_batches: int, micro_batch_size: int, seq_len: int, masked: bool) -> "Batch":
@@ -58,7 +64,7 @@ class Batch:
 
     def __getitem__(self, number: int) -> MicroBatch:
         starts = None if self.starts is None else self.starts[number].numpy()
-        return MicroBatch(self.tokens[number], self.labels[number], starts)
+        return MicroBatch(self.tokens[number], self.labels[number], starts, self.sources[number])
 
     @property
     def attended(self) -> float:
@@ -93,6 +99,7 @@ class TrainingBatches:
     counted: Callable[[range], np.ndarray] | None  # `Corpus.counted`, where a source has masks.
     has_examples: bool
     pinned: bool  # The reader's thread then puts each batch into pinned memory.
+    sources: Callable[[range], np.ndarray] | None = None  # `Corpus.source_indices`, in a mix.
     read_ahead: int = 2
 
     def __len__(self) -> int:
@@ -117,35 +124,14 @@ class TrainingBatches:
             rows = self.read(positions)
             starts = self.starts(positions, rows) if self.starts else None
             counted = self.counted(positions) if self.counted else None
-            batch = Batch.from_rows(rows, self.micro_batch_size, starts, counted)
+            sources = self.sources(positions) if self.sources else None
+            batch = Batch.from_rows(rows, self.micro_batch_size, starts, counted, sources)
         except (InputError, OSError) as error:
             micro_batches = share // self.micro_batch_size
             zeros = Batch.of_zeros(micro_batches, self.micro_batch_size, self.seq_len, masked=bool(self.starts))
             batch = replace(zeros, error=error)
         if self.pinned:
-            batch = replace(batch, tokens=batch.tokens.pin_memory(), labels=batch.labels.pin_memory())
+            batch.tokens = batch.tokens.pin_memory()
+            batch.labels = batch.labels.pin_memory()
+            batch.sources = batch.sources.pin_memory()
         return replace(batch, has_examples=self.has_examples)
-
-
-def held_out_batches(samples: Samples, micro_batch_size: int, dp_rank: int, dp: int) -> Iterator[Batch]:
-    """Yields this rank's share of the samples.
-
-    All ranks get as many batches of one shape, padded with ignored labels.
-    """
-    for first_of_all_ranks in range(0, len(samples), dp * micro_batch_size):
-        first = first_of_all_ranks + dp_rank * micro_batch_size
-        stop = min(first + micro_batch_size, len(samples))
-        yield _padded_batch(samples, range(first, stop), micro_batch_size)
-
-
-def _padded_batch(samples: Samples, indices: range, micro_batch_size: int) -> Batch:
-    """Returns one micro-batch of these samples. Any rows that they do not fill count for nothing."""
-    rows = np.zeros((micro_batch_size, samples.seq_len + 1), dtype=np.int64)
-    counted = np.zeros(rows.shape, dtype=bool)
-    starts = np.zeros((micro_batch_size, samples.seq_len), dtype=np.int32) if samples.keeps_documents_apart else None
-    for row, index in enumerate(indices):
-        rows[row] = samples[index]
-        counted[row] = samples.counted(index)
-        if starts is not None:
-            starts[row] = samples.document_starts(index, rows[row])
-    return Batch.from_rows(rows, micro_batch_size, starts, counted)

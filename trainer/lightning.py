@@ -16,8 +16,7 @@ from pytorch_lightning.utilities.exceptions import MisconfigurationException
 
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
-from trainer.runs.folder import scalars
-from trainer.runs.records import Record
+from trainer.metric_table import Record, readings, scalars
 
 Callback = pl.Callback
 # These would take over what the trainer does itself: saving, showing progress, and changing weights or their updates.
@@ -165,7 +164,7 @@ class _StepModule(pl.LightningModule):
             metrics |= {name: torch.tensor(value, dtype=torch.float64) for name, value in values.items()}
         self.trainer.callback_metrics.update(metrics)
         self.trainer.logged_metrics.update(metrics)
-        if any(record.get("val_loss") is not None for record in records):
+        if any(map(_has_scores, records)):
             for callback in self._user_callbacks:
                 callback.on_validation_epoch_end(self.trainer, self)
             for callback in self._user_callbacks:
@@ -223,3 +222,7 @@ class _RankStrategy(Strategy):
 
     def teardown(self) -> None:
         pass  # Lightning's own would copy the model to the host.
+
+
+def _has_scores(record: Record) -> bool:
+    return any(reading.metric.better and reading.value is not None for reading in readings(record))

@@ -60,6 +60,7 @@ QUICK: dict[str, Check] = {
     "graph size": host.check_graph_size,
     "S3": operations.check_s3,
     "data": data.check_token_files,
+    "tasks": data.check_tasks,
     "lasting": lasting.check_lasting,
     "file systems": operations.check_file_systems,
     "folders": storage.check_run_folder,

@@ -22,7 +22,9 @@ from trainer.model_tokenizer.suitability import check_suitability
 from trainer.plan.settle import settle_job
 from trainer.storage import hub
 from trainer.storage.folder import Folder, open_folder
+from trainer.tasks.files import read_questions, task_names
 from trainer.tokens.tokenizer import PUBLISHED_FILES, read_tokenizer
+from trainer.util.plural import count_of
 
 
 def is_present(job: Job) -> bool:
@@ -83,6 +85,17 @@ def check_defaults_and_held_out_data(job: Job, _: Platform) -> Iterator[Finding]
     choices = settled.describe_choices(job.config)
     if choices:
         yield Finding("ok", choices)
+
+
+def check_tasks(job: Job, platform: Platform) -> Iterator[Finding]:
+    """Reads the tasks, which refuses other kinds. Only rank 0 needs the files, and precompiling needs none."""
+    paths = job.config.eval.tasks
+    only_precompiles = job.precompiling and not job.config.precompile.before_training
+    if platform.node_rank or platform.local_rank or only_precompiles:
+        return
+    for name, path in zip(task_names(paths), paths, strict=True):
+        questions = sum(1 for _ in read_questions(path))
+        yield Finding("ok", f"The task {name} has {count_of(questions, 'question')}.")
 
 
 def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:

@@ -38,7 +38,7 @@ def check_disk(job: Job, _: Platform) -> Iterator[Finding]:
     free = disk.free
     one = job.checkpoint_bytes
     # The oldest goes only after the newest is whole.
-    most_at_once = (settings.keep or 1) + 1
+    most_at_once = (settings.keep or 1) + 1 + bool(settings.keep_best)
     saved = len(CheckpointStore(open_folder(settings.dir)).steps())
     still_to_come = max(1, most_at_once - saved)
     needed = still_to_come * one

@@ -1,4 +1,4 @@
-"""`trainer eval`: a model's loss and perplexity on held-out data."""
+"""`trainer eval`: a model's loss and perplexity on held-out data, and its scores on tasks."""
 
 import argparse
 import contextlib
@@ -13,18 +13,21 @@ from trainer.checkpoint.upgrade import upgraded
 from trainer.config.phases import sources_of
 from trainer.config.schema import Config
 from trainer.config.validate import check_lists
-from trainer.data.corpus import Corpus, loss_fields
+from trainer.data.corpus import Corpus
 from trainer.data.local_copies import make_local_copies
 from trainer.data.opened import OpenSources
 from trainer.data.padding_check import check_padding
 from trainer.data.samples import Samples
 from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.errors import InputError, Status
+from trainer.metric_table import Record
 from trainer.model_tokenizer.choice import models_tokenizer
 from trainer.model_tokenizer.suitability import check_against_model
 from trainer.plan.leaks import refuse_leaks
-from trainer.tokens.text_sizes import count_bytes, text_sizes
+from trainer.tasks.task import Task, load_tasks
+from trainer.tokens.text_sizes import text_sizes
 from trainer.tokens.tokenizer import DOUBT, Tokenizer, read_tokenizer, stored_tokenizer
+from trainer.tracking.lines import detail_lines, warning_of
 from trainer.util import console
 
 _LARGEST_EXPONENT = 700  # A little above it, math.exp overflows.
@@ -32,34 +35,103 @@ _LARGEST_EXPONENT = 700  # A little above it, math.exp overflows.
 
 def run(options: argparse.Namespace) -> int:
     trained = Trained.find(options)
+    sources = _held_out_sources(trained)
+    if not (sources or trained.config.eval.tasks):
+        raise InputError(
+            "There is no held-out data, and no task. Name token files with data.val_path=PATH, or questions with "
+            "eval.tasks=FILE."
+        )
+    tokenizer = _own_tokenizer(trained)
+    tasks = _tasks(trained, tokenizer)
+    fields = _evaluate(trained, sources, tasks, tokenizer)
+    if options.json:
+        console.say(json.dumps(fields))
+    else:
+        _show(fields)
+    warning = warning_of(fields)
+    if warning:
+        console.warn(warning)
+    return Status.DONE
+
+
+def _evaluate(trained: Trained, sources: list[Samples], tasks: list[Task], tokenizer: Tokenizer | None) -> Record:
+    """Returns what a run would record of an evaluation, with the perplexity and the count of held-out tokens."""
+    config = trained.config
+    longest_request = max((int(task.request_lengths.max()) for task in tasks), default=0)
+    task_seq_len = min(_task_seq_len(trained), longest_request)
+    model = trained.load(max(config.data.seq_len, task_seq_len))
+    # These import torch, so bad arguments are refused first.
+    from trainer.evaluation.changes import evaluation_fields
+    from trainer.evaluation.scores import held_out_scores, task_scores
+    from trainer.tools.inference import held_out_sums
+    from trainer.tools.task_scoring import log_likelihoods
+
+    sizes = text_sizes(tokenizer) if tokenizer and sources else None
+    sums = [held_out_sums(model, samples, config.train.micro_batch_size, sizes) for samples in sources]
+    scores = held_out_scores(sources, sums)
+    for task in tasks:
+        scores += task_scores(task, log_likelihoods(model, task, task_seq_len), task_seq_len)
+
+    saved = trained.origin.manifest if isinstance(trained.origin, Checkpoint) else None
+    fields = evaluation_fields(scores, sources, tasks, saved.baselines if saved else {}, saved.step if saved else 0)
+    if sources:
+        loss = math.nan if fields["val_loss"] is None else fields["val_loss"]
+        fields["perplexity"] = math.exp(min(loss, _LARGEST_EXPONENT))
+        fields["tokens"] = round(sum(of_source.tokens.sum() for of_source in sums))
+    return fields
+
+
+def _show(fields: Record) -> None:
+    if "val_loss" in fields:
+        loss = math.nan if fields["val_loss"] is None else fields["val_loss"]
+        line = f"val_loss={loss:.6f} perplexity={fields['perplexity']:.4f} tokens={fields['tokens']}"
+        if fields.get("val_bits_per_byte"):
+            line += f" bits_per_byte={fields['val_bits_per_byte']:.4f}"
+        change = fields.get("changes", {}).get("val_loss")
+        if change:
+            line += f" val_loss_change={change['change']:+.4f}"
+        console.say(line)
+    for line in detail_lines(fields):
+        console.say(line)
+
+
+def _own_tokenizer(trained: Trained) -> Tokenizer | None:
+    """Returns the model's tokenizer, unless that is in doubt or cannot be read. A loss does not need it."""
+    with contextlib.suppress(InputError):
+        tokenizer = stored_tokenizer(trained.folder)
+        if tokenizer and DOUBT not in tokenizer.settings:
+            return tokenizer
+    return None
+
+
+def _tasks(trained: Trained, own_tokenizer: Tokenizer | None) -> list[Task]:
+    config = trained.config
+    if not config.eval.tasks:
+        return []
+    tokenizer = own_tokenizer
+    if config.data.tokenizer and ("data.tokenizer" in trained.given_keys or not own_tokenizer):
+        tokenizer = read_tokenizer(config.data.tokenizer)
+    return load_tasks(config.eval.tasks, tokenizer, trained.shape.vocab_size, _task_seq_len(trained))
+
+
+def _task_seq_len(trained: Trained) -> int:
+    """A run's scores must match those that it has logged. Another model gets its whole context, as in lm_eval."""
+    if isinstance(trained.origin, Checkpoint) or "data.seq_len" in trained.given_keys:
+        return trained.config.data.seq_len
+    return trained.shape.max_position_embeddings
+
+
+def _held_out_sources(trained: Trained) -> list[Samples]:
     config = trained.config
     if config.data.val_path:  # The training data need not be at hand.
         config = config.updated({"data.path": [], "data.weights": [], "data.names": [], "data.val_fraction": 0.0})
     elif not (config.data.val_fraction and config.data.path):
-        raise InputError("There is no held-out data. Name token files with data.val_path=PATH.")
+        return []
     check_lists(config)
     corpus = _held_out_data(trained, config)
     check_one_tokenizer(corpus.training + corpus.held_out)
-    tokenizer = None
-    with contextlib.suppress(InputError):  # The loss does not need a tokenizer that can be read.
-        tokenizer = stored_tokenizer(trained.folder)
     _check_held_out(trained, corpus)
-    held_out = corpus.held_out
-    model = trained.load(config.data.seq_len)
-    from trainer.tools.inference import summed_loss  # Imports torch, so bad arguments are refused first.
-
-    sums = [summed_loss(model, samples, config.train.micro_batch_size) for samples in held_out]
-    fields = loss_fields(held_out, sums, sizes=_text_sizes(held_out, tokenizer))
-    loss = math.nan if fields["val_loss"] is None else fields["val_loss"]
-    fields |= {"perplexity": math.exp(min(loss, _LARGEST_EXPONENT)), "tokens": sum(count for _, count in sums)}
-    if options.json:
-        console.say(json.dumps(fields))
-        return Status.DONE
-    bits = f" bits_per_byte={fields['val_bits_per_byte']:.4f}" if fields.get("val_bits_per_byte") else ""
-    console.say(f"val_loss={loss:.6f} perplexity={fields['perplexity']:.4f} tokens={fields['tokens']}{bits}")
-    for name, of_source in fields.get("val_loss_by_source", {}).items():
-        console.say(f"  {name}: {of_source}")
-    return Status.DONE
+    return corpus.held_out
 
 
 def _held_out_data(trained: Trained, config: Config) -> Corpus:
@@ -77,22 +149,6 @@ def _held_out_data(trained: Trained, config: Config) -> Corpus:
     corpus = Corpus(config, trained.shape.vocab_size, opened, trained.shape, auto_is_masked=packs_examples)
     refuse_leaks(corpus, saved.trained_files)
     return corpus
-
-
-def _text_sizes(sources: list[Samples], tokenizer: Tokenizer | None) -> list[int]:
-    """Returns the bytes of the text that each source's loss is about, or nothing if the tokenizer is in doubt."""
-    if not tokenizer or DOUBT in tokenizer.settings:
-        return []
-    token_sizes = text_sizes(tokenizer)
-    totals = []
-    for samples in sources:
-        total = 0
-        for index in range(len(samples)):
-            labels = samples[index][1:]
-            is_counted = samples.counted(index)[1:]
-            total += count_bytes(token_sizes, labels[is_counted])
-        totals.append(total)
-    return totals
 
 
 def _check_held_out(trained: Trained, corpus: Corpus) -> None:

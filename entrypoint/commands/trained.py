@@ -34,21 +34,23 @@ class Trained:
     folder: Folder  # Has the tokenizer and the generation config.
     shape: ModelShape
     config: Config  # The run's own, under the command line's changes.
+    given_keys: frozenset[str]  # The keys of those changes.
     base: str | None = None  # Where the weights beneath its adapters now are.
 
     @classmethod
     def find(cls, options: argparse.Namespace) -> "Trained":
         later = sources.from_file(sources.find_config(options.config)) if options.config else []
         later += sources.from_environment(os.environ) + sources.from_arguments(options.settings)
+        given_keys = frozenset(setting.key for setting in later)
         local = expand_home(options.run)
         if hub.is_hub_id(options.run) or any((local / name).exists() for name in published.CONFIG_FILES):
-            return cls._published(options.run, base_of(options), load_config("default", later))
+            return cls._published(options.run, base_of(options), load_config("default", later), given_keys)
         checkpoint = find_checkpoint(absolute(options.run))
         config = load_config("default", _settings_of(checkpoint, options.run, later) + later)
-        return cls(checkpoint, checkpoint.folder, checkpoint.manifest.shape, config, base_of(options))
+        return cls(checkpoint, checkpoint.folder, checkpoint.manifest.shape, config, given_keys, base_of(options))
 
     @classmethod
-    def _published(cls, name: str, base: str | None, config: Config) -> "Trained":
+    def _published(cls, name: str, base: str | None, config: Config, given_keys: frozenset[str]) -> "Trained":
         """Finds a model or an adapter in Hugging Face's format."""
         path = published.locate("The model", name)
         files = open_folder(path)
@@ -62,7 +64,7 @@ class Trained:
             base = str(base_folder.absolute())
         content = read_config("model.init_from", str(path), base=base)
         shape = resolve_shape(ModelConfig(None, str(path), config.model.overrides), saved=content)
-        return cls(path, files, shape, config, base)
+        return cls(path, files, shape, config, given_keys, base)
 
     def load(self, seq_len: int) -> "Llama":
         from trainer.tools.inference import load_model  # Imports torch, so bad arguments are refused first.

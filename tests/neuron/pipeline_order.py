@@ -98,7 +98,7 @@ def ours(backend, count):
     found = {"train": recorded(lambda: backend.runner.train(StepWork(batch, 1.0, lambda _: True, lambda: None)))}
     if backend.runner.workload.layout.virtual_stages == 1:
         with torch.no_grad():
-            found["evaluate"] = recorded(lambda: backend.runner.evaluate(list(batch), lambda: None))
+            found["evaluate"] = recorded(lambda: list(backend.runner.evaluate(list(batch), lambda: None)))
     return found
 
 

@@ -6,17 +6,18 @@ import pytest
 
 from tests.neuron.simulation import NEURON, needs_nxd, simulated
 from tests.support import faults
-from tests.support.axes import FIVE_LAYERS, pass_through
+from tests.support.axes import FIVE_LAYERS, pass_through, two_sources
 from tests.support.documents import loss_by_document, masked_data
 from tests.support.peer import assert_follows_transformers, one_process
 from tests.support.small import assert_same_curve, metrics, saved_steps
 from tests.support.stages import assert_follows_a_loop_by_hand, kill_on_each, staged_run
+from tests.support.tasks import with_quiz
 
 pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
 
 
 def test_pipelines_follow_transformers_through_one_checkpoint_of_both_backends(start, train, monkeypatch):
-    settings = [*FIVE_LAYERS, "train.max_steps=12"]
+    settings = [*FIVE_LAYERS, *two_sources(), *with_quiz(), "train.max_steps=12"]
     peer, batches = one_process(train, monkeypatch, *settings)
     pass_through(start, ["pp=2 cp=2"], *settings)
     layouts = ["pp=2 tp=2", "pp=2", "pp=4", "pp=2 virtual_stages=2 tp=2 train.recompute=full"]
@@ -27,7 +28,7 @@ def test_pipelines_follow_transformers_through_one_checkpoint_of_both_backends(s
 
 
 def test_with_the_mask_it_follows_transformers_on_each_document_alone(start, train, monkeypatch, tmp_path):
-    settings = [*FIVE_LAYERS, *masked_data(tmp_path), "train.max_steps=4"]
+    settings = [*FIVE_LAYERS, *masked_data(tmp_path), *with_quiz(), "train.max_steps=4"]
     peer, batches = one_process(train, monkeypatch, *settings)
     layouts = ["pp=2 tp=2 train.recompute=selective", "tp=4 train.recompute=full"]
     pass_through(start, layouts, *settings, *NEURON, env=simulated())

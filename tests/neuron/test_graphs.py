@@ -8,6 +8,7 @@ from tests.support.command import ROOT
 from tests.support.documents import some_documents, write_documents
 from tests.support.small import learnable_tokens, write_tokens
 from tests.support.stages import stages
+from tests.support.tasks import some_questions, with_quiz
 
 pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
 
@@ -40,6 +41,18 @@ def test_the_8b_recipe_has_few_graphs_and_never_waits_for_the_host(rank, world):
     print({key: round(found[key] / 2**30, 2) for key in ("peak_bytes_at_start", "device_bytes")})
 
 
+@pytest.mark.parametrize("masked", [False, True])
+def test_tasks_and_a_mix_need_no_graph_beyond_those_of_a_precompile_without_them(masked):
+    settings = ["train.max_steps=1", "train.global_batch_size=2", "model.overrides.num_hidden_layers=1"]
+    settings += [f"data.document_mask={masked}", "model.overrides.eos_token_id=5"]
+    precompiled = trace(5, 32, "llama3.1-8b-trn1", *settings, "mode=precompile")
+    mix = "data.path=[tokens, tokens]"
+    found = trace(5, 32, "llama3.1-8b-trn1", *settings, mix, "data.val_path=", *with_quiz(some_questions(2)))
+    assert found["graphs"].keys() <= precompiled["graphs"].keys() and len(graphs_of(found, "evaluation")) == 1
+    passes = [phase for phase, _ in found["order"]].count("evaluation")
+    assert passes == (1 if masked else sum(len(question["choices"]) for question in some_questions(2)))
+
+
 @pytest.mark.parametrize(("rank", "graphs"), [(5, 4), (6 * 128 + 37, 6), (7 * 128 + 31, 4)])
 def test_the_first_a_middle_and_the_last_stage_of_70b_on_32_nodes(rank, graphs):
     """A micro-batch has a forward and a backward graph, and a send and a receive for each neighbour."""
@@ -49,7 +62,8 @@ def test_the_first_a_middle_and_the_last_stage_of_70b_on_32_nodes(rank, graphs):
     assert graphs_of(found, "micro-batch", "update") <= first_step and phases.count("micro-batch") == 2 * 8 * graphs
     assert len(graphs_of(found, "micro-batch")) <= graphs and not graphs_of(found, "save", "between steps")
     assert found["fallbacks"] == found["other_device_work"] == []
-    assert found["reads"] == ["between steps", "evaluation"]
+    is_last_stage = rank >= 7 * 128
+    assert found["reads"] == ["between steps", *["evaluation"] * is_last_stage]
     assert not any("float64" in graph for graph in found["graphs"].values())
     assert found["planned_bytes"] == found["device_bytes"] and 32 * found["peak_bytes_at_start"] < 512 * 2**30
 

@@ -153,7 +153,7 @@ def main():
     job = begin()
     in_phase(TrainStep, "run", "micro-batch")
     in_phase(NeuronBackend, "update", "update")
-    in_phase(TrainStep, "held_out_loss", "evaluation")
+    in_phase(TrainStep, "evaluate", "evaluation")
     in_phase(NeuronBackend, "snapshot", "save")
     steps_begin = (precompile, "_reach_all_graphs") if job.precompiling else (TrainingLoop, "begin")
     faults.before(*steps_begin, note_start)

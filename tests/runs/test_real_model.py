@@ -1,5 +1,6 @@
 """A real pretrained Llama, against transformers. It needs the Hugging Face hub, or its cache."""
 
+import gzip
 import itertools
 import json
 import os
@@ -19,10 +20,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.command import trainer
 from tests.support.offline import ONLINE
 from tests.support.small import metrics, write_tokens
+from tests.support.tasks import HARNESS_FILES
 from trainer.config.schema import ModelConfig
+from trainer.evaluation.changes import evaluation_fields
+from trainer.evaluation.scores import task_scores
 from trainer.loop.turn_tokens import unlearnt_ids
 from trainer.model.hf_config import resolve_shape
 from trainer.model.weights import PretrainedWeights
+from trainer.tasks.task import load_tasks
+from trainer.tokens.tokenizer import read_tokenizer
+from trainer.tools.inference import load_model
+from trainer.tools.task_scoring import log_likelihoods
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 MODEL, LENGTH = "HuggingFaceTB/SmolLM2-135M", 48
@@ -157,3 +165,20 @@ def test_only_the_chat_model_has_learnt_the_turn_tokens(model, unlearnt):
     shape = resolve_shape(ModelConfig(init_from=str(folder)))
     ids = tokenizer.convert_tokens_to_ids(["<|endoftext|>", "<|im_start|>", "<|im_end|>", "."])
     assert tokenizer.convert_ids_to_tokens(unlearnt_ids(PretrainedWeights(shape, folder), shape, ids)) == unlearnt
+
+
+def test_each_request_has_the_harnesss_log_likelihood_and_each_task_its_accuracies(smol):
+    """The files hold what lm-evaluation-harness 0.4.13 gave with this model. See tests.support.harness_tasks."""
+    reported = json.loads((HARNESS_FILES / "scores.json").read_text())
+    paths = [f"{HARNESS_FILES}/{name}.jsonl.gz" for name in reported]
+    shape = resolve_shape(ModelConfig(init_from=str(smol)))
+    model = load_model(shape, smol, seq_len=2048, cpu_only=True, precision="fp32")
+    for path, task in zip(paths, load_tasks(paths, read_tokenizer(str(smol)), shape.vocab_size, 2048), strict=True):
+        ours = log_likelihoods(model, task, seq_len=2048)
+        with gzip.open(path) as lines:
+            for line, question, first in zip(lines, task.questions, task.first_requests, strict=False):
+                theirs = [float(value) for value, _ in json.loads(line)["filtered_resps"]]
+                of_choices = [ours[first + request] for request in question.request_of_choice]
+                assert of_choices == pytest.approx(theirs[: len(of_choices)], abs=1e-3), task.name
+        scores = evaluation_fields(task_scores(task, ours, 2048), [], [task], {}, step=0)["tasks"][task.name]
+        assert {key: scores[key] for key in reported[task.name]} == pytest.approx(reported[task.name]), task.name

@@ -27,7 +27,7 @@ from trainer.loop.train_step import TrainStep
 from trainer.loop.training_loop import TrainingLoop
 from trainer.model.block import Block
 from trainer.model.llama import Llama
-from trainer.model.ops import IGNORED
+from trainer.model.ops import IGNORED, Losses
 from trainer.runs import lease
 
 _FOR_GOOD = contextlib.ExitStack()  # Holds patches until the rank ends.
@@ -69,9 +69,13 @@ def nan_loss(steps, rank=None, patch=setattr):
     forward = Llama.forward
     before_step(lambda step, *_: factor.fill_(torch.nan if step in steps and _is_rank(rank) else 1), patch)
 
-    def poisoned(model, *batch):
-        loss = forward(model, *batch)
-        return loss * factor.clone().to(loss.device)[0] if torch.is_grad_enabled() else loss
+    def poisoned(model, *batch, **options):
+        output = forward(model, *batch, **options)
+        if not torch.is_grad_enabled():
+            return output
+        if isinstance(output, Losses):
+            return output._replace(total=output.total * factor.clone().to(output.total.device)[0])
+        return output * factor.clone().to(output.device)[0]  # A pipeline's hidden states.
 
     patch(Llama, "forward", poisoned)
 
@@ -96,7 +100,7 @@ def before_micro_batch(action, patch=setattr):
     place = []
     before_step(lambda step, *_: place.__setitem__(slice(None), [step, 0]), patch)
 
-    def call(*_):
+    def call(*_, **__):
         if torch.is_grad_enabled():  # Otherwise it is an evaluation.
             action(*place)
             place[1] += 1
@@ -118,7 +122,7 @@ def stop_in_evaluation(after, rank=None):
     """The rank gets SIGTERM during an evaluation's forward pass number `after`, counted from 1."""
     passes = itertools.count(1)
 
-    def signal_self(*_):
+    def signal_self(*_, **__):
         if not torch.is_grad_enabled() and next(passes) == after and _is_rank(rank):
             signal.raise_signal(signal.SIGTERM)
 
@@ -331,7 +335,7 @@ def record_compilations():
 def new_graph_at(step):
     def compute(current, train_step, _batch):
         if current == step:
-            train_step.backend.zero_loss().cos().cpu()
+            train_step.backend.empty_tally().cos().cpu()
 
     before_step(compute)
 
@@ -362,7 +366,7 @@ def quick_trials():
 
 
 def out_of_memory(micro_batch_size, rank):
-    def allocate(_model, tokens, *_):
+    def allocate(_model, tokens, *_, **__):
         if len(tokens) == micro_batch_size and _is_rank(rank):
             raise MemoryError
 

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 from entrypoint.cli import main
 from tests.support.examples import loss_by_example
 from tests.support.peer import train_alone
-from tests.support.small import metrics
+from tests.support.small import metrics, trained_steps
 
 
 def one_process_with_lora(train, monkeypatch, *settings):
@@ -23,14 +23,14 @@ def one_process_with_lora(train, monkeypatch, *settings):
 def assert_follows_peft(peer, batches, run="run"):
     trained = [weight for weight in peer.parameters() if weight.requires_grad]
     optimizer, norms = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0.1), []
-    for batch, record in zip(batches, metrics(run), strict=True):
+    for batch, record in zip(batches, trained_steps(run), strict=True):
         optimizer.param_groups[0]["lr"] = record["lr"]
         (loss := loss_by_example(peer, batch.tokens.flatten(0, 1), None)).backward()
         norms.append(torch.nn.utils.clip_grad_norm_(trained, 0.3).item())
         optimizer.step()
         optimizer.zero_grad()
         assert (record["loss"], record["grad_norm"]) == pytest.approx((loss.item(), norms[-1]), abs=1e-4)
-    assert len(norms) == 20 and max(norms) > 0.3 and metrics(run)[-1]["loss"] < metrics(run)[0]["loss"]
+    assert len(norms) == 20 and max(norms) > 0.3 and metrics(run)[-1]["loss"] < trained_steps(run)[0]["loss"]
     assert main(["export", run, "--adapter", "--out=last"]) == 0
     ours = load_file("last/adapter_model.safetensors")
     torch.testing.assert_close(ours, get_peft_model_state_dict(peer), rtol=0, atol=1e-4)

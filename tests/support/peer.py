@@ -6,7 +6,7 @@ from transformers import AutoModelForCausalLM
 
 from entrypoint.cli import main
 from tests.support import faults
-from tests.support.small import metrics, stored_tensors
+from tests.support.small import stored_tensors, trained_steps
 
 
 def initial_peer(train, *settings):
@@ -38,7 +38,7 @@ def assert_follows_transformers(peer, batches, steps, skipped=(), rates=None, lo
     """Compares each step of ./run, and its last weights. Unless `rates` are given, they are the run's own."""
     matrices, vectors = ([weight for weight in peer.parameters() if weight.ndim == ndim] for ndim in (2, 1))
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]
-    optimizer, records = torch.optim.AdamW(groups, betas=(0.9, 0.95)), metrics()
+    optimizer, records = torch.optim.AdamW(groups, betas=(0.9, 0.95)), trained_steps()
     assert [record["step"] for record in records if record.get("skipped")] == list(skipped) and len(records) == steps
     norms = []
     for batch, record, rate in zip(batches, records, rates or [record["lr"] for record in records], strict=True):

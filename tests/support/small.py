@@ -76,6 +76,11 @@ def metrics(run="run"):
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
 
+def trained_steps(run="run"):
+    """The records without that of step 0, which only evaluates."""
+    return [record for record in metrics(run) if record["step"]]
+
+
 def assert_same_curve(run, reference, tolerance=1e-4, steps=None, may_drop_evaluations=False):
     """Only a stop drops an evaluation, so only a test that stops a run at an unknown moment may allow it."""
     got, expected = metrics(run), metrics(reference)[:steps]
@@ -86,6 +91,9 @@ def assert_same_curve(run, reference, tolerance=1e-4, steps=None, may_drop_evalu
         for key in ("loss", "grad_norm", "lr", "tokens", "val_loss"):
             if wanted.get(key) is not None and not (may_drop_evaluations and key == "val_loss" and key not in record):
                 assert record.get(key) == pytest.approx(wanted[key], abs=tolerance, rel=0), (record["step"], key)
+        assert record.get("loss_by_source", {}) == pytest.approx(wanted.get("loss_by_source", {}), abs=tolerance, rel=0)
+        for name, scores in wanted.get("tasks", {}).items():
+            assert record["tasks"][name] == pytest.approx(scores, abs=tolerance, rel=0), (record["step"], name)
 
 
 def saved_steps(folder="run/checkpoints"):

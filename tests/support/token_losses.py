@@ -22,7 +22,7 @@ def record(backend, micro_batch):
     labels = micro_batch.labels.clone()
     labels.view(-1)[::3] = IGNORED
     positions = backend.place(torch.arange(tokens.shape[1])[None])
-    losses = backend.model_part(backend.place(tokens), backend.place(labels), per_token=True)
+    losses = backend.model_part(backend.place(tokens), backend.place(labels), per_token=True).by_token
     summed = backend.model_part(backend.place(tokens), backend.place(labels))
     backend.end_micro_batch()
     backend.end_evaluation()

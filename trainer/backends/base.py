@@ -87,8 +87,11 @@ class Backend(ABC):
         """Finishes loading, once the shards have their values. `updates` is Adam's step count."""
 
     @abstractmethod
-    def update(self, loss: torch.Tensor, lr: float) -> torch.Tensor:
-        """Applies the gradients if they are finite, and clears them. Returns [loss, gradient norm], on the device."""
+    def update(self, tally: torch.Tensor, lr: float) -> torch.Tensor:
+        """Applies the gradients if they are finite, and clears them.
+
+        Returns the step's report, on the device: its loss, its gradient norm, and the sources' part of the tally.
+        """
 
     @abstractmethod
     def sum_over_ranks(self, values: torch.Tensor) -> torch.Tensor:
@@ -108,7 +111,15 @@ class Backend(ABC):
 
     def place(self, ids: torch.Tensor) -> torch.Tensor:
         """Moves this rank's part of a micro-batch's [batch, seq] tokens or labels to the device."""
-        return ids.to(self.device)
+        return self.to_device(self.own_positions(ids))
+
+    def own_positions(self, values: torch.Tensor) -> torch.Tensor:
+        """Returns the columns of a [batch, seq] tensor for which this rank computes the losses."""
+        return values
+
+    def to_device(self, values: torch.Tensor) -> torch.Tensor:
+        """Moves one of a batch's tensors to the device."""
+        return values.to(self.device)
 
     @abstractmethod
     def scale_gradients(self, factor: float) -> None:
@@ -147,13 +158,13 @@ class Backend(ABC):
         """Returns the rows that this rank writes into a checkpoint."""
         return self.shards()
 
-    def read(self, tensors: Sequence[torch.Tensor]) -> list[list[float]]:
+    def read(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """Copies small tensors of one shape to the host, and so waits for the device."""
-        return torch.stack(list(tensors)).tolist()
+        return torch.stack(list(tensors)).cpu().unbind()
 
     @abstractmethod
-    def zero_loss(self) -> torch.Tensor:
-        """Returns a zero on the device, to add losses to."""
+    def empty_tally(self) -> torch.Tensor:
+        """Returns zeros on the device, to add the micro-batches' tallies to. `loss_tally` describes those."""
 
     @torch.no_grad()
     def load_state(self, sources: Mapping[str, TileSource], updates: int) -> None:
@@ -214,7 +225,7 @@ class Backend(ABC):
             self._sum_over_pipeline(gradient)
 
     def clip_and_check(
-        self, loss: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: float | torch.Tensor
+        self, tally: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: float | torch.Tensor
     ) -> clip.Clipping:
         """Takes the loss and the gradients' norm over all ranks. `gradients` are in the order of `shards`."""
         # Row by row, because one long fp32 sum loses digits, and a different number of them on each layout.
@@ -223,7 +234,8 @@ class Backend(ABC):
         squares = (rows * self._row_shares).sum().reshape(1)
         layout = self._workload.layout
         ranks_with_a_loss = layout.world_size // layout.pp  # Those of a pipeline's last stage.
-        totals = self.sum_over_ranks(torch.cat([loss / ranks_with_a_loss, squares]))
+        loss = tally[:1] / ranks_with_a_loss
+        totals = self.sum_over_ranks(torch.cat([loss, squares, tally[1:]]))
         return clip.clip_and_check(totals, clip_norm)
 
     def _squares_by_row(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -6,12 +6,12 @@ that cannot deadlock cannot deadlock either.
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
 
-from trainer.backends.runner import MicroBatchRunner, StepWork
+from trainer.backends.runner import Evaluated, MicroBatchRunner, StepWork
 from trainer.batches import MicroBatch
 from trainer.job.workload import Workload
 from trainer.model.stages import PipelineStage
@@ -55,17 +55,19 @@ class Pipeline(MicroBatchRunner, ABC):
 
     def train(self, work: StepWork) -> torch.Tensor:
         self.work = work
-        self._loss = self.backend.zero_loss()
+        self._tally = self.backend.empty_tally()
         self.run_schedule()
-        return self._loss
+        return self._tally
 
     def forward(self, stage: PipelineStage, number: int) -> None:
         """Runs one micro-batch through one stage. The last stage's output is the scaled loss."""
         hidden = None if stage.is_first else self.inputs[stage, number].requires_grad_()
-        output = self._forward(self.work.batch[number], stage, hidden)
+        micro_batch = self.work.batch[number]
         if stage.is_last:
-            output = output * self.work.scale
-            self._loss = self._loss + output.detach()
+            output, tally = self._loss_and_tally(micro_batch, self.work.scale, stage, hidden)
+            self._tally = self._tally + tally
+        else:
+            output = self._forward(micro_batch, None, stage, hidden)
         self.outputs[stage, number] = output
         self.work.on_progress()
 
@@ -79,20 +81,25 @@ class Pipeline(MicroBatchRunner, ABC):
             self.input_gradients[place] = gradient
         self.work.on_progress()
 
-    def evaluate(self, micro_batches: Iterable[MicroBatch], on_progress: Callable[[], None]) -> torch.Tensor:
+    def evaluate(self, micro_batches: Iterable[MicroBatch], on_progress: Callable[[], None]) -> Iterator[Evaluated]:
         # Interleaved stages make a ring, which must keep one rank free to receive.
         at_once = 1 if len(self.stages) == 1 else self.workload.layout.pp - 1
-        loss = self.backend.zero_loss()
         remaining = iter(micro_batches)
         while wave := list(itertools.islice(remaining, at_once)):
             for stage, micro_batch in itertools.product(self.stages, wave):
-                output = self._forward(micro_batch, stage, None if stage.is_first else self.receive_hidden())
-                if stage.is_last:
-                    # The sum takes the term's name. A term that lived on would be one more output of a lazy graph.
-                    output = loss + output
-                    loss = output
-                self.backend.end_micro_batch()
-                if not stage.is_last:
-                    self.send_hidden(output)
+                evaluated = self._evaluate_stage(micro_batch, stage)
                 on_progress()
-        return loss
+                if evaluated:
+                    yield evaluated
+
+    def _evaluate_stage(self, micro_batch: MicroBatch, stage: PipelineStage) -> Evaluated | None:
+        """Runs one micro-batch through one stage. Only the last stage has losses to return."""
+        hidden = None if stage.is_first else self.receive_hidden()
+        if stage.is_last:
+            evaluated = self._evaluated(micro_batch, stage, hidden)
+            self.backend.end_micro_batch()
+            return evaluated
+        output = self._forward(micro_batch, None, stage, hidden)
+        self.backend.end_micro_batch()
+        self.send_hidden(output)
+        return None

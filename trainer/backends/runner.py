@@ -1,11 +1,12 @@
 """The loop over a step's micro-batches: one after the other, or through a pipeline."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from trainer.backends.loss_tally import tally_of
 from trainer.batches import Batch, MicroBatch
 from trainer.job.workload import Workload
 from trainer.model.stages import PipelineStage
@@ -36,6 +37,13 @@ class StepWork:
         return self._answers[number]
 
 
+class Evaluated(NamedTuple):
+    """A micro-batch, and the loss of each token at this rank's positions, still on the device."""
+
+    micro_batch: MicroBatch
+    losses: torch.Tensor
+
+
 class MicroBatchRunner:
     """Runs each micro-batch through the whole model before the next begins."""
 
@@ -44,40 +52,67 @@ class MicroBatchRunner:
         self.workload = workload
 
     def train(self, work: StepWork) -> torch.Tensor:
-        """Adds up the gradients of the admitted micro-batches. Returns this rank's part of their scaled loss."""
-        loss = self.backend.zero_loss()
+        """Adds up the gradients of the admitted micro-batches. Returns this rank's tally of their losses."""
+        tally = self.backend.empty_tally()
         for number in range(len(work)):
             if not work.admits(number):
                 break
             self.backend.before_backward(is_last=number + 1 == len(work))
-            loss = loss + self._accumulate(work.batch[number], work.scale)
+            tally = tally + self._accumulate(work.batch[number], work.scale)
             self.backend.end_micro_batch()
             work.on_progress()
         if self.workload.config.parallel.keep_gathered:
             self.backend.release_weights()
-        return loss
+        return tally
 
-    def evaluate(self, micro_batches: Iterable[MicroBatch], on_progress: Callable[[], None]) -> torch.Tensor:
-        """Runs the forward pass alone. Returns this rank's part of the summed loss."""
-        loss = self.backend.zero_loss()
+    def evaluate(self, micro_batches: Iterable[MicroBatch], on_progress: Callable[[], None]) -> Iterator[Evaluated]:
+        """Runs the forward pass alone. Yields the micro-batches whose losses this rank has computed."""
         for micro_batch in micro_batches:
-            loss = loss + self._forward(micro_batch)
+            evaluated = self._evaluated(micro_batch)
             self.backend.end_micro_batch()
             on_progress()
-        return loss
+            yield evaluated
 
     def _accumulate(self, micro_batch: MicroBatch, scale: float) -> torch.Tensor:
-        """Adds one micro-batch to the gradients. Its temporaries die here, before a lazy device cuts the graph."""
-        loss = self._forward(micro_batch) * scale
+        """Adds one micro-batch to the gradients, and returns its tally.
+
+        Its temporaries die here, before a lazy device cuts the graph.
+        """
+        loss, tally = self._loss_and_tally(micro_batch, scale)
         loss.backward()
-        return loss.detach()
+        return tally
+
+    def _loss_and_tally(
+        self,
+        micro_batch: MicroBatch,
+        scale: float,
+        stage: PipelineStage | None = None,
+        hidden: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Runs the whole model, or its last stage, for training. The loss is scaled."""
+        assert micro_batch.sources is not None
+        labels = self.backend.place(micro_batch.labels)
+        losses = self._forward(micro_batch, labels, stage, hidden)
+        loss = losses.total * scale
+        return loss, tally_of(loss, losses.by_token, labels, self.backend.to_device(micro_batch.sources))
+
+    def _evaluated(
+        self, micro_batch: MicroBatch, stage: PipelineStage | None = None, hidden: torch.Tensor | None = None
+    ) -> Evaluated:
+        """Runs the whole model, or its last stage, for each token's loss."""
+        losses = self._forward(micro_batch, self.backend.place(micro_batch.labels), stage, hidden)
+        return Evaluated(micro_batch, losses.by_token)
 
     def _forward(
-        self, micro_batch: MicroBatch, stage: PipelineStage | None = None, hidden: torch.Tensor | None = None
-    ) -> torch.Tensor:
-        """Runs the whole model, or a stage on the `hidden` states from the one before."""
-        backend = self.backend
-        tokens, labels, starts = micro_batch
-        inputs = backend.place(tokens) if hidden is None else hidden
-        targets = backend.place(labels) if stage is None or stage.is_last else None
-        return backend.model_part(inputs, targets, starts, stage)
+        self,
+        micro_batch: MicroBatch,
+        labels: torch.Tensor | None,
+        stage: PipelineStage | None,
+        hidden: torch.Tensor | None,
+    ) -> Any:
+        """Runs the whole model, or a stage on the `hidden` states from the one before.
+
+        With labels, which are on the device, it returns `Losses`. With none, it returns the stage's hidden states.
+        """
+        inputs = self.backend.place(micro_batch.tokens) if hidden is None else hidden
+        return self.backend.model_part(inputs, labels, micro_batch.starts, stage, per_token=True)

@@ -31,6 +31,14 @@ class FileRecord(TypedDict):
     sha256: str
 
 
+class ScoreRecord(TypedDict):
+    """What a manifest says of one score of its step."""
+
+    value: float
+    data: str  # A digest of what it was measured on.
+    start: float  # The run's first value on that data.
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataState:
     """Where the data stands after a step. A manifest stores `identity` as `data`, and the rest under these names."""
@@ -63,6 +71,8 @@ class Manifest:
     base: dict[str, str] | None = None  # With LoRA: the frozen weights' checksum, and the folder that held them.
     # Release 0.2.0 wrote none of the rest.
     trained_files: dict[str, int] = field(default_factory=dict)  # See `trainer.data.held_out`.
+    scores: dict[str, ScoreRecord] = field(default_factory=dict)  # By their flat names, if the step was evaluated.
+    baselines: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `trainer.evaluation.changes`.
 
     @property
     def run_config(self) -> Config:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
 from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema import CheckpointConfig
 from trainer.errors import TrainerError
 from trainer.util import console
 
@@ -18,7 +19,7 @@ class Pruner:
     """Removes old checkpoints from a thread. Only rank 0 starts it."""
 
     store: CheckpointStore
-    keep: int | None
+    settings: CheckpointConfig
     damaged: Collection[int]
     start_step: int  # The step after which this start began.
     spared: int | None = None  # The step just before a rise of the loss. No healthy step has proven its checkpoint.
@@ -55,11 +56,18 @@ class Pruner:
             self._thread.join(0.05)
 
     def _prune(self, newest: int, proven: int | None) -> None:
+        # Until one is proven, any of the checkpoints of earlier starts may be the last good one.
+        only_after = self.start_step if proven is None else -1
         try:
-            if proven is None:  # Any of the checkpoints of earlier starts may be the last good one.
-                self.store.prune(newest, self.keep, self.damaged, only_after=self.start_step, spared=self.spared)
-            else:
-                self.store.prune(newest, self.keep, self.damaged, proven, spared=self.spared)
+            self.store.prune(
+                newest,
+                self.settings.keep,
+                self.damaged,
+                proven,
+                only_after=only_after,
+                spared=self.spared,
+                keep_best=self.settings.keep_best,
+            )
         except (OSError, TrainerError) as error:
             if not self._left_behind:
                 console.warn(f"Old checkpoints were not removed: {error}.")

@@ -63,6 +63,7 @@ class Saver:
         self.store = store
         self.damaged_steps = damaged_steps
         self.saved_step = saved_step
+        self.committed_steps: set[int] = set()  # Those that this saver has saved. The saving thread adds to them.
         self._cpu_group = cpu_group
         self._is_first_rank = cpu_group.rank == 0
         self._check_ownership = check_ownership
@@ -78,7 +79,7 @@ class Saver:
         self._failures: list[str] = []  # Those since the last save that has succeeded.
         self._in_outage = False  # Whether the last failure was an outage of S3.
 
-        self._pruner = Pruner(store, job.config.checkpoint.keep, damaged_steps, start_step=saved_step or 0)
+        self._pruner = Pruner(store, job.config.checkpoint, damaged_steps, start_step=saved_step or 0)
         self._healthy_step: int | None = None
         self._proven_step = saved_step  # Until this start proves one, the checkpoint that it began with.
 
@@ -195,6 +196,7 @@ class Saver:
             self._crash = error
         else:
             self.saved_step = step
+            self.committed_steps.add(step)
             self._failures.clear()
             self.damaged_steps.discard(step)
             self._on_committed(step)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.checkpoint.manifest import DataState, FileRecord, Manifest
+from trainer.checkpoint.manifest import DataState, FileRecord, Manifest, ScoreRecord
 from trainer.config.phases import config_at
 from trainer.job import Job
 from trainer.model.partition import Tile
@@ -23,6 +23,8 @@ class Snapshot:
     rates: Mapping[int, float]  # `Schedule.fixed_rates`.
     watch: dict[str, Any]  # The fields of `SpikeWatch`.
     rollbacks: int  # How many the run has made.
+    scores: dict[str, ScoreRecord]
+    baselines: dict[str, dict[str, Any]]
 
     def manifest(self, job: Job, files: dict[str, FileRecord], base: dict[str, str] | None) -> Manifest:
         """Describes the checkpoint that has these files. `base` names LoRA's frozen weights."""
@@ -46,4 +48,6 @@ class Snapshot:
             rates={str(after_step): rate for after_step, rate in self.rates.items()},
             watch=self.watch,
             rollbacks=self.rollbacks,
+            scores=self.scores,
+            baselines=self.baselines,
         )

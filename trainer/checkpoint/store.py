@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from trainer.checkpoint import readers
+from trainer.checkpoint.best import Candidate, steps_to_spare
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.errors import InputError
@@ -125,13 +126,15 @@ class CheckpointStore:
         proven: int | None = None,
         only_after: int = -1,
         spared: int | None = None,
+        keep_best: str | None = None,
     ) -> None:
-        """Keeps milestones and `keep` sound checkpoints, and leaves alone what it cannot recognise as its own.
+        """Keeps milestones, the best and `keep` sound checkpoints. It leaves alone what it cannot recognise as its own.
 
         Checkpoints after step `proven` are counted apart, so they push out none before it. A later step than `newest`
         is left alone too, because its save may be under way, and so is the `spared` one.
         """
-        kept = {"proven": 0, "unproven": 0}
+        kept: dict[str, list[int]] = {"proven": [], "unproven": []}
+        surplus = []
         for step in self.current_steps():
             if not only_after < step <= newest or step == spared:
                 continue
@@ -145,14 +148,32 @@ class CheckpointStore:
                 continue
             if keep is None:
                 continue
-            if kept[group] < keep:
+            if len(kept[group]) < keep:
                 with contextlib.suppress(DamagedError):
                     manifest.verify_sizes(folder)
                     if step not in damaged:
-                        kept[group] += 1
+                        kept[group].append(step)
                 folder.delete(UNFINISHED)
             elif not manifest.milestone:
+                surplus.append(step)
+
+        best_steps: set[int] = set()
+        if keep_best and surplus:
+            kept_steps = [*kept["proven"], *kept["unproven"], *([spared] if spared else [])]
+            best_steps = steps_to_spare(self.candidates(keep_best, damaged), keep_best, kept_steps)
+        for step in surplus:
+            if step not in best_steps:
                 self.remove(step)
+
+    def candidates(self, score_name: str, damaged: Collection[int] = ()) -> list[Candidate]:
+        """Lists the whole checkpoints whose step has this score."""
+        found = []
+        for step in self.current_steps():
+            with contextlib.suppress(InputError):
+                candidate = Candidate.of(open_checkpoint(self.folder(step)).manifest, score_name)
+                if candidate and step not in damaged:
+                    found.append(candidate)
+        return found
 
     @staticmethod
     def _mark(folder: Folder) -> list[str]:

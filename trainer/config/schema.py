@@ -434,6 +434,11 @@ class CheckpointConfig:
         at_least=1,
         in_stages=True,
     )
+    keep_best: str | None = key(
+        None,
+        "A [score](evaluation.md#keeping-the-best-checkpoint), such as `val_loss` or `acc_of/TASK`. The trainer saves "
+        "each step that is the best so far by it, and pruning spares the best checkpoint.",
+    )
     resume: str = key(
         "auto",
         "`auto` continues the run from its own checkpoints, if it has any. `never` refuses to start if the run "
@@ -469,7 +474,8 @@ class PrecompileConfig:
 class EvalConfig:
     every_steps: int | None = key(
         500,
-        "Evaluate the held-out data at every step that is a multiple of this number, and at the run's last step.",
+        "Evaluate the held-out data and the tasks at every step that is a multiple of this number, and at the run's "
+        "last step.",
         at_least=0,
         used_by_eval=True,
         in_stages=True,
@@ -481,7 +487,19 @@ class EvalConfig:
         used_by_eval=True,
         in_stages=True,
     )
-    at_start: bool = key(False, "Also evaluate before the first step, and report the result as step 0.")
+    at_start: bool = key(
+        False,
+        "Also evaluate before the first step, so that later scores are compared with those of the first weights. "
+        "`auto` does so where the run starts from trained weights.",
+        by_job=True,
+    )
+    tasks: tuple[str, ...] = key(
+        (),
+        "Files of [multiple-choice questions](evaluation.md#tasks) to score at each evaluation. A task is named by "
+        "its file's stem.",
+        used_by_eval=True,
+        path=_READ,
+    )
 
 
 @dataclass(frozen=True)

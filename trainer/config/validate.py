@@ -9,9 +9,11 @@ from trainer.config.load import with_default_min_lr
 from trainer.config.phases import AFTER_STEP, Phase, keys_beyond_the_schedule, naming_the_phase, phases_of
 from trainer.config.schema import LORA_TARGETS, Config, LoraConfig, OptimConfig
 from trainer.errors import InputError, hint
+from trainer.metric_table import SCORES, flat_name, score_named
 from trainer.util import console
 
 _ONE_FOR_EACH = {"data.weights": "data.path", "data.names": "data.path", "data.val_names": "data.val_path"}
+_NOTHING_TO_EVALUATE = "there is nothing to evaluate. Set data.val_path, data.val_fraction or eval.tasks."
 
 
 def check_config(config: Config) -> None:
@@ -28,11 +30,17 @@ def check_config(config: Config) -> None:
     for phase in phases:
         with naming_the_phase(phase.after_step):
             _check_phase(phase)
+    _check_keep_best(config.checkpoint.keep_best, phases)
     for warning in (*_idle_settings(config, phases), *_idle_in_phases(phases)):
         console.warn(warning)
     if config.knows_its_length:  # Otherwise the start warns, once it has opened the data.
         for warning in length_warnings(config):
             console.warn(warning)
+
+
+def evaluates(config: Config) -> bool:
+    """Whether a phase with this config has anything to evaluate."""
+    return bool(config.data.val_path or config.data.val_fraction or config.eval.tasks)
 
 
 def check_min_lr(config: Config) -> None:
@@ -77,6 +85,20 @@ def _check_lora(config: Config) -> None:
         raise InputError(f"lora.rank is {lora.rank}, but there are no weights to adapt. Set model.init_from.")
 
 
+def _check_keep_best(name: str | None, phases: list[Phase]) -> None:
+    """The start checks the name of the source or task, once it has opened those."""
+    if not name:
+        return
+    if not score_named(name):
+        forms = [flat_name(metric.key, "TASK") if metric.per == "task" else metric.key for metric in SCORES]
+        raise InputError(
+            f"checkpoint.keep_best is {name}, which is no score of an evaluation. "
+            f"Give one of {', '.join(forms)}, or one source's score, as in val_loss_of/SOURCE."
+        )
+    if not any(evaluates(phase.config) for phase in phases):
+        raise InputError(f"checkpoint.keep_best is {name}, but {_NOTHING_TO_EVALUATE}")
+
+
 def _check_phase(phase: Phase) -> None:
     data = phase.config.data
     check_lists(phase.config)
@@ -90,8 +112,8 @@ def _check_phase(phase: Phase) -> None:
 def _idle_settings(config: Config, phases: list[Phase]) -> Iterator[str]:
     """Finds the config's own keys that no phase heeds."""
     schedules = {phase.config.optim.schedule for phase in phases}
-    if config.eval.at_start and not (config.data.val_path or config.data.val_fraction):
-        yield "eval.at_start has no effect, because no data is held out. Set data.val_path or data.val_fraction."
+    if config.eval.at_start and not any(evaluates(phase.config) for phase in phases):
+        yield f"eval.at_start has no effect, because {_NOTHING_TO_EVALUATE}"
     if config.model.scaled_init and config.model.init_from:
         yield "model.scaled_init has no effect, because model.init_from gives the weights."
     if not config.lora.rank and config.lora != LoraConfig():

@@ -1,7 +1,6 @@
 """A run's data: its training samples in order, and its held-out samples."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -91,6 +90,11 @@ class Corpus:
         places = (order[position] for position in positions)
         return np.stack([self.training[source].counted(index) for source, index in places])
 
+    def source_indices(self, positions: range, order: SampleOrder) -> np.ndarray:
+        """Returns which of the training sources each of the samples that `read` gives comes from."""
+        places = (order[position] for position in positions)
+        return np.array([source for source, _ in places], dtype=np.int32)
+
     @property
     def has_masks(self) -> bool:
         return any(samples.source.has_masks for samples in self.training)
@@ -165,30 +169,3 @@ def limit_samples(sources: list[Samples], limit: int | None) -> list[Samples]:
         counts[index] = min(len(sources[index]), even_share)
         limit -= counts[index]
     return [samples.part(None, counts[index]) for index, samples in enumerate(sources) if counts[index]]
-
-
-def loss_fields(
-    sources: Sequence[Samples], sums: Sequence[tuple[float, int]], *, sizes: Sequence[float]
-) -> dict[str, Any]:
-    """Returns the held-out fields of a step's record, from each source's summed loss and counted tokens.
-
-    `sizes` are those tokens' bytes of text, where the tokenizer is known.
-    """
-    losses = [loss for loss, _ in sums]
-    token_counts = [count for _, count in sums]
-    fields: dict[str, Any] = {}
-
-    def add(key: str, divisors: Sequence[float]) -> None:
-        means = [_mean(loss, divisor) for loss, divisor in zip(losses, divisors, strict=True)]
-        fields[key] = _mean(sum(losses), sum(divisors))
-        if len(sources) > 1 or sources[0].given_name:
-            fields[f"{key}_by_source"] = {samples.name: mean for samples, mean in zip(sources, means, strict=True)}
-
-    add("val_loss", token_counts)
-    if any(sizes):
-        add("val_bits_per_byte", [size * math.log(2) for size in sizes])
-    return fields
-
-
-def _mean(loss: float, count: float) -> float | None:
-    return loss / count if count and math.isfinite(loss) else None  # JSON has no NaN.

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -44,6 +45,10 @@ class CpuGroup:
             return totals.tolist()
 
         return result
+
+    def sum_in_place(self, values: np.ndarray) -> None:
+        if self.size > 1:
+            dist.all_reduce(torch.from_numpy(values), group=self.group)
 
     def broadcast(self, value: T, source: int = 0) -> T:
         box = [value]

@@ -4,7 +4,7 @@ import contextlib
 import json
 import time
 
-from trainer.runs.records import Record
+from trainer.metric_table import Record, is_evaluation
 from trainer.storage.folder import LocalFolder
 
 _STEP = "step.json"
@@ -12,7 +12,7 @@ _EVALUATION = "evaluation.json"
 
 
 class NewestRecords:
-    """A scratch folder with two records: the newest with a `val_loss`, and the newest without one.
+    """A scratch folder with two records: the newest with an evaluation, and the newest without one.
 
     So the writer never waits, the folder does not grow, and a slow reader misses steps rather than evaluations.
     """
@@ -23,7 +23,7 @@ class NewestRecords:
 
     def write(self, record: Record) -> None:
         """Replaces the record of the same kind. A full disk drops it, since metrics.jsonl is the run's record."""
-        name = _EVALUATION if "val_loss" in record else _STEP
+        name = _EVALUATION if is_evaluation(record) else _STEP
         # The time gives the order, because a rollback makes the steps go back.
         entry = {"written_ns": time.monotonic_ns(), "record": record}
         with contextlib.suppress(OSError):

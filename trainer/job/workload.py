@@ -28,6 +28,15 @@ class Workload:
         return len(windows if self.config.data.document_mask else windows - {None})
 
     @property
+    def packs_requests(self) -> bool:
+        """Whether the requests of tasks share samples, under a mask.
+
+        Where a device compiles each shape, a mask that training lacks would need another graph, and more memory.
+        """
+        kind = self.layout.kind
+        return self.config.data.document_mask or (kind.has_document_mask and not kind.compiles_each_shape)
+
+    @property
     def mask_cause(self) -> str:
         """What messages call the reason for the masks."""
         return "data.document_mask" if self.config.data.document_mask else "the sliding window"

@@ -11,6 +11,7 @@ from trainer.distributed.newest_records import NewestRecords
 from trainer.distributed.stop_agreement import StopAgreement
 from trainer.errors import TrainerError
 from trainer.lightning import Callback, Verdict, fit
+from trainer.loop.best_step import BestStep
 from trainer.loop.callbacks import callback_files
 from trainer.loop.checkpointer import Checkpointer, RunFiles
 from trainer.loop.evaluation import Evaluator
@@ -26,8 +27,8 @@ from trainer.loop.spike_guard import SpikeGuard, watch_from
 from trainer.loop.timing import StragglerWatch
 from trainer.loop.train_step import TrainStep
 from trainer.loop.training_loop import TrainingLoop
+from trainer.metric_table import Record
 from trainer.runs.progress import Progress
-from trainer.runs.records import Record
 from trainer.tracking.loggers import publishing
 
 Publish = Callable[[Record], None]
@@ -166,12 +167,15 @@ def _make_loop(
         saver=saver,
     )
     evaluator = Evaluator(
+        job=job,
         plan=plan,
+        inputs=model.evaluation,
         train_step=train_step,
         stop=stop,
         link=rank.link,
         compile_watch=compile_watch,
-        text_sizes=model.text_sizes,
+        baselines=start.checkpoint.manifest.baselines if start.checkpoint and start.is_resume else {},
+        best_step=_make_best_step(run, rank, saver),
     )
     checkpointer = Checkpointer(
         saver=saver,
@@ -179,6 +183,7 @@ def _make_loop(
         progress=progress,
         backend=model.backend,
         spike_guard=spike_guard,
+        evaluator=evaluator,
         run_files=run_files,
         link=rank.link,
         clock=rank.clock,
@@ -218,6 +223,14 @@ def _make_saver(run: OpenRun, model: LoadedModel, rank: Rank, stop: StopAgreemen
         base=model.lora_base,
         stop_time=stop.noticed_at,
     )
+
+
+def _make_best_step(run: OpenRun, rank: Rank, saver: Saver) -> BestStep | None:
+    score_name = run.job.config.checkpoint.keep_best
+    if not score_name:
+        return None
+    earlier = rank.cpu_group.on_first(lambda: run.store.candidates(score_name, run.start.damaged_steps))
+    return BestStep(score_name, saver, earlier)
 
 
 def _ignore(*_: Any, **__: Any) -> None:

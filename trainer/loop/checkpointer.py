@@ -8,6 +8,7 @@ from trainer.backends.base import Backend
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.snapshot import Snapshot
 from trainer.distributed.control import RankLink
+from trainer.loop.evaluation import Evaluator
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.plan.run_plan import RunPlan
 from trainer.runs.progress import Progress
@@ -25,6 +26,7 @@ class Checkpointer:
     progress: Progress
     backend: Backend
     spike_guard: SpikeGuard
+    evaluator: Evaluator
     run_files: Callable[[], RunFiles]  # What a checkpoint carries beside its tensors. Only rank 0 has any.
     link: RankLink
     clock: Stopwatch
@@ -63,4 +65,6 @@ class Checkpointer:
             rates=self.plan.schedule.fixed_rates,
             watch=asdict(self.spike_guard.watch),
             rollbacks=self.spike_guard.rollback_count,
+            scores=self.evaluator.scores_at(self.progress.step),
+            baselines=self.evaluator.baselines,
         )

@@ -1,85 +1,114 @@
-"""The loss on held-out samples, during a run."""
+"""Scores the held-out sources and the tasks, during a run."""
 
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from trainer.batches import Batch, held_out_batches
+from trainer.batches import MicroBatch
+from trainer.checkpoint.manifest import ScoreRecord
 from trainer.checkpoint.saver import is_multiple
-from trainer.data.corpus import loss_fields
-from trainer.data.samples import Samples
 from trainer.distributed.control import RankLink
 from trainer.distributed.stop_agreement import StopAgreement
+from trainer.evaluation.changes import Baselines, evaluation_fields, first_value, with_new_baselines
+from trainer.evaluation.loss_sums import LossSums
+from trainer.evaluation.micro_batches import Share, held_out_micro_batches, task_micro_batches
+from trainer.evaluation.scores import PARTS, Score, held_out_scores, task_scores
+from trainer.job import Job
+from trainer.loop.best_step import BestStep
+from trainer.loop.evaluation_inputs import EvaluationInputs
 from trainer.loop.health import CompileWatch
 from trainer.loop.train_step import TrainStep
+from trainer.metric_table import Record
 from trainer.plan.run_plan import RunPlan
-from trainer.tokens.text_sizes import count_bytes
 
 
 @dataclass(kw_only=True)
 class Evaluator:
+    """All ranks make the same calls, and get the same results."""
+
+    job: Job
     plan: RunPlan
+    inputs: EvaluationInputs
     train_step: TrainStep
     stop: StopAgreement
     link: RankLink
     compile_watch: CompileWatch
-    text_sizes: np.ndarray | None  # Each token's bytes of text, if the tokenizer is known. They give bits per byte.
+    baselines: Baselines
+    best_step: BestStep | None  # With `checkpoint.keep_best`.
+    _newest_scores: dict[int, list[Score]] = field(default_factory=dict)  # By step. It has one entry at most.
     _may_compile: bool = True  # Until the first evaluation of a phase has run.
 
     def enter_phase(self) -> None:
         self._may_compile = True
 
     def has_data(self, step: int) -> bool:
-        return bool(self.plan.samples.data.at(step).held_out)
+        return bool(self.inputs.tasks or self.plan.samples.data.at(step).held_out)
 
     def is_due(self, step: int) -> bool:
         every_steps = self.plan.phase_at(step).config.eval.every_steps
         is_time = is_multiple(step, every_steps) or step == self.plan.config.train.max_steps
         return is_time and self.has_data(step)
 
-    def run(self, step: int, data_step: int | None = None) -> dict[str, Any]:
-        """Evaluates the model as it is after `step`, on the held-out data of that step's phase or of `data_step`'s.
+    def run_at_start(self, step: int) -> Record:
+        """Evaluates the weights with which the run begins after `step`, on the next step's data."""
+        return self._fields(step, step + 1, self._measure(step, step + 1))
 
-        All ranks call it. Returns the fields for the step's record, or none if a stop has cut it short.
-        """
+    def run(self, step: int) -> Record:
+        """Evaluates the model after a step. Returns the fields for its record, or none if a stop has cut that short."""
+        scores = self._measure(step, step)
+        self._newest_scores = {step: scores}
+        fields = self._fields(step, step, scores)
+        best_step = self.best_step.after(step, scores) if self.best_step and scores else None
+        return fields if best_step is None else fields | {"best_step": best_step}
+
+    def scores_at(self, step: int) -> dict[str, ScoreRecord]:
+        """Returns what the checkpoint of this step stores of its evaluation, if it had one."""
+        return {
+            score.name: ScoreRecord(value=score.value, data=score.data, start=first_value(score, self.baselines))
+            for score in self._newest_scores.get(step, [])
+            if score.value is not None
+        }
+
+    def _fields(self, step: int, data_step: int, scores: list[Score]) -> Record:
+        if not scores:
+            return {}
+        self.baselines = with_new_baselines(self.baselines, scores, step)
+        sources = self.plan.samples.data.at(data_step).held_out
+        return evaluation_fields(scores, sources, self.inputs.tasks, self.baselines, step)
+
+    def _measure(self, step: int, data_step: int) -> list[Score]:
         self.link.begin(f"evaluating step {step}", slow=self._may_compile)
         with self.train_step.clock.timing("evaluation"):
-            scores = self._scores(data_step or step)
+            scores = self._scores(data_step)
         self.compile_watch.check(step, expected=self._may_compile)
         self._may_compile = False
         return scores
 
-    def _scores(self, data_step: int) -> dict[str, Any]:
+    def _scores(self, data_step: int) -> list[Score]:
+        """Returns all scores on the data of that step's phase, or none after a stop."""
         groups = self.train_step.groups
+        workload = self.job.workload_at(data_step)
+        seq_len = workload.config.data.seq_len
+        share = Share(workload.config.train.micro_batch_size, groups.dp_rank, groups.layout.dp)
+
         sources = self.plan.samples.data.at(data_step).held_out
-        micro_batch_size = self.plan.phase_at(data_step).config.train.micro_batch_size
-        own_bytes = [0] * len(sources)
+        source_sums = [LossSums(PARTS, self.inputs.text_sizes) for _ in sources]
+        for samples, sums in zip(sources, source_sums, strict=True):
+            self._add_losses(held_out_micro_batches(samples, share), sums)
+        tasks = self.inputs.tasks
+        task_sums = [LossSums(len(task.request_lengths)) for task in tasks]
+        for task, sums in zip(tasks, task_sums, strict=True):
+            self._add_losses(task_micro_batches(task, seq_len, workload.packs_requests, share), sums)
 
-        def batches_of(index: int) -> Iterator[Batch]:
-            batches = held_out_batches(sources[index], micro_batch_size, groups.dp_rank, groups.layout.dp)
-            # After a signal the save comes first: the platform may be counting seconds.
-            for batch in itertools.takewhile(lambda _: self.stop.may_begin(), batches):
-                if self.text_sizes is not None:
-                    own_bytes[index] += count_bytes(self.text_sizes, batch.labels.numpy())
-                yield batch
+        [stopped_ranks] = groups.cpu_group.sum([not self.stop.may_begin()])
+        if stopped_ranks:
+            return []
+        scores = held_out_scores(sources, source_sums)
+        for task, sums in zip(tasks, task_sums, strict=True):
+            scores += task_scores(task, -sums.losses, seq_len)
+        return scores
 
-        sums = [self.train_step.held_out_loss(batches_of(index)) for index in range(len(sources))]
-        was_stopped, *total_bytes = groups.cpu_group.sum([not self.stop.may_begin(), *own_bytes])
-        if was_stopped:
-            return {}
-        # All ranks of one copy of the model have counted the same batches.
-        text_bytes = [total * groups.layout.dp / groups.layout.world_size for total in total_bytes]
-        return loss_fields(sources, sums, sizes=text_bytes)
-
-
-def check_ids(sources: Sequence[Samples], rank: int, ranks: int) -> None:
-    """Reads this rank's share of the held-out samples at the start, which refuses ids beyond the vocabulary.
-
-    If the first evaluation were to find one, it would cost all the steps that are not yet saved.
-    """
-    for samples in sources:
-        for index in range(rank, len(samples), ranks):
-            _ = samples[index]  # Reading a sample checks its ids.
+    def _add_losses(self, micro_batches: Iterator[MicroBatch], sums: LossSums) -> None:
+        # After a signal the save comes first: the platform may be counting seconds.
+        until_a_stop = itertools.takewhile(lambda _: self.stop.may_begin(), micro_batches)
+        self.train_step.evaluate(until_a_stop, sums)

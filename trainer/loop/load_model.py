@@ -3,11 +3,10 @@
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-import numpy as np
-
 from trainer.backends.base import FROZEN, Backend, TileSource
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
 from trainer.distributed.cpu_group import CpuGroup
+from trainer.loop.evaluation_inputs import EvaluationInputs, load_evaluation_inputs
 from trainer.loop.first_weights import FirstWeights, find_first_weights, find_frozen_weights
 from trainer.loop.model_files import model_files
 from trainer.loop.open_run import OpenRun
@@ -16,14 +15,13 @@ from trainer.loop.turn_tokens import refuse_unlearnt_tokens
 from trainer.model.weights import SeededWeights
 from trainer.optim.adamw import MOMENTS
 from trainer.storage.ranges import reading_among
-from trainer.tokens.text_sizes import text_sizes_in
 
 
 @dataclass(frozen=True, kw_only=True)
 class LoadedModel:
     backend: Backend
     files: dict[str, bytes]  # The tokenizer's and the generation config, for the checkpoints. Only rank 0 has them.
-    text_sizes: np.ndarray | None  # Each token's bytes of text, if the run evaluates and knows its tokenizer.
+    evaluation: EvaluationInputs  # They depend on the model's tokenizer.
     lora_base: dict[str, str] | None  # What a LoRA run's manifest says of the frozen weights.
 
 
@@ -43,8 +41,7 @@ def load_model(run: OpenRun, rank: Rank, holds: ExitStack, built: Backend | None
         first = find_first_weights(job, cpu_group, rank.link, holds)
 
     files = _checked_model_files(run, first, cpu_group)
-    evaluates = bool(run.plan.samples.data.held_out)
-    text_sizes = cpu_group.on_first(lambda: text_sizes_in(files) if evaluates else None)
+    evaluation = cpu_group.on_first(lambda: load_evaluation_inputs(job, run.plan.samples.data, files))
 
     rank.link.begin("building the model", slow=True)
     workload = job.workload_at(start.progress.step + 1)
@@ -52,7 +49,7 @@ def load_model(run: OpenRun, rank: Rank, holds: ExitStack, built: Backend | None
     backend.enter(workload)
     backend.load_state(_state_sources(run, first, cpu_group), start.progress.updates)
     cpu_group.barrier()  # Rank 0 has the holds, so it must not go on before all ranks have read.
-    return LoadedModel(backend=backend, files=files, text_sizes=text_sizes, lora_base=lora_base)
+    return LoadedModel(backend=backend, files=files, evaluation=evaluation, lora_base=lora_base)
 
 
 def _checked_model_files(run: OpenRun, first: FirstWeights | None, cpu_group: CpuGroup) -> dict[str, bytes]:

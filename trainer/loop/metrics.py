@@ -3,24 +3,25 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from trainer.backends.base import Backend
+from trainer.backends.loss_tally import SourceSums, source_sums
 from trainer.job import Job
 from trainer.job.hardware import peak_flops_per_rank
 from trainer.loop.timing import host_seconds
 from trainer.loop.train_step import Update
+from trainer.metric_table import Record
 from trainer.plan.run_plan import RunPlan
-from trainer.runs.records import Record
 from trainer.util.stopwatch import Laps, Stopwatch
 
 
 @dataclass
 class StepResult:
-    """A step as the host knows it. The last two fields are NaN until its report has been read."""
+    """A step as the host knows it. The last three fields get their values once its report has been read."""
 
     step: int
     lr: float
@@ -28,6 +29,7 @@ class StepResult:
     seconds: float = 0.0
     loss: float = math.nan
     grad_norm: float = math.nan
+    by_source: dict[int, SourceSums] = field(default_factory=dict)
 
     @property
     def skipped(self) -> bool:
@@ -76,7 +78,8 @@ class ResultReader:
         results, reports = zip(*self._unread[:count], strict=True)
         del self._unread[:count]
         for result, values in zip(results, self._backend.read(reports), strict=True):
-            result.loss, result.grad_norm = values
+            result.loss, result.grad_norm, *of_sources = values.tolist()
+            result.by_source = source_sums(of_sources)
         return list(results)
 
 
@@ -110,7 +113,22 @@ class Metrics:
         peak_memory = self._peak_memory()
         if peak_memory:
             record["peak_memory_bytes"] = peak_memory
-        return record | scores
+        return record | self._loss_by_source(result) | scores
+
+    def _loss_by_source(self, result: StepResult) -> Record:
+        """Returns the mean loss of each source of a mix that has tokens in the step."""
+        sources = self._plan.samples.data.at(result.step).training
+        if len(sources) == 1 or result.skipped:
+            return {}
+        by_name: dict[str, list[SourceSums]] = {}
+        for index, samples in enumerate(sources):  # A mix may list one source twice.
+            if index in result.by_source:
+                by_name.setdefault(samples.name, []).append(result.by_source[index])
+        means = {
+            name: sum(sums.loss for sums in parts) / sum(sums.tokens for sums in parts)
+            for name, parts in by_name.items()
+        }
+        return {"loss_by_source": means}
 
     def _times(self) -> dict[str, float]:
         """Returns this rank's seconds since the last record: for one step, and in all for evaluating and saving."""

@@ -16,7 +16,7 @@ from trainer.data.opened import OpenSources
 from trainer.distributed.slow_work import wait_for_all
 from trainer.errors import InputError, OutageError
 from trainer.job import Job
-from trainer.loop.evaluation import check_ids
+from trainer.loop.evaluation_inputs import check_ids
 from trainer.loop.rank_state import Rank
 from trainer.loop.shared_data import open_shared
 from trainer.plan.announcement import announce

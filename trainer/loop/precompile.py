@@ -5,6 +5,8 @@ from trainer.batches import Batch
 from trainer.checkpoint.start_point import StartPoint
 from trainer.distributed.control import RankLink
 from trainer.errors import Status
+from trainer.evaluation.loss_sums import LossSums
+from trainer.evaluation.micro_batches import BlankRows
 from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.loop.health import CompileWatch
@@ -44,8 +46,19 @@ def _reach_all_graphs(train_step: TrainStep, workload: Workload, plan: RunPlan) 
         batch = _zeros(workload, _MICRO_BATCHES * workload.layout.pp)
         train_step.run_and_wait(batch, step, plan.lr_at(step))
         if step == WARM_UP_STEPS:
-            train_step.held_out_loss([_zeros(workload, 1), _zeros(workload, 1)])
+            evaluate_blanks(train_step, workload)
             train_step.backend.snapshot()
+
+
+def evaluate_blanks(train_step: TrainStep, workload: Workload) -> None:
+    """Evaluates a first and a later micro-batch of each kind that the run will: held-out samples, and tasks."""
+    config = workload.config
+    masked = {config.data.document_mask}
+    if config.eval.tasks:
+        masked.add(workload.packs_requests)
+    rows = BlankRows(config.train.micro_batch_size, config.data.seq_len)
+    for is_masked in sorted(masked):
+        train_step.evaluate([rows.micro_batch(is_masked)] * 2, LossSums(1))
 
 
 def _zeros(workload: Workload, micro_batches: int) -> Batch:

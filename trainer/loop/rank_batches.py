@@ -48,6 +48,7 @@ class RankBatches:
             seq_len=config.data.seq_len,
             starts=starts if config.data.document_mask else None,
             counted=counted if corpus.has_masks else None,
+            sources=functools.partial(corpus.source_indices, order=order) if len(corpus.training) > 1 else None,
             has_examples=bool(corpus.packed),
             pinned=self.groups.layout.kind.has_pinned_memory,
         )

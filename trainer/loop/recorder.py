@@ -9,9 +9,9 @@ from trainer.loop.health import SaneLosses, SkippedSteps
 from trainer.loop.metrics import Metrics, ResultReader, StepResult
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.loop.train_step import Update
+from trainer.metric_table import Record
 from trainer.runs.progress import Progress
-from trainer.runs.records import Record
-from trainer.tracking.display import format_lines
+from trainer.tracking.display import show_record
 from trainer.util import console
 
 
@@ -57,7 +57,7 @@ class Recorder:
         if not scores:
             return
         if self.progress.step:
-            console.say(format_lines({"step": self.progress.step} | scores))
+            show_record({"step": self.progress.step} | scores)
         else:
             self._log({"step": 0, "loss": None, "grad_norm": None, "lr": 0.0, "tokens": 0} | scores)
 

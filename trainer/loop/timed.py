@@ -15,6 +15,7 @@ from trainer.distributed.control import TRIAL_RESULT, RankLink
 from trainer.errors import Status
 from trainer.job import Job
 from trainer.job.workload import Workload
+from trainer.loop.precompile import evaluate_blanks
 from trainer.loop.train_step import WARM_UP_STEPS, TrainStep
 from trainer.model.partition import Tile
 from trainer.plan.run_plan import RunPlan
@@ -43,7 +44,7 @@ def time_steps(job: Job, groups: RankGroups, link: RankLink) -> Status:
     for workload in job.distinct_workloads():
         backend.enter(workload)
         _time_step(train_step, _random_batch(workload, _FEW_MICRO_BATCHES * workload.layout.pp), lr)
-        train_step.held_out_loss([_random_batch(workload, 1)])
+        evaluate_blanks(train_step, workload)
     peak_memory = max(groups.cpu_group.gather(backend.peak_memory() or 0))
     console.say(TRIAL_RESULT + json.dumps({"step_s": step_s, "peak_memory_bytes": peak_memory or None}))
     return Status.DONE

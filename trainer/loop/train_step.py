@@ -1,7 +1,8 @@
 """One training step on the device: the forward and backward passes, the ranks' vote, and the update."""
 
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,9 +12,11 @@ from trainer.backends.base import Backend
 from trainer.backends.groups import RankGroups
 from trainer.backends.runner import StepWork
 from trainer.batches import Batch, MicroBatch
+from trainer.evaluation.loss_sums import LossSums
 from trainer.util.stopwatch import Stopwatch
 
 WARM_UP_STEPS = 2  # The steps of a start, or of a phase, that may compile.
+_MICRO_BATCHES_IN_A_READ = 16  # In an evaluation. The device idles while the host reads, and the unread take memory.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +25,7 @@ class Update:
 
     step: int
     lr: float
-    report: torch.Tensor  # [loss, gradient norm], still on the device.
+    report: torch.Tensor  # What `Backend.update` has returned, still on the device.
     attended: float  # The share of causal attention that the document mask leaves, in this rank's samples.
     save_is_overdue: bool  # By the clock of any rank.
 
@@ -80,17 +83,17 @@ class TrainStep:
         layout = self.groups.layout
         expected_tokens = self._expected_tokens(batch)
         scale = _ratio(layout.cp * layout.world_size, expected_tokens)
-        loss, vote = self._forward_and_backward(batch, scale, gate)
+        tally, vote = self._forward_and_backward(batch, scale, gate)
         if vote.unreadable or not gate.may_update():
             return Dropped(bool(vote.unreadable), batch.error)
 
         if vote.counted_tokens != expected_tokens:  # Some labels of plain text were masked.
             correction = _ratio(expected_tokens, vote.counted_tokens)
             self.backend.scale_gradients(correction)
-            loss = loss * torch.tensor([correction]).to(self.groups.device)
+            tally = tally * torch.tensor([correction]).to(self.groups.device)
 
         # The device clips the gradients, and skips the step if they are not finite.
-        report = self.backend.update(loss, lr)
+        report = self.backend.update(tally, lr)
         return Update(
             step=step, lr=lr, report=report, attended=batch.attended, save_is_overdue=bool(vote.save_is_overdue)
         )
@@ -111,7 +114,7 @@ class TrainStep:
         return tokens
 
     def _forward_and_backward(self, batch: Batch, scale: float, gate: StepGate) -> tuple[torch.Tensor, _Vote]:
-        """Runs the micro-batches until the gate refuses one. Returns this rank's part of the loss, and the vote.
+        """Runs the micro-batches until the gate refuses one. Returns this rank's tally of losses, and the vote.
 
         The vote overlaps the last micro-batch, so only a rank that is far ahead waits for it. That rank could
         otherwise begin the update, and commit the others to a long step in spite of a stop.
@@ -132,33 +135,29 @@ class TrainStep:
             return True
 
         gate.begin_step(micro_batches)
-        loss = self.backend.runner.train(StepWork(batch, scale, may_begin, self.heartbeat))
+        tally = self.backend.runner.train(StepWork(batch, scale, may_begin, self.heartbeat))
         with self.clock.timing("vote"):
             if wait_for_vote is None:  # A stop has come before the last micro-batch.
                 wait_for_vote = start_vote()
-            return loss, _Vote(*wait_for_vote())
+            return tally, _Vote(*wait_for_vote())
 
     @torch.no_grad()
-    def held_out_loss(self, batches: Iterable[Batch]) -> tuple[float, int]:
-        """Runs the forward pass alone. Returns the summed loss and the counted tokens, over all ranks."""
-        counted = 0
-
-        def micro_batches() -> Iterator[MicroBatch]:
-            nonlocal counted
-            for batch in batches:
-                counted += batch.counted_tokens
-                yield from (batch[number] for number in range(len(batch.tokens)))
-
+    def evaluate(self, micro_batches: Iterable[MicroBatch], sums: LossSums) -> None:
+        """Runs the forward pass alone on this rank's micro-batches, and fills the empty `sums` from all ranks."""
+        backend = self.backend
         device_wait_s = self.clock["device"]
-        loss = self.backend.runner.evaluate(micro_batches(), self.heartbeat)
+        unread = backend.runner.evaluate(micro_batches, self.heartbeat)
+        while evaluated := list(itertools.islice(unread, _MICRO_BATCHES_IN_A_READ)):
+            on_host = backend.read([each.losses for each in evaluated])
+            if backend.partition.rank:  # The ranks of a tensor-parallel group have the same losses.
+                continue
+            for (micro_batch, _), losses in zip(evaluated, on_host, strict=True):
+                labels = backend.own_positions(micro_batch.labels)
+                slots = backend.own_positions(torch.from_numpy(micro_batch.slots))
+                sums.add(losses.numpy(), labels.numpy(), slots.numpy())
         self.clock["device"] = device_wait_s  # That name is for the waits within steps.
-        self.backend.end_evaluation()
-
-        [[own_loss]] = self.backend.read([loss])
-        total_loss, total_counted = self.groups.cpu_group.sum([own_loss, counted])
-        # A tensor-parallel group's ranks have the same loss. All ranks of one copy of the model count the same batches.
-        layout = self.groups.layout
-        return total_loss / layout.tp, round(total_counted * layout.dp / layout.world_size)
+        backend.end_evaluation()
+        self.groups.cpu_group.sum_in_place(sums.values)
 
 
 def _ratio(numerator: float, tokens: float) -> float:

@@ -19,9 +19,9 @@ from trainer.loop.rank_checks import RankChecks
 from trainer.loop.recorder import Recorder
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.loop.train_step import Dropped, StepGate, TrainStep, Update
+from trainer.metric_table import Record
 from trainer.plan.run_plan import RunPlan
 from trainer.runs.progress import Progress
-from trainer.runs.records import Record
 from trainer.util import console
 
 
@@ -65,12 +65,13 @@ class TrainingLoop:
             self.recorder.record()
             return Trained(saves)
 
-        # Evaluate. The held-out loss goes into this step's record. A stop cuts the evaluation short.
+        # Evaluate. The scores go into this step's record, and the best step so far is saved.
         self.recorder.record(keep_newest=True)
         scores = self.evaluator.run(step)
         self.recorder.record(scores=scores)
         self.recorder.restart_clock()
-        return Trained(saves, evaluation_was_stopped=not scores)
+        is_best = scores.get("best_step") == step
+        return Trained(saves or is_best, evaluation_was_stopped=not scores)
 
     def end_step(self, outcome: Trained | Dropped, callback_stops: bool) -> Verdict:
         if isinstance(outcome, Dropped):
@@ -105,7 +106,7 @@ class TrainingLoop:
         step = self.progress.step
         self._enter_phase(step + 1)
         if evaluates_first and self.evaluator.has_data(step + 1):
-            self.recorder.record_start(self.evaluator.run(step, data_step=step + 1))
+            self.recorder.record_start(self.evaluator.run_at_start(step))
         self.link.begin(f"step {step + 1}", slow=True, training=True)
         self.recorder.restart_clock()
 

@@ -1,6 +1,7 @@
 """The one model: Llama's blocks between an embedding and a head. Its `Options` make it any of the other families."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import numpy as np
@@ -8,10 +9,12 @@ import torch
 from torch import nn
 
 from trainer.model.block import Block, RMSNorm, linear_layer, scaled
-from trainer.model.ops import Ops
+from trainer.model.ops import Losses, Ops
 from trainer.model.rope import rotation_tables
 from trainer.model.shape import ModelShape
 from trainer.model.stages import PipelineStage, split_model
+
+MaskWith = Callable[[int | None], Any]  # Takes a sliding window, or None, and makes a mask for `Ops.attend`.
 
 
 class Llama(nn.Module):
@@ -31,7 +34,6 @@ class Llama(nn.Module):
         self.partition = ops.partition
         self.make_mask = ops.mask
         self.loss = ops.loss
-        self.token_losses = ops.token_losses
         self.stages = list(stages or split_model(shape))
         with torch.device("meta"):
             has_tied_head = self.stages[-1].is_last and shape.tie_word_embeddings
@@ -90,36 +92,48 @@ class Llama(nn.Module):
         A `stage` that is not the first takes the hidden states of the one before, in place of ids.
         """
         stage = stage or self.stages[0]
-        options = self.shape.options
-        hidden = scaled(self.embed_tokens(tokens), options.embedding_multiplier) if stage.is_first else tokens
+        hidden = self._embed(tokens) if stage.is_first else tokens
         if self.shape.lora and torch.is_grad_enabled() and not hidden.requires_grad:
             # Without this, torch-xla's recompute would give the first adapters no gradient.
             hidden = hidden.detach().requires_grad_()
         length = len(hidden) * self.partition.tp  # Attention gathers the tensor-parallel ranks' parts of the sequence.
-        cos = self.cos[:length]
-        sin = self.sin[:length]
-        masks = self._masks(stage, starts, samples=hidden.shape[1], seq_len=length * self.cp)
+        seq_len = length * self.cp
+        mask_with = functools.partial(self._document_mask, starts, hidden.shape[1], seq_len)
+        masks = self._masks(stage, seq_len, mask_with)
+        return self._run_stage(stage, hidden, self.cos[:length], self.sin[:length], masks)
+
+    def hidden_states_at(self, tokens: torch.Tensor, positions: torch.Tensor, mask_with: MaskWith) -> torch.Tensor:
+        """Does the same for a whole model on one rank, with the caller's own [seq] positions and masks."""
+        [stage] = self.stages
+        masks = self._masks(stage, len(self.cos), mask_with)
+        return self._run_stage(stage, self._embed(tokens), self.cos[positions], self.sin[positions], masks)
+
+    def _embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        return scaled(self.embed_tokens(tokens), self.shape.options.embedding_multiplier)
+
+    def _run_stage(
+        self, stage: PipelineStage, hidden: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, masks: list[Any]
+    ) -> torch.Tensor:
         for index, mask in zip(stage.layers, masks, strict=True):
             hidden = self.layers.get_submodule(str(index))(hidden, cos, sin, mask)
         if not stage.is_last:
             return hidden
         # The head is linear, so dividing its input divides the logits.
-        return scaled(self.norm(hidden), 1 / options.logits_scaling)
+        return scaled(self.norm(hidden), 1 / self.shape.options.logits_scaling)
 
-    def _masks(self, stage: PipelineStage, starts: np.ndarray | None, samples: int, seq_len: int) -> list[Any]:
+    def _masks(self, stage: PipelineStage, seq_len: int, mask_with: MaskWith) -> list[Any]:
         """Returns the mask of each of a stage's layers. Layers with the same window share one."""
-
-        def mask_with(window: int | None) -> Any:
-            if starts is not None:
-                return self.make_mask(torch.from_numpy(starts), window, self.cos.device)
-            if window:
-                one_document = torch.zeros(samples, seq_len, dtype=torch.int32)
-                return self.make_mask(one_document, window, self.cos.device)
-            return None
-
         windows = [self.shape.window_of(index, seq_len) for index in stage.layers]
         by_window = {window: mask_with(window) for window in dict.fromkeys(windows)}
         return [by_window[window] for window in windows]
+
+    def _document_mask(self, starts: np.ndarray | None, samples: int, seq_len: int, window: int | None) -> Any:
+        if starts is not None:
+            return self.make_mask(torch.from_numpy(starts), window, self.cos.device)
+        if window:
+            one_document = torch.zeros(samples, seq_len, dtype=torch.int32)
+            return self.make_mask(one_document, window, self.cos.device)
+        return None
 
     def forward(
         self,
@@ -129,15 +143,13 @@ class Llama(nn.Module):
         stage: PipelineStage | None = None,
         *,
         per_token: bool = False,
-    ) -> torch.Tensor:
+    ) -> torch.Tensor | Losses:
         """Returns the summed loss of the counted [batch, seq] labels. With no labels, returns the hidden states.
 
-        With `per_token` it returns each label's loss instead, as [batch, seq]. See `Ops.token_losses`. Those losses
-        have no gradient, so call the model under `torch.no_grad()`, where the blocks keep no activations.
+        With `per_token` it returns each label's loss beside that sum.
         """
         hidden = self.hidden_states(tokens, starts, stage)
         if labels is None:
             return hidden
-        if per_token:
-            return self.token_losses(hidden, self.head, labels.t().contiguous()).t()
-        return self.loss(hidden, self.head, labels.t().contiguous())
+        losses = self.loss(hidden, self.head, labels.t().contiguous())
+        return Losses(losses.total, losses.by_token.t()) if per_token else losses.total

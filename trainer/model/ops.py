@@ -5,7 +5,7 @@ column layer to the next row layer it holds the whole sequence and its part of t
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import nn
@@ -13,6 +13,16 @@ from torch import nn
 from trainer.model.partition import Partition
 
 IGNORED = -100  # A label that does not count towards the loss.
+
+
+class Losses(NamedTuple):
+    """The cross entropy of some labels, in fp32.
+
+    All tensor-parallel ranks get the same values. A context-parallel rank gets those of its own positions.
+    """
+
+    total: torch.Tensor  # The sum over the counted labels.
+    by_token: torch.Tensor  # Its terms, in the labels' shape, with 0 where a label is ignored. They have no gradient.
 
 
 def first_visible(starts: torch.Tensor, window: int | None) -> torch.Tensor:
@@ -66,15 +76,8 @@ class Ops(Protocol):
         `mask` is what the method `mask` has made. With None, each token sees all tokens before it.
         """
 
-    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Applies the head's weight, and sums the cross entropy over the counted [seq, batch] labels."""
-
-    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Returns the terms that `loss` sums: each label's cross entropy, or 0 where the label is ignored.
-
-        The result is fp32, has the shape of the [seq, batch] labels, and has no gradient. All tensor-parallel ranks get
-        the same values. A context-parallel rank has the labels of its own positions, and so gets their losses.
-        """
+    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> Losses:
+        """Applies the head's weight, and takes the cross entropy of the [seq, batch] labels."""
 
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         """Calls `function`, and again in the backward pass instead of keeping its activations."""

@@ -121,17 +121,26 @@ class ModelShape:
         return {self.window_of(layer, seq_len) for layer in range(self.num_hidden_layers)}
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Counts the forward and backward pass, without recompute.
-
-        The input embedding is a look-up, and is left out. A frozen weight needs two products of the three.
-        """
-        lookup = 0 if self.tie_word_embeddings else self.vocab_size * self.hidden_size
-        lengths = sum(self._attended_length(layer, seq_len) for layer in range(self.num_hidden_layers))
-        attention = 12 * self.num_attention_heads * self.head_dim * lengths
-        multiplied = self.parameter_count - lookup
+        """Counts the forward and backward pass, without recompute. A frozen weight needs two products of the three."""
+        attention = 3 * self._attention_flops(seq_len)
         if self.lora:
-            return 4 * multiplied + 6 * self.trained_count + attention
-        return 6 * multiplied + attention
+            return 4 * self._multiplied_count + 6 * self.trained_count + attention
+        return 6 * self._multiplied_count + attention
+
+    def forward_flops_per_token(self, seq_len: int) -> int:
+        adapters = self.trained_count if self.lora else 0
+        return 2 * (self._multiplied_count + adapters) + self._attention_flops(seq_len)
+
+    @property
+    def _multiplied_count(self) -> int:
+        """The parameters that a token is multiplied with. The input embedding is a look-up, and is left out."""
+        lookup = 0 if self.tie_word_embeddings else self.vocab_size * self.hidden_size
+        return self.parameter_count - lookup
+
+    def _attention_flops(self, seq_len: int) -> int:
+        """Counts a token's two products in the forward pass of all layers."""
+        lengths = sum(self._attended_length(layer, seq_len) for layer in range(self.num_hidden_layers))
+        return 4 * self.num_attention_heads * self.head_dim * lengths
 
     def _attended_length(self, layer: int, seq_len: int) -> int:
         """Returns the length at which a layer with no window would have as many scores for each token."""

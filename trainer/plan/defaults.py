@@ -1,12 +1,13 @@
-"""The learning rate, warm-up, weight decay and length that a job gets where the user has set none."""
+"""The learning rate, warm-up, weight decay, length and first evaluation that a job gets where the user sets none."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.checkpoint.start_point import StartPoint
 from trainer.config.load import with_default_min_lr
-from trainer.config.phases import keys_beyond_the_schedule
+from trainer.config.phases import config_at, keys_beyond_the_schedule
 from trainer.config.schema import Config
+from trainer.config.validate import evaluates
 from trainer.errors import InputError
 
 _EPOCHS_OF_EXAMPLES = 3.0
@@ -103,6 +104,16 @@ def with_default_warm_up(config: Config, point: StartPoint, kind: JobKind) -> Co
         return config
     steps = max(0, config.train.max_steps - point.step)
     return config.updated({"optim.warmup_steps": warm_up_within(steps, kind.warmup_steps)})
+
+
+def with_default_first_evaluation(config: Config, point: StartPoint) -> Config:
+    """Trained weights are evaluated before the first step, since only that can show what the run costs them."""
+    if "eval.at_start" not in config.undecided:
+        return config
+    if point.saved and point.is_resume:
+        return config.updated({"eval.at_start": point.saved.run_config.eval.at_start})
+    is_trained = bool(config.model.init_from) or point.is_branch
+    return config.updated({"eval.at_start": is_trained and evaluates(config_at(config, point.step + 1))})
 
 
 def warm_up_within(steps: int, warmup_steps: int) -> int:

@@ -53,6 +53,7 @@ class Decided:
         """Says which values the keys have got that were `auto` in the config as it was given."""
         values = self.config.flat()
         keys = [key for key in values if key in given.undecided and values[key] != AUTO]
+        keys = [key for key in keys if key != "eval.at_start"]  # That evaluation shows itself.
         if self.config.train.epochs:  # The start says at which step they end.
             keys = [key for key in keys if key != "train.max_steps"]
         if self.config.train.epochs and not given.train.epochs:
@@ -130,6 +131,7 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
         stored_in = point.saved.config["run.dir"]
         config = defaults.with_stored_values(config, point, only_examples)
 
+    config = defaults.with_default_first_evaluation(config, point)
     config = defaults.with_default_rate(config, kind)
     samples = sum(map(len, data.at(next_step).training)) if data else None
     config = defaults.with_default_length(config, point, kind, only_examples, samples)

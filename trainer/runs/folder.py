@@ -13,8 +13,9 @@ from trainer.config.load import to_yaml
 from trainer.config.schema import Config
 from trainer.config.values import parse_yaml
 from trainer.errors import InputError
+from trainer.metric_table import Record
 from trainer.runs.journal import Journal
-from trainer.runs.records import Record, RecordFile, parse_records
+from trainer.runs.records import RecordFile, parse_records
 from trainer.runs.saved_config import was_saved_by_a_start
 from trainer.storage.folder import Folder, LocalFolder
 
@@ -160,13 +161,3 @@ def _has_needed_keys(config: Any) -> bool:
         return all(isinstance(config[section][key], str) for section, keys in _NEEDED_KEYS.items() for key in keys)
     except (KeyError, TypeError):
         return False
-
-
-def scalars(record: Record) -> dict[str, float]:
-    """Returns a logged step's numbers, under flat names."""
-    flat = dict(record)
-    for key in ("val_loss", "val_bits_per_byte"):
-        for source, value in record.get(f"{key}_by_source", {}).items():
-            without_scheme = source.rpartition("://")[2].strip("/")
-            flat[f"{key}_of/{without_scheme}"] = value
-    return {name: float(value) for name, value in flat.items() if name != "step" and isinstance(value, int | float)}

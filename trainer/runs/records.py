@@ -5,9 +5,10 @@ import contextlib
 import json
 import os
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from typing import IO
 
-Record = dict[str, Any]
+from trainer.metric_table import EVALUATION_KEYS, Record
+
 _BLOCK_BYTES = 2**20
 
 
@@ -64,10 +65,11 @@ class RecordFile:
         spaced = (self._first_at(self._size * index // samples) for index in range(samples))
         records = [record for record in spaced if record is not None]
 
-        evaluated = list(self.having("val_loss"))
-        # Taken from the end, so that the newest evaluation is among them.
-        stride = 1 + len(evaluated) // samples
-        records += parse_records(b"".join(evaluated[::-stride]))
+        for key in EVALUATION_KEYS:
+            evaluated = list(self.having(key))
+            # Taken from the end, so that the newest evaluation is among them.
+            stride = 1 + len(evaluated) // samples
+            records += parse_records(b"".join([*evaluated[:1], *evaluated[::-stride]]))
 
         records += self._records_from(self._size - samples * line_bytes)
         by_step = {record["step"]: record for record in records}

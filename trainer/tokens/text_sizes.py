@@ -35,9 +35,3 @@ def text_sizes_in(files: dict[str, bytes]) -> np.ndarray | None:
     if not definition or DOUBT in json.loads(settings or "{}"):
         return None
     return text_sizes(Tokenizer("the run's", definition.decode(), begin_token=None, end_token=""))
-
-
-def count_bytes(sizes: np.ndarray, labels: np.ndarray) -> int:
-    """Returns the bytes of text that the labels stand for. A negative label does not count in the loss."""
-    counted = labels[labels >= 0]
-    return int(sizes.take(counted, mode="clip").sum())

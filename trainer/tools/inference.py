@@ -4,15 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from trainer.backends.native.ops import NativeOps
-from trainer.batches import held_out_batches
 from trainer.checkpoint.lora_base import whole_weights
 from trainer.checkpoint.origin import Reader, open_origin
 from trainer.checkpoint.store import Checkpoint
 from trainer.data.samples import Samples
 from trainer.errors import InputError
+from trainer.evaluation.loss_sums import LossSums
+from trainer.evaluation.micro_batches import Share, held_out_micro_batches
+from trainer.evaluation.scores import PARTS
 from trainer.job.device_kinds import device_kind
 from trainer.model.growth import Weights
 from trainer.model.llama import Llama
@@ -67,16 +70,15 @@ def _usable_accelerator() -> torch.device | None:
 
 
 @torch.no_grad()
-def summed_loss(model: Llama, samples: Samples, micro_batch_size: int) -> tuple[float, int]:
-    """Returns the sum of the samples' losses, and the number of tokens that count in it."""
+def held_out_sums(model: Llama, samples: Samples, micro_batch_size: int, text_sizes: np.ndarray | None) -> LossSums:
+    """Adds up the losses of a source's samples."""
     device = model.head.device
-    total = 0.0
-    counted = 0
-    for batch in held_out_batches(samples, micro_batch_size, dp_rank=0, dp=1):
-        tokens, labels, starts = batch[0]
-        total += model(tokens.to(device), labels.to(device), starts).item()
-        counted += batch.counted_tokens
-    return total, counted
+    sums = LossSums(PARTS, text_sizes)
+    for micro_batch in held_out_micro_batches(samples, Share(micro_batch_size)):
+        assert micro_batch.slots is not None
+        losses = model(micro_batch.tokens.to(device), micro_batch.labels.to(device), micro_batch.starts, per_token=True)
+        sums.add(losses.by_token.cpu().numpy(), micro_batch.labels.numpy(), micro_batch.slots)
+    return sums
 
 
 @torch.no_grad()

@@ -11,8 +11,8 @@ from typing import Any
 
 from trainer.config.phases import without_paths
 from trainer.config.schema import Config
+from trainer.metric_table import Record
 from trainer.runs.folder import RunFolder
-from trainer.runs.records import Record
 
 # Logged steps. Where each start writes the curve anew, a longer one is thinned. TensorBoard shows 1,000 points of it.
 WHOLE_CURVE_UP_TO = 10_000

@@ -1,54 +1,27 @@
-"""Shows the logged steps: a progress bar on a terminal, and otherwise one line each in a fixed format."""
+"""Shows the logged steps: a progress bar on a terminal, and otherwise lines in a fixed format."""
 
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
 from datetime import timedelta
-from typing import Any
 
+from trainer.metric_table import Record, is_evaluation
+from trainer.tracking.lines import detail_lines, step_line, warning_of
 from trainer.util import console
 
-Record = dict[str, Any]
-_FORMATS = {
-    "step": "d",
-    "loss": ".4f",
-    "grad_norm": ".4f",
-    "lr": ".3e",
-    "tokens": "d",
-    "tokens_per_s": ".0f",
-    "mfu": ".4f",
-    "val_loss": ".4f",
-    "val_bits_per_byte": ".4f",
-}
 
-
-def format_line(record: Record) -> str:
-    """Returns a step as `name=value` pairs. Step 0 has only an evaluation to show."""
-    shown = [name for name in _FORMATS if name in record]
-    if record.get("step") == 0:
-        shown = [name for name in shown if name.startswith(("step", "val_"))]
-    return " ".join(f"{name}={_number(record[name], _FORMATS[name])}" for name in shown)
-
-
-def format_lines(record: Record) -> str:
-    """Adds a line for each held-out source. Those never begin with `step=`, by which programs find the others."""
-    lines = [format_line(record)]
-    bits = record.get("val_bits_per_byte_by_source", {})
-    for name, loss in record.get("val_loss_by_source", {}).items():
-        per_byte = f", {_number(bits[name], '.4f')} bits per byte" if name in bits else ""
-        lines.append(f"  Held-out loss on {name}: {_number(loss, '.4f')}{per_byte}")
-    return "\n".join(lines)
-
-
-def _number(value: float | None, spec: str) -> str:
-    return "nan" if value is None else format(value, spec)
+def show_record(record: Record) -> None:
+    console.say("\n".join([step_line(record), *detail_lines(record)]))
+    warning = warning_of(record)
+    if warning:
+        console.warn(warning)
 
 
 @contextlib.contextmanager
 def step_display(steps_done: int, last_step: int, tokens_per_step: int) -> Iterator[Callable[[Record], None]]:
     """Gives a function that shows a logged step."""
     if not sys.stdout.isatty():
-        yield lambda record: console.say(format_lines(record))
+        yield show_record
         return
 
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
@@ -60,8 +33,8 @@ def step_display(steps_done: int, last_step: int, tokens_per_step: int) -> Itera
 
     def show(record: Record) -> None:
         nonlocal tokens_per_step
-        if "val_loss" in record:
-            console.say(format_lines(record))
+        if is_evaluation(record):
+            show_record(record)
         tokens_per_s = record.get("tokens_per_s")
         if not tokens_per_s:  # Step 0 has only an evaluation.
             return

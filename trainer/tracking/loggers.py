@@ -6,12 +6,13 @@ from typing import Protocol, cast
 
 from trainer.config.phases import config_at
 from trainer.config.schema import Config
+from trainer.metric_table import Record
 from trainer.runs.folder import RunFolder
 from trainer.runs.progress import Progress
 from trainer.runs.records import RecordFile
 from trainer.storage.folder import Folder, LocalFolder
 from trainer.tracking.curves import WHOLE_CURVE_UP_TO, begin_curve
-from trainer.tracking.display import Record, step_display
+from trainer.tracking.display import step_display
 from trainer.tracking.wandb import WeightsAndBiases
 
 Logger = Callable[[Record], None]

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import Config
-from trainer.runs.folder import scalars
+from trainer.metric_table import scalars
 from trainer.runs.records import RecordFile
 from trainer.tracking.curves import Curve
 from trainer.util import console

@@ -10,7 +10,7 @@ from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from trainer.runs.folder import scalars
+from trainer.metric_table import scalars
 from trainer.storage.folder import LocalFolder
 from trainer.util import console
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from trainer.config.schema import Config
-from trainer.runs.folder import scalars
-from trainer.runs.records import Record, RecordFile
+from trainer.metric_table import Record, scalars
+from trainer.runs.records import RecordFile
 from trainer.tracking.curves import WHOLE_CURVE_UP_TO, Curve
 from trainer.util import console
 

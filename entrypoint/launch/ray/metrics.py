@@ -21,7 +21,7 @@ import ray.train
 from entrypoint.launch.ray.switchboard import Announcement
 from entrypoint.launch.stopping import StopRequest, make_scratch
 from trainer.distributed.newest_records import NewestRecords
-from trainer.runs.records import Record
+from trainer.metric_table import Record
 from trainer.util import console
 
 _POLL_S = 0.5

@@ -8,7 +8,7 @@ import ray
 from entrypoint.launch.restarts import fullest
 from trainer.distributed.control import Outcome
 from trainer.job import Attempts
-from trainer.runs.records import Record
+from trainer.metric_table import Record
 
 
 @dataclass(frozen=True)

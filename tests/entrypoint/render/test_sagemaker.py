@@ -13,7 +13,7 @@ from tests.support.command import ROOT
 from tests.support.launch_files import AWKWARD, SAGEMAKER, TEXT, TRN1
 from tests.support.sagemaker import write_tree
 from trainer.job.hardware import INSTANCE_TYPES
-from trainer.tracking.display import format_line
+from trainer.tracking.lines import step_line
 
 VPC = ROOT / "deploy/sites/sagemaker-vpc.yaml"
 MLFLOW, PLAN = (f"arn:aws:sagemaker:us-west-2:111122223333:{name}/llama" for name in ("mlflow-app", "training-plan"))
@@ -34,9 +34,10 @@ def test_the_sagemaker_request_is_valid_and_its_job_reads_the_same_config(render
     assert config.checkpoint.dir == "s3://bucket/out/llama3.1-8b-trn1/checkpoints"
 
     record = {"loss": 2.5, "val_loss": 3.25, "grad_norm": 0.5, "lr": 3e-4, "tokens_per_s": 1234, "mfu": 0.25}
-    line = format_line({"step": 7, "tokens": 9, **record})
+    line = step_line({"step": 7, **record})
     patterns = request["AlgorithmSpecification"]["MetricDefinitions"]
-    assert {item["Name"]: float(re.search(item["Regex"], line)[1]) for item in patterns} == record
+    matches = {item["Name"]: re.search(item["Regex"], line) for item in patterns}
+    assert {name: float(match[1]) for name, match in matches.items() if match} == record
 
 
 def test_sagemaker_gets_only_instance_types_that_it_has(capsys):

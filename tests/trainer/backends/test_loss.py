@@ -15,7 +15,7 @@ def test_loss_and_gradients_equal_plain_cross_entropy(dtype, tolerance, chunk_to
     hidden, head = (torch.randn(rows, 8, dtype=dtype, requires_grad=True) for rows in (20, 13))
     labels = torch.randint(11, (20,)).index_fill(0, torch.tensor([0, 9]), IGNORED)
     plain = functional.cross_entropy((hidden @ head[:11].T).float(), labels, reduction="sum")
-    chunked = HeadLoss(range(11), chunk_tokens=chunk_tokens)(hidden, head, labels)
+    chunked = HeadLoss(range(11), chunk_tokens=chunk_tokens)(hidden, head, labels).total
     results = [(loss, *torch.autograd.grad(loss * 0.3, [hidden, head])) for loss in (chunked, plain)]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
@@ -33,14 +33,14 @@ def test_token_losses_equal_plain_cross_entropy(dtype, chunk_tokens, compiled):
     head_loss = HeadLoss(range(11), chunk_tokens=chunk_tokens)
     if compiled:
         head_loss.compile(backend=compiler, fullgraph=True, dynamic=False)
-    losses = head_loss.token_losses(hidden, head, labels)
+    losses = head_loss(hidden, head, labels).by_token
     torch.testing.assert_close(losses, plain)
     assert not losses.requires_grad
     assert compiler.frame_count == (1 if compiled else 0)
 
 
-@pytest.mark.parametrize("per_token", [False, True])
-def test_the_full_logits_never_exist(per_token):
+@pytest.mark.parametrize("training", [False, True])
+def test_the_full_logits_never_exist(training):
     sizes = []
 
     class RecordSizes(TorchDispatchMode):
@@ -51,11 +51,10 @@ def test_the_full_logits_never_exist(per_token):
 
     hidden, head = (torch.randn(rows, 4, requires_grad=True) for rows in (2048, 40000))
     labels = torch.zeros(2048, dtype=torch.long)
-    with RecordSizes():
-        if per_token:
-            HeadLoss(range(40000)).token_losses(hidden, head, labels)
-        else:
-            HeadLoss(range(40000))(hidden, head, labels).backward()
+    with RecordSizes(), torch.set_grad_enabled(training):
+        losses = HeadLoss(range(40000))(hidden, head, labels)
+        if training:
+            losses.total.backward()
     assert max(sizes) == 768 * 40000
 
 
@@ -70,7 +69,7 @@ def test_no_operation_indexes_into_the_logits():
 
     hidden, head = (torch.randn(rows, 4, requires_grad=True) for rows in (20, 13))
     with RecordNames():
-        HeadLoss(range(11))(hidden, head, torch.arange(20) % 11).backward()
+        HeadLoss(range(11))(hidden, head, torch.arange(20) % 11).total.backward()
     assert "exp_.default" in names
     assert not [name for name in names if name.startswith(("scatter", "gather", "index"))]
 
@@ -85,7 +84,7 @@ def test_a_compiled_chunk_is_one_graph_with_the_same_results(dtype, tolerance):
     compiler = CompileCounterWithBackend("aot_eager")
     head_loss = HeadLoss(range(11), chunk_tokens=7)
     head_loss.compile(backend=compiler, fullgraph=True, dynamic=False)
-    compiled = head_loss(hidden, head, labels)
+    compiled = head_loss(hidden, head, labels).total
     results = [(loss, *torch.autograd.grad(loss * 0.3, [hidden, head])) for loss in (compiled, plain)]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
     assert compiler.frame_count == 1

@@ -22,7 +22,7 @@ def test_one_rank_needs_no_fsdp_and_its_model_follows_the_masters(small_config):
         backend.load_state({}, updates=0)
         for master in backend.parameters.values():
             master.grad = torch.ones_like(master)
-        backend.update(backend.zero_loss(), lr=0.001)
+        backend.update(backend.empty_tally(), lr=0.001)
     assert not any(isinstance(module, FSDPModule) for module in backend.model_part.modules())
     for name, weight in backend.model_part.named_parameters():
         master = backend.parameters[name]

@@ -226,6 +226,6 @@ def test_a_run_written_in_format_1_continues_as_it_did_then(train):
 
 def test_a_stop_request_cuts_an_evaluation_short_and_saves_that_step(train, monkeypatch):
     link = QuietLink()
-    faults.before(TrainStep, "held_out_loss", lambda *_: setattr(link, "stop_requested", True), monkeypatch.setattr)
+    faults.before(TrainStep, "evaluate", lambda *_: setattr(link, "stop_requested", True), monkeypatch.setattr)
     assert (train(link=link), saved_steps()) == (Status.STOPPED, [4, 5])
     assert len(metrics()) == 5 and "val_loss" not in metrics()[-1]

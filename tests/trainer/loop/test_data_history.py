@@ -41,16 +41,16 @@ class Witness:
         def note_step(step, _module, batch):
             self.steps.append((step, self._samples_in(batch)))
 
-        def held_out_loss(module, batches, original=TrainStep.held_out_loss):
+        def evaluate(module, batches, sums, original=TrainStep.evaluate):
             batches = list(batches)
             self.evaluated += [sample for batch in batches for sample in self._samples_in(batch)]
-            return original(module, batches)
+            return original(module, batches, sums)
 
         faults.before_step(note_step, monkeypatch.setattr)
-        monkeypatch.setattr(TrainStep, "held_out_loss", held_out_loss)
+        monkeypatch.setattr(TrainStep, "evaluate", evaluate)
 
     def _samples_in(self, batch):
-        rows = filter(any, batch.tokens.flatten(0, 1).tolist())  # Zeros fill an evaluation's last batch.
+        rows = filter(any, batch.tokens.flatten(0, -2).tolist())  # Zeros fill an evaluation's last batch.
         return [(*self.places[tuple(row[:_WINDOW])], len(row)) for row in rows]
 
     @property

@@ -13,7 +13,8 @@ from entrypoint.cli import main
 from tests.support.in_process import train_here
 from tests.support.peer import initial_peer, peer_loss
 from tests.support.small import learnable_tokens, metrics
-from trainer.tokens.text_sizes import count_bytes, text_sizes
+from trainer.evaluation.loss_sums import LossSums
+from trainer.tokens.text_sizes import text_sizes
 from trainer.tokens.tokenizer import Tokenizer
 
 TEXTS = {"english": "All human beings are born free. ", "thai": "เราทุกคนเกิดมาอย่างอิสระ "}
@@ -39,14 +40,16 @@ def test_named_sources_are_shown_with_bits_per_byte(capsys):
     # Here a token is a byte, and these samples end before the end token.
     expected = {name: pytest.approx(loss / math.log(2)) for name, loss in record["val_loss_by_source"].items()}
     assert record["val_bits_per_byte_by_source"] == expected and list(expected) == ["en", "<th>"]
-    assert "  Held-out loss on <th>: " in capsys.readouterr().out
+    assert "  Source <th>: val_loss=" in capsys.readouterr().out
     assert main(["eval", "run", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["val_bits_per_byte_by_source"] == pytest.approx(
         record["val_bits_per_byte_by_source"]
     )
     assert main(["status", "run"]) == 0
     page = Path("run/status.html").read_text()
-    assert "Loss on <th>" in capsys.readouterr().out and page.count("&#9679; &lt;th&gt;") == 2
+    assert (
+        "Loss on <th>" in capsys.readouterr().out and "<h3>&lt;th&gt;: Validation loss" in page and "<th>:" not in page
+    )
 
 
 @pytest.mark.parametrize("kind", ["byte level", "SentencePiece"])
@@ -64,4 +67,6 @@ def test_the_tokens_of_a_text_add_up_to_its_bytes(kind):
     engine.add_tokens(["ñandú"])
     text = "".join(TEXTS.values()) + "ñandú 😀 ខ្មែរ"
     ids = np.array([*engine.encode(f"{text}<end>").ids, -100, 10**6])
-    assert count_bytes(text_sizes(Tokenizer(kind, engine.to_str(), None, "")), ids) == len(text.encode())
+    sums = LossSums(1, text_sizes(Tokenizer(kind, engine.to_str(), None, "")))
+    sums.add(np.zeros(len(ids)), ids, slots=np.zeros_like(ids))
+    assert sums.text_bytes == [len(text.encode())]

@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from entrypoint.cli import main
 from tests.support.published import write_model
-from tests.support.small import VOCAB, metrics
+from tests.support.small import VOCAB, trained_steps
 from trainer.errors import InputError
 from trainer.model.config_keys import shape_from_hf
 from trainer.model.growth import GrownWeights, mean_rows
@@ -20,7 +20,7 @@ from trainer.model.weights import PretrainedWeights
 
 
 def losses(run):
-    return [(record["step"], record["loss"]) for record in metrics(run)]
+    return [(record["step"], record["loss"]) for record in trained_steps(run)]
 
 
 def test_a_run_or_a_checkpoint_gives_what_its_export_gives_and_a_resume_does_without_it(train, unbroken, capsys):

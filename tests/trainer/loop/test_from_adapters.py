@@ -13,7 +13,7 @@ from tests.support import faults
 from tests.support.adapters import assert_same_logits, edit_adapter_config, write_adapter
 from tests.support.examples import lora_run, loss_by_example
 from tests.support.lora_peer import assert_follows_peft
-from tests.support.small import VOCAB, assert_same_curve, metrics, saved_steps
+from tests.support.small import VOCAB, assert_same_curve, saved_steps, trained_steps
 from trainer.errors import InputError
 
 
@@ -75,7 +75,7 @@ def test_any_run_begins_as_pefts_model_resumes_and_exports(train, settings, batc
     train(*settings, "run.dir=whole")
     assert not obstacle or obstacle in capsys.readouterr().out
     first_loss = loss_by_example(expected, batches[0].tokens.flatten(0, 1), None).item()
-    assert metrics("whole")[0]["loss"] == pytest.approx(first_loss, abs=1e-5)
+    assert trained_steps("whole")[0]["loss"] == pytest.approx(first_loss, abs=1e-5)
 
     train(*settings, "train.stop_after_steps=2")
     train(*settings)

@@ -59,7 +59,7 @@ def test_token_losses_equal_those_of_transformers_and_add_up_to_the_summed_loss(
     tokens, labels = torch.randint(131, (2, 3, 20))
     labels[0, :5] = IGNORED
     labels[2] = IGNORED
-    losses = model(tokens, labels, per_token=True)
+    losses = model(tokens, labels, per_token=True).by_token
     torch.testing.assert_close(losses, peer_token_losses(peer, tokens, labels), rtol=0, atol=1e-4)
     assert torch.equal(losses == 0, labels == IGNORED)
     assert not losses.requires_grad

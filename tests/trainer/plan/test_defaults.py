@@ -17,7 +17,7 @@ from tests.support.documents import masked_data, some_documents, write_documents
 from tests.support.examples import loss_by_example, loss_on, some_examples, write_examples
 from tests.support.in_process import train_here
 from tests.support.peer import peer_loss
-from tests.support.small import MODEL, assert_same_curve, learnable_tokens, metrics, write_tokens
+from tests.support.small import MODEL, assert_same_curve, learnable_tokens, metrics, trained_steps, write_tokens
 from tests.support.stages import stages
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.errors import InputError
@@ -89,7 +89,7 @@ def losses_by(loss_of, peer, batches):
 
 
 def losses(run="run"):
-    return [record["loss"] for record in metrics(run)]
+    return [record["loss"] for record in trained_steps(run)]
 
 
 class TestTheMask:
@@ -121,7 +121,7 @@ class TestTheMask:
         expected = losses_by(peer_loss, peer, batches[:2]) + losses_by(loss_by_example, peer, batches[2:4])
         assert losses() == pytest.approx(expected + losses_by(peer_loss, peer, batches[4:]), abs=1e-5)
         held_out = [record["val_loss"] for record in metrics()]
-        assert held_out == pytest.approx([loss_on(peer, HELD_OUT).item()] * 6, abs=1e-5)
+        assert held_out == pytest.approx([loss_on(peer, HELD_OUT).item()] * 7, abs=1e-5)
 
     @pytest.mark.parametrize("model", ["base", "seeded"])
     def test_eval_keeps_examples_apart_unless_it_is_asked_not_to(self, files, peer, model, capsys):

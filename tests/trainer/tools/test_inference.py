@@ -26,7 +26,8 @@ def test_eval_gives_the_runs_own_val_loss_for_the_run_and_for_its_export(say, un
     loss = metrics(unbroken)[-1]["val_loss"]
     for arguments in ([unbroken], ["out", *held_out]):
         result = json.loads(say("eval", *arguments, "--json"))
-        assert result == pytest.approx({"val_loss": loss, "perplexity": math.exp(loss), "tokens": 7 * 16})
+        expected = {"val_loss": loss, "perplexity": math.exp(loss), "tokens": 7 * 16}
+        assert {key: result[key] for key in expected} == pytest.approx(expected)
     assert main(["eval", "out"]) == main(["generate", "out"]) == 2
 
 

@@ -40,7 +40,7 @@ class DocumentList:
 def causal_attention(queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     """Attends within one document. With more keys than queries, the queries are those of the last positions."""
     if queries.dtype == torch.float32:
-        keys, values = _ungrouped_on_accelerators(queries, keys, values)
+        keys, values = ungrouped_on_accelerators(queries, keys, values)
     grouped = queries.shape[1] != keys.shape[1]
     count = queries.shape[2]
     length = keys.shape[2]
@@ -62,7 +62,7 @@ def _windowed_attention(
     """Does what `causal_attention` does, but each query sees only its last `window` keys."""
     if window is None or keys.shape[2] <= window:
         return causal_attention(queries, keys, values)
-    keys, values = _ungrouped_on_accelerators(queries, keys, values)
+    keys, values = ungrouped_on_accelerators(queries, keys, values)
     results = []
     first_query = keys.shape[2] - queries.shape[2]
     for block in queries.split(_QUERIES_UNDER_A_WINDOW, 2):
@@ -85,7 +85,7 @@ def _attend_in_band(queries: torch.Tensor, keys: torch.Tensor, values: torch.Ten
     return functional.scaled_dot_product_attention(queries.flip(2), keys, values, mask, enable_gqa=grouped).flip(2)
 
 
-def _ungrouped_on_accelerators(
+def ungrouped_on_accelerators(
     queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Repeats each KV head for its query heads, except on a CPU.

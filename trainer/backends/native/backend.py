@@ -12,6 +12,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
 from trainer.backends.base import Backend, Shard
+from trainer.backends.loss_tally import TALLY_SIZE
 from trainer.backends.native.device import operations_on_the_cpu
 from trainer.backends.native.document_mask import choose_mask
 from trainer.backends.native.master_weights import MasterWeights
@@ -65,10 +66,10 @@ class NativeBackend(Backend):
             context.seq_len = seq_len
             own_positions = context.own_part(torch.arange(seq_len), 0)
         self.model_part.set_positions(seq_len, self.device, own_positions)
-        if self._workload.masks:
+        if self._workload.masks or self._workload.packs_requests:
             self.ops.make_mask = choose_mask(self._workload, self.device, self.dtype)
         if config.train.compile:  # Each phase's shapes count against a limit, beyond which blocks run eagerly.
-            torch._dynamo.config.recompile_limit += 4
+            torch._dynamo.config.recompile_limit += 6
         if self._workload.layout.pp > 1:
             return NativePipeline(self, self._workload, self._groups.mesh.get_group("pp"))
         return MicroBatchRunner(self, self._workload)
@@ -90,13 +91,15 @@ class NativeBackend(Backend):
         undecayed = [parameter for spec, parameter in specs if not spec.decay]
         return make_adamw(self._workload.config.optim, decayed, undecayed, layout.kind.has_fused_adamw)
 
-    def place(self, ids: torch.Tensor) -> torch.Tensor:
-        if self._groups.context:
-            ids = self._groups.context.own_part(ids, 1)
-        return ids.to(self.device, non_blocking=self._workload.layout.kind.has_pinned_memory)
+    def own_positions(self, values: torch.Tensor) -> torch.Tensor:
+        context = self._groups.context
+        return context.own_part(values, 1) if context else values
 
-    def zero_loss(self) -> torch.Tensor:
-        return torch.zeros(1, device=self.device)  # A copy from the host would wait for the device's queue.
+    def to_device(self, values: torch.Tensor) -> torch.Tensor:
+        return values.to(self.device, non_blocking=self._workload.layout.kind.has_pinned_memory)
+
+    def empty_tally(self) -> torch.Tensor:
+        return torch.zeros(TALLY_SIZE, device=self.device)  # A copy from the host would wait for the device's queue.
 
     def shards(self) -> list[Shard]:
         shards = []
@@ -139,7 +142,7 @@ class NativeBackend(Backend):
             self.masters.copy_to_model()
 
     @torch.no_grad()
-    def update(self, loss: torch.Tensor, lr: float) -> torch.Tensor:
+    def update(self, tally: torch.Tensor, lr: float) -> torch.Tensor:
         if self._workload.layout.tp > 1:
             self._sum_replicated_gradients()
         gradients = [_local(parameter.grad) for parameter in self.parameters.values()]
@@ -148,7 +151,7 @@ class NativeBackend(Backend):
         by_parameter = dict(zip(self.parameters, gradients, strict=True))
         self._sum_copied_kv_gradients(by_parameter)
         self.sum_tied_gradients(by_parameter)
-        report, divisor, finite = self.clip_and_check(loss, gradients, self.clip_norm)
+        report, divisor, finite = self.clip_and_check(tally, gradients, self.clip_norm)
         if self._workload.layout.kind.honours_fused_hooks:
             step_fused(self.optimizer, lr, divisor, finite)
         else:  # While precompiling, a device may return anything, and the update has to be reached.

@@ -10,7 +10,7 @@ import torch.distributed._functional_collectives as collectives  # torch.compile
 
 from trainer.backends.native.matmul import linear, takes_onednn, weight_gradient
 from trainer.model.kernels import loss_chunk_tokens
-from trainer.model.ops import IGNORED
+from trainer.model.ops import IGNORED, Losses
 
 
 class _Scores(NamedTuple):
@@ -33,30 +33,15 @@ class HeadLoss:
 
     def __post_init__(self) -> None:
         self.run_chunk = self._run_chunk
-        self.score_chunk = self._score_chunk
 
     def compile(self, **options: Any) -> None:
         """Fuses the work on a chunk's logits. The options are those of `torch.compile`."""
         self.run_chunk = torch.compile(self._run_chunk, **options)
-        self.score_chunk = torch.compile(self._score_chunk, **options)
 
-    def __call__(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Returns the summed loss of [tokens, hidden] states."""
-        chunk_tokens = self._tokens_in_a_chunk(head)
-        return _InChunks.apply(hidden, head, labels, self.run_chunk, chunk_tokens, torch.is_grad_enabled())
-
-    @torch.no_grad()
-    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        """Returns the fp32 loss of each of the [tokens, hidden] states, or 0 where its label is ignored."""
-        chunk_tokens = self._tokens_in_a_chunk(head)
-        chunks = zip(hidden.detach().split(chunk_tokens), labels.split(chunk_tokens), strict=True)
-        return torch.cat([self.score_chunk(states, head.detach(), targets) for states, targets in chunks])
-
-    def _tokens_in_a_chunk(self, head: torch.Tensor) -> int:
-        return self.chunk_tokens or loss_chunk_tokens(len(head), head.is_cpu)
-
-    def _score_chunk(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return self._score(linear(hidden, head), labels[:, None]).losses.flatten()
+    def __call__(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> Losses:
+        """Returns the losses of [tokens, hidden] states."""
+        chunk_tokens = self.chunk_tokens or loss_chunk_tokens(len(head), head.is_cpu)
+        return Losses(*_InChunks.apply(hidden, head, labels, self.run_chunk, chunk_tokens, torch.is_grad_enabled()))
 
     def _run_chunk(
         self,
@@ -66,23 +51,23 @@ class HeadLoss:
         head_grad: torch.Tensor | None,
         training: bool,
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Returns a chunk's summed loss and the gradient of `hidden`. Adds the head's gradient to `head_grad`."""
-        loss, logits_grad = self._cross_entropy(linear(hidden, head), labels[:, None])
+        """Returns each token's loss and the gradient of `hidden`. Adds the head's gradient to `head_grad`."""
         if not training:
-            return loss, None
+            return self._score(linear(hidden, head), labels[:, None]).losses, None
+        losses, logits_grad = self._cross_entropy(linear(hidden, head), labels[:, None])
         if head_grad is not None:
             _add_product(head_grad, logits_grad, hidden)
-        return loss, linear(logits_grad, head.T)
+        return losses, linear(logits_grad, head.T)
 
     def _cross_entropy(self, logits: torch.Tensor, labels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Returns the summed loss of [tokens, 1] labels, and its gradient."""
+        """Returns the losses of [tokens, 1] labels, and the gradient of their sum."""
         scores = self._score(logits, labels)
         # With the exponentials taken again, a compiler need not keep them. An infinite normalizer makes them zeros.
         log_normalizer = torch.where(scores.counted, scores.peak + scores.normalizer.log(), torch.inf)
         dtype = logits.dtype
         probabilities = (logits - log_normalizer).exp_()
         del logits  # Or three arrays would exist at once.
-        return scores.losses.sum(), probabilities.add_(scores.is_label, alpha=-1).to(dtype)
+        return scores.losses, probabilities.add_(scores.is_label, alpha=-1).to(dtype)
 
     def _score(self, logits: torch.Tensor, labels: torch.Tensor) -> _Scores:
         """Computes the loss of each of the [tokens, 1] labels, in fp32. It masks the logits' padding in place.
@@ -122,19 +107,23 @@ class _InChunks(torch.autograd.Function):
         run_chunk: Callable[..., tuple[torch.Tensor, torch.Tensor | None]],
         chunk_tokens: int,
         training: bool,
-    ) -> torch.Tensor:
+    ) -> tuple[torch.Tensor, torch.Tensor]:
         trains_head = training and ctx.needs_input_grad[1]
         ctx.head_grad = _zero_gradient(hidden, head) if trains_head else None
         ctx.hidden_grads = []
         total = hidden.new_zeros((), dtype=torch.float32)
+        chunk_losses = []
         for states, targets in zip(hidden.detach().split(chunk_tokens), labels.split(chunk_tokens), strict=True):
-            loss, hidden_grad = run_chunk(states, head.detach(), targets, ctx.head_grad, training)
-            total += loss
+            losses, hidden_grad = run_chunk(states, head.detach(), targets, ctx.head_grad, training)
+            total += losses.sum()
+            chunk_losses.append(losses)
             ctx.hidden_grads.append(hidden_grad)
-        return total
+        by_token = torch.cat(chunk_losses).flatten()
+        ctx.mark_non_differentiable(by_token)
+        return total, by_token
 
     @staticmethod
-    def backward(ctx: Any, scale: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, scale: torch.Tensor, _: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         hidden_grad = torch.cat(ctx.hidden_grads).mul_(scale)
         head_grad = None if ctx.head_grad is None else ctx.head_grad.mul_(scale).to(hidden_grad.dtype)
         del ctx.hidden_grads, ctx.head_grad  # Autograd can then adopt the gradients without a copy.

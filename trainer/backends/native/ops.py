@@ -21,6 +21,7 @@ from trainer.backends.native.context import Context
 from trainer.backends.native.document_mask import DocumentMask, MakeMask
 from trainer.backends.native.loss import HeadLoss
 from trainer.backends.native.matmul import linear
+from trainer.model.ops import Losses
 from trainer.model.partition import Partition
 
 
@@ -70,13 +71,9 @@ class NativeOps:
             return attention_in_pieces(queries, keys, values, None, self.context)
         return causal_attention(queries, keys, values)
 
-    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return self.head_loss(self.gather(hidden).flatten(0, 1), head, labels.flatten())
-
-    @torch.no_grad()
-    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        losses = self.head_loss.token_losses(self.gather(hidden).flatten(0, 1), head, labels.flatten())
-        return losses.view(labels.shape)
+    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> Losses:
+        losses = self.head_loss(self.gather(hidden).flatten(0, 1), head, labels.flatten())
+        return Losses(losses.total, losses.by_token.view(labels.shape))
 
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

@@ -28,7 +28,7 @@ class NativePipeline(Pipeline):
         self._schedules: dict[int, Any] = {}  # By the number of micro-batches.
         self._sending: list[dist.Work] = []
         # NCCL connects a group at its first use, which needs all of its ranks. A stop could keep one from that.
-        dist.all_reduce(backend.zero_loss(), group=group)
+        dist.all_reduce(backend.empty_tally(), group=group)
 
     def run_schedule(self) -> None:
         count = len(self.work)

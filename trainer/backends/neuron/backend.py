@@ -20,6 +20,7 @@ import neuronx_distributed as nxd
 
 # isort: on
 from trainer.backends.base import Backend, Shard
+from trainer.backends.loss_tally import TALLY_SIZE
 from trainer.backends.neuron import subgraphs
 from trainer.backends.neuron.adamw import DeviceAdamW, settings_vector
 from trainer.backends.neuron.attention import flash_takes_bias
@@ -95,8 +96,8 @@ class NeuronBackend(Backend):
             shard.main_grad = total
         return self.zero
 
-    def zero_loss(self) -> torch.Tensor:
-        return self._zeros(torch.Size([1]))  # Sent from the host, it lets all micro-batches share one graph.
+    def empty_tally(self) -> torch.Tensor:
+        return self._zeros(torch.Size([TALLY_SIZE]))  # Sent from the host, it lets all micro-batches share one graph.
 
     def shards(self) -> list[Shard]:
         return [
@@ -114,21 +115,21 @@ class NeuronBackend(Backend):
         self.zero.allgather_weights_and_update_full_parameter()
         torch_xla.sync()
 
-    def update(self, loss: torch.Tensor, lr: float) -> torch.Tensor:
+    def update(self, tally: torch.Tensor, lr: float) -> torch.Tensor:
         if self._workload.layout.tp > 1:
             self._sum_replicated_gradients()
         settings = settings_vector(self._workload.config.optim, lr, self.clip_norm).to(self.device)
-        self.zero.step(settings=settings, clip_and_check=functools.partial(self._finish_gradients, loss))
+        self.zero.step(settings=settings, clip_and_check=functools.partial(self._finish_gradients, tally))
         self.zero.zero_grad()
         self.end_micro_batch()
         return self.adamw.report
 
     def _finish_gradients(
-        self, loss: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: torch.Tensor
+        self, tally: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: torch.Tensor
     ) -> Clipping:
         """The optimizer calls this once ZeRO-1 has summed the shards' gradients over the data-parallel ranks."""
         self.sum_tied_gradients(dict(zip(self.parameters, gradients, strict=True)))
-        return self.clip_and_check(loss, gradients, clip_norm)
+        return self.clip_and_check(tally, gradients, clip_norm)
 
     def scale_gradients(self, factor: float) -> None:
         on_device = torch.tensor([factor]).to(self.device)  # As a number, each value would be a new graph.
@@ -174,9 +175,9 @@ class NeuronBackend(Backend):
         finally:
             torch_xla.debug.profiler.stop_trace()
 
-    def read(self, tensors: Sequence[torch.Tensor]) -> list[list[float]]:
+    def read(self, tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         # One transfer. Stacking them would be a new graph for each number of tensors.
-        return [values.tolist() for values in torch_xla._XLAC._xla_get_cpu_tensors(list(tensors))]
+        return torch_xla._XLAC._xla_get_cpu_tensors(list(tensors))
 
     def _squares_by_row(self, matrices: Sequence[torch.Tensor]) -> torch.Tensor:
         # XLA lowers a norm to powers, and an unused embedding row would then rest on the device's value of 0 ** 0.5.

@@ -14,7 +14,7 @@ from torch_xla.utils.checkpoint import checkpoint
 from trainer.backends.neuron import subgraphs
 from trainer.backends.neuron.attention import DocumentBias, flash_attention, plain_attention
 from trainer.backends.neuron.loss import token_cross_entropy
-from trainer.model.ops import first_visible
+from trainer.model.ops import Losses, first_visible
 from trainer.model.partition import Partition
 
 
@@ -90,17 +90,11 @@ class NeuronOps:
             return self.recompute(plain_attention, queries, keys, values, mask)
         return plain_attention(queries, keys, values, mask)
 
-    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return self._losses(hidden, head, labels).sum()
-
-    @torch.no_grad()
-    def token_losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return self._losses(hidden, head, labels)
-
-    def _losses(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    def loss(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> Losses:
         logits = torch.nn.functional.linear(self.gather(hidden), head)
         groups = parallel_state.get_tensor_model_parallel_replica_groups()
-        return token_cross_entropy(logits, labels, self.partition.vocab_ids, groups)
+        by_token = token_cross_entropy(logits, labels, self.partition.vocab_ids, groups)
+        return Losses(by_token.sum(), by_token.detach())
 
     def recompute(self, function: Callable[..., torch.Tensor], *inputs: Any) -> torch.Tensor:
         # torch-xla's own adds a barrier, without which the compiler would merge the two forward passes again.

@@ -1,0 +1,82 @@
+"""One data-parallel rank's micro-batches for an evaluation. All ranks get as many, and rows to spare count nothing."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from trainer.batches import MicroBatch
+from trainer.data.samples import Samples
+from trainer.evaluation.scores import PARTS
+from trainer.model.ops import IGNORED
+from trainer.tasks.samples import RequestSamples
+from trainer.tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Share:
+    """How the samples are dealt out. The default gives them all to one rank."""
+
+    micro_batch_size: int
+    dp_rank: int = 0
+    dp: int = 1
+
+    def indices(self, samples: int) -> Iterator[range]:
+        """Yields the numbers of the samples in each of this rank's micro-batches. The last may have few, or none."""
+        for first_of_all_ranks in range(0, samples, self.dp * self.micro_batch_size):
+            first = first_of_all_ranks + self.dp_rank * self.micro_batch_size
+            yield range(first, min(first + self.micro_batch_size, samples))
+
+
+class BlankRows:
+    """The arrays of one micro-batch, to be filled in. At first no label counts."""
+
+    def __init__(self, rows: int, seq_len: int) -> None:
+        self.tokens = np.zeros((rows, seq_len), dtype=np.int64)
+        self.labels = np.full((rows, seq_len), IGNORED, dtype=np.int64)
+        self.starts = np.zeros((rows, seq_len), dtype=np.int32)
+        self.slots = np.zeros((rows, seq_len), dtype=np.int64)
+
+    def micro_batch(self, masked: bool) -> MicroBatch:
+        return MicroBatch(
+            tokens=torch.from_numpy(self.tokens),
+            labels=torch.from_numpy(self.labels),
+            starts=self.starts if masked else None,
+            slots=self.slots,
+        )
+
+
+def held_out_micro_batches(samples: Samples, share: Share) -> Iterator[MicroBatch]:
+    """Yields a source's samples. The slots cut the source into `PARTS` stretches of equal length."""
+    seq_len = samples.seq_len
+    for indices in share.indices(len(samples)):
+        rows = BlankRows(share.micro_batch_size, seq_len)
+        for row, index in enumerate(indices):
+            ids = samples[index].astype(np.int64)
+            rows.tokens[row] = ids[:-1]
+            rows.labels[row] = np.where(samples.counted(index)[1:], ids[1:], IGNORED)
+            positions = index * seq_len + np.arange(seq_len)
+            rows.slots[row] = positions * PARTS // (len(samples) * seq_len)
+            if samples.keeps_documents_apart:
+                rows.starts[row] = samples.document_starts(index, ids)
+        yield rows.micro_batch(masked=samples.keeps_documents_apart)
+
+
+def task_micro_batches(task: Task, seq_len: int, packed: bool, share: Share) -> Iterator[MicroBatch]:
+    """Yields a task's requests. Only the labels of the continuations count, and the slots are the requests' numbers."""
+    samples = RequestSamples.of(task, seq_len, packed)
+    for indices in share.indices(len(samples)):
+        rows = BlankRows(share.micro_batch_size, seq_len)
+        for row, index in enumerate(indices):
+            start = 0
+            for number in samples[index]:
+                ids, scored = task.request(number, seq_len)
+                stop = start + len(ids) - 1
+                rows.tokens[row, start:stop] = ids[:-1]
+                rows.labels[row, stop - scored : stop] = ids[-scored:]
+                rows.starts[row, start:stop] = start
+                rows.slots[row, start:stop] = number
+                start = stop
+            rows.starts[row, start:] = start  # The padding is a document of its own.
+        yield rows.micro_batch(masked=packed)
