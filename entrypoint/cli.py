@@ -98,7 +98,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     await_nodes.add_argument("nodes", type=int)
     _add_prepare_options(add("prepare", "turn text or conversations into token files"))
     _add_export_options(add("export", "write a run's newest checkpoint as a Hugging Face folder"))
-    _add_eval_options(add("eval", "measure a model's loss and perplexity on held-out data"))
+    _add_eval_options(add("eval", "measure a model's loss on held-out data, and its scores on tasks"))
     _add_generate_options(add("generate", "sample text from a model"))
     return parser, dict(commands.choices)
 
@@ -151,6 +151,7 @@ def _add_export_options(export: argparse.ArgumentParser) -> None:
     export.add_argument("run", metavar="RUN_DIR", help="a run, its checkpoint.dir, or one checkpoint")
     export.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
     export.add_argument("--dtype", choices=["fp32", "bf16"], default="fp32", help="default: fp32, as it is stored")
+    export.add_argument("--best", action="store_true", help="the best checkpoint by checkpoint.keep_best, or val_loss")
     export.add_argument("--average-last", type=_positive, default=1, metavar="N", help="the mean of the newest N")
     export.add_argument("--tokenizer", help="default: the one that the run knows")
     export.add_argument("--adapter", action="store_true", help="LoRA: a PEFT adapter, in place of merged weights")

@@ -4,6 +4,7 @@ import argparse
 
 from entrypoint.commands.trained import base_of
 from trainer.checkpoint.locate import find_averaged, find_checkpoint
+from trainer.checkpoint.locate_best import find_best
 from trainer.config.load import absolute
 from trainer.errors import InputError, Status
 from trainer.runs.disk_rehearsal import require_usable_output
@@ -14,7 +15,8 @@ from trainer.util import console
 def run(options: argparse.Namespace) -> int:
     require_usable_output("--out", options.out)
     tokenizer_files = read_tokenizer(options.tokenizer).files() if options.tokenizer else None
-    checkpoint, *earlier = find_averaged(find_checkpoint(absolute(options.run)), options.average_last)
+    find = find_best if options.best else find_checkpoint
+    checkpoint, *earlier = find_averaged(find(absolute(options.run)), options.average_last)
     if options.adapter and not checkpoint.manifest.base:
         raise InputError(f"--adapter is for a run with LoRA, and {checkpoint.folder} has no adapters.")
     if options.adapter and earlier:
