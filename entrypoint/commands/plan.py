@@ -13,6 +13,7 @@ from entrypoint.host import devices
 from entrypoint.launch import supervisor
 from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
+from entrypoint.planning.evaluation import EvaluationCost
 from entrypoint.planning.memory import Memory, mask_cost, memory_by_stage, memory_needed
 from entrypoint.planning.phases import Outlook, local_start_point
 from entrypoint.planning.stop_time import StopTime
@@ -84,6 +85,8 @@ def _plan(outlook: Outlook, platform: Platform, mfu: float, price: float | None)
     tokens_done = outlook.point.saved.tokens if outlook.point.saved else 0
     tokens_left = sum(phase["tokens"] for phase in phases)
     flops_left = sum(phase["tokens"] * phase["flops_per_token"] for phase in phases)
+    evaluation = EvaluationCost.of(outlook)
+    all_flops = flops_left + evaluation.flops
     stop = StopTime.of(job, mfu)
     grace_s = fullest.config.checkpoint.grace_s
     return {
@@ -114,7 +117,12 @@ def _plan(outlook: Outlook, platform: Platform, mfu: float, price: float | None)
         "stages": phases,
         "tokens": tokens_done + tokens_left,
         "passes": outlook.passes(),
-        "estimate": _time_and_cost(layout, flops_left, mfu, price),
+        "evaluation": {
+            "evaluations": evaluation.evaluations,
+            "share": evaluation.flops / all_flops if all_flops else 0.0,
+            "not_counted": evaluation.unknown,
+        },
+        "estimate": _time_and_cost(layout, all_flops, mfu, price),
         "command": supervisor.command(job, platform, "NODE_FOLDER"),
         "environment": rank_environment(job, platform, os.environ),
     }

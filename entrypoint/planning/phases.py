@@ -18,6 +18,7 @@ from trainer.data.opened import OpenSources
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.plan.announcement import advise_on_few_steps
+from trainer.plan.defaults import with_default_first_evaluation
 from trainer.plan.run_plan import RunPlan
 from trainer.plan.settle import Decided, Settled, settle_job, settle_without_data
 from trainer.util import console
@@ -131,8 +132,8 @@ def _remark_on_the_length(config: Config, point: StartPoint, settled: Settled | 
 
 
 def _settled(job: Job, point: StartPoint) -> Settled | None:
-    """Opens the training data, if it is on this machine. The held-out sources do not matter to a plan."""
-    config = _without_held_out_sources(job.config)
+    """Opens the training data, if it is on this machine. The held-out sources may lie elsewhere, and are left out."""
+    config = _without_held_out_sources(with_default_first_evaluation(job.config, point))
     from_step = job.steps_done + 1
     paths = values_of(config, "data.path", from_step=from_step)
     if not config.data.path or any(needs_local_copy(path) for path in paths):

@@ -8,6 +8,7 @@ from trainer.config.load import to_yaml
 from trainer.job import Job
 from trainer.job.attention import flash_obstacle
 from trainer.job.workload import Workload
+from trainer.util.plural import count_of
 
 Plan = dict[str, Any]  # As `plan --json` prints it.
 _LAYOUTS_SHOWN = 8
@@ -37,6 +38,7 @@ def _answer(job: Job, fullest: Workload, plan: Plan) -> list[str]:
     if plan["matrix_instructions"] is not None:
         lines.append(graph_size.describe(graph_size.largest_workload(job)))
     lines += _time_and_cost(fullest, plan["estimate"])
+    lines += _evaluation(fullest, plan["evaluation"])
     steps_done = plan["steps_done"]
     if steps_done:
         lines.append(f"It goes on after step {steps_done}, and the time and the stages are those that are left.")
@@ -55,6 +57,18 @@ def _time_and_cost(fullest: Workload, estimate: dict[str, Any]) -> list[str]:
     lines = [f"At {estimate['mfu']:.0%} MFU it takes an estimated {estimate['hours']:,.1f} hours. {cost}"]
     if fullest.config.data.document_mask and fullest.layout.device != "neuron":
         lines.append("That takes each sample for one document. With shorter ones, the mask saves time.")
+    return lines
+
+
+def _evaluation(fullest: Workload, evaluation: dict[str, Any]) -> list[str]:
+    if not evaluation["evaluations"]:
+        return []
+    evaluations = count_of(evaluation["evaluations"], "evaluation")
+    lines = [f"Its {evaluations} will take an estimated {evaluation['share']:.1%} of the run's time."]
+    if evaluation["not_counted"]:
+        lines.append(f"That leaves out what is not on this machine: {', '.join(evaluation['not_counted'])}.")
+    if fullest.config.eval.tasks and not fullest.packs_requests and fullest.layout.kind.has_document_mask:
+        lines.append("Each choice of a task takes a whole sample. With data.document_mask=true, choices share samples.")
     return lines
 
 

@@ -1,5 +1,7 @@
+import dataclasses
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,8 +10,12 @@ from entrypoint.cli import main
 from entrypoint.host.devices import Devices
 from entrypoint.planning.layouts import Candidate
 from entrypoint.planning.memory import memory_needed
+from tests.support import faults
 from tests.support.in_process import built_backend, job_for
-from tests.support.small import write_tokens
+from tests.support.small import metrics, write_tokens
+from tests.support.tasks import some_questions, write_task, write_tokenizer
+from trainer.job.device_kinds import DEVICE_KINDS
+from trainer.model.llama import Llama
 
 AS_AWS_RUNS_IT = ["parallel.keep_gathered=false", "train.recompute=selective"]
 
@@ -17,6 +23,7 @@ AS_AWS_RUNS_IT = ["parallel.keep_gathered=false", "train.recompute=selective"]
 @pytest.fixture
 def plan(capsys):
     def plan(recipe, *settings):
+        capsys.readouterr()
         assert main(["plan", "--json", f"--config={recipe}", *settings]) == 0
         return json.loads(capsys.readouterr().out)
 
@@ -310,3 +317,34 @@ def test_the_model_that_is_planned_is_the_one_that_would_be_trained(plan):
     for elsewhere in ("owner/other", "/not/here"):
         assert main(["plan", f"--config={recipe}", f"model.init_from={elsewhere}"]) == 2
         assert plan(recipe, f"model.init_from={elsewhere}", "model.config=llama2-7b")["parameters"] == 6_738_415_616
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_the_share_of_evaluation_follows_the_forward_passes_of_the_real_run(
+    plan, small_config, train, monkeypatch, packed
+):
+    monkeypatch.setitem(DEVICE_KINDS, "cpu", dataclasses.replace(DEVICE_KINDS["cpu"], compiles_each_shape=not packed))
+    Path("text.txt").write_text("many words. " * 200)
+    assert main(["prepare", "text.txt", f"--tokenizer={write_tokenizer()}", "--out=text"]) == 0
+    questions = some_questions(40, longest_context=3)
+    settings = ["data.path=text", "data.val_path=null", "data.val_fraction=0.1", "eval.at_start=true"]
+    settings += [f"eval.tasks={write_task(questions)}", "stages=[{after_step: 6, eval.every_steps: 4}]"]
+    passes = []
+    faults.before(Llama, "forward", lambda *_, **__: passes.append(torch.is_grad_enabled()), monkeypatch.setattr)
+    train(*settings)
+    found = plan(small_config, "run.dir=planned", *settings)["evaluation"]
+    work = [3 if trains else 1 for trains in passes]  # A backward pass costs two forward passes.
+    assert found["evaluations"] == len([record for record in metrics() if "tasks" in record]) == 4
+    assert found["share"] == pytest.approx(work.count(1) / sum(work), rel=0.1 if packed else 1e-6)
+
+
+def test_the_plan_says_what_evaluation_takes_and_what_it_cannot_count(capsys):
+    settings = [
+        f"eval.tasks=[{write_task()}, s3://bucket/far.jsonl]",
+        "data.val_path=/elsewhere",
+        "eval.max_samples=null",
+    ]
+    assert main(["plan", "--config=llama3.1-8b-trn1", *settings]) == 0
+    text = capsys.readouterr().out
+    assert "Its 60 evaluations will take an estimated" in text and "With data.document_mask=true" in text
+    assert "not on this machine: s3://bucket/far.jsonl, /elsewhere." in text
