@@ -11,12 +11,12 @@ from entrypoint.render.addresses import check_addresses
 from entrypoint.render.api_model import check_request
 from entrypoint.render.channels import take_channels
 from entrypoint.render.request import Request, as_text
+from entrypoint.render.sagemaker_metrics import metric_definitions
 from entrypoint.render.secrets import TOKEN
 from entrypoint.render.site import merge
 from trainer.errors import InputError
 from trainer.util import console
 
-METRICS = ("loss", "val_loss", "grad_norm", "lr", "tokens_per_s", "mfu")
 _DEFAULT_HOURS = 5 * 24  # An account's default quota.
 _MAX_HOURS = 28 * 24
 _MAX_WAIT_HOURS = 30 * 24
@@ -62,7 +62,7 @@ def render(request: Request) -> str:
         "AlgorithmSpecification": {
             "TrainingImage": options.image,
             "TrainingInputMode": "FastFile" if request.options.fast_file else "File",
-            "MetricDefinitions": [{"Name": name, "Regex": f"step=.* {name}=([0-9][0-9.e+-]*)"} for name in METRICS],
+            "MetricDefinitions": metric_definitions(request.config),
         },
         "HyperParameters": hyperparameters,
         **({"Environment": variables} if variables else {}),
