@@ -1,12 +1,14 @@
-"""`trainer status`: prints the progress and health of one run or of several, and writes their page of plots."""
+"""`trainer status`: prints how one run or several are doing, and writes their page of plots."""
 
 import argparse
+import itertools
 import json
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from entrypoint.report import page
+from entrypoint.report.comparison import different_settings
 from entrypoint.report.facts import side_by_side
 from entrypoint.report.summary import Summary, read_summary
 from trainer.config.load import absolute
@@ -25,11 +27,13 @@ def run(options: argparse.Namespace) -> int:
     if options.json:
         if options.out:
             _write_page(summaries, urls[0], options.out)
-        console.say(json.dumps([summary.to_json() for summary in summaries], indent=2))
+        runs = zip(summaries, different_settings(summaries), strict=True)
+        figures = [summary.to_json() | {"different_settings": settings} for summary, settings in runs]
+        console.say(json.dumps(figures, indent=2))
         return Status.DONE
 
     report = _write_page(summaries, urls[0], options.out)
-    rows = side_by_side(summaries)
+    rows = list(itertools.chain.from_iterable(side_by_side(summaries)))
     widths = [max(_LEAST_COLUMN_WIDTH, *map(len, column)) for column in zip(*rows, strict=True)]
     for row in [*rows, ["Report", str(report)]]:
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=False)]

@@ -1,54 +1,136 @@
 """The table that `trainer status` prints: a label and a short text for each fact about a run."""
 
 import itertools
-import math
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
+from entrypoint.report.comparison import different_settings, tokenizers_differ
+from entrypoint.report.standing import short_names
 from entrypoint.report.summary import SavedStep, Summary
+from trainer.metric_table import Reading
+from trainer.tracking.lines import format_score, since_step
 
-_CHECKPOINT = "Checkpoint "
+Facts = dict[str, str]
+Rows = list[list[str]]  # Each has a label, and then each run's value.
+WORSE_LABEL = "Worse"
+_SOURCES_SHOWN = 6
 
 
-def side_by_side(summaries: Sequence[Summary]) -> list[list[str]]:
-    """Returns a row for each fact: its label, and each run's value."""
-    columns = [_facts(summary) for summary in summaries]
-    if len(summaries) > 1:
-        columns = [{"Run": summary.name} | facts for summary, facts in zip(summaries, columns, strict=True)]
-    labels = list(dict.fromkeys(itertools.chain.from_iterable(columns)))
-    labels.sort(key=lambda label: label.startswith(_CHECKPOINT))  # The checkpoints come last.
+class Table(NamedTuple):
+    """The parts of the table, in their order."""
+
+    answer: Rows  # What the run is, how far it has come, and whether it is better than where it began.
+    settings: Rows  # Those in which several runs differ.
+    scores: Rows
+    health: Rows
+
+
+def side_by_side(summaries: Sequence[Summary]) -> Table:
+    per_byte = len(summaries) > 1 and tokenizers_differ(summaries)
+    runs = [(summary, summary.to_json()) for summary in summaries]
+    health = _rows([_speed(figures) | _health(summary, figures) for summary, figures in runs])
+    checkpoints = _rows([_checkpoints(summary, shows_losses=not per_byte) for summary in summaries])
+    return Table(
+        answer=_rows([_what_it_is(summary) | _progress(figures) for summary, figures in runs])
+        + _rows([_verdict(summary) for summary in summaries]),
+        settings=_rows(different_settings(summaries)),
+        scores=_rows([_scores(summary, per_byte) for summary in summaries]),
+        health=health + checkpoints,
+    )
+
+
+def _rows(columns: Sequence[Facts]) -> Rows:
+    labels = dict.fromkeys(itertools.chain.from_iterable(columns))
     return [[label, *(facts.get(label, "-") for facts in columns)] for label in labels]
 
 
-def _facts(summary: Summary) -> dict[str, str]:
-    figures = summary.to_json()
-    checkpoints = {f"{_CHECKPOINT}{saved.step}": _describe_checkpoint(saved) for saved in summary.saved}
-    return _progress(figures) | _speed(figures) | _health(summary, figures) | checkpoints
+def _what_it_is(summary: Summary) -> Facts:
+    settings = summary.settings
+    if summary.began_after:
+        model = f"a branch from step {summary.began_after:,} of another run"
+    elif settings.get("model.init_from"):
+        model = f"continued from {settings['model.init_from']}"
+    else:
+        model = f"{settings.get('model.config')}, from scratch"
+    if settings.get("lora.rank", "0") != "0":
+        model += f", with LoRA of rank {settings['lora.rank']}"
+    if summary.checkpoint:
+        model += f", {summary.checkpoint.manifest.shape.parameter_count:,} parameters"
+
+    sources = list(short_names(settings.get("data.names") or settings.get("data.path") or ()).values())
+    data = ", ".join(sources[:_SOURCES_SHOWN])
+    if len(sources) > _SOURCES_SHOWN:
+        data += f", and {len(sources) - _SOURCES_SHOWN:,} more"
+    return {"Run": summary.name, "Model": model, "Data": data or "-"}
 
 
-def _progress(figures: dict[str, Any]) -> dict[str, str]:
+def _progress(figures: dict[str, Any]) -> Facts:
     facts = {"State": figures["state"], "Step": f"{figures['step']:,} of {figures['max_steps']:,}"}
     if figures["tokens"] is not None:
         facts["Tokens"] = f"{figures['tokens']:,}"
-    for label, key in (("Loss", "loss"), ("Validation loss", "val_loss"), ("Bits per byte", "val_bits_per_byte")):
-        if figures[key] is not None:
-            facts[label] = f"{figures[key]:.4f}"
-    for source, loss in figures["val_loss_by_source"].items():
-        text = f"{math.nan if loss is None else loss:.4f}"
-        bits = figures["val_bits_per_byte_by_source"].get(source)
-        if bits:
-            text += f", {bits:.4f} bits per byte"
-        facts[f"Loss on {source}"] = text
+    if figures["seconds_left"]:
+        facts["Time left"] = f"about {_duration(figures['seconds_left'])}"
     return facts
 
 
-def _speed(figures: dict[str, Any]) -> dict[str, str]:
+def _verdict(summary: Summary) -> Facts:
+    standing = summary.standing
+    short = short_names(reading.subject for reading in standing.scores if reading.subject)
+    facts = {"Since the start": standing.verdict}
+    for label, names in ((WORSE_LABEL, standing.worse), ("Better", standing.better)):
+        if names:
+            facts[label] = ", ".join(short.get(name, name) for name in names)
+    if summary.best:
+        best = summary.best
+        facts["Best checkpoint"] = (
+            f"step {best.step:,}, with {summary.settings['checkpoint.keep_best']} {best.value:.4f}"
+        )
+    return facts
+
+
+def _scores(summary: Summary, per_byte: bool) -> Facts:
+    """Returns the training loss and the newest scores. With `per_byte`, it leaves out all losses for a token."""
+    facts = {"Losses in": "bits per byte, as the tokenizers differ"} if per_byte else _training_loss(summary)
+    scores = [each for each in summary.standing.scores if not (per_byte and each.metric.key == "val_loss")]
+    short = short_names(reading.subject for reading in scores if reading.subject)
+    by_label: dict[str, list[Reading]] = {}
+    for reading in scores:
+        if reading.subject is None:
+            label = reading.metric.title
+        elif reading.metric.per == "source":
+            label = f"Loss on {short[reading.subject]}"
+        else:
+            label = f"{reading.subject}: {reading.metric.key}"
+        by_label.setdefault(label, []).append(reading)
+
+    first_step = since_step(scores)
+    for label, of_label in sorted(by_label.items(), key=lambda item: _place(item[1][0], list(short))):
+        facts[label] = ", ".join(map(_describe_score, of_label))
+        if since_step(of_label) not in (None, first_step):  # A stage has brought this source.
+            facts[label] += f" since step {since_step(of_label):,}"
+    return facts
+
+
+def _place(reading: Reading, subjects: list[str]) -> int:
+    """The totals come first, and the scores of one task stay together."""
+    return subjects.index(reading.subject) if reading.subject else -1
+
+
+def _describe_score(reading: Reading) -> str:
+    needs_unit = reading.subject and reading.metric.key == "val_bits_per_byte"
+    return format_score(reading) + (f" {reading.metric.unit}" if needs_unit else "")
+
+
+def _training_loss(summary: Summary) -> Facts:
+    loss = summary.newest("loss")
+    return {} if loss is None else {"Loss": f"{loss:.4f}"}
+
+
+def _speed(figures: dict[str, Any]) -> Facts:
     facts = {}
     if figures["tokens_per_s"]:
         facts["Speed"] = f"{figures['tokens_per_s']:,.0f} tokens/s"
-    if figures["seconds_left"]:
-        facts["Time left"] = f"about {_duration(figures['seconds_left'])}"
     if figures["training_share"] is not None:
         facts["Training"] = f"{figures['training_share']:.0%} of the wall clock"
     if figures["peak_memory_bytes"]:
@@ -60,7 +142,7 @@ def _speed(figures: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _health(summary: Summary, figures: dict[str, Any]) -> dict[str, str]:
+def _health(summary: Summary, figures: dict[str, Any]) -> Facts:
     skipped = summary.skipped
     facts = {
         "Last good checkpoint": figures["last_good_checkpoint"] or "none",
@@ -79,12 +161,16 @@ def _health(summary: Summary, figures: dict[str, Any]) -> dict[str, str]:
     return facts
 
 
-def _describe_checkpoint(saved: SavedStep) -> str:
-    losses = {"loss": saved.loss, "validation": saved.val_loss}
+def _checkpoints(summary: Summary, shows_losses: bool) -> Facts:
+    return {f"Checkpoint {saved.step}": _describe_checkpoint(saved, shows_losses) for saved in summary.saved}
+
+
+def _describe_checkpoint(saved: SavedStep, shows_losses: bool) -> str:
+    losses = {"loss": saved.loss, "validation": saved.val_loss} if shows_losses else {}
     parts = [f"{name} {value:.4f}" for name, value in losses.items() if value is not None]
     if not saved.good:
         parts.append("in a spike")
-    return ", ".join(parts) or "no loss was logged"
+    return ", ".join(parts) or "saved"
 
 
 def _duration(seconds: float) -> str:

@@ -8,17 +8,20 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from entrypoint.report.standing import Standing
+from trainer.checkpoint.best import Candidate, best_first
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
 from trainer.config.phases import AFTER_STEP, Phase, phases_of
-from trainer.config.schema import Config
+from trainer.config.schema import SECTIONS, Config
 from trainer.config.stage_entries import read_stages
 from trainer.errors import InputError
+from trainer.metric_table import TASKS, Record
 from trainer.runs import lease
 from trainer.runs.folder import CONFIG, EVENTS, METRICS, read_saved_config
 from trainer.runs.records import RecordFile, parse_records
@@ -26,7 +29,6 @@ from trainer.runs.spikes import Spike, spikes_in
 from trainer.storage.folder import Folder, LocalFolder, open_folder
 from trainer.storage.ranges import ALONE
 
-Record = dict[str, Any]
 _ALL_POINTS_UP_TO = 50_000  # Logged steps. Parsing a million would take seconds and a gigabyte.
 _CHECKPOINTS_LISTED = 20  # The newest. Each costs requests on S3, and a run may keep thousands.
 _RECORDS_FOR_THE_SPEED = 50  # The newest.
@@ -57,6 +59,18 @@ class Summary:
     skipped: list[int]  # All skipped steps. `metrics` may be only a sample.
     saved: list[SavedStep]  # Newest first.
     rollbacks: list[Rollback]
+    settings: dict[str, Any] = field(default_factory=dict)  # The saved config under dotted keys, with scalars as text.
+    best: Candidate | None = None  # By `checkpoint.keep_best`.
+
+    @property
+    def began_after(self) -> int:
+        """The step at which a branch has left its parent, and 0 for any other run."""
+        return next((event["step"] for event in self.events if event["event"] == "started"), 0)
+
+    @functools.cached_property
+    def standing(self) -> Standing:
+        is_from_an_earlier_release = "eval.tasks" not in self.settings
+        return Standing.of(self.metrics, self.began_after, has_stored_changes=not is_from_an_earlier_release)
 
     @property
     def step(self) -> int:
@@ -145,12 +159,18 @@ class Summary:
             "state": self.state,
             "step": self.step,
             "max_steps": self.max_steps,
-            "tokens": self._newest("tokens"),
-            "loss": self._newest("loss"),
-            "val_loss": self._newest("val_loss"),
-            "val_bits_per_byte": self._newest("val_bits_per_byte"),
-            "val_loss_by_source": self._newest("val_loss_by_source") or {},
-            "val_bits_per_byte_by_source": self._newest("val_bits_per_byte_by_source") or {},
+            "tokens": self.newest("tokens"),
+            "loss": self.newest("loss"),
+            "val_loss": self.newest("val_loss"),
+            "val_bits_per_byte": self.newest("val_bits_per_byte"),
+            "val_loss_by_source": self.newest("val_loss_by_source") or {},
+            "val_bits_per_byte_by_source": self.newest("val_bits_per_byte_by_source") or {},
+            "loss_by_source": self.newest("loss_by_source") or {},
+            "tasks": self.newest(TASKS) or {},
+            "changes": {each.name: asdict(each.change) for each in self.standing.scores if each.change},
+            "better": self.standing.better,
+            "worse": self.standing.worse,
+            "best_step": self.best and self.best.step,
             "tokens_per_s": speed,
             "seconds_left": speed and tokens_left / speed,
             "last_good_checkpoint": next((saved.path for saved in self.saved if saved.good), None),
@@ -158,7 +178,7 @@ class Summary:
             "restarts": len(self.restart_steps),
             "seconds_lost": self.seconds_lost,
             "training_share": self.training_share,
-            "peak_memory_bytes": self._newest("peak_memory_bytes"),
+            "peak_memory_bytes": self.newest("peak_memory_bytes"),
             "slow_ranks": [event for event in self.events if event["event"] == "slow"],
             "skipped_steps": self.skipped,
             "stages": self.marks["stage"],
@@ -166,7 +186,7 @@ class Summary:
             "rollbacks": [rollback.summary() for rollback in self.rollbacks],
         }
 
-    def _newest(self, key: str) -> Any:
+    def newest(self, key: str) -> Any:
         return next((record[key] for record in reversed(self.metrics) if record.get(key) is not None), None)
 
 
@@ -196,10 +216,12 @@ def read_summary(url: str) -> Summary:
     events = parse_records(files.read(EVENTS))
     with _open_metrics(files) as records:
         metrics = records.overview(_ALL_POINTS_UP_TO)
-        skipped = [record["step"] for record in parse_records(b"".join(records.having("skipped")))]
+        with_that_word = parse_records(b"".join(records.having("skipped")))  # A source may have it as its name.
+        skipped = [record["step"] for record in with_that_word if record.get("skipped")]
         newest = [checkpoint] if checkpoint else []
         saved = _list_checkpoints(itertools.chain(newest, checkpoints), records, spikes_in(events))
     last_logged_step = metrics[-1]["step"] if metrics else 0
+    settings = _under_dotted_keys(config)
     return Summary(
         name=config["run"]["dir"].rpartition("/")[2],
         state=state,
@@ -211,7 +233,24 @@ def read_summary(url: str) -> Summary:
         skipped=skipped,
         saved=saved,
         rollbacks=read_rollbacks(store.root),
+        settings=settings,
+        best=_best(store, settings.get("checkpoint.keep_best")),
     )
+
+
+def _under_dotted_keys(saved_config: dict[str, Any]) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for name, value in saved_config.items():
+        if name in SECTIONS and isinstance(value, dict):
+            settings |= {f"{name}.{leaf}": of_leaf for leaf, of_leaf in value.items()}
+        else:
+            settings[name] = value
+    return settings
+
+
+def _best(store: CheckpointStore, score_name: str | None) -> Candidate | None:
+    ranked = best_first(store.candidates(score_name), score_name) if score_name else []
+    return ranked[0] if ranked else None
 
 
 @contextlib.contextmanager
