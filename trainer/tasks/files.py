@@ -55,7 +55,9 @@ def _find(path: str) -> Input:
     if size is None and name in folder.folders():
         raise InputError(f"eval.tasks names the folder {path}. List the task files in it, as in [a.jsonl, b.jsonl].")
     if size is None:
-        raise InputError(f"eval.tasks names {path}, but there is no such file. {_FORMATS}")
+        raise InputError(
+            f"eval.tasks names {path}, but there is no such file. Correct the path, or set eval.tasks=null."
+        )
     return Input(path, size, version="", open=functools.partial(folder.open, name))
 
 

@@ -6,7 +6,6 @@ that the harness ran, and whether that model was right. So the reader tries each
 reproduces the logged accuracies. A task that no convention fits is scored by code of its own, and is refused.
 """
 
-import itertools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,7 +20,7 @@ _ACCURACIES = ("acc", "acc_norm")
 # What the harness itself computes for a multiple-choice task.
 _USUAL_METRICS = {*_ACCURACIES, "acc_bytes", "acc_mutual_info", "exact_match", "f1", "mcc", "brier_score", "likelihood"}
 _BETWEEN_SHOTS = ("\n\n", "\n", "")  # The harness's default comes first.
-_INDICES = re.compile(r"\d{1,9}|\[\d{1,9}(, \d{1,9})*\]")  # One right choice, or a list of them.
+_INDICES = re.compile(r"False|True|\d{1,9}|\[\d{1,9}(, \d{1,9})*\]")  # One right choice, or a list of them.
 _ONLY_MULTIPLE_CHOICE = "The trainer scores only multiple-choice tasks. Run this one with lm_eval on an export."
 
 
@@ -35,6 +34,7 @@ class _Sample:
     doc_texts: set[str]  # All texts in the data set's own row.
     log_likelihoods: list[float]  # Those of the model that the harness ran.
     accuracies: dict[str, float]  # Whether that model was right, by the kinds of accuracy that the task logs.
+    logged_answer: int | None  # The metrics f1 and mcc log it.
 
     @property
     def contexts_vary(self) -> bool:
@@ -45,7 +45,7 @@ class _Sample:
 class _Convention(NamedTuple):
     """One way to fill in what the rows leave open."""
 
-    answer_from: Literal["index", "text", "accuracy"]
+    answer_from: Literal["index", "text", "accuracy"]  # With "index", a target that is no number is still text.
     delimiter: str  # What stands before a choice: at the start of a continuation, or after the shots in a context.
 
 
@@ -54,8 +54,11 @@ def is_logged_sample(fields: dict[str, Any]) -> bool:
 
 
 def questions_in(path: str, rows: Callable[[], Iterator[Record]]) -> Iterator[Question]:
-    """Yields the questions. `rows` reads the file, which happens twice."""
-    convention = _find_convention(path, map(_sample, rows()))
+    """Yields the questions. `rows` reads the file from its beginning."""
+    # Where all choices are the same, a question does not show whether its contexts or its continuations vary.
+    telling = (sample for sample in map(_sample, rows()) if len(set(sample.requests)) > 1)
+    conventions = _conventions_for(next(telling, None) or _sample(next(rows())))
+    convention = _find_convention(path, conventions, map(_sample, rows()))
     for row in rows():
         yield _question(_sample(row), convention)
 
@@ -68,27 +71,36 @@ def _sample(row: Record) -> _Sample:
 
 
 def _read_sample(fields: dict[str, Any], place: str) -> _Sample:
-    arguments = [list(request.values()) for request in fields["arguments"].values()]
+    arguments = [_in_order(request) for request in _in_order(fields["arguments"])]
     other_kind = _other_kind(arguments)
     if other_kind:
         raise InputError(f"{place}: this is a {other_kind}. {_ONLY_MULTIPLE_CHOICE}")
     metrics = fields.get("metrics", ())
     accuracies = {name: fields[name] for name in _ACCURACIES if name in fields}
     if not accuracies and not (metrics and _USUAL_METRICS.issuperset(metrics)):
-        raise InputError(f"{place}: this task has no accuracy, but {', '.join(metrics)}. {_ONLY_MULTIPLE_CHOICE}")
+        raise InputError(
+            f"{place}: this task has no accuracy, but {', '.join(metrics) or 'other metrics'}. {_ONLY_MULTIPLE_CHOICE}"
+        )
 
     # For that metric, the harness scores each choice a second time, with no context.
     choices = len(arguments) // 2 if "acc_mutual_info" in fields else len(arguments)
     requests = [Request(*request) for request in arguments[:choices]]
     log_likelihoods = [float(fields["filtered_resps"][index][0]) for index in range(choices)]
-    return _Sample(place, requests, str(fields["target"]), set(_texts_in(fields["doc"])), log_likelihoods, accuracies)
+    logged_answer = next((fields[name][0] for name in ("f1", "mcc") if isinstance(fields.get(name), list)), None)
+    doc_texts = set(_texts_in(fields["doc"]))
+    return _Sample(place, requests, str(fields["target"]), doc_texts, log_likelihoods, accuracies, logged_answer)
+
+
+def _in_order(items: dict[str, Any] | list[Any]) -> list[Any]:
+    """The harness logs a list as an object with numbered keys. Its early versions log it as it is."""
+    return list(items.values() if isinstance(items, dict) else items)
 
 
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for item in value.values() if isinstance(value, dict) else value:
+        for item in _in_order(value):
             yield from _texts_in(item)
 
 
@@ -108,16 +120,15 @@ def _other_kind(arguments: list[list[Any]]) -> str | None:
     return None
 
 
-def _find_convention(path: str, samples: Iterator[_Sample]) -> _Convention:
+def _find_convention(path: str, conventions: list[_Convention], samples: Iterator[_Sample]) -> _Convention:
     """Returns a convention that reproduces all logged accuracies.
 
     In a small file, several may. The one wins that gives the most questions an answer, and then the one whose choices
     most often stand in the data set's rows.
     """
-    first = next(samples)
-    answered = dict.fromkeys(_conventions_for(first), 0)
+    answered = dict.fromkeys(conventions, 0)
     found_in_doc = dict.fromkeys(answered, 0)
-    for sample in itertools.chain([first], samples):
+    for sample in samples:
         for convention in list(answered):
             question = _question(sample, convention)
             if _reproduces(question, sample):
@@ -126,7 +137,7 @@ def _find_convention(path: str, samples: Iterator[_Sample]) -> _Convention:
             else:
                 del answered[convention]
         if not answered:
-            logged = " and ".join(f"{name}={value}" for name, value in sample.accuracies.items())
+            logged = " and ".join(f"{name}={value}" for name, value in sample.accuracies.items()) or "answer"
             raise InputError(
                 f"{sample.place}: the usual rule for multiple choice does not give the logged {logged}. So this task "
                 "scores its questions by code of its own, or the file joins tasks of different forms. Give each task "
@@ -152,7 +163,7 @@ def _question(sample: _Sample, convention: _Convention) -> Question:
     choices = _choices(sample, convention)
     if convention.answer_from == "accuracy":
         answers = _answers_by_accuracy(sample)
-    elif convention.answer_from == "index":
+    elif convention.answer_from == "index" and _INDICES.fullmatch(sample.target):
         answers = _answers_by_index(sample)
     else:
         answers = [choices.index(sample.target)] if sample.target in choices else []
@@ -172,9 +183,8 @@ def _choices(sample: _Sample, convention: _Convention) -> list[str]:
 
 
 def _answers_by_index(sample: _Sample) -> list[int]:
-    if not _INDICES.fullmatch(sample.target):
-        return []
-    indices = map(int, re.findall(r"\d+", sample.target))
+    digits = sample.target.replace("False", "0").replace("True", "1")
+    indices = map(int, re.findall(r"\d+", digits))
     return [index for index in indices if index < len(sample.requests)]
 
 
@@ -191,5 +201,8 @@ def _answers_by_accuracy(sample: _Sample) -> list[int]:
 
 
 def _reproduces(question: Question, sample: _Sample) -> bool:
+    has_other_answer = question.answers and sample.logged_answer not in (None, *question.answers)
+    if has_other_answer:
+        return False
     picked = picks(sample.log_likelihoods, question.choice_lengths)
     return all(logged == (picked[name] in question.answers) for name, logged in sample.accuracies.items())

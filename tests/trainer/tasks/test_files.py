@@ -143,3 +143,39 @@ def test_an_answer_that_the_log_does_not_show_is_not_guessed():
     row["filtered_resps"].append(["-1", "False"])
     with pytest.raises(InputError, match="only where there are two choices"):
         read(write_task([row]))
+
+
+def answers_in(rows):
+    return [question.answers for question in read(write_task(rows))]
+
+
+def test_a_target_may_be_a_truth_value_or_mix_indices_with_texts():
+    rows = logged_rows("text_as_target")
+    expected = [[row["doc"]["label"]] for row in rows]
+    for row in rows[::2]:
+        label = row["doc"]["label"]
+        row["target"] = str(bool(label) if label < 2 else label)
+    assert {"True", "False"} & {row["target"] for row in rows} and answers_in(rows) == expected
+
+
+def test_a_task_with_no_accuracy_gets_its_answers_from_its_logged_correlation():
+    rows = logged_rows("digits_as_target")
+    expected = [ANSWERS["digits_as_target"](row["doc"]) for row in rows]
+    for row, [answer] in zip(rows, expected, strict=True):
+        del row["acc"], row["acc_norm"]
+        row |= {"metrics": ["mcc"], "mcc": [answer, 0]}
+    assert answers_in(rows) == expected
+
+
+def test_arguments_may_be_lists_and_the_first_questions_contexts_equal():
+    rows = logged_rows("blanks")
+    expected = [[row["doc"]["label"]] for row in rows]
+    for row in rows:
+        row["arguments"] = [list(request.values()) for request in row["arguments"].values()]
+    same = {
+        "arguments": [rows[0]["arguments"][0]] * 2,
+        "filtered_resps": [[-1.0, False]] * 2,
+        "acc": 1.0,
+        "acc_norm": 1.0,
+    }
+    assert answers_in([rows[0] | same, *rows]) == [[0], *expected]
