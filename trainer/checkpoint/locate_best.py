@@ -21,10 +21,9 @@ def find_best(path: str) -> Checkpoint:
     if MANIFEST in folder.files():
         raise InputError(f"--best chooses among a run's checkpoints, but {path} is one checkpoint. Give the run.")
     store = find_store(folder)
-    newest = _newest_manifest(store)
-    if not newest:
+    if not store.steps():
         raise InputError(f"There is no checkpoint in {path}. Give a run's folder, or its checkpoint.dir.")
-    keep_best = newest.run_config.checkpoint.keep_best
+    keep_best = _newest_keep_best(store)
     score_name = keep_best or _DEFAULT_SCORE
 
     ranked = best_first(store.candidates(score_name), score_name)
@@ -42,7 +41,7 @@ def find_best(path: str) -> Checkpoint:
         return checkpoint
     raise InputError(
         f"No sound checkpoint in {path} is of a step at which {score_name} was measured. "
-        "Train with checkpoint.keep_best, or leave out --best."
+        "Leave out --best to export the newest."
     )
 
 
@@ -53,8 +52,10 @@ def _warn_if_worse_than_the_start(manifest: Manifest, score_name: str) -> None:
         console.warn(f"The weights with which the run began had a better {score_name}: {score['start']:.4f}.")
 
 
-def _newest_manifest(store: CheckpointStore) -> Manifest | None:
+def _newest_keep_best(store: CheckpointStore) -> str | None:
     for step in store.current_steps():
         with contextlib.suppress(DamagedError):
-            return Manifest.read(store.folder(step))
+            keep_best = Manifest.read(store.folder(step)).keep_best
+            if keep_best:
+                return keep_best
     return None

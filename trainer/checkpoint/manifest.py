@@ -79,6 +79,10 @@ class Manifest:
         return Config.from_flat({key: value for key, value in self.config.items() if key in KEYS})
 
     @property
+    def keep_best(self) -> str | None:
+        return self.config.get("checkpoint.keep_best")
+
+    @property
     def history(self) -> list[Segment]:
         return [Segment.from_json(segment) for segment in self.segments]
 

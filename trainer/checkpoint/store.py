@@ -134,7 +134,8 @@ class CheckpointStore:
         is left alone too, because its save may be under way, and so is the `spared` one.
         """
         kept: dict[str, list[int]] = {"proven": [], "unproven": []}
-        surplus = []
+        milestones = []
+        surplus: dict[int, Manifest] = {}
         for step in self.current_steps():
             if not only_after < step <= newest or step == spared:
                 continue
@@ -154,13 +155,17 @@ class CheckpointStore:
                     if step not in damaged:
                         kept[group].append(step)
                 folder.delete(UNFINISHED)
-            elif not manifest.milestone:
-                surplus.append(step)
+            elif manifest.milestone:
+                milestones.append(step)
+            else:
+                surplus[step] = manifest
 
+        kept_steps = [*kept["proven"], *kept["unproven"], *milestones, *([spared] if spared else [])]
+        # A checkpoint stays the best by the score for which it was saved, also if a later start leaves that key out.
+        score_names = {name for manifest in surplus.values() for name in (keep_best, manifest.keep_best) if name}
         best_steps: set[int] = set()
-        if keep_best and surplus:
-            kept_steps = [*kept["proven"], *kept["unproven"], *([spared] if spared else [])]
-            best_steps = steps_to_spare(self.candidates(keep_best, damaged), keep_best, kept_steps)
+        for name in score_names:
+            best_steps |= steps_to_spare(self.candidates(name, damaged), name, kept_steps)
         for step in surplus:
             if step not in best_steps:
                 self.remove(step)

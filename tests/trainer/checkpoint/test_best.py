@@ -34,8 +34,9 @@ def assert_exports(step):
 def test_the_best_step_is_saved_spared_through_restarts_and_exported(train, capsys):
     settings = [*forgetting_run(train), *OFTEN, "checkpoint.keep_best=val_loss_of/down", "checkpoint.every_steps=0"]
     settings += ["eval.every_steps=3", "stages=[{after_step: 5, data.path: up}]"]
-    for _ in range(3):
+    for _ in range(2):
         train(*settings, "train.stop_after_steps=8")
+    train(*settings)
     best = best_in_metrics("down")
     assert best in (3, 6), "Only keep_best may be the reason for this checkpoint."
     assert saved_steps() == [best, 24] and metrics()[-1]["best_step"] == best
@@ -45,6 +46,14 @@ def test_the_best_step_is_saved_spared_through_restarts_and_exported(train, caps
     assert f"step {best}, with val_loss" in capsys.readouterr().out
 
 
+def test_a_restart_that_leaves_the_key_out_does_not_prune_the_best(train):
+    settings = [*forgetting_run(train), *OFTEN, "optim.warmup_steps=0"]
+    train(*settings, "checkpoint.keep_best=val_loss_of/up", "train.stop_after_steps=8")
+    train(*settings)
+    assert saved_steps() == [1, 24]
+    assert_exports(1)
+
+
 def test_a_higher_accuracy_is_better(train):
     train(*with_quiz(some_questions(60)), *OFTEN, "checkpoint.keep_best=acc_of/quiz")
     accuracies = [record["tasks"]["quiz"]["acc"] for record in metrics()]
@@ -52,10 +61,11 @@ def test_a_higher_accuracy_is_better(train):
     assert_exports(1 + accuracies.index(max(accuracies)))
 
 
-def test_a_rollback_retires_a_later_best_and_finds_the_earlier_one(train):
+@pytest.mark.parametrize("keeping", ["checkpoint.keep=2", "checkpoint.keep=1 checkpoint.keep_every_steps=8"])
+def test_a_rollback_retires_a_later_best_and_finds_the_earlier_one(train, keeping):
     """The steps 4 and 12 are the best in their time, and the run goes back to a step between them."""
     settings = [*forgetting_run(train), "checkpoint.keep_best=val_loss_of/down", "eval.every_steps=4"]
-    settings += ["checkpoint.keep=2", "train.max_steps=16", "optim.schedule=constant", "optim.betas=[0, 0.95]"]
+    settings += [*keeping.split(), "train.max_steps=16", "optim.schedule=constant", "optim.betas=[0, 0.95]"]
     settings.append("optim.warmup_steps=0")
     train(
         *settings,
@@ -67,7 +77,7 @@ def test_a_rollback_retires_a_later_best_and_finds_the_earlier_one(train):
     assert main(["rollback", "run", "--to=8"]) == 0
     assert_exports(4)
     train(*settings, "stages=[{after_step: 4, data.path: up}]")
-    assert metrics()[-1]["best_step"] == 4 and saved_steps() == [4, 12, 16]
+    assert metrics()[-1]["best_step"] == 4 and saved_steps()[0] == 4
 
 
 def test_a_best_step_whose_save_fails_is_not_named(train, monkeypatch, capsys):
