@@ -63,11 +63,11 @@ class _TreeMask:
     def __init__(self, trees: list[_Tree], device: torch.device, window: int | None) -> None:
         self._masks = []
         for tree in trees:
-            distances = tree.positions[:, None] - tree.positions
+            query_positions = tree.positions[:, None]
             is_on_the_way = (tree.branches == _TRUNK) | (tree.branches[:, None] == tree.branches)
-            is_visible = is_on_the_way & (distances >= 0)
+            is_visible = is_on_the_way & (tree.positions <= query_positions)
             if window:
-                is_visible &= distances < window
+                is_visible &= tree.positions > query_positions - window
             self._masks.append(torch.from_numpy(is_visible).to(device))
 
     def attend(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, context: None) -> torch.Tensor:

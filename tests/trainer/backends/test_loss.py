@@ -39,6 +39,17 @@ def test_token_losses_equal_plain_cross_entropy(dtype, chunk_tokens, compiled):
     assert compiler.frame_count == (1 if compiled else 0)
 
 
+@pytest.mark.parametrize("ignored", [[], [0, 9], range(21)])
+@torch.no_grad()
+def test_an_evaluation_gives_each_counted_token_its_loss(ignored):
+    hidden, head = (torch.randn(rows, 8) for rows in (21, 11))
+    labels = torch.randint(11, (21,))
+    labels[list(ignored)] = IGNORED
+    plain = functional.cross_entropy(hidden @ head.T, labels, reduction="none")
+    losses = HeadLoss(range(11), chunk_tokens=7)(hidden, head, labels)
+    torch.testing.assert_close((losses.total, losses.by_token), (plain.sum(), plain))
+
+
 @pytest.mark.parametrize("training", [False, True])
 def test_the_full_logits_never_exist(training):
     sizes = []

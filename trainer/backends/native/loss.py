@@ -33,13 +33,26 @@ class HeadLoss:
 
     def __post_init__(self) -> None:
         self.run_chunk = self._run_chunk
+        self._is_compiled = False
 
     def compile(self, **options: Any) -> None:
         """Fuses the work on a chunk's logits. The options are those of `torch.compile`."""
         self.run_chunk = torch.compile(self._run_chunk, **options)
+        self._is_compiled = True
 
     def __call__(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> Losses:
         """Returns the losses of [tokens, hidden] states."""
+        # Choosing rows changes the shapes with each batch, and would make the host wait for an accelerator.
+        may_choose_rows = head.is_cpu and not self._is_compiled
+        if torch.is_grad_enabled() or not may_choose_rows:
+            return self._in_chunks(hidden, head, labels)
+        # Most of a task's tokens are context, which an evaluation need not put through the head.
+        is_counted = labels != IGNORED
+        of_counted = self._in_chunks(hidden[is_counted], head, labels[is_counted])
+        by_token = torch.zeros(labels.shape).masked_scatter(is_counted, of_counted.by_token)
+        return Losses(of_counted.total, by_token)
+
+    def _in_chunks(self, hidden: torch.Tensor, head: torch.Tensor, labels: torch.Tensor) -> Losses:
         chunk_tokens = self.chunk_tokens or loss_chunk_tokens(len(head), head.is_cpu)
         return Losses(*_InChunks.apply(hidden, head, labels, self.run_chunk, chunk_tokens, torch.is_grad_enabled()))
 

@@ -26,7 +26,7 @@ def linear(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 
 def takes_onednn(hidden: torch.Tensor, weight: torch.Tensor) -> bool:
     """Whether the product of these two goes through oneDNN."""
-    is_large = max(hidden.numel(), weight.numel()) >= _SMALLEST
+    is_large = hidden.numel() > 0 and max(hidden.numel(), weight.numel()) >= _SMALLEST
     return PREFERS_ONEDNN and hidden.is_cpu and hidden.dtype == torch.float32 and is_large
 
 
