@@ -13,7 +13,7 @@ WORSE = "worse"  # A record's list of the sources and tasks that have become wor
 EVALUATION_KEYS = ("val_loss", TASKS)  # The record of an evaluated step has one of these, or both.
 # As a share of a score. The rounding of another layout, or a few more steps, can move a score by about this much.
 LEAST_NOISE = 0.005
-_CHANGES = "changes"
+CHANGES = "changes"
 _OF = "_of/"  # In a flat name, it stands between a metric and its source or task.
 
 
@@ -99,7 +99,7 @@ class Reading:
         else:
             record.setdefault(f"{key}_by_source", {})[self.subject] = self.value
         if self.change:
-            record.setdefault(_CHANGES, {})[self.name] = asdict(self.change)
+            record.setdefault(CHANGES, {})[self.name] = asdict(self.change)
 
 
 def flat_name(key: str, subject: str | None) -> str:
@@ -122,7 +122,7 @@ def is_evaluation(record: Record) -> bool:
 
 def readings(record: Record) -> Iterator[Reading]:
     """Yields a record's values, in the order of the table."""
-    changes = {name: Change(**fields) for name, fields in record.get(_CHANGES, {}).items()}
+    changes = {name: Change(**fields) for name, fields in record.get(CHANGES, {}).items()}
     for metric in _TABLE:
         key = metric.key
         if record.get("step") == 0 and key in _NOT_AT_STEP_0:

@@ -91,7 +91,8 @@ def assert_same_curve(run, reference, tolerance=1e-4, steps=None, may_drop_evalu
         for key in ("loss", "grad_norm", "lr", "tokens", "val_loss"):
             if wanted.get(key) is not None and not (may_drop_evaluations and key == "val_loss" and key not in record):
                 assert record.get(key) == pytest.approx(wanted[key], abs=tolerance, rel=0), (record["step"], key)
-        assert record.get("loss_by_source", {}) == pytest.approx(wanted.get("loss_by_source", {}), abs=tolerance, rel=0)
+        if "loss_by_source" in wanted:  # The stored runs of earlier releases have none.
+            assert record["loss_by_source"] == pytest.approx(wanted["loss_by_source"], abs=tolerance, rel=0)
         for name, scores in wanted.get("tasks", {}).items():
             assert record["tasks"][name] == pytest.approx(scores, abs=tolerance, rel=0), (record["step"], name)
 

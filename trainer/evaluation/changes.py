@@ -22,6 +22,11 @@ def with_new_baselines(baselines: Baselines, scores: Sequence[Score], step: int)
     return {_key(score): {"step": step, "sums": score.sums.tolist()} for score in measured} | baselines
 
 
+def measured_data(baselines: Baselines) -> set[str]:
+    """Returns the digests of the sources and tasks that have a baseline."""
+    return {key.partition(" ")[2] for key in baselines}
+
+
 def first_value(score: Score, baselines: Baselines) -> float:
     """Returns the value of a score's baseline, which must exist."""
     return float(np.sum(baselines[_key(score)]["sums"]) / score.counts.sum())

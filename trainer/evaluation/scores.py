@@ -48,7 +48,7 @@ def held_out_scores(sources: Sequence[Samples], sums: Sequence[LossSums]) -> lis
     losses = []
     bits = []
     for samples, of_source in zip(sources, sums, strict=True):
-        loss = Score(METRICS["val_loss"], samples.name, _source_digest(samples), of_source.losses, of_source.tokens)
+        loss = Score(METRICS["val_loss"], samples.name, source_digest(samples), of_source.losses, of_source.tokens)
         losses.append(loss)
         in_bits = of_source.losses / math.log(2)
         bits.append(replace(loss, metric=METRICS["val_bits_per_byte"], sums=in_bits, counts=of_source.text_bytes))
@@ -76,8 +76,7 @@ def task_scores(task: Task, log_likelihoods: np.ndarray, seq_len: int) -> list[S
             bits = -of_choices[question.answers[0]] / math.log(2)
             by_question["bits_per_byte"].append(bits / question.answer_bytes)
 
-    longest_read = min(int(task.request_lengths.max()), seq_len + 1)  # Another length matters only if it cuts.
-    data = _digest(task.digest, longest_read)
+    data = task_digest(task, seq_len)
     return [_mean(METRICS[key], task.name, data, np.array(values)) for key, values in by_question.items()]
 
 
@@ -101,10 +100,16 @@ def _together(by_source: list[Score]) -> Score:
     )
 
 
-def _source_digest(samples: Samples) -> str:
+def source_digest(samples: Samples) -> str:
     """Covers all that a source's loss depends on, beside the model. Its path and its name may change."""
     packs = samples.packs.digest if isinstance(samples, PackedSamples) else None
     return _digest(samples.source.fingerprint, samples.indices, samples.seq_len, samples.keeps_documents_apart, packs)
+
+
+def task_digest(task: Task, seq_len: int) -> str:
+    """Covers all that a task's scores depend on, beside the model. The length matters only where it cuts a request."""
+    longest_read = min(int(task.request_lengths.max()), seq_len + 1)
+    return _digest(task.digest, longest_read)
 
 
 def _digest(*values: object) -> str:

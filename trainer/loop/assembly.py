@@ -44,7 +44,7 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
     progress = replace(run.start.progress)
     steps = _steps_of_start(run)
     rank.link.report(began_after=job_began_after(run), saved_step=progress.step, owns_run=True)
-    evaluates_first = _is_first_start(run, rank) and run.job.config.eval.at_start
+    is_first_start = progress.step == 0 and not rank.cpu_group.on_first(run.folder.has_metrics)
     timeout = collective_timeout(run.job)
     stop = StopAgreement(rank.cpu_group, rank.groups.lockstep, lambda: rank.link.stop_requested, timeout)
 
@@ -53,7 +53,7 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
         saver = loop.checkpointer.saver
         try:
             with stop:
-                loop.begin(evaluates_first)
+                loop.begin(is_first_start)
                 verdict = fit(
                     loop,
                     RankBatches(run.plan, steps, rank.groups, rank.clock),
@@ -90,12 +90,6 @@ def _steps_of_start(run: OpenRun) -> range:
         last_step = min(last_step, job_began_after(run) + train.stop_after_steps)
     steps_done = run.start.progress.step
     return range(steps_done + 1, max(steps_done, last_step) + 1)
-
-
-def _is_first_start(run: OpenRun, rank: Rank) -> bool:
-    if run.start.is_branch:
-        return True
-    return run.start.progress.step == 0 and not rank.cpu_group.on_first(run.folder.has_metrics)
 
 
 @contextlib.contextmanager

@@ -9,17 +9,18 @@ from trainer.checkpoint.manifest import ScoreRecord
 from trainer.checkpoint.saver import is_multiple
 from trainer.distributed.control import RankLink
 from trainer.distributed.stop_agreement import StopAgreement
-from trainer.evaluation.changes import Baselines, evaluation_fields, first_value, with_new_baselines
+from trainer.evaluation.changes import Baselines, evaluation_fields, first_value, measured_data, with_new_baselines
 from trainer.evaluation.loss_sums import LossSums
 from trainer.evaluation.micro_batches import Share, held_out_micro_batches, task_micro_batches
-from trainer.evaluation.scores import PARTS, Score, held_out_scores, task_scores
+from trainer.evaluation.scores import PARTS, Score, held_out_scores, source_digest, task_digest, task_scores
 from trainer.job import Job
 from trainer.loop.best_step import BestStep
 from trainer.loop.evaluation_inputs import EvaluationInputs
 from trainer.loop.health import CompileWatch
 from trainer.loop.train_step import TrainStep
-from trainer.metric_table import Record
+from trainer.metric_table import CHANGES, Record
 from trainer.plan.run_plan import RunPlan
+from trainer.util import console
 
 
 @dataclass(kw_only=True)
@@ -35,7 +36,8 @@ class Evaluator:
     compile_watch: CompileWatch
     baselines: Baselines
     best_step: BestStep | None  # With `checkpoint.keep_best`.
-    _newest_scores: dict[int, list[Score]] = field(default_factory=dict)  # By step. It has one entry at most.
+    _newest_step: int | None = None
+    _newest_scores: list[Score] = field(default_factory=list)
     _may_compile: bool = True  # Until the first evaluation of a phase has run.
 
     def enter_phase(self) -> None:
@@ -49,23 +51,33 @@ class Evaluator:
         is_time = is_multiple(step, every_steps) or step == self.plan.config.train.max_steps
         return is_time and self.has_data(step)
 
+    def lacks_baselines(self, step: int) -> bool:
+        """Whether this step's phase evaluates anything that the run has not measured in the same way before."""
+        seq_len = self.plan.phase_at(step).config.data.seq_len
+        digests = {source_digest(samples) for samples in self.plan.samples.data.at(step).held_out}
+        digests |= {task_digest(task, seq_len) for task in self.inputs.tasks}
+        return not digests <= measured_data(self.baselines)
+
     def run_at_start(self, step: int) -> Record:
-        """Evaluates the weights with which the run begins after `step`, on the next step's data."""
+        """Evaluates the weights with which a run or a phase begins after `step`, on the next step's data."""
         return self._fields(step, step + 1, self._measure(step, step + 1))
 
     def run(self, step: int) -> Record:
         """Evaluates the model after a step. Returns the fields for its record, or none if a stop has cut that short."""
         scores = self._measure(step, step)
-        self._newest_scores = {step: scores}
+        self._newest_step = step
+        self._newest_scores = scores
         fields = self._fields(step, step, scores)
         best_step = self.best_step.after(step, scores) if self.best_step and scores else None
         return fields if best_step is None else fields | {"best_step": best_step}
 
     def scores_at(self, step: int) -> dict[str, ScoreRecord]:
         """Returns what the checkpoint of this step stores of its evaluation, if it had one."""
+        if step != self._newest_step:
+            return {}
         return {
             score.name: ScoreRecord(value=score.value, data=score.data, start=first_value(score, self.baselines))
-            for score in self._newest_scores.get(step, [])
+            for score in self._newest_scores
             if score.value is not None
         }
 
@@ -74,12 +86,16 @@ class Evaluator:
             return {}
         self.baselines = with_new_baselines(self.baselines, scores, step)
         sources = self.plan.samples.data.at(data_step).held_out
-        return evaluation_fields(scores, sources, self.inputs.tasks, self.baselines, step)
+        fields = evaluation_fields(scores, sources, self.inputs.tasks, self.baselines, step)
+        fields.setdefault(CHANGES, {})  # `status` tells the records of release 0.2.0 by its absence.
+        return fields
 
     def _measure(self, step: int, data_step: int) -> list[Score]:
         self.link.begin(f"evaluating step {step}", slow=self._may_compile)
         with self.train_step.clock.timing("evaluation"):
             scores = self._scores(data_step)
+        if not scores:
+            console.say(f"A stop has dropped the evaluation of step {step}. trainer eval can score its checkpoint.")
         self.compile_watch.check(step, expected=self._may_compile)
         self._may_compile = False
         return scores

@@ -35,7 +35,7 @@ def load_evaluation_inputs(job: Job, data: RunData, model_files: dict[str, bytes
         tasks=load_tasks(paths, tokenizer, job.shape.vocab_size, shortest_seq_len),
         text_sizes=text_sizes_in(model_files) if data.held_out else None,
     )
-    _check_keep_best(job.config.checkpoint.keep_best, data, inputs)
+    _require_measured(job.config.checkpoint.keep_best, data, inputs)
     if inputs.tasks:
         _describe_tasks(job, inputs.tasks)
     return inputs
@@ -48,7 +48,7 @@ def check_ids(sources: Sequence[Samples], rank: int, ranks: int) -> None:
             _ = samples[index]  # Reading a sample checks its ids.
 
 
-def _check_keep_best(name: str | None, data: RunData, inputs: EvaluationInputs) -> None:
+def _require_measured(name: str | None, data: RunData, inputs: EvaluationInputs) -> None:
     known = _score_names(data, inputs)
     if name and name not in known:
         raise InputError(

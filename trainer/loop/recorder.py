@@ -52,11 +52,11 @@ class Recorder:
         self._unrecorded += self.reader.read_all()
         self.record()
 
-    def record_start(self, scores: dict[str, Any]) -> None:
-        """Logs an evaluation from before the first step. A branch only shows it, since that step has a record."""
+    def record_start(self, scores: dict[str, Any], has_record: bool) -> None:
+        """Logs an evaluation from before the first step as step 0. If its step has a record, it is only shown."""
         if not scores:
             return
-        if self.progress.step:
+        if has_record:
             show_record({"step": self.progress.step} | scores)
         else:
             self._log({"step": 0, "loss": None, "grad_norm": None, "lr": 0.0, "tokens": 0} | scores)

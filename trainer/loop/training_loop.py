@@ -98,15 +98,15 @@ class TrainingLoop:
             return Verdict.STOP
         if self.plan.changes_phase_after(step):
             self._enter_phase(step + 1)
+            self._take_baselines(step, is_first_start=False)
         self.link.begin(f"step {step + 1}", slow=self.rank_checks.may_compile)
         return Verdict.GO_ON
 
-    def begin(self, evaluates_first: bool) -> None:
+    def begin(self, is_first_start: bool) -> None:
         """Comes before the first step, and also where a start has no step to run."""
         step = self.progress.step
         self._enter_phase(step + 1)
-        if evaluates_first and self.evaluator.has_data(step + 1):
-            self.recorder.record_start(self.evaluator.run_at_start(step))
+        self._take_baselines(step, is_first_start)
         self.link.begin(f"step {step + 1}", slow=True, training=True)
         self.recorder.restart_clock()
 
@@ -146,6 +146,13 @@ class TrainingLoop:
             changes = ", ".join(f"{key}={value}" for key, value in phase.changes.items())
             console.say(f"A new stage begins after step {phase.after_step}: {changes}.")
             self.recorder.note("stage", step=phase.after_step, changes=phase.changes)
+
+    def _take_baselines(self, step: int, is_first_start: bool) -> None:
+        """Evaluates before the next step, if that brings new sources or tasks, or another way to measure them."""
+        if self.job.config.eval.at_start and self.evaluator.lacks_baselines(step + 1):
+            scores = self.evaluator.run_at_start(step)
+            self.recorder.record_start(scores, has_record=not is_first_start)
+            self.recorder.restart_clock()
 
     def _save_last_whole_step(self, dropped: Dropped) -> None:
         """Saves after a dropped step, unless this start has made no progress or that checkpoint exists."""

@@ -17,7 +17,7 @@ def test_a_run_that_forgets_a_language_says_so_with_default_settings(train, caps
     train(*settings, "train.stop_after_steps=6")
     train(*settings)
     first, *_, last = metrics()
-    assert first["step"] == 0 and "changes" not in first and last["worse"] == ["up"]
+    assert first["step"] == 0 and not first["changes"] and last["worse"] == ["up"]
     for name in ("up", "down"):
         start = first["val_loss_by_source"][name]
         change = last["changes"][f"val_loss_of/{name}"]
@@ -60,10 +60,19 @@ def test_the_start_is_kept_through_a_rollback_and_a_new_name(train):
     )
 
 
-def test_scores_at_another_length_begin_anew(train):
-    train(*forgetting_run(train), "eval.every_steps=4", "stages=[{after_step: 4, data.seq_len: 32}]")
-    since = {each["step"]: each.get("changes", {}).get("val_loss", {}).get("since_step") for each in metrics()[::4]}
-    assert since == {0: None, 4: 0, 8: None, 12: 8}
+@pytest.mark.parametrize("stop_after", [4, 12])
+def test_a_stage_that_measures_otherwise_takes_new_baselines_before_it_trains(train, stop_after):
+    """The stage is too short for two evaluations of its own, and it ruins what the run has just learnt."""
+    settings = [
+        *forgetting_run(train),
+        "stages=[{after_step: 4, data.seq_len: 32, data.path: up}]",
+        "eval.every_steps=0",
+    ]
+    settings += ["optim.schedule=constant", "optim.warmup_steps=0", "optim.betas=[0, 0.95]"]
+    train(*settings, f"train.stop_after_steps={stop_after}")
+    train(*settings)
+    assert [record["step"] for record in metrics()] == list(range(13))
+    assert metrics()[-1]["changes"]["val_loss_of/down"]["since_step"] == 4 and metrics()[-1]["worse"] == ["down"]
 
 
 @pytest.mark.parametrize("setting", ["eval.at_start=false", "data.val_path=null data.val_names=null"])

@@ -71,13 +71,14 @@ def test_training_is_the_same_bit_for_bit_with_tasks(train, setting):
     torch.testing.assert_close(ours, plain, rtol=0, atol=0)
 
 
-def test_a_stop_does_not_wait_for_the_questions(train, monkeypatch, evaluation_passes):
+def test_a_stop_does_not_wait_for_the_questions(train, monkeypatch, capsys, evaluation_passes):
     link = QuietLink()
     faults.before(
         Llama, "forward", lambda *_, **__: setattr(link, "stop_requested", bool(evaluation_passes)), monkeypatch.setattr
     )
     assert train(*with_quiz(some_questions(300)), "data.val_path=null", link=link) == Status.STOPPED
     assert len(evaluation_passes) <= 2 and saved_steps()[-1] == 5 and "tasks" not in metrics()[-1]
+    assert "dropped the evaluation of step 5" in capsys.readouterr().out
 
 
 def test_a_later_stage_scores_at_its_own_length(train):
