@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from entrypoint.report import page
-from entrypoint.report.comparison import different_settings
+from entrypoint.report.comparison import different_settings, tokenizers_differ
 from entrypoint.report.facts import side_by_side
 from entrypoint.report.summary import Summary, read_summary
 from trainer.config.load import absolute
@@ -24,16 +24,17 @@ def run(options: argparse.Namespace) -> int:
     summaries = [read_summary(url) for url in urls]
     if len({summary.name for summary in summaries}) < len(summaries):  # Their paths then tell them apart.
         summaries = [replace(summary, name=url) for summary, url in zip(summaries, urls, strict=True)]
+    per_byte = tokenizers_differ(summaries)
     if options.json:
         if options.out:
-            _write_page(summaries, urls[0], options.out)
+            _write_page(summaries, per_byte, urls[0], options.out)
         runs = zip(summaries, different_settings(summaries), strict=True)
         figures = [summary.to_json() | {"different_settings": settings} for summary, settings in runs]
         console.say(json.dumps(figures, indent=2))
         return Status.DONE
 
-    report = _write_page(summaries, urls[0], options.out)
-    rows = list(itertools.chain.from_iterable(side_by_side(summaries)))
+    report = _write_page(summaries, per_byte, urls[0], options.out)
+    rows = list(itertools.chain.from_iterable(side_by_side(summaries, per_byte)))
     widths = [max(_LEAST_COLUMN_WIDTH, *map(len, column)) for column in zip(*rows, strict=True)]
     for row in [*rows, ["Report", str(report)]]:
         cells = [cell.ljust(width) for cell, width in zip(row, widths, strict=False)]
@@ -41,11 +42,11 @@ def run(options: argparse.Namespace) -> int:
     return Status.DONE
 
 
-def _write_page(summaries: list[Summary], url: str, out: str | None) -> Path:
+def _write_page(summaries: list[Summary], per_byte: bool, url: str, out: str | None) -> Path:
     report = Path(out) if out else _default_page(summaries, url)
     if not out and report.exists() and not page.is_ours(report.read_bytes()):
         raise InputError(f"{report} was not written by the trainer. Name another file with --out.")
-    report.write_text(page.render(*summaries), encoding="utf-8")
+    report.write_text(page.render(*summaries, per_byte=per_byte), encoding="utf-8")
     return report
 
 

@@ -1,10 +1,12 @@
 """What sets runs apart: their settings, and their tokenizers."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 from entrypoint.report.summary import Summary
-from trainer.tokens.tokenizer import TOKENIZER_FILES
+from trainer.errors import InputError
+from trainer.tokens.tokenizer import Tokenizer, stored_tokenizer
 
 # These say where a run's files lie, and so differ between any two runs.
 _PLACES = ("run.dir", "checkpoint.dir", "log.tensorboard_dir", "data.cache", "precompile.cache")
@@ -31,18 +33,21 @@ def _settings_as_text(run: Summary) -> dict[str, str]:
 
 def tokenizers_differ(runs: Sequence[Summary]) -> bool:
     """Whether the runs cut text into different tokens. A loss for each token then says nothing of which is better."""
-    digests = [_tokenizer_digest(run) for run in runs]
-    if all(digests):
-        return len(set(digests)) > 1
+    if len(runs) == 1:
+        return False
+    first, *others = map(_stored_tokenizer, runs)
+    if first and all(others):
+        return not all(first.encodes_like(other) for other in others if other)
     # A run has no checkpoint yet, or knows no tokenizer.
     vocabularies = {run.checkpoint.manifest.model["vocab_size"] for run in runs if run.checkpoint}
     token_sizes = [size for size in map(_bytes_per_token, runs) if size]
     return len(vocabularies) > 1 or any(not math.isclose(size, token_sizes[0], rel_tol=1e-3) for size in token_sizes)
 
 
-def _tokenizer_digest(run: Summary) -> str | None:
-    stored = run.checkpoint.manifest.files.get(TOKENIZER_FILES[0]) if run.checkpoint else None
-    return stored["sha256"] if stored else None
+def _stored_tokenizer(run: Summary) -> Tokenizer | None:
+    with contextlib.suppress(InputError):  # Release 0.1.0 stored whatever lay beside the data.
+        return stored_tokenizer(run.checkpoint.folder) if run.checkpoint else None
+    return None
 
 
 def _bytes_per_token(run: Summary) -> float | None:

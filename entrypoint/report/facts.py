@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, NamedTuple
 
-from entrypoint.report.comparison import different_settings, tokenizers_differ
+from entrypoint.report.comparison import different_settings
 from entrypoint.report.standing import short_names
 from entrypoint.report.summary import SavedStep, Summary
 from trainer.metric_table import Reading
@@ -26,8 +26,8 @@ class Table(NamedTuple):
     health: Rows
 
 
-def side_by_side(summaries: Sequence[Summary]) -> Table:
-    per_byte = len(summaries) > 1 and tokenizers_differ(summaries)
+def side_by_side(summaries: Sequence[Summary], per_byte: bool) -> Table:
+    """With `per_byte`, as for runs with different tokenizers, bits per byte replace all losses for a token."""
     runs = [(summary, summary.to_json()) for summary in summaries]
     health = _rows([_speed(figures) | _health(summary, figures) for summary, figures in runs])
     checkpoints = _rows([_checkpoints(summary, shows_losses=not per_byte) for summary in summaries])

@@ -2,7 +2,6 @@
 
 from html import escape
 
-from entrypoint.report.comparison import tokenizers_differ
 from entrypoint.report.curves import Chart, charts_by_section
 from entrypoint.report.facts import WORSE_LABEL, Rows, side_by_side
 from entrypoint.report.plot import COLOURS, Frame, plot
@@ -29,16 +28,16 @@ polygon { fill: currentColor; opacity: .15 }
 """
 
 
-def render(summary: Summary, *others: Summary) -> str:
+def render(summary: Summary, *others: Summary, per_byte: bool = False) -> str:
     """Returns the page: the answer, then the plots, and then the other facts."""
     runs = [summary, *others]
     name = escape(", ".join(run.name for run in runs))
-    table = side_by_side(runs)
+    table = side_by_side(runs, per_byte)
     header = table.answer[:1] if others else []  # The runs' names.
     parts = [f"<h1>{name}</h1>", _table(header + table.answer[1:])]
     if table.settings:
         parts += ["<h2>Settings that differ</h2>", _table(header + table.settings)]
-    parts += _sections(runs)
+    parts += _sections(runs, per_byte)
     parts += ["<h2>Newest values</h2>", _table(header + table.scores), "<h2>Health</h2>", _table(header + table.health)]
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
@@ -59,13 +58,14 @@ def _table(rows: Rows) -> str:
     return f'<div class="wide"><table>{"".join(lines)}</table></div>'
 
 
-def _sections(runs: list[Summary]) -> list[str]:
-    per_byte = len(runs) > 1 and tokenizers_differ(runs)
+def _sections(runs: list[Summary], per_byte: bool) -> list[str]:
     marks = {kind: [step for run in runs for step in run.marks[kind]] for kind in runs[0].marks}
     last_step = max(1, *(run.step for run in runs))
     legend = "".join(f'<span class="{kind}">&#9474; {kind}</span>' for kind, steps in marks.items() if steps)
 
-    parts = ["<p>The tokenizers differ, so the plots show bits per byte, and no loss for a token.</p>"] * per_byte
+    parts = []
+    if per_byte:
+        parts.append("<p>The tokenizers differ, so the plots show bits per byte, and no loss for a token.</p>")
     for heading, charts in charts_by_section(runs, per_byte).items():
         if not charts:
             continue

@@ -3,8 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from trainer.metric_table import LEAST_NOISE, WORSE, Change, Reading, Record, is_evaluation, readings
-from trainer.tracking.lines import since_step
+from trainer.metric_table import CHANGES, LEAST_NOISE, WORSE, Change, Reading, Record, is_evaluation, readings
 from trainer.util.prefix import common_prefix
 
 _THE_ONLY_SOURCE = "the held-out data"
@@ -18,7 +17,7 @@ class Standing:
     worse: list[str]
 
     @classmethod
-    def of(cls, records: Sequence[Record], began_after: int, has_stored_changes: bool) -> "Standing":
+    def of(cls, records: Sequence[Record], began_after: int, stage_began_after: int) -> "Standing":
         """Takes a run's records. Those up to step `began_after` belong to the parent of a branch, unless that is 0."""
         own = [record for record in records if record["step"] > began_after or not began_after]
         evaluated = list(filter(is_evaluation, own))
@@ -26,8 +25,9 @@ class Standing:
             return cls(step=None, scores=[], better=[], worse=[])
         newest = evaluated[-1]
         scores = [reading for reading in readings(newest) if reading.metric.better]
-        if not has_stored_changes and len(evaluated) > 1:
-            scores = _compared_with(evaluated[0], scores)
+        of_this_stage = [record for record in evaluated if record["step"] > stage_began_after or not stage_began_after]
+        if CHANGES not in newest and len(of_this_stage) > 1:
+            scores = _compared_with(of_this_stage[0], scores)
 
         has_sources = any(reading.subject and reading.metric.per == "source" for reading in scores)
         named = [reading for reading in scores if reading.subject or not has_sources]
@@ -40,16 +40,19 @@ class Standing:
         """Answers whether the model is better than where it began."""
         if self.step is None:
             return "not known, because the run has had no evaluation"
-        first_step = since_step(self.scores)
-        if first_step is None:
-            return f"not known yet, because the scores of step {self.step:,} are the first"
+        first_steps = sorted({reading.change.since_step for reading in self.scores if reading.change})
+        if not first_steps:
+            return f"not known yet, because no earlier scores can be compared with those of step {self.step:,}"
         if self.better and self.worse:
             outcome = "mixed"
         elif self.better or self.worse:
             outcome = "better" if self.better else "worse"
         else:
             outcome = "no change beyond the noise"
-        return f"{outcome}, from step {first_step:,} to step {self.step:,}"
+        verdict = f"{outcome}, from step {first_steps[0]:,} to step {self.step:,}"
+        if len(first_steps) > 1:
+            verdict += f". Some scores only go back to step {first_steps[-1]:,}"
+        return verdict
 
 
 def short_names(names: Iterable[str]) -> dict[str, str]:

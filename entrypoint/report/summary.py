@@ -69,8 +69,7 @@ class Summary:
 
     @functools.cached_property
     def standing(self) -> Standing:
-        is_from_an_earlier_release = "eval.tasks" not in self.settings
-        return Standing.of(self.metrics, self.began_after, has_stored_changes=not is_from_an_earlier_release)
+        return Standing.of(self.metrics, self.began_after, stage_began_after=max(self.marks["stage"], default=0))
 
     @property
     def step(self) -> int:

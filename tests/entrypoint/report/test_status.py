@@ -123,7 +123,6 @@ def test_a_run_that_an_earlier_release_logged_is_compared_with_its_first_evaluat
     train(*forgetting_run(train))
     plain = [{key: value for key, value in each.items() if key not in ("changes", "worse")} for each in metrics()]
     Path("run/metrics.jsonl").write_text("".join(json.dumps(record) + "\n" for record in plain))
-    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("  tasks: []\n", ""))
     assert (status()["Worse"], status()["Better"]) == ("up", "down")
 
 
