@@ -71,7 +71,7 @@ def _sample(row: Record) -> _Sample:
 
 
 def _read_sample(fields: dict[str, Any], place: str) -> _Sample:
-    arguments = [_in_order(request) for request in _in_order(fields["arguments"])]
+    arguments = [_as_list(request, "arg") for request in _as_list(fields["arguments"], "gen_args")]
     other_kind = _other_kind(arguments)
     if other_kind:
         raise InputError(f"{place}: this is a {other_kind}. {_ONLY_MULTIPLE_CHOICE}")
@@ -91,16 +91,18 @@ def _read_sample(fields: dict[str, Any], place: str) -> _Sample:
     return _Sample(place, requests, str(fields["target"]), doc_texts, log_likelihoods, accuracies, logged_answer)
 
 
-def _in_order(items: dict[str, Any] | list[Any]) -> list[Any]:
+def _as_list(items: dict[str, Any] | list[Any], prefix: str) -> list[Any]:
     """The harness logs a list as an object with numbered keys. Its early versions log it as it is."""
-    return list(items.values() if isinstance(items, dict) else items)
+    if isinstance(items, dict):
+        return [items[f"{prefix}_{number}"] for number in range(len(items))]
+    return list(items)
 
 
 def _texts_in(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
-        for item in _in_order(value):
+        for item in value.values() if isinstance(value, dict) else value:
             yield from _texts_in(item)
 
 

@@ -179,3 +179,9 @@ def test_arguments_may_be_lists_and_the_first_questions_contexts_equal():
         "acc_norm": 1.0,
     }
     assert answers_in([rows[0] | same, *rows]) == [[0], *expected]
+
+
+def test_the_order_of_a_rows_keys_does_not_matter():
+    rows = logged_rows("facts")
+    turned = json.loads(json.dumps(rows), object_pairs_hook=lambda pairs: dict(reversed(pairs)))
+    assert read(write_task(turned)) == read(write_task(rows))
