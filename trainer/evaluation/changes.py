@@ -13,7 +13,8 @@ from trainer.tasks.task import Task
 
 # By metric and data: the `step` of the first evaluation, and the `sums` of its parts. A checkpoint's manifest has them.
 Baselines = dict[str, dict[str, Any]]
-_STANDARD_ERRORS = 3  # A run watches dozens of scores. At two standard errors, chance would name one of them each time.
+# Tasks need more. A run may have dozens, with three scores each, and at two chance would name one of them each time.
+_STANDARD_ERRORS = {"source": 2, "task": 3}
 
 
 def with_new_baselines(baselines: Baselines, scores: Sequence[Score], step: int) -> Baselines:
@@ -70,7 +71,7 @@ def _change(score: Score, baselines: Baselines, step: int) -> Change | None:
         return None
     start = first_value(score, baselines)
     stderr = _stderr_of_mean(score.sums - baseline["sums"], score.counts)
-    noise = max(_STANDARD_ERRORS * stderr, LEAST_NOISE * abs(start))
+    noise = max(_STANDARD_ERRORS[score.metric.per] * stderr, LEAST_NOISE * abs(start))
     return Change(since_step=baseline["step"], start=start, change=score.value - start, noise=noise)
 
 

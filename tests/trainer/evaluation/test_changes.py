@@ -21,9 +21,9 @@ def fields_after(changes, data="text"):
     return evaluation_fields(scores, [], [], with_new_baselines(baselines, scores, step=7), step=7)
 
 
-def test_the_noise_is_three_standard_errors_of_the_paired_differences():
+def test_the_noise_is_two_standard_errors_of_the_paired_differences():
     changes = np.random.default_rng(0).normal(0.02, 0.2, PARTS)
-    noise = 3 * changes.std(ddof=1) / np.sqrt(PARTS)
+    noise = 2 * changes.std(ddof=1) / np.sqrt(PARTS)
     expected = {"since_step": 0, "start": 3.5, "change": changes.mean(), "noise": noise}
     assert fields_after(changes)["changes"]["val_loss_of/thai"] == pytest.approx(expected)
 
@@ -35,7 +35,7 @@ def test_a_steady_rise_is_named_although_the_parts_differ_far_more(change, worse
 
 def test_chance_seldom_names_a_source():
     chance = np.random.default_rng(0)
-    assert sum(fields_after(chance.normal(0, 0.3, PARTS))["worse_count"] for _ in range(1000)) < 15
+    assert sum(fields_after(chance.normal(0, 0.3, PARTS))["worse_count"] for _ in range(1000)) < 50
 
 
 def test_a_score_on_other_data_is_not_compared():
