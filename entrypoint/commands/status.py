@@ -10,6 +10,7 @@ from pathlib import Path
 from entrypoint.report import page
 from entrypoint.report.comparison import different_settings, tokenizers_differ
 from entrypoint.report.facts import side_by_side
+from entrypoint.report.standing import short_names
 from entrypoint.report.summary import Summary, read_summary
 from trainer.config.load import absolute
 from trainer.errors import InputError, Status
@@ -23,7 +24,8 @@ def run(options: argparse.Namespace) -> int:
     urls = [absolute(name) for name in (options.run, *options.others)]
     summaries = [read_summary(url) for url in urls]
     if len({summary.name for summary in summaries}) < len(summaries):  # Their paths then tell them apart.
-        summaries = [replace(summary, name=url) for summary, url in zip(summaries, urls, strict=True)]
+        short = short_names(urls)
+        summaries = [replace(summary, name=short[url]) for summary, url in zip(summaries, urls, strict=True)]
     per_byte = tokenizers_differ(summaries)
     if options.json:
         if options.out:

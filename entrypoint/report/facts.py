@@ -31,9 +31,11 @@ def side_by_side(summaries: Sequence[Summary], per_byte: bool) -> Table:
     runs = [(summary, summary.to_json()) for summary in summaries]
     health = _rows([_speed(figures) | _health(summary, figures) for summary, figures in runs])
     checkpoints = _rows([_checkpoints(summary, shows_losses=not per_byte) for summary in summaries])
+    answer = _rows([_what_it_is(summary) | _progress(figures) for summary, figures in runs])
+    answer += _rows([_verdict(summary) for summary in summaries])
+    answer += _rows([_best_checkpoint(summary) for summary in summaries])
     return Table(
-        answer=_rows([_what_it_is(summary) | _progress(figures) for summary, figures in runs])
-        + _rows([_verdict(summary) for summary in summaries]),
+        answer=answer,
         settings=_rows(different_settings(summaries)),
         scores=_rows([_scores(summary, per_byte) for summary in summaries]),
         health=health + checkpoints,
@@ -55,14 +57,15 @@ def _what_it_is(summary: Summary) -> Facts:
         model = f"{settings.get('model.config')}, from scratch"
     if settings.get("lora.rank", "0") != "0":
         model += f", with LoRA of rank {settings['lora.rank']}"
+    facts = {"Run": summary.name, "Model": model}
     if summary.checkpoint:
-        model += f", {summary.checkpoint.manifest.shape.parameter_count:,} parameters"
+        facts["Parameters"] = f"{summary.checkpoint.manifest.shape.parameter_count:,}"
 
     sources = list(short_names(settings.get("data.names") or settings.get("data.path") or ()).values())
     data = ", ".join(sources[:_SOURCES_SHOWN])
     if len(sources) > _SOURCES_SHOWN:
         data += f", and {len(sources) - _SOURCES_SHOWN:,} more"
-    return {"Run": summary.name, "Model": model, "Data": data or "-"}
+    return facts | {"Data": data or "-"}
 
 
 def _progress(figures: dict[str, Any]) -> Facts:
@@ -81,12 +84,14 @@ def _verdict(summary: Summary) -> Facts:
     for label, names in ((WORSE_LABEL, standing.worse), ("Better", standing.better)):
         if names:
             facts[label] = ", ".join(short.get(name, name) for name in names)
-    if summary.best:
-        best = summary.best
-        facts["Best checkpoint"] = (
-            f"step {best.step:,}, with {summary.settings['checkpoint.keep_best']} {best.value:.4f}"
-        )
     return facts
+
+
+def _best_checkpoint(summary: Summary) -> Facts:
+    if not summary.best:
+        return {}
+    score_name = summary.settings["checkpoint.keep_best"]
+    return {"Best checkpoint": f"step {summary.best.step:,}, with {score_name} {summary.best.value:.4f}"}
 
 
 def _scores(summary: Summary, per_byte: bool) -> Facts:

@@ -13,7 +13,7 @@ _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.4 system-ui, sans-serif }
 body { max-width: 1500px; margin: 1.5rem auto; padding: 0 1rem }
 .plots { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(340px, 100%), 1fr)); gap: 1.2rem 2rem }
-h1, h3, p, td, th { overflow-wrap: anywhere } h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin: 2rem 0 .6rem }
+h1, h3, p, td { overflow-wrap: anywhere } h1 { font-size: 1.4rem } h2 { font-size: 1.15rem; margin: 2rem 0 .6rem }
 h3 { font-size: 1rem; margin: 0 } p { margin: .2rem 0; font-size: .9rem } span { margin-right: 1rem }
 table { border-collapse: collapse } td, th { padding: .2rem 1rem .2rem 0; vertical-align: top; min-width: 5.5rem }
 th { text-align: left; font-weight: normal; opacity: .7 } tr + tr { border-top: 1px solid #8882 }

@@ -13,7 +13,7 @@ import pytest
 from tests.support import fork_server
 from tests.support.command import node_environments, wait_until
 from tests.support.hub import COMMIT, serving_model
-from tests.support.small import assert_same_curve, learnable_tokens, metrics, write_tokens
+from tests.support.small import assert_same_curve, learnable_tokens, metrics, trained_steps, write_tokens
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.tools.export import export
 
@@ -51,7 +51,7 @@ def test_the_hub_is_asked_once_for_one_revision_and_a_resume_needs_neither_hub_n
     assert [path for path in asked if path.startswith("/api/")] == [f"/api/models/owner/model/revision/{COMMIT}"]
     assert {path for path in asked if "safetensors" in path} == {f"/owner/model/resolve/{COMMIT}/model.safetensors"}
     assert len(list(Path().glob(f"cache-*/hub/*/snapshots/{COMMIT}/model.safetensors"))) == 2
-    assert metrics()[0]["loss"] < metrics(unbroken)[0]["loss"] - 0.5
+    assert trained_steps()[0]["loss"] < metrics(unbroken)[0]["loss"] - 0.5
     for folder in ("cache-0", "cache-1"):
         shutil.rmtree(folder)
     assert "after step 1" in start(*settings).expect(0)

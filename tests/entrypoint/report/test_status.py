@@ -97,8 +97,9 @@ def plots_in(path):
 def test_the_answer_comes_first_and_each_source_and_task_has_a_plot(train, status):
     train(*forgetting_run(train), *with_quiz(), "optim.warmup_steps=0", "optim.schedule=constant")
     found = status()
-    assert list(found)[:9] == ["Run", "Model", "Data", "State", "Step", "Tokens", "Since the start", "Worse", "Better"]
-    assert found["Model"].startswith(f"continued from {Path('base').absolute()}, ") and found["Data"] == "down"
+    assert list(found)[:7] == ["Run", "Model", "Parameters", "Data", "State", "Step", "Tokens"]
+    assert list(found)[7:10] == ["Since the start", "Worse", "Better"]
+    assert found["Model"] == f"continued from {Path('base').absolute()}" and found["Data"] == "down"
     assert found["Since the start"] == "mixed, from step 0 to step 12"
     assert found["Worse"].split(", ")[0] == "up" and found["Better"].split(", ")[0] == "down"
     first, last = (metrics()[index]["val_loss_by_source"]["up"] for index in (0, -1))
