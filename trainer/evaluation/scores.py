@@ -45,6 +45,8 @@ def lists_each_source(sources: Sequence[Samples]) -> bool:
 
 def held_out_scores(sources: Sequence[Samples], sums: Sequence[LossSums]) -> list[Score]:
     """Returns the loss of all sources and of each, and the same in bits per byte if their bytes were counted."""
+    if not sources:
+        return []
     losses = []
     bits = []
     for samples, of_source in zip(sources, sums, strict=True):
@@ -53,12 +55,10 @@ def held_out_scores(sources: Sequence[Samples], sums: Sequence[LossSums]) -> lis
         in_bits = of_source.losses / math.log(2)
         bits.append(replace(loss, metric=METRICS["val_bits_per_byte"], sums=in_bits, counts=of_source.text_bytes))
 
+    has_bytes = any(score.counts.any() for score in bits)
     scores = []
-    for by_source in (losses, bits):
-        if by_source is bits and not any(score.counts.any() for score in bits):
-            continue
-        if by_source:
-            scores.append(_together(by_source))
+    for by_source in [losses, bits] if has_bytes else [losses]:
+        scores.append(_together(by_source))
         if lists_each_source(sources):
             scores += by_source
     return scores
