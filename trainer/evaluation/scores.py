@@ -91,6 +91,8 @@ def _mean(metric: Metric, task_name: str, data: str, values: np.ndarray) -> Scor
 
 
 def _together(by_source: list[Score]) -> Score:
+    if len(by_source) == 1:  # It keeps the source's digest, and so shares its baseline with that source.
+        return replace(by_source[0], subject=None)
     return Score(
         metric=by_source[0].metric,
         subject=None,

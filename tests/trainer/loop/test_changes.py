@@ -36,8 +36,11 @@ def test_weights_that_hardly_move_are_not_called_worse(train):
     assert metrics()[-1]["changes"]["val_loss_of/up"]["change"] > 0 and metrics()[-1]["worse"] == []
 
 
-def test_a_single_source_is_named_by_its_path(train, tmp_path):
-    train(*forgetting_run(train), "data.val_path=held-out-up", "data.val_names=null")
+def test_a_single_source_is_named_by_its_path_and_a_resume_keeps_its_baseline(train, tmp_path, capsys):
+    settings = [*forgetting_run(train), "data.val_path=held-out-up", "data.val_names=null"]
+    train(*settings, "train.stop_after_steps=3")
+    train(*settings)
+    assert "step=3 val_loss" not in capsys.readouterr().out
     assert metrics()[-1]["worse"] == [f"{tmp_path}/held-out-up"]
 
 
