@@ -15,6 +15,7 @@ from trainer.backends.runner import Evaluated, MicroBatchRunner, StepWork
 from trainer.batches import MicroBatch
 from trainer.job.workload import Workload
 from trainer.model.stages import PipelineStage
+from trainer.util.batched import batched
 
 if TYPE_CHECKING:
     from trainer.backends.base import Backend
@@ -84,8 +85,7 @@ class Pipeline(MicroBatchRunner, ABC):
     def evaluate(self, micro_batches: Iterable[MicroBatch], on_progress: Callable[[], None]) -> Iterator[Evaluated]:
         # Interleaved stages make a ring, which must keep one rank free to receive.
         at_once = 1 if len(self.stages) == 1 else self.workload.layout.pp - 1
-        remaining = iter(micro_batches)
-        while wave := list(itertools.islice(remaining, at_once)):
+        for wave in batched(micro_batches, at_once):
             for stage, micro_batch in itertools.product(self.stages, wave):
                 evaluated = self._evaluate_stage(micro_batch, stage)
                 on_progress()

@@ -1,6 +1,5 @@
 """One training step on the device: the forward and backward passes, the ranks' vote, and the update."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from trainer.backends.groups import RankGroups
 from trainer.backends.runner import StepWork
 from trainer.batches import Batch, MicroBatch
 from trainer.evaluation.loss_sums import LossSums
+from trainer.util.batched import batched
 from trainer.util.stopwatch import Stopwatch
 
 WARM_UP_STEPS = 2  # The steps of a start, or of a phase, that may compile.
@@ -147,7 +147,7 @@ class TrainStep:
         backend = self.backend
         device_wait_s = self.clock["device"]
         unread = backend.runner.evaluate(micro_batches, self.heartbeat)
-        while evaluated := list(itertools.islice(unread, _MICRO_BATCHES_IN_A_READ)):
+        for evaluated in batched(unread, _MICRO_BATCHES_IN_A_READ):
             on_host = backend.read([each.losses for each in evaluated])
             if backend.partition.rank:  # The ranks of a tensor-parallel group have the same losses.
                 continue

@@ -15,6 +15,7 @@ from trainer.tasks.files import read_questions, task_names
 from trainer.tasks.question import Question
 from trainer.tokens.tokenizer import DOUBT, Tokenizer
 from trainer.util import console
+from trainer.util.batched import batched
 from trainer.util.plural import count_of
 from trainer.util.prefix import common_prefix
 
@@ -97,9 +98,9 @@ def load_tasks(paths: Sequence[str], tokenizer: Tokenizer | None, vocab_size: in
 
 
 def _encoded_questions(path: str, encoder: RequestEncoder, vocab_size: int, seq_len: int) -> Iterator[EncodedQuestion]:
-    unread = read_questions(path)
-    while questions := list(itertools.islice(unread, _QUESTIONS_AT_ONCE)):
-        encoded = iter(encoder.encode([request for question in questions for request in question.requests]))
+    for questions in batched(read_questions(path), _QUESTIONS_AT_ONCE):
+        requests = [request for question in questions for request in question.requests]
+        encoded = iter(encoder.encode(requests))
         for question in questions:
             choices = list(itertools.islice(encoded, len(question.requests)))
             for choice in choices:

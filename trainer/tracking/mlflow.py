@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import itertools
 import logging
 import re
 import threading
@@ -15,6 +14,7 @@ from trainer.metric_table import scalars
 from trainer.runs.records import RecordFile
 from trainer.tracking.curves import Curve
 from trainer.util import console
+from trainer.util.batched import batched
 
 _RUN_TAG = "trainer.run_id"
 _CURVE_TAG = "trainer.curve"  # A run without it holds the first curve.
@@ -131,7 +131,7 @@ class MLflow:
         """Sends what the server lacks of earlier starts, straight from their file."""
         if self._earlier_metrics:
             missing = self._earlier_metrics.starting_with(lambda record: record["tokens"] > sent_tokens)
-            while records := list(itertools.islice(missing, _STEPS_IN_A_REQUEST)):
+            for records in batched(missing, _STEPS_IN_A_REQUEST):
                 _log(client, run, records)
             self._earlier_metrics = None
 
