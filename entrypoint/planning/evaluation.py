@@ -31,8 +31,8 @@ class EvaluationCost:
         """Counts the evaluations that are yet to come. It reads the tasks, and so refuses one that cannot be scored."""
         job = outlook.job
         cost = cls()
-        tokenizer = _tokenizer_of_the_data(job.config)
         paths = job.config.eval.tasks
+        tokenizer = _tokenizer_of_the_data(job.config) if paths else None
         cost.unknown += [path for path in paths if not _is_here(path)]
         tasks = [_request_lengths(path, tokenizer) for path in paths if _is_here(path)]
 
