@@ -21,9 +21,9 @@ def metric_definitions(config: Config) -> list[dict[str, str]]:
         data = phase.config.data
         if len(data.path) > 1:
             trained += data.names or data.path
-        held_out += _listed(data.val_path, data.val_names) + (
-            _listed(data.path, data.names) if data.val_fraction else []
-        )
+        held_out += _listed(data.val_path, data.val_names)
+        if data.val_fraction:
+            held_out += _listed(data.path, data.names)
     patterns = metric_patterns(trained, held_out, task_names(config.eval.tasks))
 
     fitting = [name for name in patterns if len(name) <= _LONGEST_NAME and len(patterns[name]) <= _LONGEST_PATTERN]

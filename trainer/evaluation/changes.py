@@ -38,11 +38,12 @@ def evaluation_fields(
 ) -> Record:
     """Returns what the record of an evaluated step says of the scores and their changes."""
     fields: Record = {}
-    readings = [
-        Reading(each.metric, each.value, each.subject, each.stderr, _change(each, baselines, step)) for each in scores
-    ]
-    for reading in readings:
+    readings = []
+    for score in scores:
+        change = _change(score, baselines, step)
+        reading = Reading(score.metric, score.value, score.subject, score.stderr, change)
         reading.write_into(fields)
+        readings.append(reading)
     for task in tasks:
         fields[TASKS][task.name]["count"] = len(task.questions)
     if any(reading.change for reading in readings):
