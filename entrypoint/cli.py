@@ -97,6 +97,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     await_nodes = add("await-nodes", "wait until a Ray cluster has this many workers")
     await_nodes.add_argument("nodes", type=int)
     _add_prepare_options(add("prepare", "turn text or conversations into token files"))
+    _add_extend_tokenizer_options(add("extend-tokenizer", "learn more tokens from text, on top of a model's own"))
     _add_export_options(add("export", "write a run's newest checkpoint as a Hugging Face folder"))
     _add_eval_options(add("eval", "measure a model's loss on held-out data, and its scores on tasks"))
     _add_generate_options(add("generate", "sample text from a model"))
@@ -204,36 +205,55 @@ def _add_config_options(command: argparse.ArgumentParser, default: str = "$TRAIN
     command.add_argument("settings", nargs="*", metavar="key=value", help="such as optim.lr=3e-4")
 
 
-def _add_prepare_options(prepare: argparse.ArgumentParser) -> None:
+def _add_input_options(command: argparse.ArgumentParser) -> None:
+    """Adds what names text and says how to read it, for `prepare` and `extend-tokenizer`."""
     formats = ["text", "json", "csv", "unquoted-tsv", "parquet", "arrow", "mds"]
-    prepare.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, patterns, s3://, hf://datasets/")
-    prepare.add_argument(
+    command.add_argument("inputs", nargs="+", metavar="INPUT", help="files, folders, patterns, s3://, hf://datasets/")
+    command.add_argument(
         "--tokenizer", required=True, help="bytes, a tokenizer.json or .model, its folder, or a hub id"
     )
-    prepare.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
-    prepare.add_argument("--split", metavar="NAME", help="a data set's split, A+B, or all; default: its training split")
-    prepare.add_argument("--subset", metavar="NAME", help="a config in a data set's card; default: the card's own")
-    prepare.add_argument("--text-key", help="read documents from this field; nested, as outer.inner; default: text")
-    prepare.add_argument("--format", choices=formats, help="default: by each file's name")
-    prepare.add_argument("--chat", action="store_true", help="read conversations; default: if the records have them")
-    prepare.add_argument("--chat-template", help="instruction, a .jinja file or a chat model; default: the tokenizer's")
-    prepare.add_argument(
+    command.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
+    command.add_argument("--split", metavar="NAME", help="a data set's split, A+B, or all; default: its training split")
+    command.add_argument("--subset", metavar="NAME", help="a config in a data set's card; default: the card's own")
+    command.add_argument("--text-key", help="read documents from this field; nested, as outer.inner; default: text")
+    command.add_argument("--format", choices=formats, help="default: by each file's name")
+    command.add_argument("--chat", action="store_true", help="read conversations; default: if the records have them")
+    command.add_argument(
         "--field",
         action="append",
         metavar="ROLE=NAME",
         help="the field that holds the prompt, context, answer, reasoning, system text, messages or tools",
     )
-    prepare.add_argument("--ignore-field", action="append", metavar="NAME", help="of a conversation or of its messages")
+    command.add_argument("--ignore-field", action="append", metavar="NAME", help="of a conversation or of its messages")
+    command.add_argument("--skip-broken", action="store_true", help="leave out broken records, and report them")
+
+
+def _add_prepare_options(prepare: argparse.ArgumentParser) -> None:
+    _add_input_options(prepare)
+    prepare.add_argument("--split-by", metavar="FIELD", help="write a source for each of its values, under --out")
+    prepare.add_argument("--chat-template", help="instruction, a .jinja file or a chat model; default: the tokenizer's")
     prepare.add_argument(
         "--special-tokens",
         choices=["auto", "text", "tokens"],
         default="auto",
         help="what their spellings in the data are; auto: tokens in a written chat and as a typed end, else text",
     )
-    prepare.add_argument("--skip-broken", action="store_true", help="leave out broken records, and list them")
     prepare.add_argument("--workers", type=int, help="default: all cores")
     prepare.add_argument("--begin-token", help="the token that begins a document, or none; default: the tokenizer's")
     prepare.add_argument("--end-token", help="the token that ends a document; default: the tokenizer's")
+
+
+def _add_extend_tokenizer_options(extend: argparse.ArgumentParser) -> None:
+    _add_input_options(extend)
+    extend.add_argument("--new-tokens", type=_positive, required=True, metavar="N", help="how many to add")
+    extend.add_argument("--split-by", metavar="FIELD", help="report on each of its values, in place of each file")
+    extend.add_argument("--sample-mb", type=_positive, default=50, metavar="N", help="text to learn from; default: 50")
+    extend.add_argument(
+        "--ascii-tokens",
+        choices=["auto", "yes", "no"],
+        default="auto",
+        help="whether a token may be all ASCII, which changes English ids; auto: if the text is mostly ASCII words",
+    )
 
 
 def _add_render_options(render: argparse.ArgumentParser) -> None:

@@ -1,7 +1,6 @@
 """`trainer prepare`: turns text or conversations into token files, on this host or on a Ray cluster."""
 
 import argparse
-import collections
 import contextlib
 import functools
 import os
@@ -9,18 +8,17 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
+from entrypoint.commands.inputs import describe_inputs, inputs_of, reading_options
 from entrypoint.host.cpu import usable_cores
+from entrypoint.host.open_files import raise_open_file_limit
 from entrypoint.launch.ray import ray_environment
-from entrypoint.report.prepared import report
+from entrypoint.report.prepared import report, report_groups
 from entrypoint.resolve import in_ray_cluster
 from trainer.chat.template import with_template
 from trainer.errors import Status, require_extra
 from trainer.formats.token_manifest import TokenManifest
-from trainer.prepare.conversations.forms import plain_name
+from trainer.prepare.by_group import prepare_groups
 from trainer.prepare.encode import Encoder, prepare, settle_kind
-from trainer.prepare.files.file_names import format_of
-from trainer.prepare.inputs import Input, find_inputs
-from trainer.prepare.options import FieldNames, Options
 from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark
 from trainer.runs.disk_rehearsal import require_usable_output
@@ -33,10 +31,11 @@ from trainer.util.plural import count_of
 def run(flags: argparse.Namespace) -> int:
     if flags.workers:
         os.environ["RAYON_NUM_THREADS"] = str(flags.workers)
-    asked = _options(flags)
+    asks_for_chats = flags.chat or bool(flags.chat_template)
+    asked = replace(reading_options(flags), chat=asks_for_chats, special_tokens=flags.special_tokens)
     if not TokenManifest.read(flags.out):  # Finished token files are only read.
         require_usable_output("--out", flags.out, appends=True)
-    inputs = find_inputs(flags.inputs, flags.out, split=flags.split, subset=flags.subset, format_name=flags.format)
+    inputs = inputs_of(flags)
     tokenizer = _with_named_template(_tokenizer(flags), flags)
     options = settle_kind(inputs, tokenizer, flags.out, asked)
     if options.chat:
@@ -44,23 +43,18 @@ def run(flags: argparse.Namespace) -> int:
         console.say(f"Each record is a conversation, under the chat template of {template_of}.")
     else:
         console.say(_describe_tokens(tokenizer))
-    console.say(_describe_inputs(inputs, options))
+    console.say(describe_inputs(inputs, options))
+    encode = _encoder(flags.workers)
+    if options.split_by:
+        raise_open_file_limit()  # Each source has four files open.
+        with _progress(len(inputs)) as show:
+            groups = prepare_groups(inputs, tokenizer, flags.out, options, encode, show)
+        report_groups(flags.out, groups, tokenizer)
+        return Status.DONE
     with _progress(len(inputs)) as show:
-        manifest = prepare(inputs, tokenizer, flags.out, options, _encoder(flags.workers), show)
+        manifest = prepare(inputs, tokenizer, flags.out, options, encode, show)
     report(flags.out, manifest, tokenizer)
     return Status.DONE
-
-
-def _options(flags: argparse.Namespace) -> Options:
-    return Options(
-        chat=flags.chat or bool(flags.chat_template),
-        text_key=flags.text_key,
-        format_name=flags.format,
-        field_names=FieldNames.parse(flags.field or []),
-        ignored_fields=tuple(map(plain_name, flags.ignore_field or [])),
-        special_tokens=flags.special_tokens,
-        skip_broken=flags.skip_broken,
-    )
 
 
 def _with_named_template(tokenizer: Tokenizer, flags: argparse.Namespace) -> Tokenizer:
@@ -73,13 +67,6 @@ def _with_named_template(tokenizer: Tokenizer, flags: argparse.Namespace) -> Tok
     if flags.end_token is not None:
         named_tokens["eos_token"] = tokenizer.end_token
     return replace(tokenizer, settings=tokenizer.settings | named_tokens)
-
-
-def _describe_inputs(inputs: list[Input], options: Options) -> str:
-    formats = collections.Counter(options.format_name or format_of(item.name) for item in inputs)
-    kinds = ", ".join(f"{count:,} {name}" for name, count in formats.items())
-    megabytes = sum(item.size for item in inputs) / 1e6
-    return f"Reading {megabytes:,.1f} MB. Files: {kinds}."
 
 
 def _tokenizer(flags: argparse.Namespace) -> Tokenizer:

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import resource
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from entrypoint import checks, secret
 from entrypoint.host import devices
+from entrypoint.host.open_files import raise_open_file_limit
 from entrypoint.launch import own_torchrun, supervisor
 from entrypoint.launch.peers import Peers, TrainingHasBegunError, failing_together
 from entrypoint.launch.restarts import RestartPolicy
@@ -23,8 +23,6 @@ from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Job
 from trainer.util import console
-
-_ENOUGH_OPEN_FILES = 65535
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def run(
         Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
         console.say("Stopped before training began or resumed. Run the same command to continue.")
         return Status.STOPPED
-    _raise_open_file_limit()
+    raise_open_file_limit()  # Rank 0 holds connections to all the others.
     job = replace(jobs.as_given, records_dir=records_dir)
     if tuning:
         return tune(jobs.foreseen, platform, stop, tuning)
@@ -123,11 +121,3 @@ def _checked_jobs(config: Config, platform: Platform) -> _Jobs:
     if precompiles or stack_of(job.layout).compiles(job):
         return _Jobs(job, foreseen(job, must_know=precompiles))
     return _Jobs(job, job)
-
-
-def _raise_open_file_limit() -> None:
-    """Raises the soft limit on open files, because rank 0 holds connections to all the others."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < hard:
-        wanted = min(hard, _ENOUGH_OPEN_FILES)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import textwrap
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import numpy as np
 from entrypoint.report import samples
 from trainer.formats.megatron import TokenFile
 from trainer.formats.token_manifest import PREFIX, SKIPPED, TokenManifest
+from trainer.prepare.by_group import PreparedGroups
 from trainer.prepare.conversations.forms import forms_within, plain_name
 from trainer.prepare.options import FieldNames
 from trainer.prepare.tally import Event, Tally, describe_left_out
@@ -28,22 +30,45 @@ _LENGTHS_SAMPLED = 2**18
 
 def report(out: Path, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
     """Prints the report on the finished token files in `out`."""
-    tally = Tally.from_json(manifest.tally or {})
     file = TokenFile.at(str(out / PREFIX))
     if manifest.has_examples:
         _show_first_example(file, tokenizer)
+    _say_what_was_read(out, manifest)
+    _say_lengths(file)
+
+    console.say(f"{out} holds {_contents(manifest)}, for a vocabulary of {manifest.vocab_size:,}.")
+    if manifest.has_examples:
+        _say_answers(manifest, tokenizer)
+
+
+def report_groups(out: Path, groups: PreparedGroups, tokenizer: Tokenizer) -> None:
+    """Prints the report on the sources that --split-by has written under `out`."""
+    total = groups.total
+    first_group, first = next(iter(groups.manifests.items()))
+    if first.has_examples:
+        _show_first_example(TokenFile.at(str(out / first_group / PREFIX)), tokenizer)
+    of_all = replace(
+        first, tally=total.tally, empty_documents=total.empty_documents, skipped_records=total.skipped_records
+    )
+    _say_what_was_read(out, of_all)
+    for group, manifest in groups.manifests.items():
+        console.say(samples.printable(f"  {out / group} holds {_contents(manifest)}."))
+    sources = count_of(len(groups.manifests), "source")
+    console.say(f"{out} holds {sources}, for a vocabulary of {first.vocab_size:,}. List them in data.path.")
+
+
+def _contents(manifest: TokenManifest) -> str:
+    documents = count_of(manifest.documents, "example" if manifest.has_examples else "document")
+    return f"{count_of(manifest.tokens, 'token')} from {documents}"
+
+
+def _say_what_was_read(out: Path, manifest: TokenManifest) -> None:
+    tally = Tally.from_json(manifest.tally or {})
     _say_fields("Fields used", tally.used)
     _say_fields("Fields ignored", tally.ignored)
     _say_if_conversations(manifest, tally)
     _say_left_out(out, manifest, tally)
     _say_events(manifest, tally)
-    _say_lengths(file)
-
-    tokens = count_of(manifest.tokens, "token")
-    documents = count_of(manifest.documents, "example" if manifest.has_examples else "document")
-    console.say(f"{out} holds {tokens} from {documents}, for a vocabulary of {manifest.vocab_size:,}.")
-    if manifest.has_examples:
-        _say_answers(manifest, tokenizer)
 
 
 def _show_first_example(file: TokenFile, tokenizer: Tokenizer) -> None:

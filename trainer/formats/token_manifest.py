@@ -13,6 +13,7 @@ from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
 MANIFEST = "manifest.json"
 PREFIX = "tokens"
 SKIPPED = "skipped-records.txt"
+GROUPS = ".groups.json"  # It marks a folder whose sources --split-by has finished.
 _DATA_FILES = [f"{PREFIX}{suffix}" for suffix in (".bin", ".idx", MASK_SUFFIX)]
 OUTPUT_FILES = (MANIFEST, *_DATA_FILES, *TOKENIZER_FILES, MODEL_FILE, SKIPPED)
 _FORMAT = "trainer-tokens"

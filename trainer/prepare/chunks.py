@@ -24,7 +24,7 @@ _CHARACTERS_OF_ANY_RECORD = 64  # Even an empty one takes memory.
 ReadInput = Callable[[Input], Iterator[Document | Record | InputError]]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, order=True)
 class Position:
     """A place in the inputs."""
 
@@ -41,6 +41,13 @@ class Chunk:
     documents: list[Document] = field(default_factory=list)
     conversations: list[Record] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)  # The place and the fault of each broken record.
+    group: str | None = None  # That of all its records, once --split-by has sorted them.
+
+    def add(self, item: Document | Record) -> None:
+        if isinstance(item, Document):
+            self.documents.append(item)
+        else:
+            self.conversations.append(item)
 
 
 @dataclass(kw_only=True)
@@ -55,6 +62,7 @@ class EncodedChunk:
     empty_documents: int = 0
     counted: np.ndarray | None = None  # For examples: whether each id counts in the loss.
     turn_end_id: int | None = None
+    group: str | None = None
 
 
 def read_chunks(inputs: Sequence[Input], read: ReadInput, options: Options, start: Position) -> Iterator[Chunk]:
@@ -89,7 +97,12 @@ def read_chunks(inputs: Sequence[Input], read: ReadInput, options: Options, star
 
 
 def encode_chunk(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:
-    return _encode_conversations(tokenizer, chunk) if chunk.conversations else _encode_documents(tokenizer, chunk)
+    encode = _encode_conversations if chunk.conversations else _encode_documents
+    encoded = encode(tokenizer, chunk)
+    encoded.group = chunk.group
+    if chunk.options.split_by:
+        encoded.tally.note_split_field(chunk.options.split_by)
+    return encoded
 
 
 def _encode_documents(tokenizer: Tokenizer, chunk: Chunk) -> EncodedChunk:

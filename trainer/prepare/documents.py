@@ -7,11 +7,11 @@ import numpy as np
 
 from trainer.chat.special_text import SpecialText
 from trainer.errors import InputError
+from trainer.prepare.groups import read_grouped_records
 from trainer.prepare.inputs import Input
 from trainer.prepare.kinds import KindFinder
 from trainer.prepare.lookup import NoSuchFieldError, find_field, look_up
 from trainer.prepare.options import Options
-from trainer.prepare.readers import read_records
 from trainer.prepare.readers.records import Passage, Record, is_too_long, too_long
 from trainer.prepare.tally import Event
 from trainer.storage.textfile import bad_character
@@ -27,6 +27,7 @@ class Document(NamedTuple):
     field_names: tuple[str, ...] = ()  # These are all the fields that its record has.
     event: Event | None = None
     typed_ends: Sequence[str] = ()  # The end tokens that stood after the text.
+    group: str | None = None  # With --split-by.
 
 
 class DocumentReader:
@@ -41,36 +42,36 @@ class DocumentReader:
     def read(self, source: Input) -> Iterator[Document | InputError]:
         """Yields a file's passages, and the error of each broken record."""
         is_written_chat = False  # A long text file's first passage decides for all.
-        for item in read_records(source, self._choose_columns, self._options.format_name):
+        for item in read_grouped_records(source, self._choose_columns, self._options):
             passage = self._passage(item) if isinstance(item, Record) else item
             if isinstance(passage, InputError):
                 yield passage
                 continue
-            field_names = _field_names(item) if isinstance(item, Record) else ()
+            document = Document(passage)
+            if isinstance(item, Record):
+                document = Document(passage, _field_names(item), group=item.group)
             spells_tokens = bool(self._special.token.search(passage.text))
             if passage.begins:
                 is_written_chat = spells_tokens and self._is_written_chat(passage.text)
-            if spells_tokens:
-                yield self._with_spellings(passage, field_names, is_written_chat)
-            else:
-                yield Document(passage, field_names)
+            yield self._with_spellings(document, is_written_chat) if spells_tokens else document
 
     def _is_written_chat(self, text: str) -> bool:
         """Whether the text is to be taken as a conversation that a chat template has already written."""
         return self._options.special_tokens == "auto" and self._special.is_written_chat(text)
 
-    def _with_spellings(self, passage: Passage, field_names: tuple[str, ...], is_written_chat: bool) -> Document:
+    def _with_spellings(self, document: Document, is_written_chat: bool) -> Document:
         """Decides whether the special tokens that a passage spells become those tokens, or stay text."""
+        passage = document.passage
         mode = self._options.special_tokens
         if is_written_chat or mode == "tokens":
             event = Event.WRITTEN_CHAT if is_written_chat and passage.begins else None
-            return Document(passage._replace(has_special_tokens=True), field_names, event)
+            return document._replace(passage=passage._replace(has_special_tokens=True), event=event)
         text = passage.text
         typed_ends: list[str] = []
         if passage.ends and mode == "auto":
             text, typed_ends = self._special.split_typed_end(text, self._special.end_tokens)
         event = Event.SPELLED_TOKEN if self._special.token.search(text) else None
-        return Document(passage._replace(text=text), field_names, event, typed_ends)
+        return document._replace(passage=passage._replace(text=text), event=event, typed_ends=typed_ends)
 
     def _choose_columns(self, columns: Sequence[str], place: str) -> list[str]:
         """Returns the text's column, and those that could show a row to be no document."""

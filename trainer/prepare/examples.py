@@ -15,10 +15,10 @@ from trainer.prepare.conversations.reader import is_marked_not_to_learn, read_co
 from trainer.prepare.conversations.tokenized import read_tokenized
 from trainer.prepare.conversations.values import as_structure
 from trainer.prepare.files.file_names import format_of
+from trainer.prepare.groups import read_grouped_records
 from trainer.prepare.inputs import Input
 from trainer.prepare.lookup import NoSuchFieldError, find_field, listed
 from trainer.prepare.options import Options
-from trainer.prepare.readers import read_records
 from trainer.prepare.readers.records import Passage, Record
 from trainer.prepare.tally import Event, Tally
 from trainer.tokens.tokenizer import Tokenizer
@@ -40,7 +40,7 @@ def read_conversation_records(source: Input, options: Options) -> Iterator[Recor
         raise InputError(
             f"{source.name} is read as plain text, which has no conversations. Leave it out, or give --format."
         )
-    items = read_records(source, lambda columns, place: _choose_columns(columns, place, options), options.format_name)
+    items = read_grouped_records(source, lambda columns, place: _choose_columns(columns, place, options), options)
     return (item for item in items if not isinstance(item, Passage))
 
 
@@ -63,13 +63,30 @@ def encode_examples(tokenizer: Tokenizer, records: Sequence[Record], options: Op
     return examples
 
 
-def _add(record: Record, tokenizer: Tokenizer, options: Options, examples: Examples) -> None:
-    """Adds a record's examples, and counts it. If the record cannot be used, nothing is added."""
-    tally = examples.tally
+def texts_of_conversation(record: Record, options: Options) -> list[str]:
+    """Returns what a record's messages say, with no template around it."""
+    fields, form = _fields_and_form(record, options)
+    if form.ids:
+        raise UnusableError("it holds token ids, and no text.")
+    if is_marked_not_to_learn(fields, form):
+        return []
+    conversation = read_conversation(fields, form, options).conversation
+    messages = conversation.messages if conversation else []
+    return [text for message in messages for text in (message.reasoning, message.content)]
+
+
+def _fields_and_form(record: Record, options: Options) -> tuple[Fields, forms.Form]:
     fields = Fields(as_structure(record.value, "it"), options)
     form = fields.form()
     if form is None:
         raise fields.other_kind() or fields.no_form()
+    return fields, form
+
+
+def _add(record: Record, tokenizer: Tokenizer, options: Options, examples: Examples) -> None:
+    """Adds a record's examples, and counts it. If the record cannot be used, nothing is added."""
+    tally = examples.tally
+    fields, form = _fields_and_form(record, options)
     if is_marked_not_to_learn(fields, form):
         tally.events[Event.MARKED_RECORD] += 1
         return

@@ -22,6 +22,13 @@ _RECORDS_SAMPLED = 100
 _AS_DOCUMENTS = "To read each record's text as a document, add --text-key text."
 
 
+def refuse_both_kinds(options: Options) -> None:
+    if options.asks_for_conversations and options.text_key not in (None, "text"):
+        raise InputError(
+            "--text-key names a document's field, so it does not go with --chat, --chat-template or --field."
+        )
+
+
 class KindFinder:
     """Judges by a record's fields whether it is a document or a conversation."""
 

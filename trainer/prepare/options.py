@@ -51,6 +51,11 @@ class Options:
     ignored_fields: tuple[str, ...] = ()
     special_tokens: SpecialMode = "auto"
     skip_broken: bool = False
+    split_by: str | None = None
+
+    @property
+    def asks_for_documents(self) -> bool:
+        return bool(self.text_key) and not self.asks_for_conversations
 
     @property
     def asks_for_conversations(self) -> bool:

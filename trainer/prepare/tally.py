@@ -1,9 +1,12 @@
 """Counts of what `prepare` has made of its records, for the report at its end."""
 
 import collections
+import contextlib
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
+
+from trainer.prepare.lookup import NoSuchFieldError, find_field
 
 _MOST_NAMES = 100  # Some sets have other fields in each record, and memory must stay flat.
 
@@ -46,6 +49,11 @@ class Tally:
             self.used[name] += records
         for name in ignored:
             self._ignore(name, records)
+
+    def note_split_field(self, key: str) -> None:
+        """Counts the field of --split-by as used. The readers of documents and conversations do not know it."""
+        with contextlib.suppress(NoSuchFieldError):
+            self.used[f"split={key}"] += self.ignored.pop(find_field(self.ignored, key))
 
     def add(self, other: "Tally") -> None:
         self.used.update(other.used)

@@ -13,6 +13,8 @@ import numpy as np
 from trainer.errors import TrainerError
 from trainer.formats import megatron
 from trainer.formats.token_manifest import PREFIX, SKIPPED
+from trainer.prepare.chunks import EncodedChunk, Position
+from trainer.prepare.tally import Tally
 from trainer.storage.folder import LocalFolder
 from trainer.util import console
 
@@ -100,6 +102,28 @@ class TokenWriter(contextlib.AbstractContextManager):
         for stream in self._streams:
             stream.close()
 
+    @property
+    def position(self) -> Position:
+        """The place in the inputs up to which everything has been written."""
+        return Position(self.bookmark.input_index, self.bookmark.passages_of_input)
+
+    @position.setter
+    def position(self, position: Position) -> None:
+        self.bookmark.input_index = position.input_index
+        self.bookmark.passages_of_input = position.records_done
+
+    def write(self, chunk: EncodedChunk) -> None:
+        self.append(chunk.ids, chunk.sequences, chunk.counted)
+        self._note_skipped(chunk.skipped)
+        self.position = chunk.end
+        bookmark = self.bookmark
+        bookmark.empty_documents += chunk.empty_documents
+        if bookmark.turn_end_id is None:
+            bookmark.turn_end_id = chunk.turn_end_id
+        tally = Tally.from_json(bookmark.tally)
+        tally.add(chunk.tally)
+        bookmark.tally = tally.to_json()
+
     def append(self, ids: np.ndarray, sequences: Sequence[tuple[int, bool]], counted: np.ndarray | None = None) -> None:
         """Adds tokens. `sequences` gives the length of each sequence in `ids`, and whether it ends a document."""
         if counted is not None:
@@ -112,7 +136,7 @@ class TokenWriter(contextlib.AbstractContextManager):
         self.bookmark.tokens += len(ids)
         self.bookmark.largest_id = max(self.bookmark.largest_id, int(ids.max(initial=0)))
 
-    def note_skipped(self, reports: Sequence[str]) -> None:
+    def _note_skipped(self, reports: Sequence[str]) -> None:
         """Adds to the list of broken records. Each report gives a record's place and its fault."""
         lines = "".join(f"{report}\n" for report in reports)
         self.bookmark.skipped_bytes += self._skipped.write(lines.encode(errors="backslashreplace"))
@@ -137,6 +161,9 @@ class TokenWriter(contextlib.AbstractContextManager):
         (self.folder / _TOKENS).replace(self.folder / f"{PREFIX}.bin")
         if self.bookmark.counted_tokens is not None:
             (self.folder / _MASK).replace(self.folder / f"{PREFIX}{megatron.MASK_SUFFIX}")
+        self.publish_skipped()
+
+    def publish_skipped(self) -> None:
         if self.bookmark.skipped_records:
             (self.folder / _SKIPPED).replace(self.folder / SKIPPED)
 
@@ -148,6 +175,12 @@ class TokenWriter(contextlib.AbstractContextManager):
     @staticmethod
     def left_unfinished(folder: Path) -> bool:
         return (folder / _SEQUENCES).exists()
+
+    @staticmethod
+    def request_left_in(folder: Path) -> str | None:
+        """Returns the request of a folder's bookmark, if it has one."""
+        saved = LocalFolder(str(folder)).read(_BOOKMARK)
+        return json.loads(saved)["request"] if saved else None
 
     def _sequence_blocks(self) -> Iterator[np.ndarray]:
         self._sequences.seek(0)

@@ -107,7 +107,7 @@ def test_a_wrong_key_is_named_where_it_leaves_nothing(capsys):
 @pytest.mark.parametrize("chunks_done", [0, 2, 5, 99])
 def test_the_option_continues_the_stopped_job_and_a_kill_counts_no_record_twice(chunks_done, monkeypatch):
     monkeypatch.setattr(chunks, "_CHUNK_CHARACTERS", 150)
-    monkeypatch.setattr(preparing, "_BOOKMARK_EVERY_S", -1)
+    monkeypatch.setattr(preparing, "BOOKMARK_EVERY_S", -1)
     Path("a.jsonl").write_bytes(ONE * 30 + (b"oops\n" + TWO) * 5 + b"oops\n")
     arguments = find_inputs(["a.jsonl"], Path("out")), load_tokenizer("bytes")
     preparing.prepare(*arguments, Path("whole"), options=Options(skip_broken=True))

@@ -98,7 +98,7 @@ def test_it_continues_after_a_kill_and_refuses_another_template(monkeypatch, cap
     Path("tokens").rename("whole")
     with monkeypatch.context() as patches, pytest.raises(ZeroDivisionError):
         patches.setattr(chunks, "_CHUNK_CHARACTERS", 500)
-        patches.setattr(encode, "_BOOKMARK_EVERY_S", 0)
+        patches.setattr(encode, "BOOKMARK_EVERY_S", 0)
         append, calls = encode.TokenWriter.append, itertools.count(-3)
         patches.setattr(encode.TokenWriter, "append", lambda *given: [append(*given), 1 / next(calls)])
         prepare(file)

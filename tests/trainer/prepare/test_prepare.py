@@ -118,7 +118,7 @@ def written(folder):
 @pytest.mark.parametrize("chunks_done", [0, 1, 4, 9])
 def test_a_cut_off_prepare_continues_to_the_same_bytes(chunks_done, monkeypatch):
     monkeypatch.setattr(chunks, "_CHUNK_CHARACTERS", 150)
-    monkeypatch.setattr(preparing, "_BOOKMARK_EVERY_S", -1)
+    monkeypatch.setattr(preparing, "BOOKMARK_EVERY_S", -1)
     for name in "abc":
         Path(f"{name}.jsonl").write_text(JSON_LINES * 2)
     inputs, tokenizer, encoded = find_inputs(["*.jsonl"], Path("out")), load_tokenizer("bytes"), []

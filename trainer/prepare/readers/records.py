@@ -15,6 +15,7 @@ class Record(NamedTuple):
     value: Any  # Usually a mapping of fields.
     place: str  # The file, and its line or row.
     unread: tuple[str, ...] = ()  # A table's columns that nobody has asked for.
+    group: str | None = None  # With --split-by.
 
 
 class Passage(NamedTuple):
