@@ -31,7 +31,14 @@ _LLAMA3_SPECIAL = [
     "<|python_tag|>",
     *(f"<|reserved_special_token_{number}|>" for number in range(3, 248)),
 ]
+_UNPRINTABLE_BYTES = [*range(33), *range(127, 161), 173]
+_STAND_INS = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE_BYTES)}
 _PROBE = "  The qu\N{LATIN SMALL LIGATURE FI}ck fox's 1234 tails,\n\n\tand    ภาษาไทย \N{SNAKE} "
+
+
+def spell_bytes(token: bytes) -> str:
+    """Writes bytes as a byte-level vocabulary does: each as itself if that is printable, else as one from 256 up."""
+    return token.decode("latin-1").translate(_STAND_INS)
 
 
 def byte_level() -> str:
@@ -107,17 +114,13 @@ def _from_ranks(ranks: Mapping[bytes, int], added: Mapping[int, AddedToken], pat
 
 
 def _byte_level_engine(ranks: Mapping[bytes, int]) -> Tokenizer:
-    # A tokenizer.json writes each byte as a printable character: itself where it is one, else one from 256 up.
-    printable = {*range(33, 127), *range(161, 173), *range(174, 256)}
-    unprintable = [byte for byte in range(256) if byte not in printable]
-    stand_ins = {byte: 256 + index for index, byte in enumerate(unprintable)}
-    vocabulary = {token.decode("latin-1").translate(stand_ins): rank for token, rank in ranks.items()}
-    engine = Tokenizer(models.BPE(vocabulary, _merges(vocabulary), ignore_merges=True))
+    vocabulary = {spell_bytes(token): rank for token, rank in ranks.items()}
+    engine = Tokenizer(models.BPE(vocabulary, merges_of(vocabulary), ignore_merges=True))
     engine.decoder = decoders.ByteLevel()
     return engine
 
 
-def _merges(priority: Mapping[str, float]) -> list[tuple[str, str]]:
+def merges_of(priority: Mapping[str, float]) -> list[tuple[str, str]]:
     """Lists each pair that makes a token, by that token's rank. A tokenizer.json ranks pairs, and not tokens."""
     pairs = [(token[:cut], token[cut:]) for token in priority for cut in range(1, len(token))]
     known = [(left, right) for left, right in pairs if left in priority and right in priority]
@@ -135,7 +138,7 @@ def _from_sentencepiece(content: bytes, path: Path) -> str:
     pieces = {original.id_to_piece(index): index for index in range(original.vocab_size())}
     special = [piece for piece, index in pieces.items() if original.is_control(index) or original.is_unknown(index)]
     ordinary = {piece: index for piece, index in pieces.items() if piece not in special and not original.is_byte(index)}
-    merges = _merges({piece: -original.get_score(index) for piece, index in ordinary.items()})
+    merges = merges_of({piece: -original.get_score(index) for piece, index in ordinary.items()})
     unknown = original.id_to_piece(original.unk_id())
     engine = Tokenizer(models.BPE(pieces, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
     engine.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])

@@ -2,28 +2,33 @@
 
 import json
 import re
+from typing import Any
 
 import numpy as np
 
 from trainer.tokens.tokenizer import DOUBT, TOKENIZER_FILES, Tokenizer
 
 _ONE_BYTE = re.compile(r"<0x[0-9A-F]{2}>")  # SentencePiece spells a character that it lacks in such tokens.
-_SPACE_MARK = "\u2581"  # SentencePiece writes a space as this.
+SPACE_MARK = "\u2581"  # SentencePiece writes a space as this.
+
+
+def is_byte_level(definition: dict[str, Any]) -> bool:
+    """Whether the vocabulary of a tokenizer.json spells each byte as one character."""
+    return '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
 
 
 def text_sizes(tokenizer: Tokenizer) -> np.ndarray:
     """Returns the bytes by id. A special token has none, and so has a last entry that stands for all larger ids."""
-    definition = json.loads(tokenizer.definition)
     engine = tokenizer.engine
-    is_byte_level = '"ByteLevel"' in json.dumps([definition["pre_tokenizer"], definition["decoder"]])
+    spells_bytes = is_byte_level(json.loads(tokenizer.definition))
     sizes = np.zeros(tokenizer.vocab_size + 1, dtype=np.int32)
     for token, index in engine.get_vocab(with_added_tokens=False).items():
-        if is_byte_level:  # Such a vocabulary spells each byte as one character.
+        if spells_bytes:
             sizes[index] = len(token)
         elif _ONE_BYTE.fullmatch(token):
             sizes[index] = 1
         else:
-            sizes[index] = len(token.replace(_SPACE_MARK, " ").encode())
+            sizes[index] = len(token.replace(SPACE_MARK, " ").encode())
     for index, added in engine.get_added_tokens_decoder().items():
         sizes[index] = 0 if added.special else len(added.content.encode())
     return sizes
