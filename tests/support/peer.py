@@ -34,7 +34,15 @@ def peer_loss(peer, tokens, labels):
     return torch.nn.functional.cross_entropy(peer(tokens).logits.flatten(0, 1), labels.flatten())
 
 
-def assert_follows_transformers(peer, batches, steps, skipped=(), rates=None, loss_of=peer_loss, always_clips=True):
+def train_only_embeddings(weights, is_on):
+    """Freezes all of these named weights but the embedding and the head, or thaws them."""
+    for name, weight in weights:
+        weight.requires_grad_(not is_on or "embed_tokens" in name or "lm_head" in name)
+
+
+def assert_follows_transformers(
+    peer, batches, steps, skipped=(), rates=None, loss_of=peer_loss, always_clips=True, only_embeddings_in=()
+):
     """Compares each step of ./run, and its last weights. Unless `rates` are given, they are the run's own."""
     matrices, vectors = ([weight for weight in peer.parameters() if weight.ndim == ndim] for ndim in (2, 1))
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]
@@ -45,6 +53,7 @@ def assert_follows_transformers(peer, batches, steps, skipped=(), rates=None, lo
         if record["step"] not in skipped:
             for group in optimizer.param_groups:
                 group["lr"] = rate
+            train_only_embeddings(peer.named_parameters(), record["step"] in only_embeddings_in)
             loss = loss_of(peer, batch.tokens.flatten(0, 1), batch.labels.flatten(0, 1))
             loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(peer.parameters(), 0.7)

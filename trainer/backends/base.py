@@ -16,6 +16,7 @@ from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
 from trainer.model.spec import EMBEDDING_PARAMETER
 from trainer.optim import clip
+from trainer.runs.progress import Progress
 
 FROZEN = "frozen"  # Among the sources of `load_state`: that of the weights which LoRA leaves alone.
 _STORED_TILE_VALUES = 2**24  # DCP reads a whole stored tile to get any part of it, so none is large.
@@ -61,6 +62,8 @@ class Backend(ABC):
         if not (has_same_model and has_same_graphs):
             self.model_part.reconfigure(workload.shape, workload.config.train.recompute)
             self.runner = self._set_up_passes()
+        if workload.updates_all != before.updates_all:
+            self._row_shares = self._count_row_shares()
 
     @abstractmethod
     def _build_model(self) -> Llama:
@@ -83,12 +86,16 @@ class Backend(ABC):
         """Returns its part of the weights that LoRA leaves alone. They have the type in which the model computes."""
 
     @abstractmethod
-    def after_load(self, updates: int) -> None:
-        """Finishes loading, once the shards have their values. `updates` is Adam's step count."""
+    def _after_load(self) -> None:
+        """Gives the model the weights that the shards have got."""
+
+    @abstractmethod
+    def _set_step_counts(self, of_vocabulary: int, of_the_rest: int) -> None:
+        """Sets Adam's step count: that of the embedding and the head, and that of all other weights."""
 
     @abstractmethod
     def update(self, tally: torch.Tensor, lr: float) -> torch.Tensor:
-        """Applies the gradients if they are finite, and clears them.
+        """Applies the gradients if they are finite, and clears them. A weight that stands still keeps all its state.
 
         Returns the step's report, on the device: its loss, its gradient norm, and the sources' part of the tally.
         """
@@ -167,13 +174,21 @@ class Backend(ABC):
         """Returns zeros on the device, to add the micro-batches' tallies to. `loss_tally` describes those."""
 
     @torch.no_grad()
-    def load_state(self, sources: Mapping[str, TileSource], updates: int) -> None:
+    def load_state(self, sources: Mapping[str, TileSource], progress: Progress) -> None:
         """Fills the shards, one kind of tensor at a time in host memory. A kind that has no source starts at zero."""
         shards = self.shards()
         self._load_kind(self.frozen_shards(), WEIGHT, sources.get(FROZEN))
         for kind in shards[0].tensors:
             self._load_kind(shards, kind, sources.get(kind))
-        self.after_load(updates)
+        self._set_step_counts(progress.updates, progress.updates - progress.embedding_only_updates)
+        self._after_load()
+
+    @torch.no_grad()
+    def load_vocabulary(self, source: TileSource) -> None:
+        """Fills the trained embedding and head again, and leaves the rest of the state."""
+        shards = [shard for shard in self.shards() if self._workload.shape.is_vocabulary(shard.parameter)]
+        self._load_kind(shards, WEIGHT, source)
+        self._after_load()
 
     def _load_kind(self, shards: list[Shard], kind: str, source: TileSource | None) -> None:
         tensors = [shard.tensors[kind] for shard in shards]
@@ -186,11 +201,17 @@ class Backend(ABC):
                 tensor.copy_(values)
 
     def _count_row_shares(self) -> torch.Tensor:
-        """Returns each row's weight in the gradient's norm, so that a row which several ranks hold counts once."""
+        """Returns each row's weight in the gradient's norm.
+
+        A row that several ranks hold counts once, and a row that stands still does not count.
+        """
         shards = self.shards()
         row_shares = [torch.zeros(len(shard.tensors[WEIGHT])) for shard in shards]
         for tile in self._tiles(shards, row_shares):
             tile.values.fill_(1 / (tile.copies * self._workload.layout.replicas))
+        for shard, shares in zip(shards, row_shares, strict=True):
+            if not self._workload.updates(shard.parameter):
+                shares.zero_()
         return torch.cat(row_shares).to(self.device)
 
     def _tiles(self, shards: list[Shard], tensors: list[torch.Tensor]) -> Iterator[Tile]:

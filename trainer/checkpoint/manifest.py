@@ -73,6 +73,7 @@ class Manifest:
     trained_files: dict[str, int] = field(default_factory=dict)  # See `trainer.data.held_out`.
     scores: dict[str, ScoreRecord] = field(default_factory=dict)  # By their flat names, if the step was evaluated.
     baselines: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `trainer.evaluation.changes`.
+    embedding_only_updates: int = 0  # See `Progress`.
 
     @property
     def run_config(self) -> Config:
@@ -96,7 +97,7 @@ class Manifest:
 
     @property
     def progress(self) -> Progress:
-        return Progress(self.step, self.position, self.tokens, self.updates)
+        return Progress(self.step, self.position, self.tokens, self.updates, self.embedding_only_updates)
 
     @property
     def shape(self) -> ModelShape:

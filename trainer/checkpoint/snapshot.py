@@ -36,6 +36,7 @@ class Snapshot:
             position=self.progress.position,
             tokens=self.progress.tokens,
             updates=self.progress.updates,
+            embedding_only_updates=self.progress.embedding_only_updates,
             milestone=bool(milestone_interval and step % milestone_interval == 0),
             model=shape.to_hf(),
             first_model=None if shape == job.shape else job.shape.to_hf(),

@@ -15,6 +15,7 @@ from trainer.errors import InputError
 
 AFTER_STEP = "after_step"
 MASK = "data.document_mask"
+ONLY = "train.only"
 SCHEDULE_KEYS = tuple(key for key in Config().select("in_stages") if key.startswith("optim."))
 _NAMES_OF_PATHS = {"data.path": "data.names", "data.val_path": "data.val_names"}
 
@@ -101,9 +102,9 @@ def with_stage(config: Config, after_step: int, changes: dict[str, Any]) -> Conf
     return config.updated({"stages": [entries[step] for step in sorted(entries)]})
 
 
-def keys_beyond_the_schedule(config: Config) -> list[str]:
-    """Returns the keys that phases change, other than those of the learning rate's schedule."""
-    return [key for entry in config.stages for key in entry if key not in (AFTER_STEP, *SCHEDULE_KEYS)]
+def keys_against_epochs(config: Config) -> list[str]:
+    """Returns the keys that phases change and that leave an epoch no single size. The optimizer's keys do not."""
+    return [key for entry in config.stages for key in entry if key not in (AFTER_STEP, ONLY, *SCHEDULE_KEYS)]
 
 
 def values_of(config: Config, *keys: str, from_step: int = 0) -> list[str]:

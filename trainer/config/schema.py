@@ -226,6 +226,12 @@ class TrainConfig:
     profile_steps: tuple[int, ...] = key(
         (), "The steps to record with the profiler. The traces go into `RUN_DIR/profiles`.", at_least=1
     )
+    only: Literal["all", "embeddings"] = key(
+        "all",
+        "Which weights the optimizer updates. With `embeddings`, it updates the embedding and the head, and the rest "
+        "[stands still](new-language.md#warming-up-the-embeddings).",
+        in_stages=True,
+    )
     callbacks: tuple[dict[str, Any], ...] = key(
         (), "[Lightning callbacks](python.md#callbacks). Each is an import path, or a `class_path` with `init_args`."
     )

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.load import with_default_min_lr
-from trainer.config.phases import AFTER_STEP, Phase, keys_beyond_the_schedule, naming_the_phase, phases_of
+from trainer.config.phases import AFTER_STEP, Phase, keys_against_epochs, naming_the_phase, phases_of
 from trainer.config.schema import LORA_TARGETS, Config, LoraConfig, OptimConfig
 from trainer.errors import InputError, hint
 from trainer.metric_table import SCORES, flat_name, score_named
@@ -20,10 +20,11 @@ def check_config(config: Config) -> None:
     """Refuses a config that cannot work, and warns of settings that have no effect."""
     if not (config.model.config or config.model.init_from):
         raise InputError("model.config is not set. Give a built-in name such as llama3.1-8b, or a config.json.")
-    other_keys = keys_beyond_the_schedule(config)
+    other_keys = keys_against_epochs(config)
     if config.train.epochs and other_keys:
         raise InputError(
-            f"With train.epochs, a stage can change only the schedule, and not {other_keys[0]}. Set train.max_steps."
+            f"With train.epochs, a stage can change only the schedule and train.only, and not {other_keys[0]}. "
+            "Set train.max_steps."
         )
     _check_lora(config)
     phases = phases_of(with_default_min_lr(config))

@@ -22,6 +22,15 @@ class Workload:
         return self.layout.backend == "neuron" or self.layout.pp > 1 or self.config.parallel.keep_gathered
 
     @property
+    def updates_all(self) -> bool:
+        """Whether the optimizer updates all trained weights, and not only the embedding and the head."""
+        return self.config.train.only == "all"
+
+    def updates(self, parameter: str) -> bool:
+        """Whether the optimizer updates a trained parameter of `Llama` in this phase."""
+        return self.updates_all or self.shape.is_vocabulary(parameter)
+
+    @property
     def masks(self) -> int:
         """How many masks a micro-batch has. Layers with a sliding window need another than the layers with none."""
         windows = self.shape.windows(self.config.data.seq_len)

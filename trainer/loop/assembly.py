@@ -151,6 +151,7 @@ def _make_loop(
     )
     recorder = Recorder(
         progress=progress,
+        plan=plan,
         reader=ResultReader(model.backend, plan),
         metrics=Metrics(job, plan, rank.clock, straggler_watch.peak_memory),
         publish=publish,

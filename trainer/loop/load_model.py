@@ -47,7 +47,7 @@ def load_model(run: OpenRun, rank: Rank, holds: ExitStack, built: Backend | None
     workload = job.workload_at(start.progress.step + 1)
     backend = built or rank.groups.build_backend(workload, rank.clock)
     backend.enter(workload)
-    backend.load_state(_state_sources(run, first, cpu_group), start.progress.updates)
+    backend.load_state(_state_sources(run, first, cpu_group), start.progress)
     cpu_group.barrier()  # Rank 0 has the holds, so it must not go on before all ranks have read.
     return LoadedModel(backend=backend, files=files, evaluation=evaluation, lora_base=lora_base)
 

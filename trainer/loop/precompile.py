@@ -12,6 +12,7 @@ from trainer.job.workload import Workload
 from trainer.loop.health import CompileWatch
 from trainer.loop.train_step import WARM_UP_STEPS, TrainStep
 from trainer.plan.run_plan import RunPlan
+from trainer.runs.progress import Progress
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch
 
@@ -28,7 +29,7 @@ def precompile_steps(job: Job, groups: RankGroups, link: RankLink) -> Status:
     workloads = job.distinct_workloads()
     clock = Stopwatch()
     backend = groups.build_backend(workloads[0], clock)
-    backend.load_state({}, updates=0)
+    backend.load_state({}, Progress())
     train_step = TrainStep(backend, groups, clock, link.beat)
     for workload in workloads:
         console.say(f"Precompiling for {workload.describe()}")

@@ -10,6 +10,7 @@ from trainer.loop.metrics import Metrics, ResultReader, StepResult
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.loop.train_step import Update
 from trainer.metric_table import Record
+from trainer.plan.run_plan import RunPlan
 from trainer.runs.progress import Progress
 from trainer.tracking.display import show_record
 from trainer.util import console
@@ -20,6 +21,7 @@ class Recorder:
     """Every rank has one. Only rank 0's `publish` and `note` go anywhere."""
 
     progress: Progress
+    plan: RunPlan
     reader: ResultReader
     metrics: Metrics
     publish: Callable[[Record], None]
@@ -79,6 +81,8 @@ class Recorder:
             )
         else:
             self.progress.updates += 1
+            if self.plan.phase_at(result.step).config.train.only == "embeddings":
+                self.progress.embedding_only_updates += 1
         record = self.metrics.record_of(result, scores)
         if record:
             self._log(record)

@@ -19,6 +19,7 @@ from trainer.loop.precompile import evaluate_blanks
 from trainer.loop.train_step import WARM_UP_STEPS, TrainStep
 from trainer.model.partition import Tile
 from trainer.plan.run_plan import RunPlan
+from trainer.runs.progress import Progress
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch
 
@@ -36,7 +37,7 @@ def time_steps(job: Job, groups: RankGroups, link: RankLink) -> Status:
     first = job.workload_at(1)
     clock = Stopwatch()
     backend = groups.build_backend(first, clock)
-    backend.load_state(dict.fromkeys((WEIGHT, FROZEN), _RandomWeights()), updates=0)
+    backend.load_state(dict.fromkeys((WEIGHT, FROZEN), _RandomWeights()), Progress())
     train_step = TrainStep(backend, groups, clock, link.beat)
     step_s = _estimate_step_s(train_step, first, lr)
 

@@ -10,7 +10,7 @@ from trainer.config.schema import LORA_TARGETS, LoraConfig
 from trainer.model.families import FAMILIES
 from trainer.model.options import Options
 from trainer.model.rope_scaling import Scaling, write_scaling
-from trainer.model.spec import WeightSpec, adapter_table, weight_table
+from trainer.model.spec import VOCABULARY_WEIGHTS, WeightSpec, adapter_table, weight_table
 
 INDEX_FILE = "model.safetensors.index.json"
 
@@ -92,6 +92,10 @@ class ModelShape:
     def is_trained(self, parameter: str) -> bool:
         """Whether the optimizer changes a parameter of `Llama`."""
         return self.weights_in(parameter)[0].name in self.trained
+
+    def is_vocabulary(self, parameter: str) -> bool:
+        """Whether a parameter of `Llama` is the embedding or the head."""
+        return self.weights_in(parameter)[0].name in VOCABULARY_WEIGHTS
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         return {name: weight.shape for name, weight in self.weights.items()}

@@ -14,6 +14,7 @@ COLUMNS = 1
 EMBEDDING = "model.embed_tokens.weight"
 EMBEDDING_PARAMETER = "embed_tokens.weight"  # The parameter of `Llama` that holds that weight.
 HEAD = "lm_head.weight"
+VOCABULARY_WEIGHTS = (EMBEDDING, HEAD)  # They have a row for each token.
 
 # How a weight gets its first values. A residual weight adds to the blocks' stream.
 Init = Literal["normal", "residual", "ones", "uniform", "zeros"]

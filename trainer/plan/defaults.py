@@ -1,16 +1,27 @@
 """The learning rate, warm-up, weight decay, length and first evaluation that a job gets where the user sets none."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
 from trainer.checkpoint.start_point import StartPoint
 from trainer.config.load import with_default_min_lr
-from trainer.config.phases import config_at, keys_beyond_the_schedule
+from trainer.config.phases import (
+    AFTER_STEP,
+    ONLY,
+    SCHEDULE_KEYS,
+    Phase,
+    config_at,
+    keys_against_epochs,
+    phases_of,
+    with_stage,
+)
 from trainer.config.schema import Config
 from trainer.config.validate import evaluates
 from trainer.errors import InputError
 
 _EPOCHS_OF_EXAMPLES = 3.0
+_EMBEDDINGS_LR = 2e-4  # As with LoRA, few weights have to make all of the change.
 _LONGEST_WARM_UP = 0.1  # As a share of the run's steps.
 
 
@@ -58,22 +69,24 @@ def with_stored_values(config: Config, point: StartPoint, only_examples: bool) -
         "optim.warmup_steps": stored.optim.warmup_steps,
         "optim.weight_decay": stored.optim.weight_decay,
     }
+    if config.train.only != stored.train.only:  # That rate was for other weights.
+        del values["optim.lr"]
     values = {key: value for key, value in values.items() if key in config.undecided}
-    keeps_its_rate = "optim.lr" in values or config.optim.lr == stored.optim.lr
+    keeps_its_rate = "optim.lr" in values or ("optim.lr" not in config.undecided and config.optim.lr == stored.optim.lr)
     if config.optim.min_lr is None and keeps_its_rate:
         values["optim.min_lr"] = stored.optim.min_lr
 
     counts_epochs_anew = point.is_branch and only_examples
     if _length_is_open(config) and not counts_epochs_anew:
         values["train.max_steps"] = stored.train.max_steps
-        if not keys_beyond_the_schedule(config):
+        if not keys_against_epochs(config):
             values["train.epochs"] = stored.train.epochs
     return config.updated(values)
 
 
 def with_default_rate(config: Config, kind: JobKind) -> Config:
     """Decides the keys that do not depend on the size of the data."""
-    values = {"optim.lr": kind.lr, "optim.weight_decay": kind.weight_decay}
+    values = {"optim.lr": _rate_of(config, kind), "optim.weight_decay": kind.weight_decay}
     config = config.updated({key: value for key, value in values.items() if key in config.undecided})
     return with_default_min_lr(config)
 
@@ -84,7 +97,7 @@ def with_default_length(
     """Sets `train.epochs` or `train.max_steps`, if neither is set. `samples` is an epoch's size, where it is known."""
     if not _length_is_open(config):
         return config
-    other_keys = keys_beyond_the_schedule(config)
+    other_keys = keys_against_epochs(config)
     if only_examples and other_keys:
         raise InputError(
             f"A stage changes {other_keys[0]}, so the run's length cannot be counted in epochs. Set train.max_steps."
@@ -103,7 +116,39 @@ def with_default_warm_up(config: Config, point: StartPoint, kind: JobKind) -> Co
     if "optim.warmup_steps" not in config.undecided:
         return config
     steps = max(0, config.train.max_steps - point.step)
+    switches = _switches_of_weights(config)
+    if switches and switches[0].after_step > point.step:  # The learning rate has to peak before that.
+        steps = switches[0].after_step - point.step
     return config.updated({"optim.warmup_steps": warm_up_within(steps, kind.warmup_steps)})
+
+
+def with_rates_of_stages(config: Config, point: StartPoint, kind: JobKind) -> Config:
+    """Gives a schedule of its own to each stage that changes `train.only`, where `optim.lr` was left at `auto`.
+
+    The embeddings alone take a rate that would ruin the other weights, and those join in with no moments yet.
+    """
+    stored = {entry[AFTER_STEP]: entry for entry in point.saved.run_config.stages} if point.saved else {}
+    for phase in _switches_of_weights(config):
+        earlier = stored.get(phase.after_step, {})
+        if earlier.get(ONLY) == phase.config.train.only:
+            schedule = {key: value for key, value in earlier.items() if key in SCHEDULE_KEYS}
+        else:
+            rate = phase.changes.get("optim.lr", _rate_of(phase.config, kind))
+            floor = min(rate / 10, config.optim.min_lr or 0.0)
+            warm_up = warm_up_within(len(phase.steps), kind.warmup_steps)
+            schedule = {"optim.lr": rate, "optim.min_lr": floor, "optim.warmup_steps": warm_up}
+        config = with_stage(config, phase.after_step, schedule)
+    return config
+
+
+def _switches_of_weights(config: Config) -> list[Phase]:
+    """Returns the phases that update other weights than the phase before."""
+    pairs = itertools.pairwise(phases_of(config))
+    return [phase for before, phase in pairs if phase.config.train.only != before.config.train.only]
+
+
+def _rate_of(config: Config, kind: JobKind) -> float:
+    return max(kind.lr, _EMBEDDINGS_LR) if config.train.only == "embeddings" else kind.lr
 
 
 def with_default_first_evaluation(config: Config, point: StartPoint) -> Config:

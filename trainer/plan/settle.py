@@ -126,6 +126,7 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     paths = config_at(config, next_step).data.path
     only_examples = bool(paths) and all(map(holds_examples, paths))
     kind = defaults.kind_of(config, point, only_examples)
+    rate_is_open = "optim.lr" in config.undecided
     stored_in = None
     if point.saved and defaults.goes_on_with_its_job(point, only_examples):
         stored_in = point.saved.config["run.dir"]
@@ -138,6 +139,8 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     if config.train.epochs and data:
         config = config_for_epochs(config, data, point)
     config = defaults.with_default_warm_up(config, point, kind)
+    if rate_is_open:
+        config = defaults.with_rates_of_stages(config, point, kind)
     for phase in phases_of(config):
         with naming_the_phase(phase.after_step):
             check_min_lr(phase.config)

@@ -10,6 +10,7 @@ class Progress:
     position: int = 0
     tokens: int = 0
     updates: int = 0  # Steps that were not skipped, which is what Adam counts.
+    embedding_only_updates: int = 0  # Those of them in which all but the embedding and the head stood still.
 
     def advance(self, *, tokens: int, position: int) -> None:
         """Counts a step that has read so many tokens, and has left the data at this position.

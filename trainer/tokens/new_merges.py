@@ -115,7 +115,7 @@ def _encoded(engine: tokenizers.Tokenizer, texts: Sequence[str]) -> Iterator[_Ba
             continue
         ids = np.concatenate([np.array(each.ids, dtype=np.int32) for each in encodings])
         # A word is what the tokenizer splits a text into before it merges. A merge across two would never apply.
-        goes_on = np.concatenate([np.diff(each.word_ids, prepend=-1) == 0 for each in encodings])
+        goes_on = np.concatenate([np.diff(np.array(each.word_ids), prepend=-1) == 0 for each in encodings])
 
         distinct_ids, places = np.unique(ids, return_inverse=True)
         traits = np.array([traits_of(index) for index in distinct_ids.tolist()])

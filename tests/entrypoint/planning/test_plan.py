@@ -16,6 +16,7 @@ from tests.support.small import metrics, write_tokens
 from tests.support.tasks import some_questions, write_task, write_tokenizer
 from trainer.job.device_kinds import DEVICE_KINDS
 from trainer.model.llama import Llama
+from trainer.runs.progress import Progress
 
 AS_AWS_RUNS_IT = ["parallel.keep_gathered=false", "train.recompute=selective"]
 
@@ -280,7 +281,7 @@ def test_the_memory_plan_against_a_real_model(sizes, settings, recompute):
         return tensor
 
     with built_backend(job) as backend:
-        backend.load_state({}, updates=0)
+        backend.load_state({}, Progress())
         model = backend.model_part
         tokens = torch.zeros(job.config.train.micro_batch_size, job.config.data.seq_len, dtype=torch.long)
         with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

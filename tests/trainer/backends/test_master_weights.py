@@ -6,6 +6,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from tests.support.in_process import built_backend, job_for
 from trainer.backends.native.master_weights import MasterWeights
+from trainer.runs.progress import Progress
 
 
 def test_gradients_add_up_in_fp32():
@@ -19,7 +20,7 @@ def test_gradients_add_up_in_fp32():
 
 def test_one_rank_needs_no_fsdp_and_its_model_follows_the_masters(small_config):
     with built_backend(job_for(small_config, "train.precision=bf16")) as backend:
-        backend.load_state({}, updates=0)
+        backend.load_state({}, Progress())
         for master in backend.parameters.values():
             master.grad = torch.ones_like(master)
         backend.update(backend.empty_tally(), lr=0.001)

@@ -75,7 +75,7 @@ def test_epochs_count_anew_in_a_branch_on_other_data_whose_stage_gives_the_sched
     for _ in range(2):
         train(*branch, own, "train.stop_after_steps=2")
     assert [record["lr"] for record in metrics()[12:]] == pytest.approx([0.02, 0.01, 0])
-    with pytest.raises(InputError, match="only the schedule, and not data.seq_len"):
+    with pytest.raises(InputError, match="only the schedule and train.only, and not data.seq_len"):
         train("train.epochs=1", stages({"after_step": 2, "data.seq_len": 8}))
 
 

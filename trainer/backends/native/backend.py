@@ -135,9 +135,12 @@ class NativeBackend(Backend):
             parts.append(Shard(shard.parameter, shard.first_row + start, tensors))
         return parts
 
-    def after_load(self, updates: int) -> None:
-        for state in self.optimizer.state.values():
-            state["step"].fill_(updates)
+    def _set_step_counts(self, of_vocabulary: int, of_the_rest: int) -> None:
+        for name, parameter in self.parameters.items():
+            count = of_vocabulary if self._workload.shape.is_vocabulary(name) else of_the_rest
+            self.optimizer.state[parameter]["step"].fill_(count)
+
+    def _after_load(self) -> None:
         if self.masters:
             self.masters.copy_to_model()
 
@@ -152,6 +155,9 @@ class NativeBackend(Backend):
         self._sum_copied_kv_gradients(by_parameter)
         self.sum_tied_gradients(by_parameter)
         report, divisor, finite = self.clip_and_check(tally, gradients, self.clip_norm)
+        for name, parameter in self.parameters.items():
+            if not self._workload.updates(name):
+                parameter.grad = None  # AdamW then passes over it.
         if self._workload.layout.kind.honours_fused_hooks:
             step_fused(self.optimizer, lr, divisor, finite)
         else:  # While precompiling, a device may return anything, and the update has to be reached.

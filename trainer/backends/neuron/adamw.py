@@ -1,7 +1,7 @@
 """AdamW as one XLA graph that serves every step of a run."""
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch_xla
@@ -13,49 +13,58 @@ from trainer.optim.clip import Clipping
 ClipAndCheck = Callable[[list[torch.Tensor], torch.Tensor], Clipping]
 
 
-def settings_vector(optim: OptimConfig, lr: float, clip_norm: float) -> torch.Tensor:
+class Traits(NamedTuple):
+    """How the optimizer treats one shard."""
+
+    is_decayed: bool
+    is_vocabulary: bool  # Any other weight stands still under `train.only=embeddings`, and has its own step count.
+
+
+def settings_vector(optim: OptimConfig, lr: float, clip_norm: float, updates_all: bool) -> torch.Tensor:
     """Packs the step's settings into one tensor, so that no value of them causes a compile.
 
     XLA bakes a Python number into the graph when it rounds to 0 or 1, as PyTorch's bias correction does late in a run.
     """
     beta1, beta2 = optim.betas
-    return torch.tensor([lr, 1 - lr * optim.weight_decay, beta1, 1 - beta1, beta2, 1 - beta2, optim.eps, clip_norm])
+    kept = 1 - lr * optim.weight_decay
+    return torch.tensor([lr, kept, beta1, 1 - beta1, beta2, 1 - beta2, optim.eps, clip_norm, float(updates_all)])
 
 
 class DeviceAdamW(torch.optim.Optimizer):
     """The optimizer inside ZeRO-1, which hands it this rank's fp32 shards and their summed gradients."""
 
-    def __init__(self, params: Iterable[Any], *, decayed: list[bool]) -> None:
-        """`decayed` says for each shard whether weight decay applies to it."""
+    def __init__(self, params: Iterable[Any], *, traits: list[Traits]) -> None:
         super().__init__(params, {})
-        self.decayed = decayed
+        self.traits = traits
         self.shards: list[torch.Tensor] = self.param_groups[0]["params"]
         device = self.shards[0].device
         # Made now rather than in the first step, which would then need a graph of its own.
-        self.updates = torch.zeros(1).to(device)
+        self.updates = torch.zeros(2).to(device)  # Those of the embedding and the head, and those of the rest.
         for shard in self.shards:
             self.state[shard] = {kind: torch.zeros(shard.shape).to(device) for kind in MOMENTS}
 
     @torch.no_grad()
     def step(self, closure: None, settings: torch.Tensor, clip_and_check: ClipAndCheck) -> None:  # type: ignore[override]
         """Applies one update. `settings` is what `settings_vector` has made."""
-        lr, kept, beta1, rest1, beta2, rest2, eps, clip_norm = settings.unbind()
+        lr, kept, beta1, rest1, beta2, rest2, eps, clip_norm, updates_all = settings.unbind()
         gradients = [shard.grad for shard in self.shards if shard.grad is not None]
         self.report, divisor, finite = clip_and_check(gradients, clip_norm)
-        count = self.updates[0] + 1
-        step_size = lr / (1 - beta1**count)
-        correction = (1 - beta2**count).sqrt()
-        for shard, gradient, decayed in zip(self.shards, gradients, self.decayed, strict=True):
+        applies = [finite, finite & (updates_all > 0)]
+        counts = [updates + 1 for updates in self.updates.unbind()]
+        step_sizes = [lr / (1 - beta1**count) for count in counts]
+        corrections = [(1 - beta2**count).sqrt() for count in counts]
+        for shard, gradient, traits in zip(self.shards, gradients, self.traits, strict=True):
+            group = 0 if traits.is_vocabulary else 1
             mean, variance = (self.state[shard][kind] for kind in MOMENTS)
             gradient = gradient / divisor
             new_mean = mean * beta1 + gradient * rest1
             new_variance = variance * beta2 + gradient * gradient * rest2
-            change = step_size * new_mean / (new_variance.sqrt() / correction + eps)
-            new_weight = (shard * kept if decayed else shard) - change
+            change = step_sizes[group] * new_mean / (new_variance.sqrt() / corrections[group] + eps)
+            new_weight = (shard * kept if traits.is_decayed else shard) - change
             # Skipping is a choice between values, so it needs no read by the host and no second graph.
             for old, new in ((shard, new_weight), (mean, new_mean), (variance, new_variance)):
-                old.copy_(torch.where(finite, new, old))
-        self.updates.add_(finite.float())
+                old.copy_(torch.where(applies[group], new, old))
+        self.updates.add_(torch.stack(applies).float())
         # torch-xla 2.9 orders collectives through a number, which a NaN gradient has made NaN. ZeRO-1's all-gathers
         # would add it to the weights. They wait for the earlier collectives anyway, through `finite`, so start afresh.
         torch_xla._XLAC._set_all_reduce_token(str(self.updates.device), None)

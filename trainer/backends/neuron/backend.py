@@ -22,7 +22,7 @@ import neuronx_distributed as nxd
 from trainer.backends.base import Backend, Shard
 from trainer.backends.loss_tally import TALLY_SIZE
 from trainer.backends.neuron import subgraphs
-from trainer.backends.neuron.adamw import DeviceAdamW, settings_vector
+from trainer.backends.neuron.adamw import DeviceAdamW, Traits, settings_vector
 from trainer.backends.neuron.attention import flash_takes_bias
 from trainer.backends.neuron.ops import NeuronOps
 from trainer.backends.neuron.pipeline import NeuronPipeline
@@ -86,8 +86,9 @@ class NeuronBackend(Backend):
         named = self.model_part.named_parameters()
         self.parameters = {name: parameter for name, parameter in named if parameter.requires_grad}
         trained = list(self.parameters.values())
-        decayed = [self._workload.shape.weights_in(name)[0].decay for name in self.parameters]
-        wrapper = nxd.initialize_parallel_optimizer(self._groups.nxd_config, DeviceAdamW, trained, decayed=decayed)
+        shape = self._workload.shape
+        traits = [Traits(shape.weights_in(name)[0].decay, shape.is_vocabulary(name)) for name in self.parameters]
+        wrapper = nxd.initialize_parallel_optimizer(self._groups.nxd_config, DeviceAdamW, trained, traits=traits)
         self.zero = wrapper.optimizer
         self.adamw: DeviceAdamW = self.zero.base_optimizer
         # ZeRO-1 would make its fp32 gradient sums in the first micro-batch, which would then be a graph of its own.
@@ -109,16 +110,18 @@ class NeuronBackend(Backend):
         named = self.model_part.named_parameters()
         return [Shard(name, 0, {WEIGHT: parameter}) for name, parameter in named if not parameter.requires_grad]
 
-    @torch.no_grad()
-    def after_load(self, updates: int) -> None:
-        self.adamw.updates = torch.full((1,), float(updates)).to(self.device)
+    def _set_step_counts(self, of_vocabulary: int, of_the_rest: int) -> None:
+        self.adamw.updates = torch.tensor([of_vocabulary, of_the_rest], dtype=torch.float32).to(self.device)
+
+    def _after_load(self) -> None:
         self.zero.allgather_weights_and_update_full_parameter()
         torch_xla.sync()
 
     def update(self, tally: torch.Tensor, lr: float) -> torch.Tensor:
         if self._workload.layout.tp > 1:
             self._sum_replicated_gradients()
-        settings = settings_vector(self._workload.config.optim, lr, self.clip_norm).to(self.device)
+        workload = self._workload
+        settings = settings_vector(workload.config.optim, lr, self.clip_norm, workload.updates_all).to(self.device)
         self.zero.step(settings=settings, clip_and_check=functools.partial(self._finish_gradients, tally))
         self.zero.zero_grad()
         self.end_micro_batch()
