@@ -20,16 +20,17 @@ from trainer.config import sources
 from trainer.config.callback_entries import CALLBACKS, CLASS_PATH
 from trainer.config.catalog import BUILT_IN
 from trainer.config.load import changed_settings, load_config, same_path
-from trainer.config.phases import naming_the_phase, phases_from
+from trainer.config.phases import naming_the_phase, phases_from, sources_of
 from trainer.config.recipe_rates import is_recipe, suiting_the_job
 from trainer.config.schema import Config, ParallelConfig
 from trainer.config.validate import check_config
-from trainer.errors import InputError
+from trainer.errors import InputError, OutageError
 from trainer.job import Job
 from trainer.job.layout import derive_layout
 from trainer.model.hf_config import resolve_shape, resolve_shape_offline
 from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
+from trainer.model_tokenizer.vocabulary import grows_by_itself, with_datas_vocabulary
 from trainer.runs.folder import CONFIG
 from trainer.storage import hub
 from trainer.storage.paths import expand_home
@@ -192,8 +193,31 @@ def steps_done(config: Config) -> int:
     return saved.step if saved else 0
 
 
-def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Devices, after_step: int = 0) -> Job:
+def _grown_for_the_data(config: Config, shape: ModelShape, offline: bool) -> ModelShape:
+    """Foresees the vocabulary that the ranks will give the model. With `offline`, it looks only at this machine."""
+    if not grows_by_itself(config):
+        return shape
+
+    def in_reach(name: str) -> bool:
+        return not (offline and (name.startswith("s3://") or hub.is_hub_id(name)))
+
+    saved = None
+    with contextlib.suppress(OSError, InputError):  # The ranks wait for an outage, and report the rest.
+        if in_reach(config.checkpoint.dir) and in_reach(config.checkpoint.resume):
+            saved = newest_manifest(config)
+    named = config.data.tokenizer
+    with contextlib.suppress(OSError, OutageError):
+        paths = filter(in_reach, sources_of(config))
+        return with_datas_vocabulary(shape, saved, paths, named if named and in_reach(named) else None)
+    return shape
+
+
+def make_job(
+    config: Config, shape: ModelShape, platform: Platform, devices: Devices, after_step: int = 0, offline: bool = False
+) -> Job:
     """Lays a config out on the devices, and checks every phase that goes beyond `after_step`."""
+    stored_vocab_size = shape.vocab_size
+    shape = _grown_for_the_data(config, shape, offline)
     parallel = config.parallel
     nodes = _agreed("parallel.nodes", parallel.nodes, platform.nodes, platform) or 1
     procs = _agreed("parallel.procs_per_node", parallel.procs_per_node, platform.procs_per_node, platform)
@@ -223,7 +247,8 @@ def make_job(config: Config, shape: ModelShape, platform: Platform, devices: Dev
         "checkpoint.grace_s": config.checkpoint.grace_s or platform.grace_s,
     }
     decided |= stack_of(layout).check(config, layout)
-    job = Job(config.updated(decided), shape, layout, steps_done=after_step)
+    has_grown = shape.vocab_size > stored_vocab_size
+    job = Job(config.updated(decided), shape, layout, steps_done=after_step, has_grown=has_grown)
     job.check_workloads()
     return job
 

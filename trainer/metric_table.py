@@ -65,6 +65,19 @@ class Change:
     start: float  # The score at that step.
     change: float
     noise: float  # A smaller change may be chance.
+    of_base: bool = False  # `start` is the base model's, with its own tokenizer. It is stored only where it is true.
+
+    @property
+    def origin(self) -> str:
+        """What the score is compared with, in words."""
+        return "the base model" if self.of_base else f"step {self.since_step:,}"
+
+    @property
+    def than(self) -> str:
+        return f"than {self.origin}" if self.of_base else f"than at {self.origin}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in asdict(self).items() if value is not False}
 
 
 @dataclass(frozen=True)
@@ -99,7 +112,7 @@ class Reading:
         else:
             record.setdefault(f"{key}_by_source", {})[self.subject] = self.value
         if self.change:
-            record.setdefault(CHANGES, {})[self.name] = asdict(self.change)
+            record.setdefault(CHANGES, {})[self.name] = self.change.to_json()
 
 
 def flat_name(key: str, subject: str | None) -> str:

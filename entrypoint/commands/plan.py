@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> int:
     point = local_start_point(config)
     # A plain run is planned as a whole. A branch, or a run with several phases, is planned from where it stands.
     steps_done = point.step if config.stages or config.checkpoint.resume != "auto" else 0
-    job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done)
+    job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done, offline=True)
     outlook = Outlook.of(job, point)
     job = outlook.job
     plan = _plan(outlook, platform, options.mfu, options.price)

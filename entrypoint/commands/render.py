@@ -134,7 +134,7 @@ def _checked_job(request: Request, platform: Platform) -> Job | None:
     found = devices.assume(config.parallel, request.site.variables) if request.instance else devices.Devices("cpu")
     if request.site.nodes:
         config = config.updated({"parallel.nodes": request.nodes})
-    job = make_job(config, shape, platform, found)
+    job = make_job(config, shape, platform, found, offline=True)
     fullest = layouts.fullest_workload(job)
     if layouts.fits(fullest) is False:
         console.warn(layouts.verdict(fullest))

@@ -19,6 +19,7 @@ from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Attempts, Job
+from trainer.model_tokenizer.vocabulary import grows_by_itself
 
 _FAREWELL_S = 30
 _STOP_FAREWELL_S = 5  # Well within any platform's grace period.
@@ -167,4 +168,7 @@ def _shared_settings(job: Job) -> dict[str, Any]:
     """Returns what all nodes must agree on."""
     # A node that joins later may find the run in a later phase, with another accumulation.
     layout = {name: value for name, value in asdict(job.layout).items() if name not in ("chip", "accumulation")}
-    return job.config.select("same_on_nodes") | {"stages": without_paths(job.config)} | job.shape.to_hf() | layout
+    model = job.shape.to_hf()
+    if grows_by_itself(job.config):  # Rank 0 decides that. A node that starts in an outage cannot foresee it.
+        del model["vocab_size"]
+    return job.config.select("same_on_nodes") | {"stages": without_paths(job.config)} | model | layout

@@ -166,5 +166,5 @@ def _loss(workload: Workload, widths: Widths, tokens: int) -> int:
     chunk_tokens = min(tokens, loss_chunk_tokens(widths.vocab, workload.layout.device == "cpu"))
     per_logit = size + FP32_BYTES + 1  # It has an fp32 copy, and a byte that marks the labels.
     logits = chunk_tokens * widths.vocab * per_logit
-    head_gradient = 0 if workload.shape.lora else FP32_BYTES * widths.vocab * hidden_size
+    head_gradient = FP32_BYTES * widths.vocab * hidden_size if workload.shape.trains_head else 0
     return logits + head_gradient + 2 * size * tokens * hidden_size

@@ -3,9 +3,10 @@
 import contextlib
 from dataclasses import replace
 
+from entrypoint.planning.also_train import UNKNOWN_ALSO_TRAIN, with_foreseen_also_train
 from trainer.checkpoint.locate import newest_start_point
 from trainer.checkpoint.start_point import StartPoint
-from trainer.config.phases import MASK
+from trainer.config.phases import ALSO_TRAIN, MASK, sources_of
 from trainer.config.schema import Config
 from trainer.data import source
 from trainer.data.local_copies import find_in_s3, find_mds, make_local_copy, needs_local_copy
@@ -13,6 +14,7 @@ from trainer.errors import InputError
 from trainer.formats.megatron import MASK_SUFFIX
 from trainer.job import Job
 from trainer.plan.settle import settle_without_data
+from trainer.util import console
 
 
 def foreseen(job: Job, must_know: bool = False) -> Job:
@@ -39,7 +41,16 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
             return False
 
     settled = settle_without_data(config, point, holds_examples, job.layout.kind.has_document_mask)
-    return replace(job, config=settled.config)
+    job = replace(job, config=settled.config)
+    if ALSO_TRAIN not in job.config.undecided:
+        return job
+
+    # Only answers can need a token that the base has and never learnt, so only they are worth a download.
+    may_download = must_know and any(map(holds_examples, sources_of(config)))
+    job = with_foreseen_also_train(job, point, may_download)
+    if may_download and ALSO_TRAIN in job.config.undecided:
+        console.warn(f"The weights or the data cannot be read here, so the graphs may not fit. {UNKNOWN_ALSO_TRAIN}")
+    return job
 
 
 def holds_examples_here(path: str) -> bool:

@@ -82,7 +82,7 @@ def _flops_by_rank(workload: Workload, widths: Widths) -> list[list[_Flops]]:
         backward = len(stage.layers) * block_backward
         if stage.is_last:
             forward += head
-            backward += backward_products * head
+            backward += 2 * head if workload.shape.trains_head else head
         return _Flops(flops_per_multiply_add * forward, flops_per_multiply_add * backward)
 
     return [[flops_of(stage) for stage in stages] for stages in workload.layout.stages(workload.shape)]

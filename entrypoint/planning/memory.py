@@ -8,7 +8,7 @@ from entrypoint.planning.activations import FP32_BYTES, Activations, activations
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
-from trainer.model.spec import EMBEDDING_PARAMETER
+from trainer.model.spec import EMBEDDING_PARAMETER, HEAD
 from trainer.model.stages import PipelineStage
 
 _MOMENT_BYTES = 2 * FP32_BYTES  # Adam has two moments for each trained value.
@@ -61,10 +61,8 @@ def memory_needed(workload: Workload) -> Memory:
 def memory_by_stage(workload: Workload) -> list[Memory]:
     """Returns the memory of each rank of a pipeline."""
     partition = Partition(workload.shape, workload.layout.tp)
-    shapes = {
-        name: partition.local_shape(name)
-        for name in (EMBEDDING_PARAMETER, "norm.weight", *workload.shape.block_parameters)
-    }
+    outside_blocks = [name for name in workload.shape.base_by_parameter if not name.startswith("layers.")]
+    shapes = {name: partition.local_shape(name) for name in (*outside_blocks, *workload.shape.block_parameters)}
     micro_batch = activations_of(workload)
     return [_memory_of_rank(workload, stages, shapes, micro_batch) for stages in workload.layout.stages(workload.shape)]
 
@@ -122,11 +120,9 @@ def _parameters_of_rank(
 ) -> dict[str, _Parameter]:
     shape = workload.shape
     counts = dict.fromkeys(shape.block_parameters, sum(len(stage.layers) for stage in stages))
-    counts[EMBEDDING_PARAMETER] = 1 if stages[0].is_first else 0
-    counts["norm.weight"] = 1 if stages[-1].is_last else 0
-    head_is_the_embedding = shape.tie_word_embeddings and stages[0].is_first
-    if stages[-1].is_last and not head_is_the_embedding:
-        counts[EMBEDDING_PARAMETER] += 1  # The head, or a pipeline's copy of a tied embedding, has that shape too.
+    has_tied_head = shape.tie_word_embeddings and stages[-1].is_last  # In a pipeline, that is a copy.
+    counts[EMBEDDING_PARAMETER] = 1 if stages[0].is_first or has_tied_head else 0
+    counts |= dict.fromkeys(("norm.weight", HEAD), 1 if stages[-1].is_last else 0)
 
     parameters = {}
     for name, local_shape in shapes.items():
@@ -158,7 +154,7 @@ def _working_copies(workload: Workload, stages: Sequence[PipelineStage], paramet
 
     # The gradients of one block, or of the root, are on their way to being summed.
     trained_in_block = sum(parameter.size for parameter in block if parameter.is_trained)
-    trained_in_root = root_values if parameters["norm.weight"].is_trained else 0
+    trained_in_root = root_values if workload.shape.trains_head or parameters[EMBEDDING_PARAMETER].is_trained else 0
     return gathered + (size + FP32_BYTES) * max(trained_in_block, trained_in_root)
 
 

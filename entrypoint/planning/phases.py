@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from entrypoint.planning.also_train import UNKNOWN_ALSO_TRAIN, with_foreseen_also_train
 from entrypoint.planning.foresight import holds_examples_here
 from entrypoint.planning.layouts import fits
 from entrypoint.planning.memory import memory_needed
 from trainer.checkpoint.locate import newest_start_point
 from trainer.checkpoint.phase_checks import refuse_dropped_stages
 from trainer.checkpoint.start_point import StartPoint
-from trainer.config.phases import Phase, values_of
+from trainer.config.phases import ALSO_TRAIN, Phase, values_of
 from trainer.config.schema import Config
 from trainer.config.validate import length_warnings
 from trainer.data.local_copies import needs_local_copy
@@ -53,12 +54,13 @@ class Outlook:
     def of(cls, job: Job, point: StartPoint) -> "Outlook":
         """Decides what a start from `point` would. The plan itself begins after the job's `steps_done`."""
         given = job.config
+        job = with_foreseen_also_train(job, point, may_download=False)
         settled = _settled(job, point)
         if settled:
             decided: Decided = settled
             point = settled.point
         else:
-            decided = settle_without_data(given, point, holds_examples_here, job.layout.kind.has_document_mask)
+            decided = settle_without_data(job.config, point, holds_examples_here, job.layout.kind.has_document_mask)
 
         config = decided.applied_to(given)
         if not given.knows_its_length:
@@ -69,6 +71,8 @@ class Outlook:
         choices = decided.describe_choices(given)
         if choices and not settled and not point.is_resume:
             choices += "\nThe data is not on this machine. Training may choose other defaults once it has read it."
+        if ALSO_TRAIN in config.undecided:
+            choices = "\n".join(filter(None, [choices, UNKNOWN_ALSO_TRAIN]))
         first = point if job.steps_done else StartPoint()
         plan = RunPlan.of(config, first, settled.data if settled else None)
         return cls(replace(job, config=config), first, plan, has_data=bool(settled), choices=choices)

@@ -47,7 +47,7 @@ def _pipeline(workload: Workload) -> int:
 def _tied_embedding(workload: Workload) -> int:
     """A pipeline sums the gradient of a tied embedding over its ranks, once a step."""
     shape = workload.shape
-    if shape.lora or not shape.tie_word_embeddings:
+    if not (shape.tie_word_embeddings and shape.trains_head):
         return 0
     layout = workload.layout
     per_step = 2 * (layout.pp - 1) * layout.replicas * FP32_BYTES * shape.vocab_size * shape.hidden_size
@@ -70,5 +70,7 @@ def _data(workload: Workload) -> int:
     among_replicas = 2 * (layout.replicas - 1) * FP32_BYTES  # They sum their gradients once a step.
     per_step = (among_shards + among_replicas) * workload.shape.trained_count
     if workload.shape.lora and layout.backend == "native":  # FSDP gathers the frozen weights too.
-        per_step += transfers * gathered_bytes * workload.shape.parameter_count
+        shape = workload.shape
+        frozen_count = shape.parameter_count + shape.adapter_count - shape.trained_count
+        per_step += transfers * gathered_bytes * frozen_count
     return round(per_step / (config.train.global_batch_size * config.data.seq_len))

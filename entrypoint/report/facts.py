@@ -9,7 +9,7 @@ from entrypoint.report.comparison import different_settings
 from entrypoint.report.standing import short_names
 from entrypoint.report.summary import SavedStep, Summary
 from trainer.metric_table import Reading
-from trainer.tracking.lines import format_score, since_step
+from trainer.tracking.lines import earliest_change, format_score
 
 Facts = dict[str, str]
 Rows = list[list[str]]  # Each has a label, and then each run's value.
@@ -109,11 +109,12 @@ def _scores(summary: Summary, per_byte: bool) -> Facts:
             label = f"{reading.subject}: {reading.metric.key}"
         by_label.setdefault(label, []).append(reading)
 
-    first_step = since_step(scores)
+    of_all = earliest_change(scores)
     for label, of_label in sorted(by_label.items(), key=lambda item: _place(item[1][0], list(short))):
         facts[label] = ", ".join(map(_describe_score, of_label))
-        if since_step(of_label) not in (None, first_step):  # A stage has brought this source.
-            facts[label] += f" since step {since_step(of_label):,}"
+        own = earliest_change(of_label)
+        if own and of_all and own.origin != of_all.origin:  # A stage has brought this source.
+            facts[label] += f" since {own.origin}"
     return facts
 
 

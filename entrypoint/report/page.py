@@ -94,6 +94,6 @@ def _caption(chart: Chart, number: int, runs: list[Summary]) -> str:
     if reading:
         words.append(f"<span>{format_score(reading)}</span>")
     if reading and reading.change and (reading.is_worse or reading.is_better):
-        than = f"than at step {reading.change.since_step:,}"
+        than = reading.change.than
         words.append(f'<span class="worse">worse {than}</span>' if reading.is_worse else f"<span>better {than}</span>")
     return f"<p>{' '.join(words)}</p>" if words else ""

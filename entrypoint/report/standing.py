@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from trainer.metric_table import CHANGES, LEAST_NOISE, WORSE, Change, Reading, Record, is_evaluation, readings
+from trainer.tracking.lines import earliest_change
 from trainer.util.prefix import common_prefix
 
 _THE_ONLY_SOURCE = "the held-out data"
@@ -40,8 +41,8 @@ class Standing:
         """Answers whether the model is better than where it began."""
         if self.step is None:
             return "not known, because the run has had no evaluation"
-        first_steps = sorted({reading.change.since_step for reading in self.scores if reading.change})
-        if not first_steps:
+        earliest = earliest_change(self.scores)
+        if not earliest:
             return f"not known yet, because no earlier scores can be compared with those of step {self.step:,}"
         if self.better and self.worse:
             outcome = "mixed"
@@ -49,9 +50,11 @@ class Standing:
             outcome = "better" if self.better else "worse"
         else:
             outcome = "no change beyond the noise"
-        verdict = f"{outcome}, from step {first_steps[0]:,} to step {self.step:,}"
-        if len(first_steps) > 1:
-            verdict += f". Some scores only go back to step {first_steps[-1]:,}"
+        verdict = f"{outcome}, from {earliest.origin} to step {self.step:,}"
+        changes = [reading.change for reading in self.scores if reading.change]
+        later_steps = [change.since_step for change in changes if change.origin != earliest.origin]
+        if later_steps:
+            verdict += f". Some scores only go back to step {max(later_steps):,}"
         return verdict
 
 

@@ -40,7 +40,7 @@ from trainer.backends.neuron.pipeline import NeuronPipeline
 from trainer.checkpoint.saver import Saver
 from trainer.distributed import cpu_group
 from trainer.distributed.stop_agreement import LockstepGroup
-from trainer.loop import load_model, precompile, train
+from trainer.loop import open_model, precompile, train
 from trainer.loop.train_step import TrainStep
 from trainer.loop.training_loop import TrainingLoop
 from trainer.model.weights import SeededWeights
@@ -162,8 +162,7 @@ def main():
 
     if os.environ.get("TEST_SKIP_WEIGHTS"):  # No graph depends on their values.
         SeededWeights.fill = lambda *_: None
-        load_model.find_first_weights = lambda *_: None
-        load_model.find_frozen_weights = lambda *_: (None, None)
+        open_model.open_first_weights = lambda *_: None
 
     if os.environ.get("TEST_COUNT_KEPT"):
         count_kept_bytes()

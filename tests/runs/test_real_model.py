@@ -24,7 +24,7 @@ from tests.support.tasks import HARNESS_FILES
 from trainer.config.schema import ModelConfig
 from trainer.evaluation.changes import evaluation_fields
 from trainer.evaluation.scores import task_scores
-from trainer.loop.turn_tokens import unlearnt_ids
+from trainer.loop.unlearnt_tokens import unlearnt_ids
 from trainer.model.hf_config import resolve_shape
 from trainer.model.weights import PretrainedWeights
 from trainer.tasks.task import load_tasks

@@ -49,7 +49,7 @@ def _warn_if_worse_than_the_start(manifest: Manifest, score_name: str) -> None:
     metric = score_named(score_name)
     score = manifest.scores[score_name]
     if metric and metric.gain(score["value"] - score["start"]) < 0:
-        console.warn(f"The weights with which the run began had a better {score_name}: {score['start']:.4f}.")
+        console.warn(f"The model from which the run began had a better {score_name}: {score['start']:.4f}.")
 
 
 def _newest_keep_best(store: CheckpointStore) -> str | None:

@@ -49,10 +49,11 @@ class Origin:
 class Reader:
     """Reads in one process. A job's ranks have a subclass, with which they agree and share the work."""
 
-    def __init__(self, key: str, how_to_name_base: str = "with --base") -> None:
+    def __init__(self, key: str, how_to_name_base: str = "with --base", hub_cache: Path | None = None) -> None:
         """`key` is what messages call the weights. `how_to_name_base` ends the advice on a base that has moved."""
         self.key = key
         self.how_to_name_base = how_to_name_base
+        self.hub_cache = hub_cache
 
     def agree(self, work: Callable[[], T]) -> T:
         return work()
@@ -65,7 +66,7 @@ class Reader:
         return holds_weights(folder)
 
     def fetch(self, key: str, name: str) -> Path:
-        return published.locate(key, name)
+        return published.locate(key, name, self.hub_cache)
 
     def checkpoint(self, name: str) -> Checkpoint:
         return find_checkpoint(name)

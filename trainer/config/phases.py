@@ -14,6 +14,7 @@ from trainer.config.sources import OVERRIDES
 from trainer.errors import InputError
 
 AFTER_STEP = "after_step"
+ALSO_TRAIN = "lora.also_train"
 MASK = "data.document_mask"
 ONLY = "train.only"
 SCHEDULE_KEYS = tuple(key for key in Config().select("in_stages") if key.startswith("optim."))

@@ -9,6 +9,7 @@ from trainer.config.declaration import PathUse, Property, key
 
 AUTO = "auto"
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+LORA_ALSO_TRAIN = ("embed_tokens", "lm_head")
 
 _READ = PathUse()
 _READ_OR_NAME = PathUse(or_name=True)
@@ -308,6 +309,13 @@ class LoraConfig:
     targets: tuple[str, ...] = key(
         LORA_TARGETS, "The layers of each block that get an adapter, under Hugging Face's names.", shapes_graphs=True
     )
+    also_train: tuple[str, ...] = key(
+        (),
+        "Whole weights that train beside the adapters: `embed_tokens`, `lm_head`, or both. `auto` trains both where "
+        "the data has [tokens that the base model never learnt](fine-tuning.md#training-the-embedding-and-the-head).",
+        by_job=True,
+        shapes_graphs=True,
+    )
 
 
 @dataclass(frozen=True)
@@ -596,8 +604,9 @@ class Config:
         return {name: value for name, value in self.flat().items() if KEYS[name].metadata.get(having)}
 
     def graph_shapes(self) -> dict[str, Any]:
-        """Returns the values that shape compiled graphs. A mask that is left at `auto` is off."""
-        return self.select("shapes_graphs") | {"data.document_mask": self.data.document_mask}
+        """Returns the values that shape compiled graphs. A key that is left at `auto` is off."""
+        stand_ins = {"data.document_mask": self.data.document_mask, "lora.also_train": list(self.lora.also_train)}
+        return self.select("shapes_graphs") | stand_ins
 
     def updated(self, values: dict[str, Any]) -> "Config":
         """Returns a copy in which these dotted keys have other values."""

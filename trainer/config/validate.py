@@ -6,8 +6,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.load import with_default_min_lr
-from trainer.config.phases import AFTER_STEP, Phase, keys_against_epochs, naming_the_phase, phases_of
-from trainer.config.schema import LORA_TARGETS, Config, LoraConfig, OptimConfig
+from trainer.config.phases import (
+    AFTER_STEP,
+    ALSO_TRAIN,
+    ONLY,
+    Phase,
+    keys_against_epochs,
+    naming_the_phase,
+    phases_of,
+    values_of,
+)
+from trainer.config.schema import LORA_ALSO_TRAIN, LORA_TARGETS, Config, LoraConfig, OptimConfig
 from trainer.errors import InputError, hint
 from trainer.metric_table import SCORES, flat_name, score_named
 from trainer.util import console
@@ -50,6 +59,15 @@ def check_min_lr(config: Config) -> None:
         raise InputError(f"optim.min_lr is {optim.min_lr}, above optim.lr ({optim.lr}). Use at most {optim.lr}.")
 
 
+def check_embeddings_train(config: Config) -> None:
+    is_frozen = config.lora.rank and ALSO_TRAIN not in config.undecided and not config.lora.also_train
+    if is_frozen and "embeddings" in values_of(config, ONLY):
+        raise InputError(
+            "train.only=embeddings would train nothing, because LoRA freezes the embedding and the head. "
+            f"Set {ALSO_TRAIN}=[{','.join(LORA_ALSO_TRAIN)}] in a new run."
+        )
+
+
 def length_warnings(config: Config, steps_done: int = 0) -> Iterator[str]:
     """Finds the settings for which the run is too short. Its length must be decided."""
     max_steps = config.train.max_steps
@@ -80,6 +98,12 @@ def _check_lora(config: Config) -> None:
     for target in lora.targets:
         if target not in LORA_TARGETS:
             raise InputError(f"lora.targets names {target}.{hint(target, LORA_TARGETS)} Adapters can go on {known}.")
+    for name in lora.also_train:
+        if name not in LORA_ALSO_TRAIN:
+            raise InputError(
+                f"lora.also_train names {name}.{hint(name, LORA_ALSO_TRAIN)} It takes {' and '.join(LORA_ALSO_TRAIN)}."
+            )
+    check_embeddings_train(config)
     if lora.rank and not lora.targets:
         raise InputError(f"lora.targets is empty. Name some of {known}.")
     if lora.rank and not config.model.init_from:
@@ -118,7 +142,7 @@ def _idle_settings(config: Config, phases: list[Phase]) -> Iterator[str]:
     if config.model.scaled_init and config.model.init_from:
         yield "model.scaled_init has no effect, because model.init_from gives the weights."
     if not config.lora.rank and config.lora != LoraConfig():
-        yield "lora.alpha and lora.targets have no effect, because lora.rank is 0."
+        yield "lora.alpha, lora.targets and lora.also_train have no effect, because lora.rank is 0."
     if len(config.data.weights) == 1:
         yield "data.weights has no effect on a single source."
     if config.optim.decay_fraction != OptimConfig().decay_fraction and "wsd" not in schedules:

@@ -12,6 +12,7 @@ from trainer.metric_table import LEAST_NOISE, TASKS, WORSE, Change, Reading, Rec
 from trainer.tasks.task import Task
 
 # By metric and data: the `step` of the first evaluation, and the `sums` of its parts. A checkpoint's manifest has them.
+# `of_base` marks the scores of a base model with its own tokenizer, from before it got new tokens.
 Baselines = dict[str, dict[str, Any]]
 # Tasks need more. A run may have dozens, with three scores each, and at two chance would name one of them each time.
 _STANDARD_ERRORS = {"source": 2, "task": 3}
@@ -21,6 +22,10 @@ def with_new_baselines(baselines: Baselines, scores: Sequence[Score], step: int)
     """Returns the baselines with those scores added that are the first of their kind."""
     measured = [score for score in scores if score.value is not None]
     return {_key(score): {"step": step, "sums": score.sums.tolist()} for score in measured} | baselines
+
+
+def baselines_of_base(scores: Sequence[Score], step: int) -> Baselines:
+    return {key: baseline | {"of_base": True} for key, baseline in with_new_baselines({}, scores, step).items()}
 
 
 def measured_data(baselines: Baselines) -> set[str]:
@@ -68,12 +73,15 @@ def _key(score: Score) -> str:
 
 def _change(score: Score, baselines: Baselines, step: int) -> Change | None:
     baseline = baselines.get(_key(score))
-    if not baseline or baseline["step"] >= step or score.value is None:
+    if not baseline or score.value is None:
+        return None
+    of_base = baseline.get("of_base", False)
+    if baseline["step"] >= step and not of_base:  # This score is the baseline.
         return None
     start = first_value(score, baselines)
     stderr = _stderr_of_mean(score.sums - baseline["sums"], score.counts)
     noise = max(_STANDARD_ERRORS[score.metric.per] * stderr, LEAST_NOISE * abs(start))
-    return Change(since_step=baseline["step"], start=start, change=score.value - start, noise=noise)
+    return Change(since_step=baseline["step"], start=start, change=score.value - start, noise=noise, of_base=of_base)
 
 
 def _stderr_of_mean(sums: np.ndarray, counts: np.ndarray) -> float:

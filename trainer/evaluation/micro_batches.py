@@ -47,8 +47,14 @@ class BlankRows:
         )
 
 
+def parts_of(samples: Samples, index: int) -> np.ndarray:
+    """Returns the slot of each of a sample's labels. The slots cut a source into `PARTS` stretches of equal length."""
+    positions = index * samples.seq_len + np.arange(samples.seq_len)
+    return positions * PARTS // (len(samples) * samples.seq_len)
+
+
 def held_out_micro_batches(samples: Samples, share: Share) -> Iterator[MicroBatch]:
-    """Yields a source's samples. The slots cut the source into `PARTS` stretches of equal length."""
+    """Yields a source's samples."""
     seq_len = samples.seq_len
     for indices in share.indices(len(samples)):
         rows = BlankRows(share.micro_batch_size, seq_len)
@@ -56,8 +62,7 @@ def held_out_micro_batches(samples: Samples, share: Share) -> Iterator[MicroBatc
             ids = samples[index].astype(np.int64)
             rows.tokens[row] = ids[:-1]
             rows.labels[row] = np.where(samples.counted(index)[1:], ids[1:], IGNORED)
-            positions = index * seq_len + np.arange(seq_len)
-            rows.slots[row] = positions * PARTS // (len(samples) * seq_len)
+            rows.slots[row] = parts_of(samples, index)
             if samples.keeps_documents_apart:
                 rows.starts[row] = samples.document_starts(index, ids)
         yield rows.micro_batch(masked=samples.keeps_documents_apart)

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from trainer.errors import InputError
 from trainer.formats.megatron import MASK_SUFFIX
-from trainer.storage.folder import LocalFolder
-from trainer.storage.textfile import read_json_object
+from trainer.storage.folder import Folder, LocalFolder
+from trainer.storage.textfile import parse_json_object
 from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
 
 MANIFEST = "manifest.json"
@@ -53,12 +53,15 @@ class TokenManifest:
         LocalFolder(str(folder)).write(MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
 
     @classmethod
-    def read(cls, folder: Path) -> "TokenManifest | None":
+    def read(cls, folder: Path | Folder) -> "TokenManifest | None":
         """Reads the folder's manifest. Returns None where there is none, or it is another tool's."""
-        path = folder / MANIFEST
-        if not path.exists():
+        if isinstance(folder, Path):
+            folder = LocalFolder(str(folder))
+        stored = folder.read(MANIFEST)
+        if stored is None:
             return None
-        content = read_json_object(path)
+        path = folder.path_of(MANIFEST)
+        content = parse_json_object(stored, path)
         if content.get("format") != _FORMAT:
             return None
         version = content.get("format_version")

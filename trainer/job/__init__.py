@@ -41,6 +41,7 @@ class Job:
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
     checkpoints_are_durable: bool = True  # False where they end with the container. No message then calls them saved.
     records_dir: str | None = None  # Where rank 0 leaves its newest records, for Ray Train.
+    has_grown: bool = False  # For the entrypoint alone: it has made the vocabulary larger, to hold the data.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", self.shape.with_lora(self.config.lora))

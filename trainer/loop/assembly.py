@@ -170,6 +170,7 @@ def _make_loop(
         link=rank.link,
         compile_watch=compile_watch,
         baselines=start.checkpoint.manifest.baselines if start.checkpoint and start.is_resume else {},
+        base_scores=model.base_scores,
         best_step=_make_best_step(run, rank, saver),
     )
     checkpointer = Checkpointer(

@@ -35,6 +35,7 @@ class Evaluator:
     link: RankLink
     compile_watch: CompileWatch
     baselines: Baselines
+    base_scores: Baselines  # They become the baselines at the first evaluation.
     best_step: BestStep | None  # With `checkpoint.keep_best`.
     _newest_step: int | None = None
     _newest_scores: list[Score] = field(default_factory=list)
@@ -84,7 +85,7 @@ class Evaluator:
     def _fields(self, step: int, data_step: int, scores: list[Score]) -> Record:
         if not scores:
             return {}
-        self.baselines = with_new_baselines(self.baselines, scores, step)
+        self.baselines = with_new_baselines(self.base_scores | self.baselines, scores, step)
         sources = self.plan.samples.data.at(data_step).held_out
         fields = evaluation_fields(scores, sources, self.inputs.tasks, self.baselines, step)
         fields.setdefault(CHANGES, {})  # `status` tells the records of release 0.2.0 by its absence.

@@ -10,7 +10,9 @@ from trainer.data.samples import Samples
 from trainer.errors import InputError, hint
 from trainer.evaluation.scores import lists_each_source
 from trainer.job import Job
+from trainer.job.workload import Workload
 from trainer.metric_table import SCORES, flat_name
+from trainer.model_tokenizer.new_tokens import NewTokens
 from trainer.tasks.samples import RequestSamples
 from trainer.tasks.task import Task, load_tasks
 from trainer.tokens.text_sizes import text_sizes_in
@@ -39,6 +41,19 @@ def load_evaluation_inputs(job: Job, data: RunData, model_files: dict[str, bytes
     if inputs.tasks:
         _describe_tasks(job, inputs.tasks)
     return inputs
+
+
+def load_base_tasks(workload: Workload, new_tokens: NewTokens | None) -> list[Task]:
+    """Encodes the tasks with the base model's tokenizer. A choice may be too long in that, which is no fault."""
+    assert new_tokens
+    config = workload.config
+    tasks = []
+    for path in config.eval.tasks:
+        try:
+            tasks += load_tasks([path], new_tokens.base, workload.shape.vocab_size, config.data.seq_len)
+        except InputError as error:
+            console.warn(f"The base model cannot score a task, so its scores are compared with step 0. {error}")
+    return tasks
 
 
 def check_ids(sources: Sequence[Samples], rank: int, ranks: int) -> None:

@@ -13,10 +13,9 @@ from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.loop.ranks_reader import RanksReader
-from trainer.model.growth import GrownWeights, Weights, mean_rows
-from trainer.model.merging import ContinuedFactors
+from trainer.model.growth import Weights
+from trainer.model.merging import ContinuedFactors, LoraWeights
 from trainer.model.weights import SeededWeights
-from trainer.storage.folder import Folder
 from trainer.util import console
 
 _BY_EXPORT = "to trainer export --base, and give that export as model.init_from"
@@ -24,43 +23,49 @@ _BY_EXPORT = "to trainer export --base, and give that export as model.init_from"
 
 @dataclass(frozen=True)
 class FirstWeights:
-    folder: Folder  # Has the tokenizer and the generation config.
-    weights: Weights  # With LoRA: those that are frozen.
-    factors: Weights | None = None  # LoRA's own first values, where the run continues an adapter.
+    """Where a start's weights come from, unless its checkpoint has them."""
+
+    trained: Weights
+    frozen: Weights | None = None  # Those beneath LoRA's adapters.
+    lora_base: dict[str, str] | None = None  # What a manifest says of those.
 
 
-def find_first_weights(job: Job, cpu_group: CpuGroup, link: RankLink, holds: ExitStack) -> FirstWeights | None:
-    """Returns the pretrained weights, if the run has any. All ranks call it."""
+def open_first_weights(
+    job: Job, saved: Manifest | None, cpu_group: CpuGroup, link: RankLink, holds: ExitStack
+) -> Origin | None:
+    """Opens the pretrained weights, if this start needs any. With a checkpoint, only LoRA does. All ranks call it."""
     name = job.config.model.init_from
+    if saved:
+        return _frozen_again(job, saved, cpu_group, link, holds) if job.shape.lora else None
     if not name:
         return None
-    origin = open_origin(name, job.shape, RanksReader(job, cpu_group, link, holds, _BY_EXPORT))
-    console.say(f"Starting from {_describe(origin)}.")
-
-    rows = origin.vocab_size
-    if rows == job.shape.vocab_size:
-        return FirstWeights(origin.files, origin.weights)
-    console.say(f"Growing the vocabulary from {rows:,} to {job.shape.vocab_size:,} ids. New rows begin at the mean.")
-    means = cpu_group.on_first(lambda: mean_rows(origin.weights, job.shape, rows))
-    return FirstWeights(origin.files, GrownWeights(origin.weights, rows, means))
+    return open_origin(name, job.shape, RanksReader(job, cpu_group, link, holds, _BY_EXPORT))
 
 
-def find_frozen_weights(
-    job: Job, saved: Manifest | None, cpu_group: CpuGroup, link: RankLink, holds: ExitStack
-) -> tuple[FirstWeights, dict[str, str]]:
-    """Returns the weights beneath LoRA's adapters, and what a manifest says of them. All ranks call it."""
+def first_weights(
+    job: Job, origin: Origin | None, saved: Manifest | None, cpu_group: CpuGroup, link: RankLink
+) -> FirstWeights:
+    """Says which part each of the opened weights plays. All ranks call it."""
+    seeded = SeededWeights(job.shape, job.config.run.seed, scaled=job.config.model.scaled_init)
+    if not origin:
+        return FirstWeights(seeded)
+    lora = job.shape.lora
+    if not lora:
+        console.say(f"Starting from {_describe(origin)}.")
+        return FirstWeights(origin.weights)
+
+    factors: Weights = seeded
+    frozen = origin
     if saved:
-        frozen = _frozen_again(job, saved, cpu_group, link, holds)
-        first = FirstWeights(frozen.files, frozen.weights)
         checksum = BaseRecord.of(saved).checksum
     else:
-        reader = RanksReader(job, cpu_group, link, holds, _BY_EXPORT)
-        origin = open_origin(str(job.config.model.init_from), job.shape, reader)
-        frozen, first = _split_for_lora(job, origin)
-        checksum = checksum_of(frozen, job.shape, reader)
+        if _continues_adapter(job, origin) and origin.adapter and origin.beneath:
+            factors = ContinuedFactors(origin.adapter, seeded, lora.scale)
+            frozen = origin.beneath
+        checksum = checksum_of(frozen, job.shape, RanksReader(job, cpu_group, link, ExitStack(), _BY_EXPORT))
     cpu_group.on_first(lambda: _keep_checkpoints(frozen, job.config.run.dir, is_new=not saved))
     record = BaseRecord(checksum, frozen.folder.url, frozen.name, merged_adapters=len(frozen.chain) - 1)
-    return first, record.for_manifest()
+    return FirstWeights(LoraWeights(factors, origin.weights, lora.whole), frozen.weights, record.for_manifest())
 
 
 def _frozen_again(job: Job, saved: Manifest, cpu_group: CpuGroup, link: RankLink, holds: ExitStack) -> Origin:
@@ -74,21 +79,12 @@ def _frozen_again(job: Job, saved: Manifest, cpu_group: CpuGroup, link: RankLink
     return frozen
 
 
-def _split_for_lora(job: Job, origin: Origin) -> tuple[Origin, FirstWeights]:
-    """Returns what a new run freezes, and its first weights. It continues an adapter if its own can hold that."""
-    lora = job.shape.lora
-    assert lora
-    if origin.vocab_size != job.shape.vocab_size:
-        raise InputError(
-            f"{origin.name} has {origin.vocab_size:,} ids, and LoRA would not train the new rows of a larger "
-            "vocabulary."
-        )
+def _continues_adapter(job: Job, origin: Origin) -> bool:
+    """Whether a new LoRA run goes on with the origin's adapter. It does so if its own can hold that."""
     obstacle = origin.adapter.why_it_cannot_continue(job.shape) if origin.adapter else None
-    if origin.adapter and origin.beneath and not obstacle:
+    if origin.adapter and not obstacle:
         console.say(f"Continuing {_describe(origin)}.")
-        fresh = SeededWeights(job.shape, job.config.run.seed, scaled=False)
-        factors = ContinuedFactors(origin.adapter, fresh, lora.scale)
-        return origin.beneath, FirstWeights(origin.files, origin.beneath.weights, factors)
+        return True
 
     console.say(f"Adapting {_describe(origin)}.")
     if obstacle:
@@ -96,7 +92,7 @@ def _split_for_lora(job: Job, origin: Origin) -> tuple[Origin, FirstWeights]:
             f"That adapter is merged into the frozen weights, because {obstacle}. "
             "So keep it, and export this run without --adapter."
         )
-    return origin, FirstWeights(origin.files, origin.weights)
+    return False
 
 
 def _keep_checkpoints(frozen: Origin, run_dir: str, is_new: bool) -> None:

@@ -1,20 +1,23 @@
 """Builds a rank's part of the model, and fills it from a checkpoint, pretrained weights or the seed."""
 
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.backends.base import FROZEN, Backend, TileSource
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
 from trainer.distributed.cpu_group import CpuGroup
-from trainer.loop.evaluation_inputs import EvaluationInputs, load_evaluation_inputs
-from trainer.loop.first_weights import FirstWeights, find_first_weights, find_frozen_weights
-from trainer.loop.model_files import model_files
+from trainer.evaluation.changes import Baselines
+from trainer.loop.base_scores import BaseScorer
+from trainer.loop.evaluation_inputs import EvaluationInputs, load_base_tasks, load_evaluation_inputs
+from trainer.loop.first_weights import FirstWeights, first_weights
+from trainer.loop.open_model import OpenModel
 from trainer.loop.open_run import OpenRun
 from trainer.loop.rank_state import Rank
-from trainer.loop.turn_tokens import refuse_unlearnt_tokens
-from trainer.model.weights import SeededWeights
+from trainer.loop.train_step import TrainStep
+from trainer.model.growth import GrownWeights, mean_rows
 from trainer.optim.adamw import MOMENTS
 from trainer.storage.ranges import reading_among
+from trainer.util import console
+from trainer.util.plural import count_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,58 +26,42 @@ class LoadedModel:
     files: dict[str, bytes]  # The tokenizer's and the generation config, for the checkpoints. Only rank 0 has them.
     evaluation: EvaluationInputs  # They depend on the model's tokenizer.
     lora_base: dict[str, str] | None  # What a LoRA run's manifest says of the frozen weights.
+    base_scores: Baselines  # Where this start has given the model new tokens.
 
 
-def load_model(run: OpenRun, rank: Rank, holds: ExitStack, built: Backend | None) -> LoadedModel:
-    """All ranks call it. After a rollback it fills the backend that is `built`, which keeps its compiled graphs.
-
-    Another run's checkpoint is kept from being pruned until `holds` is closed.
-    """
+def load_model(run: OpenRun, opened: OpenModel, rank: Rank, built: Backend | None) -> LoadedModel:
+    """All ranks call it. After a rollback it fills the backend that is `built`, which keeps its compiled graphs."""
     job = run.job
     start = run.start
     cpu_group = rank.cpu_group
-    first: FirstWeights | None = None
-    lora_base = None
-    if job.shape.lora:
-        first, lora_base = find_frozen_weights(job, start.point.saved, cpu_group, rank.link, holds)
-    elif not start.checkpoint:
-        first = find_first_weights(job, cpu_group, rank.link, holds)
-
-    files = _checked_model_files(run, first, cpu_group)
+    first = first_weights(job, opened.origin, start.point.saved, cpu_group, rank.link)
+    files = opened.files.contents if opened.files else {}
     evaluation = cpu_group.on_first(lambda: load_evaluation_inputs(job, run.plan.samples.data, files))
+    sources = _state_sources(run, first, cpu_group)
+    grown = _grown(sources[WEIGHT], opened, cpu_group)
 
     rank.link.begin("building the model", slow=True)
     workload = job.workload_at(start.progress.step + 1)
     backend = built or rank.groups.build_backend(workload, rank.clock)
     backend.enter(workload)
-    backend.load_state(_state_sources(run, first, cpu_group), start.progress)
-    cpu_group.barrier()  # Rank 0 has the holds, so it must not go on before all ranks have read.
-    return LoadedModel(backend=backend, files=files, evaluation=evaluation, lora_base=lora_base)
+    backend.load_state(sources | {WEIGHT: grown or sources[WEIGHT]}, start.progress)
+
+    base_scores: Baselines = {}
+    if grown and opened.pieces:
+        if job.config.eval.at_start:
+            base_scores = _score_base(run, opened, evaluation, backend, rank)
+        backend.load_vocabulary(replace(grown, pieces=opened.pieces))
+    cpu_group.barrier()  # Rank 0 keeps other runs from pruning what is read, so it must not go on before all have read.
+    return LoadedModel(
+        backend=backend, files=files, evaluation=evaluation, lora_base=first.lora_base, base_scores=base_scores
+    )
 
 
-def _checked_model_files(run: OpenRun, first: FirstWeights | None, cpu_group: CpuGroup) -> dict[str, bytes]:
-    """Returns the files on rank 0, and none elsewhere. All ranks get a refusal."""
-    data = run.plan.samples.data
-    origin = run.start.folder or (first.folder if first else None)
-    files: dict[str, bytes] = {}
-
-    def find_and_check() -> None:
-        files.update(model_files(run.job, data, run.start, origin))
-        refuse_unlearnt_tokens(run.job.shape, first, run.start, data.training, files)
-
-    cpu_group.on_first(find_and_check)
-    return files
-
-
-def _state_sources(run: OpenRun, first: FirstWeights | None, cpu_group: CpuGroup) -> dict[str, TileSource]:
-    """Returns where each kind of tensor comes from: a checkpoint, or else pretrained weights, or else the seed."""
-    job = run.job
-    seeded = SeededWeights(job.shape, job.config.run.seed, scaled=job.config.model.scaled_init)
-    sources: dict[str, TileSource] = {WEIGHT: seeded}
-    if first:
-        sources[FROZEN if job.shape.lora else WEIGHT] = first.weights
-    if first and first.factors:
-        sources[WEIGHT] = first.factors
+def _state_sources(run: OpenRun, first: FirstWeights, cpu_group: CpuGroup) -> dict[str, TileSource]:
+    """Returns where each kind of tensor comes from: a checkpoint, or else the first weights."""
+    sources: dict[str, TileSource] = {WEIGHT: first.trained}
+    if first.frozen:
+        sources[FROZEN] = first.frozen
 
     folder = run.start.folder
     if folder:
@@ -83,3 +70,36 @@ def _state_sources(run: OpenRun, first: FirstWeights | None, cpu_group: CpuGroup
         sources[WEIGHT] = stored
         sources |= {kind: stored.of_kind(kind) for kind in MOMENTS}
     return sources
+
+
+def _grown(stored: TileSource, opened: OpenModel, cpu_group: CpuGroup) -> GrownWeights | None:
+    """Returns the base's own weights with room for the new tokens, or None if there are none."""
+    shape = opened.job.shape
+    rows = opened.stored_rows
+    if rows < shape.vocab_size:
+        console.say(f"Growing the vocabulary from {rows:,} to {shape.vocab_size:,} ids.")
+    elif not opened.pieces:
+        return None
+    if opened.pieces:
+        console.say(f"The rows of {count_of(len(opened.pieces), 'new token')} begin from those of their old pieces.")
+    else:
+        console.say("No tokenizer tells what the new ids stand for, so their rows begin at the mean of all rows.")
+    return GrownWeights(stored, rows, cpu_group.on_first(lambda: mean_rows(stored, shape, rows)))
+
+
+def _score_base(
+    run: OpenRun, opened: OpenModel, evaluation: EvaluationInputs, backend: Backend, rank: Rank
+) -> Baselines:
+    step = run.start.progress.step
+    workload = run.job.workload_at(step + 1)
+    console.say("Evaluating the base model with its own tokenizer. All later scores are compared with that.")
+    rank.link.begin("evaluating the base model", slow=True)
+    new_tokens = opened.files.new_tokens if opened.files else None
+    base_tasks = rank.cpu_group.on_first(lambda: load_base_tasks(workload, new_tokens))
+    scorer = BaseScorer(
+        train_step=TrainStep(backend, rank.groups, rank.clock, rank.link.beat),
+        workload=workload,
+        pieces=opened.pieces,
+        extra_ids=range(opened.stored_rows, workload.shape.vocab_size),
+    )
+    return scorer.baselines(run.plan.samples.data.at(step + 1).held_out, evaluation, base_tasks, step)

@@ -1,42 +1,69 @@
 """Checks a start's data against its model, and makes the tokenizer's files that its checkpoints keep for the export."""
 
 import json
+from dataclasses import dataclass
 
 from trainer.checkpoint.accepted_sources import accepted_sources
+from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.resume import FoundStart
 from trainer.config.phases import sources_of
 from trainer.data.local_copies import needs_local_copy
 from trainer.data.run_data import RunData
 from trainer.data.tokenizer_checks import tokenizer_mismatch
+from trainer.errors import InputError
 from trainer.job import Job
 from trainer.model.shape import ModelShape
-from trainer.model_tokenizer.choice import Candidates, belongs_to_weights, choose_for_run, find_candidates
+from trainer.model_tokenizer.choice import belongs_to_weights, choose_for_run, find_candidates
+from trainer.model_tokenizer.new_tokens import NewTokens, find_new_tokens
 from trainer.model_tokenizer.suitability import check_suitability
-from trainer.storage.folder import Folder
+from trainer.model_tokenizer.vocabulary import grows_by_itself
 from trainer.tokens.generation import GENERATION_FILE, read_generation_config
 from trainer.tokens.tokenizer import Tokenizer
 from trainer.util import console
 
 
-def model_files(job: Job, data: RunData, start: FoundStart, origin: Folder | None) -> dict[str, bytes]:
-    """Returns the tokenizer's files and the generation config. Refuses a job whose export would be another model.
+@dataclass(frozen=True, kw_only=True)
+class ModelFiles:
+    contents: dict[str, bytes]  # The tokenizer's files and the generation config.
+    stored_rows: int  # How many ids the weights have that the start loads.
+    new_tokens: NewTokens | None  # Those of the tokenizer that the weights have never seen.
 
-    `origin` holds the weights that this start loads: a checkpoint, or a model's folder.
+
+def model_files(job: Job, data: RunData, start: FoundStart, origin: Origin | None) -> ModelFiles:
+    """Chooses the run's tokenizer. Refuses a job whose export would be another model.
+
+    The weights that this start loads are its checkpoint's, or else those of `origin`.
     """
-    candidates = find_candidates(job.config.data.tokenizer, data.training, start.checkpoint, origin)
-    if not origin:
+    vocab_size = job.shape.vocab_size
+    folder = start.folder or (origin.files if origin else None)
+    stored_rows = origin.vocab_size if origin and not start.checkpoint else vocab_size
+    candidates = find_candidates(job.config.data.tokenizer, data.training, start.checkpoint, folder)
+    of_model = candidates.of_model
+    if of_model and not belongs_to_weights(of_model, vocab_size):
+        of_model = None
+    if not folder:
         _warn_of_unusual_heads(job.shape)
-    _check_data(job, data, start, candidates)
+    if stored_rows < vocab_size and grows_by_itself(job.config) and not of_model:
+        raise InputError(
+            f"The data needs {vocab_size:,} ids, and {folder} has {stored_rows:,}. It has no tokenizer to show that "
+            "the data's only adds tokens. Put the model's tokenizer there, or set "
+            f"model.overrides.vocab_size={vocab_size}."
+        )
+    _check_data(job, data, start, of_model, candidates.named)
 
     sources = [samples.source for samples in data.training]
-    generation = read_generation_config(origin) if origin else {}
-    chosen = choose_for_run(candidates, sources, job.shape.vocab_size, generation)
-    if chosen.tokenizer and not origin:
+    generation = read_generation_config(folder) if folder else {}
+    chosen = choose_for_run(candidates, sources, vocab_size, generation)
+    if chosen.tokenizer and not folder:
         _warn_of_a_rebuilt_tokenizer(job.shape, chosen.tokenizer)
-    files = chosen.tokenizer.files() if chosen.tokenizer else {}
+    contents = chosen.tokenizer.files() if chosen.tokenizer else {}
     if chosen.generation:
-        files[GENERATION_FILE] = json.dumps(chosen.generation, indent=2).encode()
-    return files
+        contents[GENERATION_FILE] = json.dumps(chosen.generation, indent=2).encode()
+
+    new_tokens = None
+    if of_model and chosen.tokenizer and belongs_to_weights(chosen.tokenizer, vocab_size) and not start.is_resume:
+        new_tokens = find_new_tokens(of_model, chosen.tokenizer, stored_rows, vocab_size)
+    return ModelFiles(contents=contents, stored_rows=stored_rows, new_tokens=new_tokens)
 
 
 def _warn_of_unusual_heads(shape: ModelShape) -> None:
@@ -60,15 +87,13 @@ def _warn_of_a_rebuilt_tokenizer(shape: ModelShape, tokenizer: Tokenizer) -> Non
         )
 
 
-def _check_data(job: Job, data: RunData, start: FoundStart, candidates: Candidates) -> None:
+def _check_data(
+    job: Job, data: RunData, start: FoundStart, of_model: Tokenizer | None, named: Tokenizer | None
+) -> None:
     """Checks the training and the held-out data of all phases to come."""
     saved = start.checkpoint.manifest if start.checkpoint else None
     accepted = accepted_sources(saved, is_same_run=not start.is_branch)
-    vocab_size = job.shape.vocab_size
-    of_model = candidates.of_model
-    if of_model and not belongs_to_weights(of_model, vocab_size):
-        of_model = None
-    for warning in check_suitability(data, of_model, vocab_size, candidates.named, accepted):
+    for warning in check_suitability(data, of_model, job.shape.vocab_size, named, accepted):
         console.warn(warning)
 
     base_has_no_tokenizer = job.config.model.init_from and not of_model and not saved

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import NamedTuple, cast
 
 from trainer.backends.groups import collective_timeout, local_rank
 from trainer.checkpoint.resume import FoundStart, check_start
@@ -19,6 +19,7 @@ from trainer.job import Job
 from trainer.loop.evaluation_inputs import check_ids
 from trainer.loop.rank_state import Rank
 from trainer.loop.shared_data import open_shared
+from trainer.model_tokenizer.vocabulary import grows_by_itself, with_datas_vocabulary
 from trainer.plan.announcement import announce
 from trainer.plan.run_plan import RunPlan
 from trainer.plan.settle import Settled, settle_job
@@ -58,14 +59,21 @@ class OpenRun:
         self.folder.note("started", step=step, layout=self.job.describe(), run_id=self.folder.run_id())
 
 
-def settle_start(job: Job, start: FoundStart, rank: Rank) -> Settled:
+class SettledStart(NamedTuple):
+    job: Job  # With its `auto` keys and its vocabulary decided.
+    settled: Settled
+
+
+def settle_start(job: Job, start: FoundStart, rank: Rank) -> SettledStart:
     """Opens the data, decides the `auto` keys, and refuses a checkpoint that the job cannot go on from."""
     step = start.progress.step
     # A checkpoint is compared with its own phase's data, unless it ends that phase and the data has been removed.
     left_behind = set(sources_of(job.config, step)) - set(sources_of(job.config, step + 1))
     own_data_is_gone = not start.is_branch and rank.cpu_group.on_first(lambda: any(map(is_gone, left_behind)))
     first_step_with_data = step + 1 if start.is_branch or own_data_is_gone else step
-    settled = _open_data(job, start.point, rank, first_step_with_data)
+    local_copies = _copy_to_each_node(job, rank, first_step_with_data)
+    job = _grown_for_the_data(job, start.point, local_copies, rank)
+    settled = _open_data(job, start.point, local_copies, rank, first_step_with_data)
 
     job = replace(job, config=settled.applied_to(job.config))
     if own_data_is_gone:
@@ -74,17 +82,17 @@ def settle_start(job: Job, start: FoundStart, rank: Rank) -> Settled:
     else:
         corpus = settled.data.at(step)
         check_start(job, start, corpus.identity(), rank.cpu_group, corpus.changed_file)
-    return replace(settled, config=job.config)
+    return SettledStart(job, settled)
 
 
-def open_run(given: Job, settled: Settled, start: FoundStart, rank: Rank) -> OpenRun:
-    """Plans the steps, and tells the user of them. `given` is the job before its `auto` keys were decided."""
+def open_run(job: Job, given: Config, settled: Settled, start: FoundStart, rank: Rank) -> OpenRun:
+    """Plans the steps, and tells the user of them. `given` is the config before its `auto` keys were decided."""
     cpu_group = rank.cpu_group
-    job = replace(given, config=settled.config, steps_done=start.progress.step)
+    job = replace(job, steps_done=start.progress.step)
     plan = RunPlan.of(job.config, settled.point, settled.data)
     job.check_workloads()  # The entrypoint has done so, unless this checkpoint is older than it took it to be.
     console.say(job.describe())
-    announce(plan, settled, given.config)
+    announce(plan, replace(settled, config=job.config), given)
     _warn_of_a_longer_rollback(start)
     cpu_group.on_each(lambda: check_ids(settled.data.held_out, cpu_group.rank, cpu_group.size))
 
@@ -108,9 +116,18 @@ def guarded_run_folder(config: Config, rank: Rank) -> RunFolder:
     return RunFolder(config.run.dir, cast(LocalFolder, rank.lease.guard(config.run.dir)))
 
 
-def _open_data(job: Job, point: StartPoint, rank: Rank, from_step: int) -> Settled:
+def _grown_for_the_data(job: Job, point: StartPoint, local_copies: dict[str, str], rank: Rank) -> Job:
+    """The entrypoint has foreseen the vocabulary, unless the checkpoint or the data was out of its reach."""
+    config = job.config
+    if not grows_by_itself(config):
+        return job
+    paths = [local_copies.get(path, path) for path in sources_of(config)]
+    shape = rank.cpu_group.on_first(lambda: with_datas_vocabulary(job.shape, point.saved, paths, config.data.tokenizer))
+    return replace(job, shape=shape)
+
+
+def _open_data(job: Job, point: StartPoint, local_copies: dict[str, str], rank: Rank, from_step: int) -> Settled:
     """Opens the sources on rank 0, settles the config by them, and compares all nodes' tokens."""
-    local_copies = _copy_to_each_node(job, rank, from_step)
     open_and_settle = functools.partial(settle_job, job, point, OpenSources(local_copies), from_step)
     try:
         return open_shared(job, local_copies, rank.cpu_group, from_step, open_and_settle)

@@ -36,7 +36,7 @@ class RanksReader(Reader):
         self, job: Job, cpu_group: CpuGroup, link: RankLink, holds: contextlib.ExitStack, how_to_name_base: str
     ) -> None:
         """The checkpoints that it opens are not pruned until `holds` is closed."""
-        super().__init__("model.init_from", how_to_name_base)
+        super().__init__("model.init_from", how_to_name_base, hub.cache_in(job.config.data.cache))
         self._job = job
         self._cpu_group = cpu_group
         self._link = link
@@ -60,7 +60,7 @@ class RanksReader(Reader):
 
     def fetch(self, key: str, name: str) -> Path:
         """The hub limits its requests, so rank 0 lists one commit's files for all nodes."""
-        cache = hub.cache_in(self._job.config.data.cache)
+        cache = cast(Path, self.hub_cache)
         listed = self.agree(lambda: published.list_files(key, name, cache) if hub.is_hub_id(name) else None)
 
         def fetch_here(on_progress: Callable[[], None]) -> Path:

@@ -16,6 +16,7 @@ from trainer.lightning import Verdict
 from trainer.loop.assembly import job_began_after, run_steps
 from trainer.loop.callbacks import load_callbacks
 from trainer.loop.load_model import load_model
+from trainer.loop.open_model import open_model
 from trainer.loop.open_run import OpenRun, guarded_run_folder, open_run, settle_start
 from trainer.loop.ownership import owning_the_run
 from trainer.loop.rank_state import Rank
@@ -58,12 +59,13 @@ def _train_from_checkpoint(job: Job, rank: Rank, reused_backend: Backend | None)
     with ExitStack() as holds:
         start = locate_start(job, rank.cpu_group, holds)
         callbacks = load_callbacks(job.config, start, rank.cpu_group)
-        settled = settle_start(job, start, rank)
-        if start.checkpoint and start.progress.step >= settled.config.train.max_steps:
-            return _already_finished(settled.config, start, rank)
+        decided, settled = settle_start(job, start, rank)
+        if start.checkpoint and start.progress.step >= decided.config.train.max_steps:
+            return _already_finished(decided.config, start, rank)
 
-        run = open_run(job, settled, start, rank)
-        model = load_model(run, rank, holds, reused_backend)
+        opened = open_model(decided, settled.data, start, rank, holds)
+        run = open_run(opened.job, job.config, settled, start, rank)
+        model = load_model(run, opened, rank, reused_backend)
         if rank.any_has_a_stop_signal():
             console.say("Stopped before training began or resumed. Run the same command to continue.")
             return Status.STOPPED

@@ -29,18 +29,19 @@ class Adapter:
 
     @classmethod
     def of_a_run(cls, tensors: "Weights", shape: ModelShape) -> "Adapter":
-        """Describes the factors that a LoRA run with this shape has trained."""
+        """Describes the factors and the whole weights that a LoRA run with this shape has trained."""
         assert shape.lora
         update = Update(shape.lora.rank, shape.lora.scale)
         sizes = {name: factor.shape for name, factor in shape.trained.items()}
         updates = {name: update for name in shape.weights if factor_name(name, "A") in sizes}
-        return cls(tensors, sizes, updates)
+        return cls(tensors, sizes, updates, frozenset(shape.lora.whole))
 
     def why_it_cannot_continue(self, shape: ModelShape) -> str | None:
         """Says why the adapters of a LoRA run with this shape cannot hold this one. Returns None if they can."""
         assert shape.lora
-        if self.replaced:
-            return f"it replaces all of {min(self.replaced)}"
+        frozen = self.replaced - shape.trained.keys()
+        if frozen:
+            return f"it replaces all of {min(frozen)}"
         updates = {name: update for name, update in self.updates.items() if name in shape.weights}
         for name in updates:
             if factor_name(name, "A") not in shape.trained:

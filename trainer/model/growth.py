@@ -1,16 +1,20 @@
-"""A larger vocabulary than the first weights have, for people who add a language's tokens."""
+"""The rows of new tokens in the embedding and the head, for people who add a language's tokens."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import torch
 
 from trainer.model.partition import Tile
 from trainer.model.shape import ModelShape
-from trainer.model.spec import EMBEDDING, HEAD
+from trainer.model.spec import EMBEDDING, HEAD, VOCABULARY_WEIGHTS
 
 _ROWS_AT_ONCE = 2**13
+# What a piece weighs, as a multiple of the piece before. The model goes on from a token's end, and it predicts a
+# token by its start. A tied row does both. docs/new-language.md compares these with other rules.
+_PIECE_RATIOS = {EMBEDDING: 2.0, HEAD: 0.5}
+_TIED_PIECE_RATIO = 1.0
 
 
 class Weights(Protocol):
@@ -23,7 +27,7 @@ def mean_rows(weights: Weights, shape: ModelShape, rows: int) -> dict[str, torch
     """Returns the mean of the stored rows of the embedding, and of the head."""
     means = {}
     whole = torch.empty(rows, shape.hidden_size)  # In parts, a checkpoint's tiles would be read many times.
-    for name in shape.weights.keys() & {EMBEDDING, HEAD}:
+    for name in shape.weights.keys() & set(VOCABULARY_WEIGHTS):
         weights.fill([Tile(name, (0, 0), whole)])
         sums = [block.double().sum(0) for block in whole.split(_ROWS_AT_ONCE)]
         means[name] = torch.stack(sums).sum(0) / rows
@@ -32,20 +36,26 @@ def mean_rows(weights: Weights, shape: ModelShape, rows: int) -> dict[str, torch
 
 @dataclass(frozen=True)
 class GrownWeights:
-    """Each new row is the mean of the stored ones, so no new token begins likelier than the old ones' average.
+    """A new token's row is a weighted mean of its old pieces' rows.
 
-    transformers' resize_token_embeddings adds noise of 0.00003 standard deviations to that. We leave it out.
+    Any other row beyond the stored ones is the mean of all, as in transformers' resize_token_embeddings. So it begins
+    no likelier than the old tokens' average.
     """
 
     stored: Weights
     rows: int
     means: dict[str, torch.Tensor]
+    pieces: Mapping[int, Sequence[int]] = field(default_factory=dict)  # By the id of each new token.
 
     def fill(self, tiles: Iterable[Tile]) -> None:
+        tiles = list(tiles)
         self.stored.fill(self._stored_parts(tiles))
+        for tile in tiles:
+            if tile.name in self.means:
+                self._fill_from_pieces(tile)
 
     def _stored_parts(self, tiles: Iterable[Tile]) -> Iterator[Tile]:
-        """Fills the tiles' new rows, and yields what is left for the stored weights to fill."""
+        """Fills the rows beyond the stored ones with the mean, and yields what is left for the stored weights."""
         for tile in tiles:
             if tile.name not in self.means:
                 yield tile
@@ -55,3 +65,27 @@ class GrownWeights:
             tile.values[stored_rows:] = self.means[tile.name][columns]
             if stored_rows:
                 yield tile.rows(0, stored_rows)
+
+    def _fill_from_pieces(self, tile: Tile) -> None:
+        first_row, first_column = tile.offsets
+        rows, columns = tile.values.shape
+        own = {index: pieces for index, pieces in self.pieces.items() if pieces and 0 <= index - first_row < rows}
+        needed = {piece for pieces in own.values() for piece in pieces}
+        old_rows = self._stored_rows(tile.name, needed, first_column, columns)
+        ratio = _PIECE_RATIOS[tile.name] if HEAD in self.means else _TIED_PIECE_RATIO
+        for index, pieces in own.items():
+            shares = (torch.arange(len(pieces)) * torch.tensor(ratio).log()).softmax(0)
+            of_pieces = torch.stack([old_rows[piece] for piece in pieces])
+            tile.values[index - first_row] = (shares[:, None] * of_pieces).sum(0)
+
+    def _stored_rows(self, name: str, ids: set[int], first_column: int, columns: int) -> dict[int, torch.Tensor]:
+        """Reads some rows, a block at a time. Many ranks of a host may do so at once, so none holds them all."""
+        found: dict[int, torch.Tensor] = {}
+        for start in range(0, self.rows, _ROWS_AT_ONCE):
+            stop = min(start + _ROWS_AT_ONCE, self.rows)
+            wanted = ids.intersection(range(start, stop))
+            if wanted:
+                block = torch.empty(stop - start, columns)
+                self.stored.fill([Tile(name, (start, first_column), block)])
+                found |= {index: block[index - start].clone() for index in wanted}
+        return found

@@ -75,3 +75,17 @@ class ContinuedFactors:
         for part in stored_parts:
             if part.name in by_b:
                 part.values.mul_(by_b[part.name].scale / self.scale)
+
+
+@dataclass(frozen=True)
+class LoraWeights:
+    """All that a new LoRA run trains: its factors, and the whole weights of `lora.also_train`."""
+
+    factors: Weights
+    whole: Weights
+    whole_names: tuple[str, ...]
+
+    def fill(self, tiles: Iterable[Tile]) -> None:
+        tiles = list(tiles)
+        self.factors.fill(tile for tile in tiles if tile.name not in self.whole_names)
+        self.whole.fill(tile for tile in tiles if tile.name in self.whole_names)

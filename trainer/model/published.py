@@ -31,12 +31,12 @@ def list_files(key: str, name: str, cache: Path | None) -> tuple[str, list[str]]
     return commit, list(dict.fromkeys([*matching(*PUBLISHED_FILES), *weights]))
 
 
-def locate(key: str, name: str) -> Path:
-    """Returns a model's folder, which it fetches into the hub library's own cache if it is given a hub id."""
+def locate(key: str, name: str, cache: Path | None = None) -> Path:
+    """Returns a model's folder. It fetches a hub id into `cache`, or else into the hub library's own."""
     if not hub.is_hub_id(name):
         return hub.locate(key, name, [])
-    commit, files = list_files(key, name, None)
-    return hub.download(key, name, commit, files, None)
+    commit, files = list_files(key, name, cache)
+    return hub.download(key, name, commit, files, cache)
 
 
 def lasting_name(name: str) -> str:

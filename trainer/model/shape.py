@@ -10,18 +10,19 @@ from trainer.config.schema import LORA_TARGETS, LoraConfig
 from trainer.model.families import FAMILIES
 from trainer.model.options import Options
 from trainer.model.rope_scaling import Scaling, write_scaling
-from trainer.model.spec import VOCABULARY_WEIGHTS, WeightSpec, adapter_table, weight_table
+from trainer.model.spec import EMBEDDING, HEAD, VOCABULARY_WEIGHTS, WeightSpec, adapter_table, layer_name, weight_table
 
 INDEX_FILE = "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
 class Lora:
-    """The adapters that are trained, while all of the model's own weights are frozen."""
+    """The adapters that are trained, while the model's own weights are frozen, but for those in `whole`."""
 
     rank: int
     alpha: float
     targets: tuple[str, ...]
+    whole: tuple[str, ...] = ()  # The weights of `lora.also_train`, by their Hugging Face names.
 
     @property
     def scale(self) -> float:
@@ -58,8 +59,14 @@ class ModelShape:
         if config.rank:
             targets = tuple(target for target in LORA_TARGETS if target in config.targets)
             alpha = config.alpha or 2.0 * config.rank
-            lora = Lora(config.rank, alpha, targets)
+            lora = Lora(config.rank, alpha, targets, self._weights_named(config.also_train))
         return self if lora == self.lora else replace(self, lora=lora)
+
+    def _weights_named(self, also_train: tuple[str, ...]) -> tuple[str, ...]:
+        """In a tied model, both names stand for the one weight."""
+        if self.tie_word_embeddings:
+            return (EMBEDDING,) if also_train else ()
+        return tuple(name for name in VOCABULARY_WEIGHTS if layer_name(self.weights[name]) in also_train)
 
     @functools.cached_property
     def weights(self) -> dict[str, WeightSpec]:
@@ -71,7 +78,22 @@ class ModelShape:
         """The weights that the optimizer changes, and that a checkpoint holds."""
         if self.lora is None:
             return self.weights
-        return {factor.name: factor for factor in adapter_table(self)}
+        whole = {name: self.weights[name] for name in self.lora.whole}
+        return whole | {factor.name: factor for factor in adapter_table(self)}
+
+    @property
+    def head_name(self) -> str:
+        """The weight that gives the logits."""
+        return EMBEDDING if self.tie_word_embeddings else HEAD
+
+    @property
+    def trains_head(self) -> bool:
+        return self.head_name in self.trained
+
+    @property
+    def trains_vocabulary(self) -> bool:
+        """Whether both the embedding and the head are trained."""
+        return self.trains_head and EMBEDDING in self.trained
 
     @functools.cached_property
     def base_by_parameter(self) -> dict[str, list[WeightSpec]]:
@@ -109,6 +131,11 @@ class ModelShape:
         return sum(math.prod(weight.shape) for weight in self.trained.values())
 
     @functools.cached_property
+    def adapter_count(self) -> int:
+        """The parameters of LoRA's factors."""
+        return sum(math.prod(weight.shape) for name, weight in self.trained.items() if name not in self.weights)
+
+    @functools.cached_property
     def block_parameters(self) -> list[str]:
         """The parameters of block 0. All blocks have the same."""
         return [parameter for parameter in self.weights_by_parameter if parameter.startswith("layers.0.")]
@@ -128,12 +155,12 @@ class ModelShape:
         """Counts the forward and backward pass, without recompute. A frozen weight needs two products of the three."""
         attention = 3 * self._attention_flops(seq_len)
         if self.lora:
-            return 4 * self._multiplied_count + 6 * self.trained_count + attention
+            trained_head = self.vocab_size * self.hidden_size if self.trains_head else 0
+            return 4 * self._multiplied_count + 2 * trained_head + 6 * self.adapter_count + attention
         return 6 * self._multiplied_count + attention
 
     def forward_flops_per_token(self, seq_len: int) -> int:
-        adapters = self.trained_count if self.lora else 0
-        return 2 * (self._multiplied_count + adapters) + self._attention_flops(seq_len)
+        return 2 * (self._multiplied_count + self.adapter_count) + self._attention_flops(seq_len)
 
     @property
     def _multiplied_count(self) -> int:

@@ -8,15 +8,17 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config.load import with_default_min_lr
 from trainer.config.phases import (
     AFTER_STEP,
+    ALSO_TRAIN,
     ONLY,
     SCHEDULE_KEYS,
     Phase,
     config_at,
     keys_against_epochs,
     phases_of,
+    values_of,
     with_stage,
 )
-from trainer.config.schema import Config
+from trainer.config.schema import LORA_ALSO_TRAIN, Config
 from trainer.config.validate import evaluates
 from trainer.errors import InputError
 
@@ -159,6 +161,19 @@ def with_default_first_evaluation(config: Config, point: StartPoint) -> Config:
         return config.updated({"eval.at_start": point.saved.run_config.eval.at_start})
     is_trained = bool(config.model.init_from) or point.is_branch
     return config.updated({"eval.at_start": is_trained and evaluates(config_at(config, point.step + 1))})
+
+
+def with_default_also_train(config: Config, point: StartPoint) -> Config:
+    """Decides `lora.also_train`, unless that depends on the weights. `trainer.loop.also_train` then does."""
+    if ALSO_TRAIN not in config.undecided:
+        return config
+    if not config.lora.rank:
+        return config.updated({ALSO_TRAIN: ()})
+    if point.saved:
+        return config.updated({ALSO_TRAIN: point.saved.run_config.lora.also_train})
+    if "embeddings" in values_of(config, ONLY):
+        return config.updated({ALSO_TRAIN: LORA_ALSO_TRAIN})
+    return config
 
 
 def warm_up_within(steps: int, warmup_steps: int) -> int:

@@ -19,7 +19,7 @@ from trainer.config.phases import (
     sources_of,
 )
 from trainer.config.schema import AUTO, KEYS_BY_JOB, Config
-from trainer.config.validate import check_min_lr
+from trainer.config.validate import check_embeddings_train, check_min_lr
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
 from trainer.job import Job
@@ -52,7 +52,7 @@ class Decided:
     def describe_choices(self, given: Config) -> str | None:
         """Says which values the keys have got that were `auto` in the config as it was given."""
         values = self.config.flat()
-        keys = [key for key in values if key in given.undecided and values[key] != AUTO]
+        keys = [key for key in values if key in given.undecided and values[key] not in (AUTO, [])]
         keys = [key for key in keys if key != "eval.at_start"]  # That evaluation shows itself.
         if self.config.train.epochs:  # The start says at which step they end.
             keys = [key for key in keys if key != "train.max_steps"]
@@ -60,7 +60,7 @@ class Decided:
             keys.append("train.epochs")
         if not keys:
             return None
-        settings = " ".join(f"{key}={json.dumps(values[key])}" for key in keys)
+        settings = " ".join(f"{key}={json.dumps(values[key], separators=(',', ':'))}" for key in keys)
         if self.stored_in:
             return f"Kept from the run in {self.stored_in}: {settings}"
         return f"Chosen for {self.kind.name}: {settings}"
@@ -133,6 +133,8 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
         config = defaults.with_stored_values(config, point, only_examples)
 
     config = defaults.with_default_first_evaluation(config, point)
+    config = defaults.with_default_also_train(config, point)
+    check_embeddings_train(config)
     config = defaults.with_default_rate(config, kind)
     samples = sum(map(len, data.at(next_step).training)) if data else None
     config = defaults.with_default_length(config, point, kind, only_examples, samples)

@@ -31,12 +31,22 @@ def bad_character(text: str) -> str | None:
 
 
 def read_text(path: Path) -> str:
+    return _decoded(_read_bytes(path), path)
+
+
+def _read_bytes(path: Path) -> bytes:
     try:
-        content = path.read_bytes()
-        refuse_lfs_pointer(content, path)
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def _decoded(content: bytes, path: Path | str) -> str:
+    refuse_lfs_pointer(content, path)
+    try:
         text = open_text(io.BytesIO(content)).read()
-    except (OSError, UnicodeError) as error:
-        raise InputError(f"Cannot read {path}: {getattr(error, 'strerror', error)}.") from error
+    except UnicodeError as error:
+        raise InputError(f"Cannot read {path}: {error}.") from error
     for number, line in enumerate(text.split("\n"), 1):
         problem = bad_character(line)
         if problem:
@@ -45,8 +55,12 @@ def read_text(path: Path) -> str:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    return parse_json_object(_read_bytes(path), path)
+
+
+def parse_json_object(stored: bytes, path: Path | str) -> dict[str, Any]:
     try:
-        content = json.loads(read_text(path))
+        content = json.loads(_decoded(stored, path))
     except json.JSONDecodeError as error:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg}).") from error
     except RecursionError as error:

@@ -12,12 +12,13 @@ from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.origin import Reader, open_frozen
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.tensors import StoredTensors
-from trainer.config.schema import ModelConfig
+from trainer.config.schema import LORA_ALSO_TRAIN, ModelConfig
 from trainer.errors import InputError
 from trainer.model import peft_config, peft_files
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Tile
 from trainer.model.shape import LABEL_FIELDS, ModelShape
+from trainer.model.spec import EMBEDDING, HEAD, layer_name
 from trainer.storage import hub
 from trainer.util import console
 
@@ -30,6 +31,8 @@ def write_adapter(checkpoint: Checkpoint, folder: Path, dtype: torch.dtype) -> N
     """Writes the adapters' weights under the names that PEFT gives them."""
     tensors = {name: torch.empty(each.shape, dtype=dtype) for name, each in checkpoint.manifest.shape.trained.items()}
     StoredTensors(checkpoint.folder).fill(Tile(name, (0, 0), values) for name, values in tensors.items())
+    if checkpoint.manifest.shape.tie_word_embeddings and EMBEDDING in tensors:
+        tensors[HEAD] = tensors[EMBEDDING].clone()  # PEFT wants both names, also where it keeps them tied.
     named = {f"{peft_files.PREFIX}{name}": values for name, values in tensors.items()}
     save_file(named, folder / peft_files.WEIGHTS_FILE, metadata={"format": "pt"})
 
@@ -48,7 +51,18 @@ def adapter_config(manifest: Manifest, base: str | None) -> dict[str, Any]:
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
+        **_saved_modules(manifest.shape),
     }
+
+
+def _saved_modules(shape: ModelShape) -> dict[str, Any]:
+    """Returns the settings for the weights of `lora.also_train`."""
+    assert shape.lora
+    if not shape.lora.whole:
+        return {}
+    if shape.tie_word_embeddings:
+        return {"modules_to_save": list(LORA_ALSO_TRAIN), "ensure_weight_tying": True}
+    return {"modules_to_save": [layer_name(shape.weights[name]) for name in shape.lora.whole]}
 
 
 def _base_for_peft(manifest: Manifest, given: str | None) -> str:
@@ -102,7 +116,9 @@ def _require_same_config(manifest: Manifest, base: str) -> None:
         raise InputError(f"--adapter cannot carry the run's changes to the config of {base}. {advice}")
     trained = _computing_settings(manifest.shape)
     of_base = _computing_settings(resolve_shape(ModelConfig(init_from=base)))
-    for name in trained:
+    # An adapter that brings both the embedding and the head decides their size, and whether they are one.
+    brought = ("vocab_size", "tie_word_embeddings") if manifest.shape.trains_vocabulary else ()
+    for name in sorted(trained.keys() - set(brought)):
         if trained[name] != of_base[name]:
             raise InputError(
                 f"--adapter cannot carry a config, and {name} is {trained[name]} in the run, but {of_base[name]} in "

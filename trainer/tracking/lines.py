@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from trainer.metric_table import METRICS, SCORES, WORSE, Metric, Reading, Record, flat_name, readings
+from trainer.metric_table import METRICS, SCORES, WORSE, Change, Metric, Reading, Record, flat_name, readings
 
 _NUMBER = "([-+]?[0-9][0-9.e+-]*)"
 _HEADINGS = {"source": "Source", "task": "Task"}
@@ -39,22 +39,23 @@ def detail_lines(record: Record) -> list[str]:
     lines = [f"  {_TRAINING_LOSSES} {' '.join(training_losses)}"] if training_losses else []
     for heading, of_subject in scores.items():
         pairs = " ".join(f"{reading.metric.key}={format_score(reading)}" for reading in of_subject)
-        first_step = since_step(of_subject)
-        lines.append(f"  {heading} {pairs}" + ("" if first_step is None else f" since step {first_step}"))
+        earliest = earliest_change(of_subject)
+        lines.append(f"  {heading} {pairs}" + (f" since {earliest.origin}" if earliest else ""))
     return lines
 
 
 def warning_of(record: Record) -> str | None:
     """Names the sources and tasks that have become worse, if there are any."""
-    if not record.get(WORSE):
+    earliest = earliest_change(reading for reading in readings(record) if reading.is_worse)
+    if not (record.get(WORSE) and earliest):
         return None
-    first_step = since_step(reading for reading in readings(record) if reading.is_worse)
-    return f"Worse than at step {first_step}, by more than the noise: {', '.join(record[WORSE])}."
+    return f"Worse {earliest.than}, by more than the noise: {', '.join(record[WORSE])}."
 
 
-def since_step(scores: Iterable[Reading]) -> int | None:
-    """Returns the earliest step with which any of these scores is compared."""
-    return min((reading.change.since_step for reading in scores if reading.change), default=None)
+def earliest_change(scores: Iterable[Reading]) -> Change | None:
+    """Returns the change that goes furthest back, among those of these scores."""
+    changes = [reading.change for reading in scores if reading.change]
+    return min(changes, key=lambda change: (change.since_step, not change.of_base), default=None)
 
 
 def format_value(reading: Reading) -> str:

@@ -1,4 +1,4 @@
-"""Refuses LoRA on examples whose answers hold a token that the frozen head cannot write.
+"""Finds the tokens in answers that a frozen head cannot write.
 
 Pretraining pushes all tokens that it never sees down alike, so their rows of the head end up nearly equal. No hidden
 state can then favour one of them over the others, and LoRA changes only the hidden states.
@@ -12,14 +12,10 @@ import numpy as np
 import torch
 from tokenizers import AddedToken, Tokenizer
 
-from trainer.checkpoint.resume import FoundStart
 from trainer.data.samples import Samples
-from trainer.errors import InputError
-from trainer.loop.first_weights import FirstWeights
 from trainer.model.growth import Weights
 from trainer.model.partition import Tile
 from trainer.model.shape import ModelShape
-from trainer.model.spec import EMBEDDING, HEAD
 from trainer.tokens.tokenizer import TOKENIZER_FILES
 
 _SAMPLES_READ = 64  # This many are read of each source.
@@ -31,38 +27,25 @@ _NEAR_SHARE = 0.1
 _NEAR_LOGITS = 8.0
 
 
-def refuse_unlearnt_tokens(
-    shape: ModelShape,
-    first: FirstWeights | None,
-    start: FoundStart,
-    sources: Sequence[Samples],
-    files: Mapping[str, bytes],
-) -> None:
-    """Checks a LoRA run that has not yet trained. `files` are those of its tokenizer, if it has one."""
-    resumes = start.is_resume
-    is_under_way = resumes or bool(start.rollbacks)
+def unlearnt_turn_tokens(
+    shape: ModelShape, weights: Weights, sources: Sequence[Samples], files: Mapping[str, bytes]
+) -> list[str]:
+    """Names the markup in the answers that the weights cannot write. `files` are those of the tokenizer, if any."""
     examples = [samples for samples in sources if samples.source.has_masks]
-    if is_under_way or not (shape.lora and first and examples):
-        return
+    if not examples:
+        return []
     definition = files.get(TOKENIZER_FILES[0])
     added = Tokenizer.from_str(definition.decode()).get_added_tokens_decoder() if definition else {}
     turn_ids = sorted({index for samples in examples for index in _turn_ids(samples, added)})
-    unlearnt = unlearnt_ids(first.weights, shape, turn_ids) if turn_ids else []
-    if unlearnt:
-        names = ", ".join(added[index].content if index in added else f"the id {index}" for index in unlearnt)
-        raise InputError(
-            f"The answers hold {names}, which the base model never learnt to write. LoRA cannot teach that, because it "
-            "leaves the head frozen, so the model would not end its turns. Start from the chat model, prepare the data "
-            "with --chat-template instruction, or train all weights with lora.rank=0."
-        )
+    unlearnt = unlearnt_ids(weights, shape, turn_ids) if turn_ids else []
+    return [added[index].content if index in added else f"the id {index}" for index in unlearnt]
 
 
 def unlearnt_ids(weights: Weights, shape: ModelShape, ids: list[int]) -> list[int]:
     """Returns those of the ids whose row of the head is nearly another row, or the mean, at which new rows begin."""
     head = torch.empty(shape.vocab_size, shape.hidden_size)
     norm = torch.empty(shape.hidden_size)
-    head_name = EMBEDDING if shape.tie_word_embeddings else HEAD
-    weights.fill([Tile(head_name, (0, 0), head), Tile("model.norm.weight", (0,), norm)])
+    weights.fill([Tile(shape.head_name, (0, 0), head), Tile("model.norm.weight", (0,), norm)])
     # The head reads a vector of length sqrt(hidden_size), times the last norm's weight. So distances are now in logits.
     head *= norm * math.sqrt(shape.hidden_size)
     head -= head.mean(dim=0)

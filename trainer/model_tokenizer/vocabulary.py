@@ -1,0 +1,72 @@
+"""The size of a model's vocabulary. Trained weights grow to hold the tokens of the data's tokenizer."""
+
+import contextlib
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path, PurePosixPath
+
+from trainer.checkpoint.manifest import Manifest
+from trainer.config.schema import Config
+from trainer.data.local_copies import find_in_s3
+from trainer.data.source_files import find_prefixes
+from trainer.errors import InputError
+from trainer.formats.token_manifest import MANIFEST, TokenManifest
+from trainer.model.shape import ModelShape
+from trainer.storage.folder import Folder, open_folder
+from trainer.tokens.tokenizer import read_tokenizer, stored_tokenizer
+
+
+def grows_by_itself(config: Config) -> bool:
+    return bool(config.model.init_from) and "vocab_size" not in config.model.overrides
+
+
+def with_datas_vocabulary(
+    shape: ModelShape, saved: Manifest | None, paths: Iterable[str], tokenizer_name: str | None
+) -> ModelShape:
+    """Returns the shape with the vocabulary that the checkpoint has, or else with room for the data's tokens.
+
+    It reads only manifests and tokenizers. Whether those extend the model's own tokenizer is checked later, and so is
+    a source that cannot be read here.
+    """
+    sizes = [shape.vocab_size]
+    if saved:
+        sizes.append(saved.shape.vocab_size)
+        return _resized(shape, max(sizes))
+
+    for path in paths:
+        with contextlib.suppress(InputError):
+            sizes.append(_size_for_source(path, max(sizes)))
+    if tokenizer_name:
+        with contextlib.suppress(InputError):
+            named = read_tokenizer(tokenizer_name)
+            if named.needed_vocab_size > shape.vocab_size:
+                sizes.append(named.vocab_size)
+    return _resized(shape, max(sizes))
+
+
+def _resized(shape: ModelShape, vocab_size: int) -> ModelShape:
+    return shape if vocab_size == shape.vocab_size else replace(shape, vocab_size=vocab_size)
+
+
+def _size_for_source(path: str, rows: int) -> int:
+    """Returns the size of the source's tokenizer, unless `rows` are enough. A spare token such as <pad> needs none."""
+    for folder in _prepared_folders(path):
+        manifest = TokenManifest.read(folder)
+        if not manifest:
+            continue
+        if manifest.vocab_size <= rows:
+            return rows
+        tokenizer = stored_tokenizer(folder)
+        if manifest.largest_id >= rows or (tokenizer and tokenizer.needed_vocab_size > rows):
+            return manifest.vocab_size
+    return rows
+
+
+def _prepared_folders(path: str) -> list[Folder]:
+    """Returns the folders of a source that may be outputs of `prepare`."""
+    if path.startswith("s3://"):
+        top, files = find_in_s3(path)
+        parents = [PurePosixPath(name).parent for name in files if PurePosixPath(name).name == MANIFEST]
+        return [top / str(parent) if parent.name else top for parent in parents]
+    folders = dict.fromkeys(Path(prefix).parent for prefix in find_prefixes(Path(path)))
+    return [open_folder(folder) for folder in folders]
