@@ -16,6 +16,7 @@ from trainer.config.schema import Config
 from trainer.errors import Status, TrainerError
 from trainer.tokens.generation import GENERATION_FILE
 from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
+from trainer.tools.model_card import MODEL_CARD
 from trainer.util import console
 
 _MEETING_S = 60  # The nodes have just ended their training together.
@@ -53,7 +54,7 @@ def _meet(config: Config, platform: Platform, stop: StopRequest) -> PeerMonitor:
 
 def _export(config: Config, platform: Platform, out: Path, stop: StopRequest) -> Status:
     """Replaces the model in `out`. The export needs torch, so a subprocess does it."""
-    for pattern in ("config.json", "model*.safetensors*", GENERATION_FILE, *TOKENIZER_FILES, MODEL_FILE):
+    for pattern in ("config.json", "model*.safetensors*", MODEL_CARD, GENERATION_FILE, *TOKENIZER_FILES, MODEL_FILE):
         for stale in out.glob(pattern):
             stale.unlink()
     command = [sys.executable, "-P", "-m", "entrypoint", "export", config.checkpoint.dir, f"--out={out}"]

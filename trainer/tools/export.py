@@ -25,6 +25,7 @@ from trainer.tokens.generation import GENERATION_FILE
 from trainer.tokens.prompts import for_prompts
 from trainer.tokens.tokenizer import Tokenizer, from_files
 from trainer.tools import peft
+from trainer.tools.model_card import MODEL_CARD, model_card
 from trainer.util import console
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -73,6 +74,8 @@ def export(
     ids = token_ids(checkpoint, tokenizer)
     if ids.generation:
         _write_json(draft / GENERATION_FILE, ids.generation)
+    averaged_steps = [each.manifest.step for each in averaged_with]
+    (draft / MODEL_CARD).write_text(model_card(checkpoint.manifest, adapter, averaged_steps), encoding="utf-8")
     config_file = draft / (peft.CONFIG_FILE if adapter else "config.json")
     _write_json(config_file, adapter_config or _model_config(checkpoint.manifest, ids.config, dtype))
     _publish(draft, out, last=config_file)
