@@ -52,6 +52,8 @@ def _summary(manifest: Manifest, is_adapter: bool, averaged_steps: Sequence[int]
     method = "all weights"
     if shape.lora:
         method = f"LoRA of rank {shape.lora.rank}" + ("" if is_adapter else ", merged into the weights")
+    if manifest.embedding_only_updates:
+        method += f". In {manifest.embedding_only_updates:,} steps, only the embedding and the head were updated"
     lines = [
         f"- Base model: {origin}",
         f"- Architecture: {shape.model_type}, with {shape.parameter_count:,} parameters and {shape.vocab_size:,} ids",
