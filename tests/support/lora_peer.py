@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from entrypoint.cli import main
 from tests.support.examples import loss_by_example
-from tests.support.peer import train_alone
+from tests.support.peer import train_alone, train_only_embeddings
 from tests.support.small import metrics, trained_steps
 
 
@@ -20,11 +20,13 @@ def one_process_with_lora(train, monkeypatch, *settings):
     return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "first", is_trainable=True), batches
 
 
-def assert_follows_peft(peer, batches, run="run"):
-    trained = [weight for weight in peer.parameters() if weight.requires_grad]
+def assert_follows_peft(peer, batches, run="run", only_embeddings_in=()):
+    named = [(name, weight) for name, weight in peer.named_parameters() if weight.requires_grad]
+    trained = [weight for _, weight in named]
     optimizer, norms = torch.optim.AdamW(trained, betas=(0.9, 0.95), weight_decay=0.1), []
     for batch, record in zip(batches, trained_steps(run), strict=True):
         optimizer.param_groups[0]["lr"] = record["lr"]
+        train_only_embeddings(named, record["step"] in only_embeddings_in)
         (loss := loss_by_example(peer, batch.tokens.flatten(0, 1), None)).backward()
         norms.append(torch.nn.utils.clip_grad_norm_(trained, 0.3).item())
         optimizer.step()

@@ -8,7 +8,7 @@ from pydoc_data.topics import topics
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from entrypoint.cli import main
-from tests.support.published import BEGIN, END, TURN, write_json
+from tests.support.published import BEGIN, END, TURN, write_json, write_model
 
 ENGLISH = topics["types"]
 THAI_LETTERS = [chr(code) for code in range(0x0E01, 0x0E2F)]
@@ -52,3 +52,31 @@ def extend(*arguments, tokenizer="base", count=60, out="extended"):
     flags = [f"--tokenizer={tokenizer}", f"--new-tokens={count}", f"--out={out}"]
     assert main(["extend-tokenizer", *arguments, *flags]) == 0
     return Tokenizer.from_file(f"{out}/tokenizer.json")
+
+
+def write_base_model(vocab_size=303, **changes):
+    """Writes ./base, and its extension by 60 tokens into ./extended. Returns transformers' model."""
+    ends = {"bos_token_id": 300, "eos_token_id": 301}
+    model = write_model("base", vocab_size=vocab_size, num_attention_heads=4, **ends | changes)
+    write_english_tokenizer("base")
+    extend(write_documents("text.jsonl", sentences(200)))
+    return model
+
+
+def prepare_languages(tokenizer="extended", out="tokens"):
+    """Returns the settings of a run from ./base on the new language, which holds out some of that and of English."""
+    texts = {"thai": sentences(200), "held-out": sentences(6, seed=1), "english": [ENGLISH[:400]]}
+    for name, of_source in texts.items():
+        assert (
+            main(
+                [
+                    "prepare",
+                    write_documents(f"{name}.jsonl", of_source),
+                    f"--tokenizer={tokenizer}",
+                    f"--out={out}/{name}",
+                ]
+            )
+            == 0
+        )
+    data = [f"data.path={out}/thai", f"data.val_path=[{out}/held-out, {out}/english]", "data.val_names=[thai, english]"]
+    return ["model.config=null", "model.init_from=base", *data]

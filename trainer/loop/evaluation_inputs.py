@@ -47,10 +47,13 @@ def load_base_tasks(workload: Workload, new_tokens: NewTokens | None) -> list[Ta
     """Encodes the tasks with the base model's tokenizer. A choice may be too long in that, which is no fault."""
     assert new_tokens
     config = workload.config
+    if not config.eval.tasks:
+        return []
+    tokenizer = from_files(new_tokens.base.files(), "the base model's tokenizer")  # As the run's own is loaded.
     tasks = []
     for path in config.eval.tasks:
         try:
-            tasks += load_tasks([path], new_tokens.base, workload.shape.vocab_size, config.data.seq_len)
+            tasks += load_tasks([path], tokenizer, workload.shape.vocab_size, config.data.seq_len)
         except InputError as error:
             console.warn(f"The base model cannot score a task, so its scores are compared with step 0. {error}")
     return tasks

@@ -39,7 +39,7 @@ class Adapter:
     def why_it_cannot_continue(self, shape: ModelShape) -> str | None:
         """Says why the adapters of a LoRA run with this shape cannot hold this one. Returns None if they can."""
         assert shape.lora
-        frozen = self.replaced - shape.trained.keys()
+        frozen = self.replaced & (shape.weights.keys() - shape.trained.keys())
         if frozen:
             return f"it replaces all of {min(frozen)}"
         updates = {name: update for name, update in self.updates.items() if name in shape.weights}

@@ -8,13 +8,13 @@ import torch
 
 from trainer.model.partition import Tile
 from trainer.model.shape import ModelShape
-from trainer.model.spec import HEAD, VOCABULARY_WEIGHTS
+from trainer.model.spec import EMBEDDING, HEAD, VOCABULARY_WEIGHTS
 
 _ROWS_AT_ONCE = 2**13
-# What a piece weighs, as a multiple of the piece before. The model predicts a token by its start, and goes on from its
-# end. A tied weight does better by the head's rule. docs/new-language.md compares these with other rules.
-_RATIO_IN_HEAD = 0.5
-_RATIO_IN_EMBEDDING = 2.0
+# What a piece weighs, as a multiple of the piece before. So the embedding takes the mean of the pieces, the head takes
+# the first piece, and a tied weight lies between the two. docs/new-language.md compares these with other rules.
+_PIECE_RATIOS = {EMBEDDING: 1.0, HEAD: 0.0}
+_TIED_PIECE_RATIO = 0.5
 
 
 class Weights(Protocol):
@@ -72,12 +72,12 @@ class GrownWeights:
         own = {index: pieces for index, pieces in self.pieces.items() if pieces and 0 <= index - first_row < rows}
         needed = {piece for pieces in own.values() for piece in pieces}
         old_rows = self._stored_rows(tile.name, needed, first_column, columns)
-        gives_logits = tile.name == HEAD or HEAD not in self.means
-        ratio = _RATIO_IN_HEAD if gives_logits else _RATIO_IN_EMBEDDING
+        is_tied = HEAD not in self.means
+        ratio = _TIED_PIECE_RATIO if is_tied else _PIECE_RATIOS[tile.name]
         for index, pieces in own.items():
-            shares = (torch.arange(len(pieces)) * torch.tensor(ratio).log()).softmax(0)
+            shares = ratio ** torch.arange(len(pieces))
             of_pieces = torch.stack([old_rows[piece] for piece in pieces])
-            tile.values[index - first_row] = (shares[:, None] * of_pieces).sum(0)
+            tile.values[index - first_row] = (shares[:, None] * of_pieces).sum(0) / shares.sum()
 
     def _stored_rows(self, name: str, ids: set[int], first_column: int, columns: int) -> dict[int, torch.Tensor]:
         """Reads some rows, a block at a time. Many ranks of a host may do so at once, so none holds them all."""

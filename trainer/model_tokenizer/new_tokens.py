@@ -33,7 +33,11 @@ def find_new_tokens(of_model: Tokenizer, of_run: Tokenizer, stored_rows: int, vo
             pieces[index] = base.engine.encode(token, add_special_tokens=False).ids
         else:  # It is spelled as the vocabulary spells, and may be only a part of a character.
             pieces[index] = [piece.id for piece in base.engine.model.tokenize(token)]
-    return NewTokens(base, pieces) if pieces else None
+    if not pieces:
+        return None
+    if of_run.end_token:  # The base is to be scored with the same tokens around a text.
+        base = base.with_document_ids(of_run.begin_id, of_run.end_id)
+    return NewTokens(base, pieces)
 
 
 def _within(tokenizer: Tokenizer, rows: int) -> Tokenizer:
