@@ -123,6 +123,11 @@ def flat_name(key: str, subject: str | None) -> str:
     return f"{key}{_OF}{without_scheme}"
 
 
+def baseline_key(key: str, data: str) -> str:
+    """Returns the name under which a manifest has the baseline of a metric, on the data with this digest."""
+    return f"{key} {data}"
+
+
 def score_named(name: str) -> Metric | None:
     """Returns the metric in a flat name, if that is a score."""
     key, _, _ = name.partition(_OF)

@@ -8,6 +8,7 @@ from entrypoint import checks, platforms
 from entrypoint.checks import Finding
 from entrypoint.host import devices
 from entrypoint.planning import layouts
+from entrypoint.planning.foresight import with_what_lora_trains
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job, resolve_config, shape_of, steps_done
 from trainer.errors import InputError, Status
@@ -23,7 +24,8 @@ def run(options: argparse.Namespace) -> int:
     job: Job | None = None
     results: dict[str, list[Finding]] = {}
     try:
-        job = make_job(config, shape, platform, devices.detect(config.parallel, os.environ), done)
+        found = devices.detect(config.parallel, os.environ)
+        job = with_what_lora_trains(make_job(config, shape, platform, found, done))
         results["devices"] = [Finding("ok", job.describe())]
     except InputError as error:
         results["devices"] = [Finding("fail", str(error))]

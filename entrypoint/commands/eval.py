@@ -159,5 +159,17 @@ def _check_held_out(trained: Trained, corpus: Corpus) -> None:
     of_model = models_tokenizer(trained.folder, vocab_size)
     named = read_tokenizer(trained.config.data.tokenizer) if trained.config.data.tokenizer else None
     warnings = check_against_model(corpus.held_out, of_model, vocab_size, named, accepted)
+    if of_model and not named:
+        _refuse_new_tokens(corpus, of_model)
     for warning in (*warnings, *check_padding(corpus.held_out, accepted), *corpus.example_warnings()):
         console.warn(warning)
+
+
+def _refuse_new_tokens(corpus: Corpus, of_model: Tokenizer) -> None:
+    """A model may have spare rows for the ids of an extended tokenizer, but it has never learnt those rows."""
+    for samples in corpus.held_out:
+        if any(manifest.largest_id >= of_model.vocab_size for manifest in samples.source.manifests):
+            raise InputError(
+                f"{samples.name} has tokens that the model's tokenizer lacks, so its loss would mean nothing. "
+                "Prepare it with the model's own tokenizer, and compare bits per byte."
+            )

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from entrypoint.host import devices
 from entrypoint.planning import graph_size, layouts
+from entrypoint.planning.also_train import with_foreseen_also_train
 from entrypoint.planning.duration import planned_hours
 from entrypoint.planning.phases import local_start_point
 from entrypoint.planning.stop_time import StopTime
@@ -135,6 +136,7 @@ def _checked_job(request: Request, platform: Platform) -> Job | None:
     if request.site.nodes:
         config = config.updated({"parallel.nodes": request.nodes})
     job = make_job(config, shape, platform, found, offline=True)
+    job = with_foreseen_also_train(job, _start_point(job), may_download=False)
     fullest = layouts.fullest_workload(job)
     if layouts.fits(fullest) is False:
         console.warn(layouts.verdict(fullest))

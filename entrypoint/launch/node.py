@@ -13,7 +13,7 @@ from entrypoint.launch.peers import Peers, TrainingHasBegunError, failing_togeth
 from entrypoint.launch.restarts import RestartPolicy
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.tuning import TuneOptions, tune
-from entrypoint.planning.foresight import foreseen
+from entrypoint.planning.foresight import foreseen, with_what_lora_trains
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
 from entrypoint.resolve import make_job, shape_of, steps_done
@@ -110,14 +110,16 @@ def _jobs_for_tuning(config: Config, platform: Platform) -> _Jobs:
 
 def _checked_jobs(config: Config, platform: Platform) -> _Jobs:
     job = _job(config, platform, steps_done(config))
-    checks.preflight(job, platform)
-    job = replace(job, checkpoints_are_durable=not checks.lasting.why_ephemeral(config.checkpoint.dir, platform))
+    is_durable = not checks.lasting.why_ephemeral(config.checkpoint.dir, platform)
+    job = replace(job, checkpoints_are_durable=is_durable)
+    sized = with_what_lora_trains(job)
+    checks.preflight(sized, platform)
     # Not among doctor's checks, since doctor's own container need not have the job's grace period.
     if not job.precompiling:
-        warning = StopTime.of(job).warning(job.config.checkpoint.grace_s)
+        warning = StopTime.of(sized).warning(job.config.checkpoint.grace_s)
         if warning:
             console.warn(warning)
     precompiles = job.precompiling or job.config.precompile.before_training
     if precompiles or stack_of(job.layout).compiles(job):
-        return _Jobs(job, foreseen(job, must_know=precompiles))
+        return _Jobs(job, foreseen(sized, must_know=precompiles))
     return _Jobs(job, job)

@@ -23,9 +23,7 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
     Where trained weights make examples likely, `must_know` downloads such data, or raises an error if it cannot.
     """
     config = job.config
-    point = StartPoint()
-    with contextlib.suppress(OSError, InputError):  # The ranks wait for an outage, and report the rest.
-        point = newest_start_point(config)
+    point = _start_point(config)
     has_trained_weights = bool(config.model.init_from) or point.is_branch
     insists = must_know and has_trained_weights and MASK in config.undecided
 
@@ -45,12 +43,28 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
     if ALSO_TRAIN not in job.config.undecided:
         return job
 
-    # Only answers can need a token that the base has and never learnt, so only they are worth a download.
-    may_download = must_know and any(map(holds_examples, sources_of(config)))
+    # Examples are small, and worth a download. Text may take terabytes.
+    paths = sources_of(config)
+    may_download = must_know and all(not needs_local_copy(path) or holds_examples(path) for path in paths)
     job = with_foreseen_also_train(job, point, may_download)
-    if may_download and ALSO_TRAIN in job.config.undecided:
-        console.warn(f"The weights or the data cannot be read here, so the graphs may not fit. {UNKNOWN_ALSO_TRAIN}")
+    if must_know and ALSO_TRAIN in job.config.undecided:
+        console.warn(
+            f"The weights or the data are not on this machine, so the graphs may not fit. {UNKNOWN_ALSO_TRAIN}"
+        )
     return job
+
+
+def with_what_lora_trains(job: Job) -> Job:
+    """Returns the job with the weights that it will train, for the checks of memory and disk. It downloads nothing."""
+    if not job.shape.lora:
+        return job
+    return with_foreseen_also_train(job, _start_point(job.config), may_download=False)
+
+
+def _start_point(config: Config) -> StartPoint:
+    with contextlib.suppress(OSError, InputError):  # The ranks wait for an outage, and report the rest.
+        return newest_start_point(config)
+    return StartPoint()
 
 
 def holds_examples_here(path: str) -> bool:

@@ -17,7 +17,13 @@ def one_process_with_lora(train, monkeypatch, *settings):
     train("run.dir=initial", *settings, "train.max_steps=0")
     assert main(["export", "initial", "--adapter", "--out=first"]) == 0
     batches = train_alone(train, monkeypatch, *settings)
-    return PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "first", is_trainable=True), batches
+    peer = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), "first", is_trainable=True)
+    config = peer.peft_config["default"]
+    if config.modules_to_save and peer.config.tie_word_embeddings and not hasattr(config, "ensure_weight_tying"):
+        # PEFT 0.17, which AWS's image has, would train two copies.
+        embedding = peer.get_input_embeddings().modules_to_save["default"]
+        peer.get_output_embeddings().modules_to_save["default"].weight = embedding.weight
+    return peer, batches
 
 
 def assert_follows_peft(peer, batches, run="run", only_embeddings_in=()):

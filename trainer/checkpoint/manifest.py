@@ -74,6 +74,14 @@ class Manifest:
     scores: dict[str, ScoreRecord] = field(default_factory=dict)  # By their flat names, if the step was evaluated.
     baselines: dict[str, dict[str, Any]] = field(default_factory=dict)  # See `trainer.evaluation.changes`.
     embedding_only_updates: int = 0  # See `Progress`.
+    began_from: str | None = None  # The `model.init_from` that was really read, or "" for a run from scratch.
+
+    @property
+    def base_model(self) -> str:
+        """The weights from which the run began, or its parent if it is a branch. A later start may name others."""
+        if self.began_from is None:
+            return self.config.get("model.init_from") or ""
+        return self.began_from
 
     @property
     def run_config(self) -> Config:

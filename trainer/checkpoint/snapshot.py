@@ -25,6 +25,7 @@ class Snapshot:
     rollbacks: int  # How many the run has made.
     scores: dict[str, ScoreRecord]
     baselines: dict[str, dict[str, Any]]
+    began_from: str
 
     def manifest(self, job: Job, files: dict[str, FileRecord], base: dict[str, str] | None) -> Manifest:
         """Describes the checkpoint that has these files. `base` names LoRA's frozen weights."""
@@ -51,4 +52,5 @@ class Snapshot:
             rollbacks=self.rollbacks,
             scores=self.scores,
             baselines=self.baselines,
+            began_from=self.began_from,
         )

@@ -154,11 +154,17 @@ def _idle_settings(config: Config, phases: list[Phase]) -> Iterator[str]:
 
 
 def _idle_in_phases(phases: list[Phase]) -> Iterator[str]:
-    """Finds the entries of `stages` that change nothing, and the keys in them that have no effect."""
+    """Finds the entries of `stages` that change nothing, that have a key with no effect, or that lack a rate."""
     for before, phase in itertools.pairwise(phases):
         where = f"the stage after step {phase.after_step}"
         if not phase.changes:
             yield f"There is nothing to change in {where}."
+        rest_joins_in = before.config.train.only == "embeddings" and phase.config.train.only == "all"
+        if rest_joins_in and "optim.lr" not in phase.changes and "optim.lr" not in phase.config.undecided:
+            yield (
+                f"In {where}, all weights join in at the learning rate of the embeddings, with no warm-up. "
+                "They usually need a far lower one. Set optim.lr in that stage, or leave optim.lr out altogether."
+            )
         values_before = before.config.flat()
         for key in phase.changes:
             reason = _why_idle(key, phase, values_before)

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer.data.samples import Samples
 from trainer.evaluation.scores import Score, lists_each_source
-from trainer.metric_table import LEAST_NOISE, TASKS, WORSE, Change, Reading, Record
+from trainer.metric_table import LEAST_NOISE, TASKS, WORSE, Change, Reading, Record, baseline_key
 from trainer.tasks.task import Task
 
 # By metric and data: the `step` of the first evaluation, and the `sums` of its parts. A checkpoint's manifest has them.
@@ -68,7 +68,7 @@ def _names_of_worse(readings: list[Reading], sources: Sequence[Samples]) -> list
 
 
 def _key(score: Score) -> str:
-    return f"{score.metric.key} {score.data}"
+    return baseline_key(score.metric.key, score.data)
 
 
 def _change(score: Score, baselines: Baselines, step: int) -> Change | None:

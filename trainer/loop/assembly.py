@@ -181,6 +181,7 @@ def _make_loop(
         spike_guard=spike_guard,
         evaluator=evaluator,
         run_files=run_files,
+        began_from=start.checkpoint.manifest.base_model if start.checkpoint else job.config.model.init_from or "",
         link=rank.link,
         clock=rank.clock,
     )

@@ -3,7 +3,6 @@
 Step 0 would be no fair start: the new rows are untrained, so any run would look like a great success beside it.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
@@ -23,6 +22,9 @@ from trainer.loop.train_step import TrainStep
 from trainer.model.ops import IGNORED
 from trainer.model_tokenizer.new_tokens import Pieces
 from trainer.tasks.task import Task
+from trainer.util.batched import batched
+
+_MICRO_BATCHES_BETWEEN_STOPS = 32
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +35,7 @@ class BaseScorer:
     workload: Workload
     pieces: Pieces
     extra_ids: range  # Those that the grown model has, and the base has not.
+    is_stopped: Callable[[], bool]  # The ranks answer together. After a stop the scores are void, and nothing trains.
 
     def baselines(
         self, sources: list[Samples], inputs: EvaluationInputs, base_tasks: list[Task], step: int
@@ -45,28 +48,33 @@ class BaseScorer:
 
         source_sums = []
         for samples in sources:
-            micro_batches = functools.partial(old_token_micro_batches, samples, self.pieces, share)
+            micro_batches = old_token_micro_batches(samples, self.pieces, share)
             source_sums.append(self._losses(micro_batches, LossSums(PARTS, inputs.text_sizes)))
         scores = held_out_scores(sources, source_sums)
 
         digests = {task.name: task_digest(task, seq_len) for task in inputs.tasks}
         for task in base_tasks:
-            micro_batches = functools.partial(task_micro_batches, task, seq_len, self.workload.packs_requests, share)
+            micro_batches = task_micro_batches(task, seq_len, self.workload.packs_requests, share)
             sums = self._losses(micro_batches, LossSums(len(task.request_lengths)))
             scores += [replace(score, data=digests[task.name]) for score in task_scores(task, -sums.losses, seq_len)]
         return baselines_of_base(scores, step)
 
-    def _losses(self, micro_batches: Callable[[], Iterator[MicroBatch]], sums: LossSums) -> LossSums:
+    def _losses(self, micro_batches: Iterator[MicroBatch], sums: LossSums) -> LossSums:
         """Fills the sums with the losses that the model would have without its extra ids.
 
         Those ids take a share of each prediction. They are alike, so a second pass that asks for one of them tells how
         much. That needs no other graph, and no other loss, than the run has anyway.
         """
-        self.train_step.evaluate(micro_batches(), sums)
-        if self.extra_ids:
-            corrections = _Corrections(len(sums.losses), len(self.extra_ids))
-            self.train_step.evaluate(map(self._asking_for_an_extra_id, micro_batches()), corrections)
-            sums.losses += corrections.losses
+        for some in batched(micro_batches, _MICRO_BATCHES_BETWEEN_STOPS):
+            if self.is_stopped():
+                break
+            of_some = LossSums(len(sums.losses), sums.text_sizes)
+            self.train_step.evaluate(some, of_some)
+            sums.values += of_some.values
+            if self.extra_ids:
+                corrections = _Corrections(len(sums.losses), len(self.extra_ids))
+                self.train_step.evaluate(map(self._asking_for_an_extra_id, some), corrections)
+                sums.losses += corrections.losses
         return sums
 
     def _asking_for_an_extra_id(self, micro_batch: MicroBatch) -> MicroBatch:

@@ -28,6 +28,7 @@ class Checkpointer:
     spike_guard: SpikeGuard
     evaluator: Evaluator
     run_files: Callable[[], RunFiles]  # What a checkpoint carries beside its tensors. Only rank 0 has any.
+    began_from: str  # See `Manifest`.
     link: RankLink
     clock: Stopwatch
     _last_snapshot_at: float = field(default_factory=time.monotonic)
@@ -67,4 +68,5 @@ class Checkpointer:
             rollbacks=self.spike_guard.rollback_count,
             scores=self.evaluator.scores_at(self.progress.step),
             baselines=self.evaluator.baselines,
+            began_from=self.began_from,
         )

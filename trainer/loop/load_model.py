@@ -46,10 +46,12 @@ def load_model(run: OpenRun, opened: OpenModel, rank: Rank, built: Backend | Non
     backend.enter(workload)
     backend.load_state(sources | {WEIGHT: grown or sources[WEIGHT]}, start.progress)
 
+    # So far the model is the base, with any further rows at the mean. It is scored so, and then gets its new rows.
     base_scores: Baselines = {}
     if grown and opened.pieces:
         if job.config.eval.at_start:
             base_scores = _score_base(run, opened, evaluation, backend, rank)
+        console.say(f"The rows of {count_of(len(opened.pieces), 'new token')} begin from those of their old pieces.")
         backend.load_vocabulary(replace(grown, pieces=opened.pieces))
     cpu_group.barrier()  # Rank 0 keeps other runs from pruning what is read, so it must not go on before all have read.
     return LoadedModel(
@@ -80,9 +82,7 @@ def _grown(stored: TileSource, opened: OpenModel, cpu_group: CpuGroup) -> GrownW
         console.say(f"Growing the vocabulary from {rows:,} to {shape.vocab_size:,} ids.")
     elif not opened.pieces:
         return None
-    if opened.pieces:
-        console.say(f"The rows of {count_of(len(opened.pieces), 'new token')} begin from those of their old pieces.")
-    else:
+    if not opened.pieces:
         console.say("No tokenizer tells what the new ids stand for, so their rows begin at the mean of all rows.")
     return GrownWeights(stored, rows, cpu_group.on_first(lambda: mean_rows(stored, shape, rows)))
 
@@ -101,5 +101,6 @@ def _score_base(
         workload=workload,
         pieces=opened.pieces,
         extra_ids=range(opened.stored_rows, workload.shape.vocab_size),
+        is_stopped=rank.any_has_a_stop_signal,
     )
     return scorer.baselines(run.plan.samples.data.at(step + 1).held_out, evaluation, base_tasks, step)

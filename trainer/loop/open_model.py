@@ -27,20 +27,36 @@ class OpenModel:
 def open_model(job: Job, data: RunData, start: FoundStart, rank: Rank, holds: ExitStack) -> OpenModel:
     """All ranks call it, and all get any refusal. Another run's checkpoint is not pruned until `holds` is closed."""
     origin = open_first_weights(job, start.point.saved, rank.cpu_group, rank.link, holds)
-    is_under_way = start.is_resume or bool(start.rollbacks)
-    files: ModelFiles | None = None
+    files: ModelFiles | None = None  # They are large, so they stay on rank 0.
 
-    def decide() -> tuple[tuple[str, ...], int, Pieces]:
+    def decide() -> _Decisions:
         nonlocal files
         files = model_files(job, data, start, origin)
-        also_train = job.config.lora.also_train
-        if job.shape.lora and origin:
-            if ALSO_TRAIN in job.config.undecided:
-                also_train = choose_also_train(job, origin, files, data.training)
-            elif not is_under_way:
-                check_also_train(job, origin, files, data.training)
-        return also_train, files.stored_rows, files.new_tokens.pieces if files.new_tokens else {}
+        pieces = files.new_tokens.pieces if files.new_tokens else {}
+        return _Decisions(_also_train(job, data, start, origin, files), files.stored_rows, pieces)
 
-    also_train, stored_rows, pieces = rank.cpu_group.on_first(decide)
-    job = replace(job, config=job.config.updated({ALSO_TRAIN: also_train}))
-    return OpenModel(job=job, origin=origin, files=files, stored_rows=stored_rows, pieces=pieces)
+    decided = rank.cpu_group.on_first(decide)
+    job = replace(job, config=job.config.updated({ALSO_TRAIN: decided.also_train}))
+    return OpenModel(job=job, origin=origin, files=files, stored_rows=decided.stored_rows, pieces=decided.pieces)
+
+
+@dataclass(frozen=True)
+class _Decisions:
+    """What rank 0 tells the others."""
+
+    also_train: tuple[str, ...]
+    stored_rows: int
+    pieces: Pieces
+
+
+def _also_train(
+    job: Job, data: RunData, start: FoundStart, origin: Origin | None, files: ModelFiles
+) -> tuple[str, ...]:
+    if not (job.shape.lora and origin):
+        return job.config.lora.also_train
+    if ALSO_TRAIN in job.config.undecided:
+        return choose_also_train(job, origin, files, data.training)
+    is_under_way = start.is_resume or bool(start.rollbacks)
+    if not is_under_way:
+        check_also_train(job, origin, files, data.training)
+    return job.config.lora.also_train

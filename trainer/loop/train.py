@@ -59,11 +59,11 @@ def _train_from_checkpoint(job: Job, rank: Rank, reused_backend: Backend | None)
     with ExitStack() as holds:
         start = locate_start(job, rank.cpu_group, holds)
         callbacks = load_callbacks(job.config, start, rank.cpu_group)
-        decided, settled = settle_start(job, start, rank)
-        if start.checkpoint and start.progress.step >= decided.config.train.max_steps:
-            return _already_finished(decided.config, start, rank)
+        settled_job, settled = settle_start(job, start, rank)
+        if start.checkpoint and start.progress.step >= settled_job.config.train.max_steps:
+            return _already_finished(settled_job.config, start, rank)
 
-        opened = open_model(decided, settled.data, start, rank, holds)
+        opened = open_model(settled_job, settled.data, start, rank, holds)
         run = open_run(opened.job, job.config, settled, start, rank)
         model = load_model(run, opened, rank, reused_backend)
         if rank.any_has_a_stop_signal():

@@ -11,8 +11,8 @@ from trainer.model.shape import ModelShape
 from trainer.model.spec import EMBEDDING, HEAD, VOCABULARY_WEIGHTS
 
 _ROWS_AT_ONCE = 2**13
-# What a piece weighs, as a multiple of the piece before. So the embedding takes the mean of the pieces, the head takes
-# the first piece, and a tied weight lies between the two. docs/new-language.md compares these with other rules.
+# What a piece weighs, as a multiple of the piece before. With 1 a row is the mean of the pieces, and with 0 it is the
+# first piece. A tied weight lies between the two. docs/new-language.md compares these with other rules.
 _PIECE_RATIOS = {EMBEDDING: 1.0, HEAD: 0.0}
 _TIED_PIECE_RATIO = 0.5
 

@@ -71,7 +71,8 @@ def with_stored_values(config: Config, point: StartPoint, only_examples: bool) -
         "optim.warmup_steps": stored.optim.warmup_steps,
         "optim.weight_decay": stored.optim.weight_decay,
     }
-    if config.train.only != stored.train.only:  # That rate was for other weights.
+    has_switched = any(phase.after_step <= point.step for phase in switches_of_weights(config))
+    if config.train.only != stored.train.only and not has_switched:  # That rate was for other weights.
         del values["optim.lr"]
     values = {key: value for key, value in values.items() if key in config.undecided}
     keeps_its_rate = "optim.lr" in values or ("optim.lr" not in config.undecided and config.optim.lr == stored.optim.lr)
@@ -118,32 +119,35 @@ def with_default_warm_up(config: Config, point: StartPoint, kind: JobKind) -> Co
     if "optim.warmup_steps" not in config.undecided:
         return config
     steps = max(0, config.train.max_steps - point.step)
-    switches = _switches_of_weights(config)
+    switches = switches_of_weights(config)
     if switches and switches[0].after_step > point.step:  # The learning rate has to peak before that.
         steps = switches[0].after_step - point.step
     return config.updated({"optim.warmup_steps": warm_up_within(steps, kind.warmup_steps)})
 
 
-def with_rates_of_stages(config: Config, point: StartPoint, kind: JobKind) -> Config:
-    """Gives a schedule of its own to each stage that changes `train.only`, where `optim.lr` was left at `auto`.
+def with_rates_of_stages(config: Config, point: StartPoint, kind: JobKind, rate_is_open: bool) -> Config:
+    """Gives a schedule of its own to each stage that changes `train.only`, if the user has left `optim.lr` open.
 
-    The embeddings alone take a rate that would ruin the other weights, and those join in with no moments yet.
+    The embeddings alone take a rate that would ruin the other weights, and those join in with no moments yet. A stage
+    that the checkpoint's run had keeps its schedule in any case.
     """
     stored = {entry[AFTER_STEP]: entry for entry in point.saved.run_config.stages} if point.saved else {}
-    for phase in _switches_of_weights(config):
+    for phase in switches_of_weights(config):
         earlier = stored.get(phase.after_step, {})
         if earlier.get(ONLY) == phase.config.train.only:
             schedule = {key: value for key, value in earlier.items() if key in SCHEDULE_KEYS}
-        else:
+        elif rate_is_open:
             rate = phase.changes.get("optim.lr", _rate_of(phase.config, kind))
             floor = min(rate / 10, config.optim.min_lr or 0.0)
             warm_up = warm_up_within(len(phase.steps), kind.warmup_steps)
             schedule = {"optim.lr": rate, "optim.min_lr": floor, "optim.warmup_steps": warm_up}
+        else:
+            continue
         config = with_stage(config, phase.after_step, schedule)
     return config
 
 
-def _switches_of_weights(config: Config) -> list[Phase]:
+def switches_of_weights(config: Config) -> list[Phase]:
     """Returns the phases that update other weights than the phase before."""
     pairs = itertools.pairwise(phases_of(config))
     return [phase for before, phase in pairs if phase.config.train.only != before.config.train.only]

@@ -61,6 +61,9 @@ class Decided:
         if not keys:
             return None
         settings = " ".join(f"{key}={json.dumps(values[key], separators=(',', ':'))}" for key in keys)
+        for phase in defaults.switches_of_weights(self.config):
+            if "optim.lr" in keys and "optim.lr" in phase.changes:
+                settings += f"; after step {phase.after_step}: optim.lr={phase.changes['optim.lr']:g}"
         if self.stored_in:
             return f"Kept from the run in {self.stored_in}: {settings}"
         return f"Chosen for {self.kind.name}: {settings}"
@@ -141,8 +144,7 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     if config.train.epochs and data:
         config = config_for_epochs(config, data, point)
     config = defaults.with_default_warm_up(config, point, kind)
-    if rate_is_open:
-        config = defaults.with_rates_of_stages(config, point, kind)
+    config = defaults.with_rates_of_stages(config, point, kind, rate_is_open)
     for phase in phases_of(config):
         with naming_the_phase(phase.after_step):
             check_min_lr(phase.config)

@@ -202,6 +202,8 @@ class _Writers:
             self.discard()
             raise too_many_groups(self._key)
         folder = self._out / group
+        if folder.is_file():
+            raise InputError(f"{folder} is a file, and --split-by needs that name for a source. Choose another --out.")
         refuse_other_files(folder, self._tokenizer)
         writer = self._open(folder)
         writer.position = self._saved_position  # No record before that belongs to this group.

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from trainer.errors import InputError
+from trainer.formats.token_manifest import OUTPUT_FILES
 from trainer.prepare.files.file_names import format_of
 from trainer.prepare.inputs import Input
 from trainer.prepare.lookup import NoSuchFieldError, find_field, look_up
@@ -58,6 +59,8 @@ def _with_group(record: Record, key: str) -> Record | InputError:
     if problem:
         return InputError(f"{record.place}: in its {key}, {problem}")
     name = _UNSAFE_IN_A_NAME.sub(lambda match: f"%{ord(match[0]):02X}", text)
+    if name in OUTPUT_FILES:  # The output folder would seem to have that file.
+        name = name.replace(".", "%2E")
     if len(name.encode()) > _LONGEST_NAME_BYTES:
         return InputError(f"{record.place}: its {key} is too long for the name of a folder.")
     return record._replace(group=name)

@@ -63,7 +63,7 @@ def learn_merges(engine: tokenizers.Tokenizer, texts: Sequence[str], count: int,
     alphabet = {chr(_FIRST_SYMBOL + index) for batch in encoded for index in np.unique(batch.ids).tolist()}
     words = (batch.words(joins_ascii) for batch in encoded)
     # A learnt token may spell an old one that no merge leads to. So it learns some to spare.
-    learnt = _train(words, alphabet, 2 * count)
+    learnt = _train(words, alphabet, 2 * min(count, sum(len(batch.ids) for batch in encoded)))
     kept: dict[str, str] = {}  # The symbols of each new token.
     for symbols in learnt:
         token = spelled(symbols)

@@ -11,7 +11,7 @@ import yaml
 from trainer.checkpoint.manifest import Manifest
 from trainer.config.phases import phases_of, sources_of
 from trainer.data.segments import trained_on
-from trainer.metric_table import SCORES, flat_name, score_named
+from trainer.metric_table import SCORES, baseline_key, flat_name, score_named
 from trainer.storage import hub
 
 MODEL_CARD = "README.md"
@@ -33,7 +33,7 @@ def model_card(manifest: Manifest, is_adapter: bool, averaged_steps: Sequence[in
 def _metadata(manifest: Manifest, is_adapter: bool) -> str:
     """Returns the header that the Hugging Face hub reads."""
     metadata = {"library_name": "peft" if is_adapter else "transformers", "pipeline_tag": "text-generation"}
-    base = manifest.run_config.model.init_from
+    base = manifest.base_model
     if base and hub.is_hub_id(base):
         metadata["base_model"] = base
     return f"---\n{yaml.safe_dump(metadata, sort_keys=False)}---"
@@ -41,7 +41,7 @@ def _metadata(manifest: Manifest, is_adapter: bool) -> str:
 
 def _summary(manifest: Manifest, is_adapter: bool, averaged_steps: Sequence[int]) -> str:
     shape = manifest.shape
-    base = manifest.run_config.model.init_from
+    base = manifest.base_model
     if not base:
         origin = "none, since it was trained from scratch"
     elif hub.is_hub_id(base):
@@ -89,10 +89,15 @@ def _scores(manifest: Manifest) -> str:
         metric = score_named(name)
         assert metric
         subject = "all held-out data" if name == metric.key else _code(_last_name(sources.get(name, name)))
-        rows.append([metric.title, subject, f"{score['start']:.4f}", f"{score['value']:.4f}"])
-    note = "The first score is the run's first on the same data."
-    if any(baseline.get("of_base") for baseline in manifest.baselines.values()):
-        note += " For the data with which it began, that is the base model's, with its own tokenizer."
+        baseline = manifest.baselines[baseline_key(metric.key, score["data"])]
+        if not baseline.get("of_base"):
+            first = f"{score['start']:.4f}, at step {baseline['step']:,}"
+        elif metric.key == "val_loss":
+            first = "of other tokens"
+        else:
+            first = f"{score['start']:.4f}, by the base model"
+        rows.append([metric.title, subject, first, f"{score['value']:.4f}"])
+    note = "Each score stands beside the first that the run has measured on the same data."
     return _section("Scores", note, ["Metric", "On", "First", f"Step {manifest.step:,}"], rows)
 
 

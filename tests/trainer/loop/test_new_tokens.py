@@ -13,6 +13,8 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from entrypoint.cli import main
+from tests.support import faults
+from tests.support.in_process import QuietLink
 from tests.support.new_language import (
     prepare_languages,
     sentences,
@@ -21,7 +23,8 @@ from tests.support.new_language import (
 )
 from tests.support.published import TURN
 from tests.support.small import assert_same_curve, metrics
-from trainer.errors import InputError
+from trainer.errors import InputError, Status
+from trainer.loop.train_step import TrainStep
 
 LENGTH = 16  # The small config's.
 TEMPLATE = "{% for m in messages %}{{ m.content }}" + TURN + "{% endfor %}"
@@ -124,8 +127,8 @@ def test_a_resume_keeps_the_vocabulary_the_rows_and_the_bases_scores(train):
 def test_plan_doctor_and_data_on_s3_have_the_grown_model(train, small_config, s3, capsys):
     base = write_base_model()
     settings = prepare_languages()
-    assert main(["doctor", "--config", small_config, *settings]) == 0
-    capsys.readouterr()
+    assert main(["doctor", "--config", small_config, *settings, "lora.rank=2"]) == 0
+    assert "frozen but for 11,616" in capsys.readouterr().out
     assert main(["plan", "--config", small_config, *settings, "lora.rank=2", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["parameters"] == base.num_parameters() + 2 * 60 * 16
@@ -220,3 +223,29 @@ def test_a_run_with_no_new_token_has_step_0_as_its_start(train):
     write_base_model()
     train(*prepare_languages("base"), "model.overrides.vocab_size=320")
     assert not metrics()[0]["changes"] and "of_base" not in metrics()[-1]["changes"]["val_loss"]
+
+
+@pytest.mark.parametrize("stored_rows", [303, 400])
+def test_eval_refuses_to_score_the_base_on_tokens_that_it_never_saw(stored_rows, capsys):
+    write_base_model(stored_rows)
+    prepare_languages()
+    assert main(["eval", "base", "data.val_path=tokens/held-out", "data.seq_len=16"]) == 2
+    assert "the model's own tokenizer" in capsys.readouterr().err
+
+
+def test_a_stop_cuts_the_bases_evaluation_short_and_the_next_start_makes_it(train, monkeypatch):
+    write_base_model()
+    settings = prepare_languages()
+    link = QuietLink()
+    evaluations = []
+
+    def stop(*_):
+        evaluations.append(True)
+        link.stop_requested = True
+
+    with monkeypatch.context() as patches:
+        faults.before(TrainStep, "evaluate", stop, patches.setattr)
+        assert train(*settings, link=link) == Status.STOPPED
+    assert len(evaluations) == 2 and not metrics()
+    train(*settings)
+    assert metrics()[0]["changes"]["val_bits_per_byte"]["of_base"]

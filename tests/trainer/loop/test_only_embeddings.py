@@ -64,3 +64,24 @@ def test_a_later_start_that_trains_all_weights_does_not_keep_the_embeddings_rate
     train(*settings, *how, "train.stop_after_steps=3")
     rates = [record["lr"] for record in trained_steps("branch" if how else "run")]
     assert 0 < max(rates[-3:]) <= 1.5e-5
+
+
+def test_a_stage_keeps_its_default_rate_and_a_rate_of_the_users_own_gets_a_warning(train, unbroken, capsys):
+    settings = [f"model.init_from={unbroken}", *DEFAULT_RATES, "train.only=embeddings", "train.stop_after_steps=3"]
+    settings.append("stages=[{after_step: 4, train.only: all}]")
+    train(*settings)
+    printed = capsys.readouterr()
+    assert "optim.lr=0.0002" in printed.out and "after step 4: optim.lr=1.5e-05" in printed.out
+    assert "all weights join in" not in printed.err
+    train(*settings, "optim.lr=2e-4")
+    assert trained_steps()[-1]["lr"] <= 1.5e-5
+    train(*settings, "optim.lr=2e-4", "run.dir=own")
+    assert "all weights join in at the learning rate of the embeddings" in capsys.readouterr().err
+
+
+def test_a_branch_from_beyond_the_warm_up_does_not_take_the_embeddings_rate(train, unbroken):
+    settings = [f"model.init_from={unbroken}", *DEFAULT_RATES, "train.stop_after_steps=8"]
+    train(*settings, "run.dir=parent")
+    warm_up = ["train.only=embeddings", "stages=[{after_step: 4, train.only: all}]"]
+    train(*settings, *warm_up, "checkpoint.resume=parent/checkpoints/step-00000008")
+    assert max(record["lr"] for record in trained_steps()) == pytest.approx(1.5e-5)

@@ -60,11 +60,11 @@ def test_each_source_is_what_its_records_give_alone(records, flags, suffix, monk
 
 
 def test_any_value_stays_inside_the_output_and_apart_from_the_others():
-    values = ["../up", "a/b", "a%2Fb", ".", "ไทย", 7, "zh Hant"]
+    values = ["../up", "a/b", "a%2Fb", ".", "ไทย", 7, "zh Hant", "manifest.json"]
     write_records("all.jsonl", [{"meta": {"lang": value}, "text": "Hi"} for value in values])
     assert split("all.jsonl", key="meta.lang") == 0
     folders = {path.parent.name for path in Path().glob("**/tokens.bin")}
-    assert folders == {"%2E.%2Fup", "a%2Fb", "a%252Fb", "%2E", "ไทย", "7", "zh Hant"}
+    assert folders == {"%2E.%2Fup", "a%2Fb", "a%252Fb", "%2E", "ไทย", "7", "zh Hant", "manifest%2Ejson"}
     assert Source("out", "out").length == 4 * len(values)
 
 

@@ -181,6 +181,7 @@ def test_a_sorted_corpus_is_sampled_evenly_in_bounded_memory():
     ("arguments", "message"),
     [
         ("text.jsonl --new-tokens=5000", r"--new-tokens is 5,000, but the text repeats enough for only \d+"),
+        (f"text.jsonl --new-tokens={10**20}", "the text repeats enough for only"),
         ("text.jsonl --tokenizer=unigram.json", "is a Unigram tokenizer"),
         ("text.jsonl --out=base", "base already exists and is not empty"),
         ("empty.jsonl", "There is no text in empty.jsonl"),

@@ -20,6 +20,14 @@ class Traits(NamedTuple):
     is_vocabulary: bool  # Any other weight stands still under `train.only=embeddings`, and has its own step count.
 
 
+class _Update(NamedTuple):
+    """What the shards with one step count have in common, on the device."""
+
+    applies: torch.Tensor
+    step_size: torch.Tensor
+    correction: torch.Tensor  # Adam's, of the second moment's bias.
+
+
 def settings_vector(optim: OptimConfig, lr: float, clip_norm: float, updates_all: bool) -> torch.Tensor:
     """Packs the step's settings into one tensor, so that no value of them causes a compile.
 
@@ -49,22 +57,26 @@ class DeviceAdamW(torch.optim.Optimizer):
         lr, kept, beta1, rest1, beta2, rest2, eps, clip_norm, updates_all = settings.unbind()
         gradients = [shard.grad for shard in self.shards if shard.grad is not None]
         self.report, divisor, finite = clip_and_check(gradients, clip_norm)
-        applies = [finite, finite & (updates_all > 0)]
-        counts = [updates + 1 for updates in self.updates.unbind()]
-        step_sizes = [lr / (1 - beta1**count) for count in counts]
-        corrections = [(1 - beta2**count).sqrt() for count in counts]
+        vocabulary_updates, other_updates = self.updates.unbind()
+
+        def next_update(updates: torch.Tensor, applies: torch.Tensor) -> _Update:
+            count = updates + 1
+            return _Update(applies, step_size=lr / (1 - beta1**count), correction=(1 - beta2**count).sqrt())
+
+        of_vocabulary = next_update(vocabulary_updates, finite)
+        of_the_rest = next_update(other_updates, finite & (updates_all > 0))
         for shard, gradient, traits in zip(self.shards, gradients, self.traits, strict=True):
-            group = 0 if traits.is_vocabulary else 1
+            update = of_vocabulary if traits.is_vocabulary else of_the_rest
             mean, variance = (self.state[shard][kind] for kind in MOMENTS)
             gradient = gradient / divisor
             new_mean = mean * beta1 + gradient * rest1
             new_variance = variance * beta2 + gradient * gradient * rest2
-            change = step_sizes[group] * new_mean / (new_variance.sqrt() / corrections[group] + eps)
+            change = update.step_size * new_mean / (new_variance.sqrt() / update.correction + eps)
             new_weight = (shard * kept if traits.is_decayed else shard) - change
             # Skipping is a choice between values, so it needs no read by the host and no second graph.
             for old, new in ((shard, new_weight), (mean, new_mean), (variance, new_variance)):
-                old.copy_(torch.where(applies[group], new, old))
-        self.updates.add_(torch.stack(applies).float())
+                old.copy_(torch.where(update.applies, new, old))
+        self.updates.add_(torch.stack([of_vocabulary.applies, of_the_rest.applies]).float())
         # torch-xla 2.9 orders collectives through a number, which a NaN gradient has made NaN. ZeRO-1's all-gathers
         # would add it to the weights. They wait for the earlier collectives anyway, through `finite`, so start afresh.
         torch_xla._XLAC._set_all_reduce_token(str(self.updates.device), None)
