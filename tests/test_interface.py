@@ -21,6 +21,7 @@ DOCUMENTED_NAMES = runpy.run_path(str(ROOT / "scripts/record-interface"))["docum
 COMMANDS = cli._parsers()[1]
 # These look like config keys, but are files, a key of the checkpoint's manifest, and the start of a tensor's name.
 NOT_KEYS = {"data.md", "model.safetensors", "model.tar", "train.sbatch", "train.sh", "data.files", "model.layers"}
+NOT_KEYS |= {"model.generate", "model.gguf"}  # A call in Python, and a file.
 # The changelog must give the setting that restores each of these.
 NEW_DEFAULTS = dict.fromkeys(
     ["data.document_mask", "train.max_steps", "optim.lr", "optim.warmup_steps", "optim.weight_decay", "eval.at_start"],

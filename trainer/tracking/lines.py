@@ -49,7 +49,7 @@ def warning_of(record: Record) -> str | None:
     earliest = earliest_change(reading for reading in readings(record) if reading.is_worse)
     if not (record.get(WORSE) and earliest):
         return None
-    has_not_trained = earliest.since_step == record["step"]
+    has_not_trained = earliest.since_step == record.get("step")
     if earliest.of_base and has_not_trained:  # New tokens always begin worse than the old ones, so that is no news.
         return None
     return f"Worse {earliest.than}, by more than the noise: {', '.join(record[WORSE])}."

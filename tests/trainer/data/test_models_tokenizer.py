@@ -155,8 +155,8 @@ def test_a_stored_run_on_such_data_goes_on_with_its_own_losses(train, small_conf
     assert main(["eval", "run"]) == 0
 
 
-def test_a_tokenizer_that_no_export_could_use_is_refused_at_the_start(train):
+def test_a_vocabulary_that_the_user_keeps_too_small_for_the_tokenizer_is_refused(train):
     write_bpe("larger", words=[f"unused{number}" for number in range(9)])
     prepare("a.txt", tokenizer="larger")
     with pytest.raises(InputError, match=r"Set model\.overrides\.vocab_size=271"):
-        train(*RUN, "data.path=out")
+        train(*RUN, "data.path=out", "model.overrides.vocab_size=270")

@@ -113,7 +113,7 @@ def test_an_average_is_the_mean_of_the_merged_models(train, tmp_path, capsys):
         ("run.dir=new model.overrides.vocab_size=99 lora.also_train=[lm_head]", "would not train the new rows"),
         ("run.dir=new lora.also_train=[lm_heads]", "Did you mean lm_head"),
         ("run.dir=new lora.also_train=[] train.only=embeddings", "would train nothing"),
-        ("stages=[{after_step:\t1,train.only:\tembeddings}]", "would train nothing"),
+        ('stages=[{"after_step":1,"train.only":"embeddings"}]', "would train nothing"),
         ("lora.also_train=[lm_head]", "lora was .* is .*lm_head"),
         ("run.dir=new checkpoint.resume=seeded/checkpoints/step-00000000", "cannot turn LoRA on or off"),
     ],
@@ -121,7 +121,7 @@ def test_an_average_is_the_mean_of_the_merged_models(train, tmp_path, capsys):
 def test_what_cannot_work_is_refused_by_name(train, tmp_path, changes, message):
     train(*(settings := lora_run(train, tmp_path)), "train.stop_after_steps=1")
     with pytest.raises(InputError, match=message):
-        train(*settings, *changes.split(" "))
+        train(*settings, *changes.split())
 
 
 def test_a_run_written_in_format_2_continues_as_it_did_then(train):
