@@ -36,6 +36,7 @@ def report(out: Path, old: Tokenizer, extension: Extension, sample: TextSample) 
         console.say(f"The new tokens include {count_of(extension.missing_bytes, 'byte')} that {old.name} drops.")
     added = count_of(new.vocab_size - old.vocab_size, "new token")
     console.say(f"{out} holds {added}, with the ids {old.vocab_size:,} to {new.vocab_size - 1:,}.")
+    console.say("Prepare all of a run's data with this tokenizer, also any English.")
 
 
 def _tokens_per_byte(tokenizer: Tokenizer, texts: list[str]) -> float:

@@ -42,6 +42,8 @@ def _answer(job: Job, fullest: Workload, plan: Plan) -> list[str]:
     steps_done = plan["steps_done"]
     if steps_done:
         lines.append(f"It goes on after step {steps_done}, and the time and the stages are those that are left.")
+    if job.has_grown:
+        lines.append(f"The vocabulary has grown to {job.shape.vocab_size:,} ids, for the data's new tokens.")
     if plan["choices"]:
         lines.append(plan["choices"])
     return lines

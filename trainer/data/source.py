@@ -268,8 +268,9 @@ class Source:
             needed = self.manifests[0].vocab_size if self.manifests else "N"
             raise InputError(
                 f"{self.name} holds the token id {wrong_id}, but the model's vocabulary "
-                f"has ids 0 to {vocab_size - 1}. Use the model's own tokenizer. Only a new run can have more ids: "
-                f"give it the trained model or checkpoint as model.init_from, or model.overrides.vocab_size={needed}."
+                f"has ids 0 to {vocab_size - 1}. Use the model's own tokenizer. To train with more ids, start in a "
+                f"new run.dir with model.overrides.vocab_size={needed}, and name any trained model or checkpoint in "
+                "model.init_from."
             )
 
     @functools.cached_property

@@ -41,7 +41,11 @@ def check_one_tokenizer(sources: Iterable[Samples]) -> None:
         if first.manifest.tokenizer_sha256 != second.manifest.tokenizer_sha256:
             special_ids = [index for index in first.document_ids + second.document_ids if index is not None]
             if not _are_alike(first.read_tokenizer(), second.read_tokenizer(), special_ids):
-                raise InputError(f"{both} were prepared with different tokenizers.")
+                raise InputError(
+                    f"{first.folder} and {second.folder} were prepared with different tokenizers: "
+                    f"{first.manifest.tokenizer} and {second.manifest.tokenizer}. Prepare all data with one tokenizer. "
+                    "If one extends the other, take the extended one."
+                )
         if first.document_ids != second.document_ids:
             console.warn(f"{both} begin or end their documents with different tokens.")
 
@@ -51,7 +55,10 @@ def require_made_with(sources: Iterable[Samples], tokenizer: Tokenizer) -> None:
     for prepared in _one_for_each_tokenizer(sources):
         is_same = prepared.manifest.tokenizer_sha256 == tokenizer.sha256
         if not is_same and not _are_alike(prepared.read_tokenizer(), tokenizer):
-            raise InputError(f"{prepared.describe()}, which differs from data.tokenizer. Unset that key.")
+            raise InputError(
+                f"{prepared.describe()}, which differs from data.tokenizer. Unset that key, or prepare the data again "
+                "with the tokenizer that it names."
+            )
 
 
 def tokenizer_mismatch(sources: Iterable[Samples], first_id: int | None) -> str | None:

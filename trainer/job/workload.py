@@ -61,7 +61,7 @@ class Workload:
         model = f"{self.shape.parameter_count:,} parameters"
         if self.shape.lora:
             whole = self.shape.trained_count - self.shape.adapter_count
-            frozen = f"frozen but for {whole:,}" if whole else "frozen"
+            frozen = f"of which {whole:,} train whole" if whole else "frozen"
             model += f", {frozen}, and {self.shape.adapter_count:,} of LoRA,"
         ranks = f"{layout.nodes} x {layout.procs_per_node} {layout.device} ranks ({layout.describe_axes()})"
         if layout.device == "neuron" and layout.backend == "native":

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 from trainer.backends.base import FROZEN, Backend, TileSource
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
+from trainer.config.validate import evaluates
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.evaluation.changes import Baselines
 from trainer.loop.base_scores import BaseScorer
@@ -51,6 +52,8 @@ def load_model(run: OpenRun, opened: OpenModel, rank: Rank, built: Backend | Non
     if grown and opened.pieces:
         if job.config.eval.at_start:
             base_scores = _score_base(run, opened, evaluation, backend, rank)
+        elif not evaluates(workload.config):
+            console.warn("Nothing will show whether the model beats its base. Set data.val_fraction or data.val_path.")
         console.say(f"The rows of {count_of(len(opened.pieces), 'new token')} begin from those of their old pieces.")
         backend.load_vocabulary(replace(grown, pieces=opened.pieces))
     cpu_group.barrier()  # Rank 0 keeps other runs from pruning what is read, so it must not go on before all have read.

@@ -53,7 +53,7 @@ def _summary(manifest: Manifest, is_adapter: bool, averaged_steps: Sequence[int]
     if shape.lora:
         method = f"LoRA of rank {shape.lora.rank}" + ("" if is_adapter else ", merged into the weights")
     if manifest.embedding_only_updates:
-        method += f". In {manifest.embedding_only_updates:,} steps, only the embedding and the head were updated"
+        method += f". In {manifest.embedding_only_updates:,} of the steps, only the embedding and the head were updated"
     lines = [
         f"- Base model: {origin}",
         f"- Architecture: {shape.model_type}, with {shape.parameter_count:,} parameters and {shape.vocab_size:,} ids",
@@ -93,7 +93,7 @@ def _scores(manifest: Manifest) -> str:
         if not baseline.get("of_base"):
             first = f"{score['start']:.4f}, at step {baseline['step']:,}"
         elif metric.key == "val_loss":
-            first = "of other tokens"
+            first = "not comparable, since the tokens have changed"
         else:
             first = f"{score['start']:.4f}, by the base model"
         rows.append([metric.title, subject, first, f"{score['value']:.4f}"])

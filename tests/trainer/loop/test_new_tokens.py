@@ -114,6 +114,16 @@ def test_words_that_transformers_has_added_begin_from_their_pieces(train):
     assert_rows_begin_from_pieces(exported(), base, pieces)
 
 
+def test_english_from_the_old_tokenizer_is_named_and_no_held_out_data_gets_a_warning(train, capsys):
+    write_base_model()
+    settings = [*prepare_languages(), "data.val_path=[]", "data.val_names=[]", "train.max_steps=1"]
+    train(*settings)
+    assert "Nothing will show whether the model beats its base" in capsys.readouterr().err
+    assert main(["prepare", "english.jsonl", "--tokenizer=base", "--out=tokens/old"]) == 0
+    with pytest.raises(InputError, match="tokens/old were prepared with different tokenizers: extended and base"):
+        train(*settings, "data.path=tokens", "run.dir=mixed")
+
+
 def test_a_resume_keeps_the_vocabulary_the_rows_and_the_bases_scores(train):
     write_base_model()
     settings = prepare_languages()
@@ -128,7 +138,7 @@ def test_plan_doctor_and_data_on_s3_have_the_grown_model(train, small_config, s3
     base = write_base_model()
     settings = prepare_languages()
     assert main(["doctor", "--config", small_config, *settings, "lora.rank=2"]) == 0
-    assert "frozen but for 11,616" in capsys.readouterr().out
+    assert "of which 11,616 train whole" in capsys.readouterr().out
     assert main(["plan", "--config", small_config, *settings, "lora.rank=2", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["parameters"] == base.num_parameters() + 2 * 60 * 16
