@@ -77,7 +77,10 @@ class Change:
         return f"than {self.origin}" if self.of_base else f"than at {self.origin}"
 
     def to_json(self) -> dict[str, Any]:
-        return {key: value for key, value in asdict(self).items() if value is not False}
+        fields = asdict(self)
+        if not self.of_base:
+            del fields["of_base"]
+        return fields
 
 
 @dataclass(frozen=True)

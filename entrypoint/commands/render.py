@@ -136,7 +136,8 @@ def _checked_job(request: Request, platform: Platform) -> Job | None:
     if request.site.nodes:
         config = config.updated({"parallel.nodes": request.nodes})
     job = make_job(config, shape, platform, found, offline=True)
-    job = with_foreseen_also_train(job, _start_point(job), may_download=False)
+    if shape.lora:
+        job = with_foreseen_also_train(job, _start_point(job), may_download=False)
     fullest = layouts.fullest_workload(job)
     if layouts.fits(fullest) is False:
         console.warn(layouts.verdict(fullest))

@@ -72,6 +72,7 @@ def _flops_by_rank(workload: Workload, widths: Widths) -> list[list[_Flops]]:
     # Recompute leaves out the last product of each half.
     repeated = {"none": 0, "selective": gate_up, "full": gate_up + qkv + 2 * scores}[train.recompute]
     backward_products = 1 if workload.shape.lora else 2  # A frozen weight needs no gradient.
+    head_backward_products = 2 if workload.shape.trains_head else 1
     # Attention has two products over the sequence, and five in its backward pass.
     block_forward = linear + adapters + 2 * scores
     block_backward = backward_products * linear + 2 * adapters + 5 * scores + repeated
@@ -82,7 +83,7 @@ def _flops_by_rank(workload: Workload, widths: Widths) -> list[list[_Flops]]:
         backward = len(stage.layers) * block_backward
         if stage.is_last:
             forward += head
-            backward += 2 * head if workload.shape.trains_head else head
+            backward += head_backward_products * head
         return _Flops(flops_per_multiply_add * forward, flops_per_multiply_add * backward)
 
     return [[flops_of(stage) for stage in stages] for stages in workload.layout.stages(workload.shape)]

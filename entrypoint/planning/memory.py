@@ -154,7 +154,8 @@ def _working_copies(workload: Workload, stages: Sequence[PipelineStage], paramet
 
     # The gradients of one block, or of the root, are on their way to being summed.
     trained_in_block = sum(parameter.size for parameter in block if parameter.is_trained)
-    trained_in_root = root_values if workload.shape.trains_head or parameters[EMBEDDING_PARAMETER].is_trained else 0
+    trains_root = workload.shape.trains_head or parameters[EMBEDDING_PARAMETER].is_trained
+    trained_in_root = root_values if trains_root else 0
     return gathered + (size + FP32_BYTES) * max(trained_in_block, trained_in_root)
 
 

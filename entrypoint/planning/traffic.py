@@ -70,7 +70,5 @@ def _data(workload: Workload) -> int:
     among_replicas = 2 * (layout.replicas - 1) * FP32_BYTES  # They sum their gradients once a step.
     per_step = (among_shards + among_replicas) * workload.shape.trained_count
     if workload.shape.lora and layout.backend == "native":  # FSDP gathers the frozen weights too.
-        shape = workload.shape
-        frozen_count = shape.parameter_count + shape.adapter_count - shape.trained_count
-        per_step += transfers * gathered_bytes * frozen_count
+        per_step += transfers * gathered_bytes * workload.shape.frozen_count
     return round(per_step / (config.train.global_batch_size * config.data.seq_len))

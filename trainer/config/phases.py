@@ -9,12 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from trainer.config.schema import KEYS, PATHS, Config
+from trainer.config.schema import KEYS, LORA_ALSO_TRAIN, PATHS, Config
 from trainer.config.sources import OVERRIDES
 from trainer.errors import InputError
 
 AFTER_STEP = "after_step"
 ALSO_TRAIN = "lora.also_train"
+ALSO_TRAIN_BOTH = f"{ALSO_TRAIN}=[{','.join(LORA_ALSO_TRAIN)}]"  # As a user would type it.
 MASK = "data.document_mask"
 ONLY = "train.only"
 SCHEDULE_KEYS = tuple(key for key in Config().select("in_stages") if key.startswith("optim."))

@@ -9,6 +9,7 @@ from trainer.config.load import with_default_min_lr
 from trainer.config.phases import (
     AFTER_STEP,
     ALSO_TRAIN,
+    ALSO_TRAIN_BOTH,
     ONLY,
     Phase,
     keys_against_epochs,
@@ -64,7 +65,7 @@ def check_embeddings_train(config: Config) -> None:
     if is_frozen and "embeddings" in values_of(config, ONLY):
         raise InputError(
             "train.only=embeddings would train nothing, because LoRA freezes the embedding and the head. "
-            f"Set {ALSO_TRAIN}=[{','.join(LORA_ALSO_TRAIN)}] in a new run."
+            f"Set {ALSO_TRAIN_BOTH} in a new run."
         )
 
 

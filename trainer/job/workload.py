@@ -60,7 +60,7 @@ class Workload:
         train = self.config.train
         model = f"{self.shape.parameter_count:,} parameters"
         if self.shape.lora:
-            whole = self.shape.trained_count - self.shape.adapter_count
+            whole = self.shape.parameter_count - self.shape.frozen_count
             frozen = f"of which {whole:,} train whole" if whole else "frozen"
             model += f", {frozen}, and {self.shape.adapter_count:,} of LoRA,"
         ranks = f"{layout.nodes} x {layout.procs_per_node} {layout.device} ranks ({layout.describe_axes()})"

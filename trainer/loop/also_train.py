@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from trainer.checkpoint.origin import Origin
-from trainer.config.phases import ALSO_TRAIN
+from trainer.config.phases import ALSO_TRAIN_BOTH
 from trainer.config.schema import LORA_ALSO_TRAIN
 from trainer.data.samples import Samples
 from trainer.errors import InputError
@@ -13,8 +13,6 @@ from trainer.loop.model_files import ModelFiles
 from trainer.loop.unlearnt_tokens import unlearnt_turn_tokens
 from trainer.model.spec import layer_name
 from trainer.util import console
-
-_BOTH = f"{ALSO_TRAIN}=[{','.join(LORA_ALSO_TRAIN)}]"
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ def check_also_train(job: Job, origin: Origin, files: ModelFiles, sources: Seque
     """Checks the value that the user has set, or that a branch has from its parent."""
     need = _find_need(job, origin, files, sources)
     if need:
-        raise InputError(f"{need.cause}, and {need.effect}. Set {_BOTH} in a new run, or leave that key out.")
+        raise InputError(f"{need.cause}, and {need.effect}. Set {ALSO_TRAIN_BOTH} in a new run, or leave that key out.")
 
 
 def _find_need(job: Job, origin: Origin, files: ModelFiles, sources: Sequence[Samples]) -> _Need | None:

@@ -181,7 +181,7 @@ def _make_loop(
         spike_guard=spike_guard,
         evaluator=evaluator,
         run_files=run_files,
-        began_from=start.checkpoint.manifest.base_model if start.checkpoint else job.config.model.init_from or "",
+        began_from=_base_model(run),
         link=rank.link,
         clock=rank.clock,
     )
@@ -199,6 +199,13 @@ def _make_loop(
         spike_guard=spike_guard,
         checkpointer=checkpointer,
     )
+
+
+def _base_model(run: OpenRun) -> str:
+    """Returns the name of the weights from which training began. It is empty for a run from scratch."""
+    if run.start.checkpoint:
+        return run.start.checkpoint.manifest.base_model
+    return run.job.config.model.init_from or ""
 
 
 def _make_saver(run: OpenRun, model: LoadedModel, rank: Rank, stop: StopAgreement) -> Saver:

@@ -69,7 +69,8 @@ class GrownWeights:
     def _fill_from_pieces(self, tile: Tile) -> None:
         first_row, first_column = tile.offsets
         rows, columns = tile.values.shape
-        own = {index: pieces for index, pieces in self.pieces.items() if pieces and 0 <= index - first_row < rows}
+        ids_of_tile = range(first_row, first_row + rows)
+        own = {index: pieces for index, pieces in self.pieces.items() if pieces and index in ids_of_tile}
         needed = {piece for pieces in own.values() for piece in pieces}
         old_rows = self._stored_rows(tile.name, needed, first_column, columns)
         is_tied = HEAD not in self.means

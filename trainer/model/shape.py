@@ -135,6 +135,11 @@ class ModelShape:
         """The parameters of LoRA's factors."""
         return sum(math.prod(weight.shape) for name, weight in self.trained.items() if name not in self.weights)
 
+    @property
+    def frozen_count(self) -> int:
+        """The model's own parameters that LoRA leaves as they are."""
+        return self.parameter_count + self.adapter_count - self.trained_count
+
     @functools.cached_property
     def block_parameters(self) -> list[str]:
         """The parameters of block 0. All blocks have the same."""

@@ -28,24 +28,23 @@ def with_datas_vocabulary(
     It reads only manifests and tokenizers. Whether those extend the model's own tokenizer is checked later, and so is
     a source that cannot be read here.
     """
-    sizes = [shape.vocab_size]
     if saved:
-        sizes.append(saved.shape.vocab_size)
-        return _resized(shape, max(sizes))
+        return _with_room_for(shape, saved.shape.vocab_size)
 
+    rows = shape.vocab_size
     for path in paths:
         with contextlib.suppress(InputError):
-            sizes.append(_size_for_source(path, max(sizes)))
+            rows = _size_for_source(path, rows)
     if tokenizer_name:
         with contextlib.suppress(InputError):
             named = read_tokenizer(tokenizer_name)
             if named.needed_vocab_size > shape.vocab_size:
-                sizes.append(named.vocab_size)
-    return _resized(shape, max(sizes))
+                rows = max(rows, named.vocab_size)
+    return _with_room_for(shape, rows)
 
 
-def _resized(shape: ModelShape, vocab_size: int) -> ModelShape:
-    return shape if vocab_size == shape.vocab_size else replace(shape, vocab_size=vocab_size)
+def _with_room_for(shape: ModelShape, vocab_size: int) -> ModelShape:
+    return shape if vocab_size <= shape.vocab_size else replace(shape, vocab_size=vocab_size)
 
 
 def _size_for_source(path: str, rows: int) -> int:
@@ -56,8 +55,10 @@ def _size_for_source(path: str, rows: int) -> int:
             continue
         if manifest.vocab_size <= rows:
             return rows
+        if manifest.largest_id >= rows:
+            return manifest.vocab_size
         tokenizer = stored_tokenizer(folder)
-        if manifest.largest_id >= rows or (tokenizer and tokenizer.needed_vocab_size > rows):
+        if tokenizer and tokenizer.needed_vocab_size > rows:
             return manifest.vocab_size
     return rows
 

@@ -75,7 +75,8 @@ def with_stored_values(config: Config, point: StartPoint, only_examples: bool) -
     if config.train.only != stored.train.only and not has_switched:  # That rate was for other weights.
         del values["optim.lr"]
     values = {key: value for key, value in values.items() if key in config.undecided}
-    keeps_its_rate = "optim.lr" in values or ("optim.lr" not in config.undecided and config.optim.lr == stored.optim.lr)
+    sets_the_same_rate = "optim.lr" not in config.undecided and config.optim.lr == stored.optim.lr
+    keeps_its_rate = "optim.lr" in values or sets_the_same_rate
     if config.optim.min_lr is None and keeps_its_rate:
         values["optim.min_lr"] = stored.optim.min_lr
 

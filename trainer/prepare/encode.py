@@ -14,7 +14,7 @@ from trainer.prepare.chunks import Chunk, EncodedChunk, ReadInput, read_chunks
 from trainer.prepare.documents import DocumentReader
 from trainer.prepare.examples import check_template, read_conversation_records
 from trainer.prepare.inputs import Input
-from trainer.prepare.kinds import KindFinder, refuse_both_kinds
+from trainer.prepare.kinds import find_kind, refuse_both_kinds
 from trainer.prepare.options import Options
 from trainer.prepare.output import bookmarked_request, finish, refuse_other_files, request_digest
 from trainer.prepare.tally import Tally, describe_left_out
@@ -35,9 +35,7 @@ def settle_kind(inputs: Sequence[Input], tokenizer: Tokenizer, out: Path, option
     finished = TokenManifest.read(out)
     if finished:
         return replace(options, chat=options.asks_for_conversations or finished.has_examples)
-    kinds = KindFinder(replace(options, text_key=None), tokenizer)
-    sample = kinds.sample(inputs)
-    chat = options.asks_for_conversations or any(map(kinds.is_conversation, sample))
+    chat, sample = find_kind(inputs, tokenizer, options)
     if chat:
         check_template(tokenizer, sample, options)
     return replace(options, chat=chat)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from trainer.errors import InputError
 from trainer.prepare.conversations import forms
@@ -27,6 +28,14 @@ def refuse_both_kinds(options: Options) -> None:
         raise InputError(
             "--text-key names a document's field, so it does not go with --chat, --chat-template or --field."
         )
+
+
+def find_kind(inputs: Sequence[Input], tokenizer: Tokenizer, options: Options) -> tuple[bool, list[Record]]:
+    """Returns whether to read the inputs as conversations, and the first records, by which that was judged."""
+    kinds = KindFinder(replace(options, text_key=None), tokenizer)
+    sample = kinds.sample(inputs)
+    chat = options.asks_for_conversations or any(map(kinds.is_conversation, sample))
+    return chat, sample
 
 
 class KindFinder:

@@ -13,7 +13,7 @@ from trainer.prepare.encode import broken_record, reader_for
 from trainer.prepare.examples import texts_of_conversation
 from trainer.prepare.groups import MOST_GROUPS, too_many_groups
 from trainer.prepare.inputs import Input
-from trainer.prepare.kinds import KindFinder, refuse_both_kinds
+from trainer.prepare.kinds import find_kind, refuse_both_kinds
 from trainer.prepare.options import Options
 from trainer.tokens.tokenizer import Tokenizer
 
@@ -98,7 +98,8 @@ def sample_text(
 
     for index, source in enumerate(inputs):
         on_file(index)
-        place = source.name if len(inputs) <= _MOST_FILES_LISTED else source.name.rpartition("/")[0] or "."
+        folder = source.name.rpartition("/")[0] or "."
+        place = source.name if len(inputs) <= _MOST_FILES_LISTED else folder
         for item in read(source):
             if isinstance(item, InputError):
                 skip(str(item))
@@ -123,8 +124,7 @@ def _with_kind(inputs: Sequence[Input], tokenizer: Tokenizer, options: Options) 
     refuse_both_kinds(options)
     if options.asks_for_documents:
         return options
-    kinds = KindFinder(replace(options, text_key=None), tokenizer)
-    chat = options.asks_for_conversations or any(map(kinds.is_conversation, kinds.sample(inputs)))
+    chat, _ = find_kind(inputs, tokenizer, options)
     return replace(options, chat=chat)
 
 

@@ -61,7 +61,8 @@ def _summary(manifest: Manifest, is_adapter: bool, averaged_steps: Sequence[int]
         f"- Tokens: {manifest.tokens:,} by step {manifest.step:,}, in samples of up to {manifest.longest_seq_len:,}",
     ]
     if averaged_steps:
-        lines.append(f"- Weights: the mean of steps {', '.join(map(str, sorted([*averaged_steps, manifest.step])))}")
+        steps = sorted([*averaged_steps, manifest.step])
+        lines.append(f"- Weights: the mean of steps {', '.join(map(str, steps))}")
     return "\n".join(lines)
 
 
