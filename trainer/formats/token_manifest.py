@@ -14,11 +14,13 @@ MANIFEST = "manifest.json"
 PREFIX = "tokens"
 SKIPPED = "skipped-records.txt"
 GROUPS = ".groups.json"  # It marks a folder whose sources --split-by has finished.
+UNFINISHED = ".unfinished.json"  # An output in S3 has it from before its first token file until after its manifest.
 _DATA_FILES = [f"{PREFIX}{suffix}" for suffix in (".bin", ".idx", MASK_SUFFIX)]
 OUTPUT_FILES = (MANIFEST, *_DATA_FILES, *TOKENIZER_FILES, MODEL_FILE, SKIPPED)
 _FORMAT = "trainer-tokens"
 _TEXT_VERSION = 1
 _EXAMPLES_VERSION = 2  # Release 0.1.0 would train on the prompts, so it must refuse examples.
+_PARTS_VERSION = 3  # The tokens lie in several pairs of files.
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class TokenManifest:
     request: str  # A digest of the inputs and options, which tells a repeated command from a different one.
     skipped_records: int = 0
     tally: dict[str, dict[str, int]] | None = None  # What was made of the records. Releases up to 0.2.0 kept none.
+    parts: dict[str, int] | None = None  # The tokens of each pair of files, by its prefix, unless that is PREFIX alone.
     # Only examples have the rest.
     counted_tokens: int | None = None  # Those that count in the loss.
     turn_end_id: int | None = None  # The token that ends an answer, if one does.
@@ -45,12 +48,27 @@ class TokenManifest:
     def has_examples(self) -> bool:
         return self.counted_tokens is not None
 
-    def write(self, folder: Path) -> None:
-        version = _EXAMPLES_VERSION if self.has_examples else _TEXT_VERSION
-        content = {"format": _FORMAT, "format_version": version, **asdict(self)}
+    @property
+    def tokens_by_prefix(self) -> dict[str, int]:
+        """The pairs of files that the manifest describes. They are read in the order of their names."""
+        return self.parts or {PREFIX: self.tokens}
+
+    def write(self, folder: Path | Folder) -> None:
+        if isinstance(folder, Path):
+            folder = LocalFolder(str(folder))
+        content = {"format": _FORMAT, "format_version": self._version, **asdict(self)}
+        if not self.parts:
+            del content["parts"]
         if not self.has_examples:
             del content["counted_tokens"], content["turn_end_id"]
-        LocalFolder(str(folder)).write(MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
+        folder.write(MANIFEST, json.dumps(content, indent=2).encode() + b"\n")
+
+    @property
+    def _version(self) -> int:
+        """The oldest version that can say all of this."""
+        if self.parts:
+            return _PARTS_VERSION
+        return _EXAMPLES_VERSION if self.has_examples else _TEXT_VERSION
 
     @classmethod
     def read(cls, folder: Path | Folder) -> "TokenManifest | None":
@@ -65,7 +83,7 @@ class TokenManifest:
         if content.get("format") != _FORMAT:
             return None
         version = content.get("format_version")
-        if version not in (_TEXT_VERSION, _EXAMPLES_VERSION):
+        if version not in (_TEXT_VERSION, _EXAMPLES_VERSION, _PARTS_VERSION):
             raise InputError(f"{path} has format version {version}. Upgrade the trainer to read it.")
         values = {}
         for field in fields(cls):
