@@ -56,7 +56,7 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
                 loop.begin(is_first_start)
                 verdict = fit(
                     loop,
-                    RankBatches(run.plan, steps, rank.groups, rank.clock),
+                    RankBatches(run.plan, steps, rank),
                     model=model.backend.model_part,
                     optimizer=model.backend.optimizer,
                     callbacks=callbacks,

@@ -5,18 +5,16 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from trainer.backends.groups import RankGroups
 from trainer.batches import Batch, TrainingBatches
+from trainer.loop.rank_state import Rank
 from trainer.plan.run_plan import RunPlan
-from trainer.util.stopwatch import Stopwatch
 
 
 @dataclass(frozen=True)
 class RankBatches:
     plan: RunPlan
     steps: range
-    groups: RankGroups
-    clock: Stopwatch
+    rank: Rank
 
     def __len__(self) -> int:
         """Without a length, Lightning would read a step ahead."""
@@ -26,7 +24,7 @@ class RankBatches:
         by_phase = (phase.steps_between(self.steps.start - 1, self.steps.stop - 1) for phase in self.plan.phases)
         batches = itertools.chain.from_iterable(self._batches_of(steps) for steps in by_phase if steps)
         for _ in self.steps:
-            with self.clock.timing("data"):
+            with self.rank.clock.timing("data"):
                 batch = next(batches)
             yield batch
 
@@ -43,12 +41,12 @@ class RankBatches:
             steps=len(steps),
             global_batch_size=len(positions),
             micro_batch_size=config.train.micro_batch_size,
-            dp_rank=self.groups.dp_rank,
-            dp=self.groups.layout.dp,
+            dp_rank=self.rank.groups.dp_rank,
+            dp=self.rank.groups.layout.dp,
             seq_len=config.data.seq_len,
             starts=starts if config.data.document_mask else None,
             counted=counted if corpus.has_masks else None,
             sources=functools.partial(corpus.source_indices, order=order) if len(corpus.training) > 1 else None,
             has_examples=bool(corpus.packed),
-            pinned=self.groups.layout.kind.has_pinned_memory,
+            pinned=self.rank.groups.layout.kind.has_pinned_memory,
         )
