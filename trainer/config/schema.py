@@ -121,7 +121,7 @@ class DataConfig:
     )
     cache: str = key(
         "",
-        "The folder where a node keeps its copies of S3 sources, MDS sources and hub models. The default is "
+        "The folder where a node keeps the sources that it copies or unpacks, and hub models. The default is "
         "`data-cache`, beside `run.dir`.",
         used_by_eval=True,
         path=_WRITTEN_LOCALLY,
@@ -160,6 +160,12 @@ class DataConfig:
         "cut",
         "Whether a fine-tuning example that is too long for a sample is cut short or left out.",
         data_identity=True,
+        used_by_eval=True,
+    )
+    fetch: Literal["auto", "copy"] = key(
+        "auto",
+        "How sources on S3 are read. `auto` [reads Megatron token files in place](data-on-s3.md), and copies other "
+        "formats into `data.cache`. `copy` copies them all.",
         used_by_eval=True,
     )
 
