@@ -14,6 +14,9 @@ from trainer.formats import arrow_masks
 from trainer.formats.data_file import DataFile, Numbers, StoredNumbers, between
 from trainer.storage.filekind import LFS_HEAD_BYTES, refuse_lfs_pointer
 
+_SPLITS_FILE = "dataset_dict.json"
+_STATE_FILE = "state.json"
+MARKS = (_SPLITS_FILE, _STATE_FILE)  # A saved data set has one of these.
 _END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 _BATCHES_SAMPLED = 16
 _TOKENS_SAMPLED = 2**18
@@ -64,7 +67,7 @@ class Batch:
             row_length = self._row_starts
             to_next_row = -start % row_length
             return np.arange(start + to_next_row, stop, row_length)
-        _, starts = between(self._row_starts, start, stop)
+        _, starts = between(self._row_starts, start, stop, end=self.length)
         return starts
 
     def counted(self, start: int, stop: int) -> np.ndarray:
@@ -85,8 +88,7 @@ class Batch:
 
     def use_version(self, file: DataFile) -> None:
         self._ids = _in_version(self._ids, file)
-        for mask in self._masks:
-            mask.values = _in_version(mask.values, file)
+        self._masks = [replace(mask, values=_in_version(mask.values, file)) for mask in self._masks]
 
 
 def _in_version(numbers: Numbers, file: DataFile) -> Numbers:
@@ -114,13 +116,13 @@ def holds_examples(batches: Sequence[Batch]) -> bool:
 
 
 def has_splits(path: Path) -> bool:
-    return (path / "dataset_dict.json").exists()
+    return (path / _SPLITS_FILE).exists()
 
 
 def dataset_folder(path: Path) -> Path | None:
     """Returns the saved data set at `path`, or None. Of several splits, it takes the training split."""
     folder = path / "train" if has_splits(path) else path
-    return folder if (folder / "state.json").exists() else None
+    return folder if (folder / _STATE_FILE).exists() else None
 
 
 def listed_files(state: bytes, place: object) -> list[str]:
@@ -136,7 +138,7 @@ def open_batches(folder: Path) -> list[Batch]:
     """Opens the record batches of all files of a saved data set, in their order."""
     import pyarrow
 
-    state = folder / "state.json"
+    state = folder / _STATE_FILE
     batches = []
     for name in listed_files(state.read_bytes(), state):
         path = folder / name

@@ -1,6 +1,6 @@
 """A file of token ids, read by position. Unlike a memory map, that turns a lost or shortened file into an error."""
 
-import bisect
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +9,7 @@ import numpy as np
 from trainer.errors import InputError
 from trainer.storage.folder import FileVersion, Folder, LocalFolder
 
-_SEARCH_BLOCK = 2**10  # A read of this many numbers costs no more than a read of one.
+_SEARCH_BLOCK = 2**12  # A read of this many numbers costs little more than a read of one.
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,19 +88,34 @@ class StoredNumbers:
 Numbers = StoredNumbers | np.ndarray  # Both have a length, and a slice of either is an array.
 
 
-def between(rising: Numbers, low: int, high: int) -> tuple[int, np.ndarray]:
-    """Finds the numbers from `low` to below `high`. Returns the index of the first, and the numbers."""
-    # A binary search over the blocks' first numbers finds the block in which `low` belongs.
-    block_starts = range(0, len(rising), _SEARCH_BLOCK)
-    blocks_below = bisect.bisect_left(block_starts, low, key=lambda index: rising[index : index + 1][0])
-    start = max(0, blocks_below - 1) * _SEARCH_BLOCK
+def between(rising: Numbers, low: int, high: int, end: int) -> tuple[int, np.ndarray]:
+    """Finds the numbers from `low` to below `high`. Returns the index of the first, and the numbers.
 
-    # From there, ever longer reads go on until one reaches `high` or the end.
-    count = 2 * _SEARCH_BLOCK
-    while True:
-        nearby = rising[start : start + count].astype(np.int64)
-        if len(nearby) < count or nearby[-1] >= high:
-            break
-        count *= 4
+    The numbers rise from 0 towards `end`. Where they do so about evenly, one read finds them, even among a million.
+    """
+    start, nearby = _block_around(rising, low, end)
+    while start + len(nearby) < len(rising) and nearby[-1] < high:
+        following = rising[start + len(nearby) : start + 4 * len(nearby)]
+        nearby = np.concatenate([nearby, following])
     first, stop = np.searchsorted(nearby, [low, high])
     return start + int(first), nearby[first:stop]
+
+
+def _block_around(rising: Numbers, wanted: int, end: int) -> tuple[int, np.ndarray]:
+    """Returns a block of the numbers in which `wanted` belongs, after its index. This is an interpolation search."""
+    # All numbers before the index `left` are below `wanted`, and none from `right` on is.
+    left, left_value = 0, 0
+    right, right_value = len(rising), end
+    for attempt in itertools.count(1):
+        # Each third guess halves the range, which bounds the search where the numbers rise unevenly.
+        share = 0.5 if attempt % 3 == 0 else (wanted - left_value) / max(1, right_value - left_value)
+        guess = left + int(share * (right - left))
+        start = max(left, min(guess - _SEARCH_BLOCK // 2, right - _SEARCH_BLOCK))
+        block = rising[start : start + _SEARCH_BLOCK].astype(np.int64)
+        if start > left and block[0] >= wanted:
+            right, right_value = start, int(block[0])
+        elif start + len(block) < right and block[-1] < wanted:
+            left, left_value = start + len(block), int(block[-1])
+        else:
+            break
+    return start, block

@@ -19,6 +19,7 @@ from trainer.formats.data_file import DataFile, StoredNumbers, between
 from trainer.storage.filekind import LFS_HEAD_BYTES, refuse_lfs_pointer
 from trainer.storage.folder import Folder, LocalFolder
 
+PAIR_SUFFIXES = (".bin", ".idx")
 MASK_SUFFIX = ".mask"
 _WINDOWS = 64
 _MAGIC = b"MMIDIDX\x00\x00"
@@ -108,9 +109,11 @@ class TokenFile:
     def starts(self, start: int, stop: int) -> np.ndarray:
         """Returns the positions from `start` to `stop` at which a document begins."""
         token_bytes = self.dtype.itemsize
-        first_sequence, offsets = between(self._offsets, start * token_bytes, stop * token_bytes)
-        _, beginning_documents = between(self._first_sequences, first_sequence, first_sequence + len(offsets))
-        return offsets[beginning_documents - first_sequence] // token_bytes
+        first, offsets = between(self._offsets, start * token_bytes, stop * token_bytes, end=self.file.size)
+        if not len(offsets):
+            return offsets
+        _, beginning_documents = between(self._first_sequences, first, first + len(offsets), end=len(self._offsets))
+        return offsets[beginning_documents - first] // token_bytes
 
     def use_version(self, file: DataFile) -> None:
         if file.path == self.file.path:
