@@ -56,14 +56,20 @@ class CpuGroup:
             dist.broadcast_object_list(box, source, group=self.group, device=torch.device("cpu"))
         return box[0]
 
-    def share(self, value: T, ranks: range) -> T:
-        """Sends the value of the first of these ranks to the others. Only they call it."""
+    def share(self, value: T, ranks: Sequence[int]) -> T:
+        """Sends the value of the first of these ranks to the others. Only they call it.
+
+        Each rank that has the value passes it on, so 32 ranks take 5 rounds.
+        """
         box = [value]
-        if self.rank == ranks[0]:
-            for rank in ranks[1:]:
-                dist.send_object_list(box, rank, group=self.group, device=torch.device("cpu"))
-        else:
-            dist.recv_object_list(box, ranks[0], group=self.group, device=torch.device("cpu"))
+        place = ranks.index(self.rank)
+        holders = 1
+        while holders < len(ranks):
+            if place + holders < len(ranks) and place < holders:
+                dist.send_object_list(box, ranks[place + holders], group=self.group, device=torch.device("cpu"))
+            elif holders <= place < 2 * holders:
+                dist.recv_object_list(box, ranks[place - holders], group=self.group, device=torch.device("cpu"))
+            holders *= 2
         return box[0]
 
     def gather(self, value: T) -> list[T]:
