@@ -1,6 +1,7 @@
 """One data-parallel rank's share of each step, read ahead of time."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from trainer.data.samples import Sample
 from trainer.errors import InputError
 from trainer.model.ops import IGNORED
 from trainer.util.prefetch import prefetch
@@ -33,34 +35,30 @@ class Batch:
     error: Exception | None = None  # Why it could not be read. It then holds zeros.
     starts: torch.Tensor | None = None  # With a document mask: where in its sample each token's document begins.
     has_examples: bool = False  # Whether its phase has any, on whichever rank. Then each step counts other labels.
+    is_given_up: bool = False  # A stop has ended the wait for it. That holds on all ranks, and none may train on it.
 
     @classmethod
-    def from_rows(
-        cls,
-        rows: np.ndarray,
-        micro_batch_size: int,
-        starts: np.ndarray | None = None,
-        counted: np.ndarray | None = None,
-        sources: np.ndarray | None = None,
-    ) -> "Batch":
-        """Splits samples of seq_len + 1 tokens into inputs and labels. `counted` marks the tokens that are learned."""
-        grouped = rows.reshape(-1, micro_batch_size, rows.shape[1])
-        tokens = torch.from_numpy(grouped[..., :-1].copy())
-        labels = torch.from_numpy(grouped[..., 1:].copy())
-        if counted is not None:
-            is_counted = counted[:, 1:].reshape(labels.shape)
-            labels.numpy()[~is_counted] = IGNORED
-        grouped_starts = None if starts is None else torch.from_numpy(starts).view_as(tokens)
-        if sources is None:
-            sources = np.zeros(len(rows), dtype=np.int32)
-        grouped_sources = torch.from_numpy(sources).view(-1, micro_batch_size)
-        return cls(tokens, labels, grouped_sources, starts=grouped_starts)
+    def of(cls, samples: Sequence[Sample], micro_batch_size: int) -> "Batch":
+        """Splits samples of seq_len + 1 tokens into inputs and labels."""
+
+        def grouped(rows: list[np.ndarray], dtype: type) -> torch.Tensor:
+            stacked = torch.from_numpy(np.array(rows, dtype=dtype))
+            return stacked.unflatten(0, (-1, micro_batch_size))
+
+        tokens = grouped([sample.ids[:-1] for sample in samples], np.int64)
+        labels = grouped([sample.ids[1:] for sample in samples], np.int64)
+        is_counted = grouped([sample.counted[1:] for sample in samples], bool)
+        labels.numpy()[~is_counted.numpy()] = IGNORED
+        sources = torch.tensor([sample.source_index for sample in samples], dtype=torch.int32, device="cpu")
+        all_starts = [sample.starts for sample in samples if sample.starts is not None]
+        starts = grouped(all_starts, np.int32) if all_starts else None
+        return cls(tokens, labels, sources.view(-1, micro_batch_size), starts=starts)
 
     @classmethod
     def of_zeros(cls, micro_batches: int, micro_batch_size: int, seq_len: int, masked: bool) -> "Batch":
-        samples = micro_batches * micro_batch_size
-        starts = np.zeros((samples, seq_len), dtype=np.int32) if masked else None
-        return cls.from_rows(np.zeros((samples, seq_len + 1), dtype=np.int64), micro_batch_size, starts)
+        starts = np.zeros(seq_len, dtype=np.int32) if masked else None
+        sample = Sample(np.zeros(seq_len + 1, dtype=np.int64), np.ones(seq_len + 1, dtype=bool), starts)
+        return cls.of([sample] * (micro_batches * micro_batch_size), micro_batch_size)
 
     def __getitem__(self, number: int) -> MicroBatch:
         starts = None if self.starts is None else self.starts[number].numpy()
@@ -87,7 +85,7 @@ class TrainingBatches:
     A batch that cannot be read carries its error and does not raise it, so that all ranks can stop together.
     """
 
-    read: Callable[[range], np.ndarray]
+    read: Callable[[int], Sample]  # It takes a position.
     position: int
     steps: int
     global_batch_size: int
@@ -95,11 +93,9 @@ class TrainingBatches:
     dp_rank: int
     dp: int
     seq_len: int
-    starts: Callable[[range, np.ndarray], np.ndarray] | None  # `Corpus.document_starts`, with a document mask.
-    counted: Callable[[range], np.ndarray] | None  # `Corpus.counted`, where a source has masks.
+    masked: bool  # Whether the samples have a document mask.
     has_examples: bool
-    pinned: bool  # The reader's thread then puts each batch into pinned memory.
-    sources: Callable[[range], np.ndarray] | None = None  # `Corpus.source_indices`, in a mix.
+    pinned: bool  # Whether each batch is put into pinned memory.
     read_ahead: int = 2
 
     def __len__(self) -> int:
@@ -107,7 +103,8 @@ class TrainingBatches:
 
     def __iter__(self) -> Iterator[Batch]:
         with self._start_reader() as reader:
-            yield from prefetch(lambda index: reader.submit(self._batch, index), range(self.steps), self.read_ahead)
+            indices = range(self.steps)
+            yield from prefetch(lambda index: reader.submit(self._read_batch, index), indices, self.read_ahead)
 
     def _start_reader(self) -> ThreadPoolExecutor:
         if not self.pinned:
@@ -116,22 +113,31 @@ class TrainingBatches:
         device_index = torch.accelerator.current_device_index()
         return ThreadPoolExecutor(1, "data", initializer=torch.accelerator.set_device_index, initargs=(device_index,))
 
-    def _batch(self, index: int) -> Batch:
-        share = self.global_batch_size // self.dp
-        first = self.position + index * self.global_batch_size + self.dp_rank * share
-        positions = range(first, first + share)
+    def _read_batch(self, index: int) -> Batch:
         try:
-            rows = self.read(positions)
-            starts = self.starts(positions, rows) if self.starts else None
-            counted = self.counted(positions) if self.counted else None
-            sources = self.sources(positions) if self.sources else None
-            batch = Batch.from_rows(rows, self.micro_batch_size, starts, counted, sources)
+            return self.batch_of([read() for read in self.reads_of(index)])
         except (InputError, OSError) as error:
-            micro_batches = share // self.micro_batch_size
-            zeros = Batch.of_zeros(micro_batches, self.micro_batch_size, self.seq_len, masked=bool(self.starts))
-            batch = replace(zeros, error=error)
+            return self.batch_of(error)
+
+    def reads_of(self, index: int) -> list[Callable[[], Sample]]:
+        """Returns a function for each sample of a batch, which reads it."""
+        first = self.position + index * self.global_batch_size + self.dp_rank * self._share
+        return [functools.partial(self.read, position) for position in range(first, first + self._share)]
+
+    def batch_of(self, outcome: Sequence[Sample] | Exception) -> Batch:
+        """Makes the batch from its samples, or from the error that has kept them from being read."""
+        if isinstance(outcome, Exception):
+            micro_batches = self._share // self.micro_batch_size
+            batch = Batch.of_zeros(micro_batches, self.micro_batch_size, self.seq_len, self.masked)
+            batch.error = outcome
+        else:
+            batch = Batch.of(outcome, self.micro_batch_size)
         if self.pinned:
             batch.tokens = batch.tokens.pin_memory()
             batch.labels = batch.labels.pin_memory()
             batch.sources = batch.sources.pin_memory()
         return replace(batch, has_examples=self.has_examples)
+
+    @property
+    def _share(self) -> int:
+        return self.global_batch_size // self.dp

@@ -36,6 +36,12 @@ class InputError(TrainerError):
     status = Status.BAD_INPUT
 
 
+class StoppedError(TrainerError):
+    """A stop signal has ended a wait."""
+
+    status = Status.STOPPED
+
+
 def is_lost_connection(error: BaseException) -> bool:
     """Whether torch.distributed has raised this because a peer, or the store's node, is gone."""
     by_class = type(error).__name__ in ("DistNetworkError", "DistStoreError")

@@ -11,9 +11,10 @@ from trainer.checkpoint.locate import holds_checkpoints, newest_folder, newest_s
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.load import same_path
 from trainer.config.phases import sources_of
-from trainer.data.local_copies import find_in_s3, find_mds, needs_local_copy
+from trainer.data.local_copies import find_mds, is_copied, needs_local_copy
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
+from trainer.data.s3_listing import S3Listing
 from trainer.data.tokenizer_checks import require_made_with, tokenizer_mismatch
 from trainer.errors import InputError
 from trainer.job import Job
@@ -46,8 +47,9 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
             gigabytes = sum(shards.sizes.values()) / 1e9
             yield Finding("ok", f"{path} holds {gigabytes:,.2f} GB of MDS shards with tokens.")
         elif path.startswith("s3://"):
-            gigabytes = sum(find_in_s3(path)[1].values()) / 1e9
-            yield Finding("ok", f"{path} holds {gigabytes:,.2f} GB of token files.")
+            gigabytes = sum(S3Listing.of(path).sizes.values()) / 1e9
+            use = "Each node copies them" if is_copied(job.config, path) else "They are read in place"
+            yield Finding("ok", f"{path} holds {gigabytes:,.2f} GB of token files. {use}.")
     if not any(map(needs_local_copy, paths)):
         opened = RunData.open(job.config, job.shape.vocab_size, shape=job.shape, from_step=job.steps_done + 1)
         for source in (samples.source for samples in opened.training):
@@ -58,10 +60,10 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
 
 
 def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
-    """Makes the ranks' checks of the data's tokenizers, chat templates and padding, where the data is on a disk."""
+    """Makes the ranks' checks of the data's tokenizers, chat templates and padding, where the data needs no copy."""
     config = job.config
     vocab_size = job.shape.vocab_size
-    if not _is_on_a_disk(job):
+    if not _needs_no_copy(job):
         return
     opened = RunData.open(config, vocab_size, shape=job.shape, from_step=job.steps_done + 1)
     point = newest_start_point(config)
@@ -77,8 +79,8 @@ def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
 
 
 def check_defaults_and_held_out_data(job: Job, _: Platform) -> Iterator[Finding]:
-    """Settles the config as the ranks will, where the data is on a disk. That refuses held-out data which leaks."""
-    if not _is_on_a_disk(job):
+    """Settles the config as the ranks will, where the data needs no copy. That refuses held-out data which leaks."""
+    if not _needs_no_copy(job):
         return
     point = newest_start_point(job.config)
     settled = settle_job(job, point, OpenSources(), from_step=point.step + 1)
@@ -107,7 +109,7 @@ def check_tokenizer(job: Job, _: Platform) -> Iterator[Finding]:
         sizes = f"{tokenizer.vocab_size:,} tokens, and the model only {job.shape.vocab_size:,}"
         yield Finding("fail", f"data.tokenizer has {sizes}. Set model.overrides.vocab_size={tokenizer.vocab_size}.")
         return
-    if any(map(needs_local_copy, _sources(job))):
+    if _has_copied_sources(job):
         yield Finding("ok", f"{data.tokenizer} fits the model. A run compares it with the data, once that is fetched.")
         return
     opened = RunData.open(job.config, tokenizer.vocab_size, from_step=job.steps_done + 1)
@@ -132,8 +134,12 @@ def _sources(job: Job) -> list[str]:
     return sources_of(job.config, job.steps_done + 1)
 
 
-def _is_on_a_disk(job: Job) -> bool:
-    return is_present(job) and not any(map(needs_local_copy, _sources(job)))
+def _needs_no_copy(job: Job) -> bool:
+    return is_present(job) and not _has_copied_sources(job)
+
+
+def _has_copied_sources(job: Job) -> bool:
+    return any(is_copied(job.config, path) for path in _sources(job))
 
 
 def _lacks_tokenizer(job: Job) -> bool:

@@ -22,7 +22,7 @@ from trainer.data.held_out import cut_for
 from trainer.data.local_copies import make_local_copies, make_local_copy
 from trainer.data.opened import OpenSources
 from trainer.data.packing import Packing
-from trainer.data.samples import Samples, open_samples
+from trainer.data.samples import Sample, Samples, open_samples
 from trainer.data.segments import Segment, Stream
 from trainer.data.source import Source
 from trainer.errors import InputError, Status
@@ -87,11 +87,18 @@ class _Run:
             samples = self._samples_of(segment.streams[stream_index], segment.seq_len)
             return samples, self._tokenizer_of(samples.source), self._name_of(samples.source)
 
-        for number, position in enumerate(positions[:limit], 1):
-            stream_index, index = order[position]
+        places = [order[position] for position in positions[:limit]]
+
+        @functools.cache
+        def read_from(stream_index: int) -> Iterator[Sample]:
+            samples, _, _ = opened(stream_index)
+            return samples.read_all([index for stream, index in places if stream == stream_index])
+
+        for number, (stream_index, index) in enumerate(places, 1):
             samples, tokenizer, source_name = opened(stream_index)
-            ids = samples[index].tolist()
-            counted = samples.counted(index).tolist()
+            sample = next(read_from(stream_index))
+            ids = sample.ids.tolist()
+            counted = sample.counted.tolist()
             yield {
                 "step": step,
                 "number": number,
@@ -162,7 +169,7 @@ class _Run:
             return read_tokenizer(self.named_tokenizer)
         tokenizer = None
         if source.manifest_folders:
-            tokenizer = stored_tokenizer(open_folder(source.manifest_folders[0]))
+            tokenizer = stored_tokenizer(source.manifest_folders[0])
         if not tokenizer and self.checkpoint:
             tokenizer = stored_tokenizer(self.checkpoint)
         return tokenizer

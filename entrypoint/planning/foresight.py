@@ -9,7 +9,8 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config.phases import ALSO_TRAIN, MASK, sources_of
 from trainer.config.schema import Config
 from trainer.data import source
-from trainer.data.local_copies import find_in_s3, find_mds, make_local_copy, needs_local_copy
+from trainer.data.local_copies import find_mds, is_copied, make_local_copy, needs_local_copy
+from trainer.data.s3_listing import S3Listing
 from trainer.errors import InputError
 from trainer.formats.megatron import MASK_SUFFIX
 from trainer.job import Job
@@ -45,7 +46,7 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
 
     # Examples are small, and worth a download. Text may take terabytes.
     paths = sources_of(config)
-    may_download = must_know and all(not needs_local_copy(path) or holds_examples(path) for path in paths)
+    may_download = must_know and all(_is_read_in_place(config, path) or holds_examples(path) for path in paths)
     job = with_foreseen_also_train(job, point, may_download)
     if must_know and ALSO_TRAIN in job.config.undecided:
         console.warn(
@@ -67,6 +68,12 @@ def _start_point(config: Config) -> StartPoint:
     return StartPoint()
 
 
+def _is_read_in_place(config: Config, path: str) -> bool:
+    with contextlib.suppress(OSError, InputError):
+        return not is_copied(config, path)
+    return False
+
+
 def holds_examples_here(path: str) -> bool:
     """Whether a source is on this machine, and holds examples."""
     with contextlib.suppress(OSError, InputError):
@@ -79,7 +86,7 @@ def _holds_examples(path: str, config: Config, may_download: bool) -> bool:
         return source.holds_examples(path)
     if not path.startswith("s3://") or find_mds(path):  # The built-in data and MDS are always text.
         return False
-    _, files = find_in_s3(path)
+    files = S3Listing.of(path).objects
     if may_download and any(name.endswith(".arrow") for name in files):  # Only its rows can tell.
         return source.holds_examples(make_local_copy(config, path))
     return any(name.endswith(MASK_SUFFIX) for name in files)

@@ -4,6 +4,7 @@ python scripts/bench/overheads.py loop | start | loader | memory
 """
 
 import contextlib
+import functools
 import os
 import statistics
 import subprocess
@@ -78,7 +79,7 @@ def bench_loader() -> None:
     for seq_len in (512, 8192):
         corpus = Corpus(load_config("bench", from_arguments(["data.path=tokens", f"data.seq_len={seq_len}"])), 128256)
         batches = TrainingBatches(
-            read=corpus.read,
+            read=functools.partial(corpus.sample, order=corpus.order),
             position=0,
             steps=2**26 // (32 * seq_len),
             global_batch_size=32,
@@ -86,8 +87,7 @@ def bench_loader() -> None:
             dp_rank=0,
             dp=1,
             seq_len=seq_len,
-            starts=None,
-            counted=None,
+            masked=False,
             has_examples=False,
             pinned=False,
         )

@@ -191,9 +191,8 @@ class Bench:
         for name, sizes in {"one file": [2**30], "1,000 files": [2**20] * 1000}.items():
             for number, size in enumerate(sizes):
                 open_folder(self.root / str(len(sizes))).write(f"{number}.bin", bytes(size), durable=False)
-            config = Config().updated(
-                {"data.path": [f"s3://bench/{len(sizes)}"], "data.cache": str(self.root / "cache")}
-            )
+            copying = {"data.fetch": "copy", "data.cache": str(self.root / "cache")}
+            config = Config().updated({"data.path": [f"s3://bench/{len(sizes)}"], **copying})
             yield f"{name}: " + self.against_one_stream(sum(sizes), lambda config=config: make_local_copies(config))
 
     def history(self) -> Iterator[str]:

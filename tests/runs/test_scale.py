@@ -60,7 +60,7 @@ def test_the_hub_is_asked_once_for_one_revision_and_a_resume_needs_neither_hub_n
 def test_a_node_that_waits_for_anothers_fetch_is_not_taken_for_hung(start, s3, small_config, unbroken):
     for path in Path(small_config).parent.glob("train.*"):
         s3.put(f"data/{path.name}", path.read_bytes())
-    settings = [f"data.path={s3.url}/data", "run.compile_timeout_s=10", "train.stop_after_steps=2"]
+    settings = [f"data.path={s3.url}/data", "data.fetch=copy", "run.compile_timeout_s=10", "train.stop_after_steps=2"]
     slow = {"slow_fetch": {"rank": 1, "seconds": 13}}
     for node in on_two_nodes(start, *settings, each=lambda node: [f"data.cache=cache-{node}"], faults=slow):
         node.expect(0)

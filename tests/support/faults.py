@@ -18,11 +18,11 @@ import torch
 from tests.support import peak_memory, token_losses
 from trainer.backends.base import Backend
 from trainer.checkpoint.store import CheckpointStore
-from trainer.data import local_copies
+from trainer.data import local_copies, read_ahead
 from trainer.data.corpus import Corpus
 from trainer.data.source import Source
 from trainer.job.device_kinds import DEVICE_KINDS, DeviceKind
-from trainer.loop import timed
+from trainer.loop import held_out_feed, timed
 from trainer.loop.train_step import TrainStep
 from trainer.loop.training_loop import TrainingLoop
 from trainer.model.block import Block
@@ -230,6 +230,12 @@ def record_scans():
     before(Source, "__init__", record)
 
 
+def short_read_ahead(patch=setattr):
+    """Data on S3 is read only two steps ahead, and held-out data in small parcels, so that an outage soon tells."""
+    patch(read_ahead, "_MOST_SAMPLES_AHEAD", 0)
+    patch(held_out_feed, "_MOST_SAMPLES_IN_A_PARCEL", 4)
+
+
 def slow_fetch(rank, seconds):
     """The rank's fetch takes this much longer, and gets on all the while."""
 
@@ -317,7 +323,7 @@ def crash_in_data():
     def crash(*_, **__):
         raise ZeroDivisionError("planted")
 
-    before(Corpus, "read", crash)
+    before(Corpus, "sample", crash)
 
 
 def record_compilations():

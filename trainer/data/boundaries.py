@@ -33,10 +33,10 @@ class Boundaries:
 
         Refuses a source that shows no boundary, unless the mask is there for the examples beside it.
         """
-        if len(source.manifests) == len(source.parts):  # `prepare` has listed exactly the documents.
+        if source.is_prepared:  # `prepare` has listed exactly the documents.
             return cls(source)
         ids = source.read(0, min(source.length, _TOKENS_EXAMINED))
-        rows = np.unique(source.stored_starts(0, len(ids)))
+        rows = np.unique(source.stream.stored_starts(0, len(ids)))
         end_id = next(iter(shape.eos_token_id), None)  # A chat model's further ones end a turn.
         begin_id = None if shape.bos_token_id == end_id else shape.bos_token_id
         is_cut = _mostly_equal(np.diff(rows))
@@ -68,7 +68,7 @@ class Boundaries:
         begins = np.zeros(len(ids), dtype=bool)
         begins[1:] = (ids[1:] == self.begin_id) | (ids[:-1] == self.end_id)
         if self.listed:
-            begins[self.source.stored_starts(start, start + len(ids)) - start] = True
+            begins[self.source.stream.stored_starts(start, start + len(ids)) - start] = True
         return begins
 
     def describe(self) -> str:

@@ -3,14 +3,15 @@
 import collections
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from trainer.chat.turn_ends import trial_conversation
 from trainer.data.samples import Samples
 from trainer.data.source import Source
 from trainer.errors import InputError
-from trainer.tokens.settings import Settings, read_settings
-from trainer.tokens.tokenizer import ENDS_TURNS, Tokenizer, is_markup, read_tokenizer
+from trainer.storage.folder import Folder, on_a_disk
+from trainer.tokens.settings import SETTINGS_FILES, Settings, read_settings
+from trainer.tokens.tokenizer import CONFIG_FILE, ENDS_TURNS, PUBLISHED_FILES, Tokenizer, is_markup, read_tokenizer
+from trainer.util.background import map_in_background
 
 _TOKENS_SAMPLED = 2**18
 _TEMPLATE_KEYS = ("chat_template", "bos_token", "eos_token")  # A template may write the two tokens.
@@ -21,12 +22,13 @@ class _Template:
     """The chat template that the examples in one folder of a source were prepared with."""
 
     source: Source
-    folder: Path
+    folder: Folder
     settings: Settings
 
     def trial_text(self) -> str:
         """Returns what the template makes of a trial conversation. Templates that differ may still agree on that."""
-        return trial_conversation(read_tokenizer(str(self.folder.absolute())))
+        with on_a_disk(self.folder, PUBLISHED_FILES) as path:
+            return trial_conversation(read_tokenizer(str(path)))
 
 
 def template_of(sources: Sequence[Source]) -> Settings:
@@ -65,12 +67,17 @@ def answers_end_id(source: Source, tokenizer: Tokenizer) -> int | None:
 
     added = tokenizer.engine.get_added_tokens_decoder()
     markers = {index for index, token in added.items() if token.special or is_markup(token.content)}
-    starts, lengths = source.examples()
+    starts, lengths = source.stream.examples()
     sampled_starts = starts[starts < starts[0] + _TOKENS_SAMPLED]
+    first = int(starts[0])
+    sampled_lengths = lengths[: len(sampled_starts)]
+    last_stop = int(sampled_starts[-1] + sampled_lengths[-1])
+    ids = source.read(first, last_stop)
+    counted = source.counted(first, last_stop)
     ends = collections.Counter[int | None]()
-    for start, length in zip(sampled_starts.tolist(), lengths.tolist(), strict=False):
-        stop = start + length
-        answer = source.read(start, stop)[source.counted(start, stop)]
+    for start, length in zip(sampled_starts.tolist(), sampled_lengths.tolist(), strict=True):
+        example = slice(start - first, start - first + length)
+        answer = ids[example][counted[example]]
         last_two = answer[-2:].tolist()  # A line break may follow the token.
         end = next((index for index in last_two if index in markers), None)
         ends[end] += 1
@@ -81,9 +88,16 @@ def answers_end_id(source: Source, tokenizer: Tokenizer) -> int | None:
 def _templates(sources: Sequence[Source]) -> list[_Template]:
     found = []
     for source in sources:
-        for manifest, folder in zip(source.manifests, source.manifest_folders, strict=True):
-            settings = read_settings(folder) if manifest.has_examples else {}
+        prepared = zip(source.manifests, source.manifest_folders, strict=True)
+        folders = [folder for manifest, folder in prepared if manifest.has_examples]
+        all_settings = map_in_background(_settings_in, folders, source.stream.scan_threads)
+        for folder, settings in zip(folders, all_settings, strict=True):
             if "chat_template" in settings:
                 used = {key: settings.get(key) for key in _TEMPLATE_KEYS}
                 found.append(_Template(source, folder, used))
     return found
+
+
+def _settings_in(folder: Folder) -> Settings:
+    with on_a_disk(folder, [CONFIG_FILE, *SETTINGS_FILES]) as path:
+        return read_settings(path)

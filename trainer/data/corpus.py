@@ -14,7 +14,7 @@ from trainer.data.boundaries import Boundaries
 from trainer.data.opened import OpenSources
 from trainer.data.order import SampleOrder
 from trainer.data.packing import Packing
-from trainer.data.samples import PackedSamples, Samples
+from trainer.data.samples import PackedSamples, Sample, Samples
 from trainer.data.source import Source
 from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.errors import InputError
@@ -72,32 +72,18 @@ class Corpus:
         if opened is None:  # Otherwise the caller does that, for all phases at once.
             check_one_tokenizer(self.training + self.held_out)
 
-    def read(self, positions: range, order: SampleOrder | None = None) -> np.ndarray:
-        """Returns the samples at these positions of an order, as [len(positions), seq_len + 1] token ids.
-
-        The default is the order of a run of one phase.
-        """
-        if order is None:
-            order = self.order
+    def read(self, positions: range) -> np.ndarray:
+        """Returns the samples at these positions of a run of one phase, as [len(positions), seq_len + 1] token ids."""
         rows = np.empty((len(positions), self.config.data.seq_len + 1), dtype=np.int64)
         for row, position in zip(rows, positions, strict=True):
-            source, index = order[position]
+            source, index = self.order[position]
             row[:] = self.training[source][index]
         return rows
 
-    def counted(self, positions: range, order: SampleOrder) -> np.ndarray:
-        """Returns whether each of the tokens that `read` gives counts in the loss."""
-        places = (order[position] for position in positions)
-        return np.stack([self.training[source].counted(index) for source, index in places])
-
-    def source_indices(self, positions: range, order: SampleOrder) -> np.ndarray:
-        """Returns which of the training sources each of the samples that `read` gives comes from."""
-        places = (order[position] for position in positions)
-        return np.array([source for source, _ in places], dtype=np.int32)
-
-    @property
-    def has_masks(self) -> bool:
-        return any(samples.source.has_masks for samples in self.training)
+    def sample(self, position: int, order: SampleOrder) -> Sample:
+        """Reads the sample at a position of an order."""
+        source, index = order[position]
+        return self.training[source].read(index, source)
 
     @property
     def packed(self) -> list[PackedSamples]:
@@ -118,14 +104,6 @@ class Corpus:
         mask_is_refused = MASK not in self.config.undecided and not self.config.data.document_mask
         if mask_is_refused and (self.packed or packed_held_out):
             yield "The examples in a sample see each other, because data.document_mask is false."
-
-    def document_starts(self, positions: range, rows: np.ndarray, order: SampleOrder) -> np.ndarray:
-        """Returns where in its sample each token's document begins, for the `rows` that `read` has given."""
-        starts = []
-        for position, row in zip(positions, rows, strict=True):
-            source, index = order[position]
-            starts.append(self.training[source].document_starts(index, row))
-        return np.stack(starts)
 
     def identity(self) -> dict[str, Any]:
         """Returns all that decides which tokens stand at a position. Sources count by their tokens, not their paths."""

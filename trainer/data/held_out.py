@@ -19,7 +19,7 @@ def cut_for(source: Source, val_fraction: float, seq_len: int) -> int:
     if not val_fraction:
         return source.length
     if source.has_examples:
-        starts, _ = source.examples()
+        starts, _ = source.stream.examples()
         if not len(starts):
             return 0
         return int(starts[_kept(len(starts), val_fraction)])

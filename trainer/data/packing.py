@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from trainer.data.source import Source
+from trainer.util.background import map_in_background
 
 _TOKENS_READ = 2**22
+_READS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -128,13 +130,14 @@ def _scattered(count: int) -> np.ndarray:
 
 def _have_labels(source: Source, starts: np.ndarray, length: int) -> np.ndarray:
     """Returns whether the `length` tokens from each of these rising starts hold a label. Neighbours share a read."""
-    found = [np.empty(0, dtype=bool)]
-    group_starts = 1 + np.flatnonzero(np.diff(starts // _TOKENS_READ))
-    for group in np.split(starts, group_starts):
-        if not len(group):
-            continue
+
+    def of_group(group: np.ndarray) -> np.ndarray:
         counted = source.counted(int(group[0]), int(group[-1]) + length)
         labels_at = group[0] + np.flatnonzero(counted)
         # An example's first token is never a label, since nothing comes before it.
-        found.append(np.searchsorted(labels_at, group + length) > np.searchsorted(labels_at, group + 1))
-    return np.concatenate(found)
+        return np.searchsorted(labels_at, group + length) > np.searchsorted(labels_at, group + 1)
+
+    if not len(starts):
+        return np.empty(0, dtype=bool)
+    group_starts = 1 + np.flatnonzero(np.diff(starts // _TOKENS_READ))
+    return np.concatenate(list(map_in_background(of_group, np.split(starts, group_starts), _READS_AT_ONCE)))

@@ -48,6 +48,10 @@ class RunData:
         return self.corpora[phase_index(self.phases, step)]
 
     @property
+    def is_read_from_s3(self) -> bool:
+        return any(samples.source.stream.is_in_s3 for samples in self.training + self.held_out)
+
+    @property
     def training(self) -> list[Samples]:
         """Each source that any phase trains on, once."""
         by_source = {id(samples.source): samples for corpus in self.corpora for samples in corpus.training}

@@ -1,9 +1,10 @@
 """A source as samples of one length: text is cut into them, and examples are packed."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,18 @@ from trainer.data.boundaries import Boundaries
 from trainer.data.packing import Packing, Packs
 from trainer.data.source import Source
 from trainer.errors import InputError
+from trainer.util.background import map_in_background
+
+READER_THREADS = 64  # For each reader of samples from S3. With 150 ms a request, they make 400 requests a second.
+
+
+class Sample(NamedTuple):
+    """All that training needs of one sample."""
+
+    ids: np.ndarray  # It has seq_len + 1.
+    counted: np.ndarray  # Whether each of those counts in the loss, as the label of the one before.
+    starts: np.ndarray | None  # With a document mask: where in the sample each input's document begins.
+    source_index: int = 0  # In the mix that it was drawn from.
 
 
 @dataclass(frozen=True)
@@ -39,6 +52,15 @@ class Samples:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def read(self, index: int, source_index: int = 0) -> Sample:
+        ids = self[index]
+        starts = self.document_starts(index, ids) if self.keeps_documents_apart else None
+        return Sample(ids, self.counted(index), starts, source_index)
+
+    def read_all(self, indices: Iterable[int]) -> Iterator[Sample]:
+        """Yields these samples in order. From S3, it reads ahead."""
+        return map_in_background(self.read, indices, READER_THREADS if self.source.stream.is_in_s3 else 1)
 
     def __getitem__(self, index: int) -> np.ndarray:
         start = self.offset(index)
@@ -112,7 +134,8 @@ class PackedSamples(Samples):
 
     def _joined(self, index: int, read: Callable[[int, int], np.ndarray], dtype: type) -> np.ndarray:
         """Joins what `read` gives for each example of a sample, and fills the rest with zeros."""
-        values = np.concatenate([read(start, stop) for start, stop in self.packs[self.indices[index]]])
+        examples = self.packs[self.indices[index]]
+        values = np.concatenate(self.source.stream.read_each(lambda bounds: read(*bounds), examples))
         return np.pad(values.astype(dtype), (0, self.seq_len + 1 - len(values)))
 
 
@@ -140,7 +163,7 @@ def _packed_samples(
     source: Source, tokens: range, seq_len: int, vocab_size: int, packing: Packing, use: str
 ) -> Samples:
     source.check_vocabulary(vocab_size)
-    starts, lengths = source.examples()
+    starts, lengths = source.stream.examples()
     if not len(starts):
         raise InputError(f"{source.name}: Its masks count no token, which leaves no example to {use}.")
     first, stop = np.searchsorted(starts, [tokens.start, tokens.stop])

@@ -1,28 +1,24 @@
 """A source: one stream of tokens, from one or many files."""
 
-import bisect
+import copy
 import functools
-import hashlib
 import itertools
-from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from trainer.data import digests
+from trainer.data import digests, scanning
 from trainer.data.digests import FileDigest
 from trainer.data.source_files import find_prefixes, open_source_files
+from trainer.data.stream import TokenStream
 from trainer.errors import InputError
 from trainer.formats import arrow
 from trainer.formats.data_file import DataFile
 from trainer.formats.megatron import MASK_SUFFIX
 from trainer.formats.token_part import TokenPart
 from trainer.util import console
-
-_READ_TOKENS = 2**20  # A digest reads no more than this at a time.
-_THREADS = 16  # Most of the time of a digest goes to waiting for the file system.
 
 
 class KnownPart(NamedTuple):
@@ -34,87 +30,42 @@ class KnownPart(NamedTuple):
 
 
 class Source:
-    """The parts of a source, one after the other. Positions count from the first token of the first part."""
+    """The tokens of one item of `data.path`, and what tells whether they are still the same."""
 
     def __init__(self, path: str, name: str) -> None:
         """Opens the token files or the Arrow set at `path`. `name` is what messages call it."""
         opened = open_source_files(path, name)
         self.name = name
         self.folder = opened.folder
-        self.files = opened.real_paths
         self.parts = opened.parts
         self.manifests = list(opened.manifests.values())
         self.manifest_folders = list(opened.manifests)
+        self.is_prepared = opened.is_prepared
         self.has_examples = opened.has_examples
         self.has_masks = any(part.has_masks for part in self.parts)
-        self._ends = list(itertools.accumulate(part.length for part in self.parts))
-        self.length = self._ends[-1]
+        self.stream = TokenStream(self.parts, is_in_s3=path.startswith("s3://"))
+        self.length = self.stream.length
         self._spans = self._find_spans()
+        self._scans: list[scanning.Scan] | None = None  # Of each file, once `file_digests` has been asked for.
 
-    # Reading.
+    # Reading. In S3, a read of a changed file fails by itself.
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Reads tokens, and refuses a file that has changed since `file_digests` was first asked for."""
-        tokens = self._read(start, stop)
+        tokens = self.stream.read(start, stop)
         was_touched = False
-        for index in self._part_indices(start, stop):
-            part = self.parts[index]
+        for part, _, _ in self.stream.pieces(start, stop):
             if part.file and part.file.has_changed():
                 self._accept_if_only_touched(part, part.file)
                 was_touched = True
-        return self._read(start, stop) if was_touched else tokens
+        return self.stream.read(start, stop) if was_touched else tokens
 
     def counted(self, start: int, stop: int) -> np.ndarray:
         """Returns whether each of these tokens counts in the loss."""
-        pieces = []
-        for part, part_start, part_stop in self._pieces(start, stop):
+        for part, _, _ in self.stream.pieces(start, stop):
             if part.mask_file and part.mask_file.has_changed():
                 self._accept_if_only_touched(part, part.mask_file)
-            pieces.append(part.counted(part_start, part_stop))
-        return np.concatenate(pieces)
-
-    def examples(self) -> tuple[np.ndarray, np.ndarray]:
-        """Returns where each example begins, and its length."""
-        all_starts = []
-        all_lengths = []
-        for part, end in zip(self.parts, self._ends, strict=True):
-            starts, lengths = part.examples()
-            offset = end - part.length
-            all_starts.append(offset + starts.astype(np.int64))
-            all_lengths.append(lengths)
-        return np.concatenate(all_starts), np.concatenate(all_lengths)
-
-    def stored_starts(self, start: int, stop: int) -> np.ndarray:
-        """Returns the positions from `start` to `stop` at which the files begin a document, or a row."""
-        found = [np.empty(0, np.int64)]
-        for index in self._part_indices(start, stop):
-            part = self.parts[index]
-            if part.length:
-                offset = self._ends[index] - part.length
-                starts = part.starts(max(0, start - offset), min(stop - offset, part.length))
-                found.append(offset + starts)
-        return np.concatenate(found)
-
-    def _read(self, start: int, stop: int) -> np.ndarray:
-        pieces = [part.read(part_start, part_stop) for part, part_start, part_stop in self._pieces(start, stop)]
-        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
-
-    def _part_indices(self, start: int, stop: int) -> range:
-        first = bisect.bisect_right(self._ends, start)
-        last = bisect.bisect_left(self._ends, stop)
-        return range(first, last + 1)
-
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[TokenPart, int, int]]:
-        """Yields the parts that hold a stretch of the stream, each with the bounds of its share."""
-        index = bisect.bisect_right(self._ends, start)
-        while start < stop:
-            part = self.parts[index]
-            end = self._ends[index]
-            offset = end - part.length
-            if part.length:
-                yield part, start - offset, min(stop, end) - offset
-            start = end
-            index += 1
+        return self.stream.counted(start, stop)
 
     # Noticing that a file has changed.
 
@@ -122,11 +73,11 @@ class Source:
     def file_digests(self) -> list[str]:
         """Each file's `FileDigest`, as text. The fingerprint alone would miss most of a thousand files."""
         times_ns = {file.path: file.version.modified_ns for file in self._data_files()}
-        found = self._digests(list(self._spans.values()))
+        self._scans = scanning.scan_files(self.stream, list(self._spans.values()), len(self._spans))
         texts = []
-        for (path, span), digest in zip(self._spans.items(), found, strict=True):
+        for (path, span), scan in zip(self._spans.items(), self._scans, strict=True):
             modified_s = times_ns.get(path, 0) // 10**9
-            texts.append(str(FileDigest(len(span), digest, str(modified_s))))
+            texts.append(str(FileDigest(len(span), scan.digest, str(modified_s))))
         return texts
 
     def changed_file(self, earlier_digests: Sequence[str]) -> str | None:
@@ -142,7 +93,10 @@ class Source:
             return self.name
 
         is_same_split = earlier_spans == list(self._spans.values())
-        found = [file.digest for file in current] if is_same_split else self._digests(earlier_spans)
+        if is_same_split:
+            found = [file.digest for file in current]
+        else:
+            found = [scan.digest for scan in scanning.scan_files(self.stream, earlier_spans, len(earlier_spans))]
         for span, file, digest in zip(earlier_spans, earlier, found, strict=True):
             if file.digest != digest:
                 return next(path for path, own_span in self._spans.items() if span.start in own_span)
@@ -174,29 +128,29 @@ class Source:
         """Goes on with the new version of a part's file or mask, if the part's digest proves that it is the same."""
         now = file.now()
         path = self._path_of(part)
-        sharing = [other for other in self.parts if self._path_of(other) == path]
-        for other in sharing:
-            other.use_version(now)
-        if now.size == file.size and self._has_recorded_digest(path):
+        if now.size == file.size and self._has_recorded_digest(path, now):
+            for other in self.parts:
+                other.use_version(now)
             return
-        for other in sharing:
-            other.use_version(file)
         raise InputError(
             f"{file.path} has changed while it was in use. Restore it, unless it was only touched, "
             "and run the same command."
         )
 
-    def _has_recorded_digest(self, path: str) -> bool:
-        """Whether `file_digests` has covered all of a file's tokens, and the file still has that digest."""
-        was_recorded = "file_digests" in vars(self)  # Digests that were taken only now would prove nothing.
-        if not was_recorded or path not in self._spans:
+    def _has_recorded_digest(self, path: str, now: DataFile) -> bool:
+        """Whether `file_digests` has covered all of a file's tokens, and its new version has that digest."""
+        if not self._scans or path not in self._spans:  # Digests that were taken only now would prove nothing.
             return False
         span = self._spans[path]
         files = len(self._spans)
         if digests.is_sampled(span, files):
             return False
-        recorded = dict(zip(self._spans, self.file_digests, strict=True))
-        return FileDigest.parse(recorded[path]).digest == self._digest(span, files)
+        trial_parts = [copy.copy(part) for part in self.parts]  # Other threads must not read this version yet.
+        for part in trial_parts:
+            part.use_version(now)
+        [scan] = scanning.scan_files(TokenStream(trial_parts, self.stream.is_in_s3), [span], files)
+        recorded = dict(zip(self._spans, self._scans, strict=True))
+        return scan.digest == recorded[path].digest
 
     def _data_files(self) -> set[DataFile]:
         return {file for part in self.parts for file in (part.file, part.mask_file) if file}
@@ -208,28 +162,12 @@ class Source:
     def _find_spans(self) -> dict[str, range]:
         """Returns each file's place in the stream, by its path."""
         spans: dict[str, range] = {}
-        for part, end in zip(self.parts, self._ends, strict=True):
-            if part.length:
+        for part, span in self.stream.spans():
+            if span:
                 path = self._path_of(part)
-                start = spans[path].start if path in spans else end - part.length
-                spans[path] = range(start, end)
+                start = spans[path].start if path in spans else span.start
+                spans[path] = range(start, span.stop)
         return spans
-
-    def _digests(self, spans: Sequence[range]) -> list[str]:
-        with ThreadPoolExecutor(_THREADS, "digest") as pool:
-            return list(pool.map(lambda span: self._digest(span, len(spans)), spans))
-
-    def _digest(self, span: range, files: int) -> str:
-        """Returns the digest of one of this many files. It covers a mask that has a file of its own."""
-        digest = hashlib.sha256()
-        for window in digests.digest_windows(span, files):
-            for start in window[::_READ_TOKENS]:
-                stop = min(start + _READ_TOKENS, window.stop)
-                digest.update(self._read(start, stop).astype("<u4").data)
-                for part, part_start, part_stop in self._pieces(start, stop):
-                    if part.mask_file:
-                        digest.update(part.counted(part_start, part_stop).data)
-        return digest.hexdigest()[:16]
 
     # Recognising the tokens, and checking their ids.
 
@@ -241,13 +179,11 @@ class Source:
     @functools.cached_property
     def known_parts(self) -> list[KnownPart]:
         """Each file, and then the whole source, which is recognised even if it was split into other files."""
-
-        def known_file(path: str, span: range) -> KnownPart:
-            probe = self._probe_of(span, digests.FILE_PROBES)
-            return KnownPart(digests.fingerprint_of(len(span), probe), path, span)
-
-        with ThreadPoolExecutor(_THREADS, "fingerprint") as pool:
-            files = list(pool.map(known_file, self._spans, self._spans.values()))
+        if self._scans:
+            fingerprints = [scan.fingerprint for scan in self._scans]
+        else:
+            fingerprints = scanning.fingerprints_of(self.stream, list(self._spans.values()), seen={})
+        files = map(KnownPart, fingerprints, self._spans, self._spans.values())
         return [*files, KnownPart(self.fingerprint, self.name, range(self.length))]
 
     @property
@@ -275,12 +211,7 @@ class Source:
 
     @functools.cached_property
     def _probe(self) -> np.ndarray:
-        """Evenly spaced windows, the first and last among them: a bounded sample of any corpus."""
-        return self._probe_of(range(self.length), digests.SOURCE_PROBES)
-
-    def _probe_of(self, span: range, count: int) -> np.ndarray:
-        windows = [self._read(window.start, window.stop) for window in digests.probe_windows(span, count)]
-        return np.concatenate(windows).astype("<i8")
+        return scanning.probe_of(self.stream)
 
 
 def holds_examples(path: str) -> bool:

@@ -3,13 +3,12 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from trainer.data.samples import Samples
 from trainer.data.source import Source
 from trainer.errors import InputError
 from trainer.formats.token_manifest import TokenManifest
-from trainer.storage.folder import open_folder
+from trainer.storage.folder import Folder
 from trainer.tokens.tokenizer import Tokenizer, stored_tokenizer
 from trainer.util import console
 
@@ -19,7 +18,7 @@ class _Prepared:
     """A folder that `prepare` wrote, and the source that it is a part of."""
 
     source: Source
-    folder: Path
+    folder: Folder
     manifest: TokenManifest
 
     @property
@@ -28,7 +27,7 @@ class _Prepared:
         return self.manifest.begin_id, self.manifest.end_id
 
     def read_tokenizer(self) -> Tokenizer | None:
-        return stored_tokenizer(open_folder(self.folder))
+        return stored_tokenizer(self.folder)
 
     def describe(self) -> str:
         return f"{self.source.name} was made with {self.manifest.tokenizer}"

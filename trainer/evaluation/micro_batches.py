@@ -1,5 +1,6 @@
 """One data-parallel rank's micro-batches for an evaluation. All ranks get as many, and rows to spare count nothing."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 
 from trainer.batches import MicroBatch
-from trainer.data.samples import Samples
+from trainer.data.samples import Sample, Samples
 from trainer.evaluation.scores import PARTS
 from trainer.model.ops import IGNORED
 from trainer.tasks.samples import RequestSamples
@@ -55,17 +56,23 @@ def parts_of(samples: Samples, index: int) -> np.ndarray:
 
 def held_out_micro_batches(samples: Samples, share: Share) -> Iterator[MicroBatch]:
     """Yields a source's samples."""
-    seq_len = samples.seq_len
+    read = samples.read_all(itertools.chain.from_iterable(share.indices(len(samples))))
     for indices in share.indices(len(samples)):
-        rows = BlankRows(share.micro_batch_size, seq_len)
-        for row, index in enumerate(indices):
-            ids = samples[index].astype(np.int64)
-            rows.tokens[row] = ids[:-1]
-            rows.labels[row] = np.where(samples.counted(index)[1:], ids[1:], IGNORED)
-            rows.slots[row] = parts_of(samples, index)
-            if samples.keeps_documents_apart:
-                rows.starts[row] = samples.document_starts(index, ids)
-        yield rows.micro_batch(masked=samples.keeps_documents_apart)
+        yield held_out_micro_batch(samples, indices, read, share.micro_batch_size)
+
+
+def held_out_micro_batch(samples: Samples, indices: range, read: Iterator[Sample], size: int) -> MicroBatch:
+    """Makes a micro-batch of the samples with these numbers, which are the next that `read` gives."""
+    rows = BlankRows(size, samples.seq_len)
+    for row, index in enumerate(indices):
+        sample = next(read)
+        ids = sample.ids.astype(np.int64)
+        rows.tokens[row] = ids[:-1]
+        rows.labels[row] = np.where(sample.counted[1:], ids[1:], IGNORED)
+        rows.slots[row] = parts_of(samples, index)
+        if sample.starts is not None:
+            rows.starts[row] = sample.starts
+    return rows.micro_batch(masked=samples.keeps_documents_apart)
 
 
 def task_micro_batches(task: Task, seq_len: int, packed: bool, share: Share) -> Iterator[MicroBatch]:

@@ -1,11 +1,11 @@
 """Held-out data as the base model would have it: each new token is written as its old pieces."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from trainer.batches import MicroBatch
-from trainer.data.samples import PackedSamples, Samples
+from trainer.data.samples import PackedSamples, Sample, Samples
 from trainer.evaluation.micro_batches import BlankRows, Share, parts_of
 from trainer.model.ops import IGNORED
 from trainer.util.batched import batched
@@ -15,10 +15,13 @@ _TOKEN = np.dtype([("id", np.int64), ("counts", bool), ("part", np.int64), ("beg
 
 
 def old_token_micro_batches(
-    samples: Samples, pieces: Mapping[int, Sequence[int]], share: Share
+    samples: Samples, read: Iterable[Sample], pieces: Mapping[int, Sequence[int]], share: Share
 ) -> Iterator[MicroBatch]:
-    """Yields the same text as `held_out_micro_batches` does, with the same text in each slot, in samples as long."""
-    for of_all_ranks in batched(_windows(samples, pieces), share.dp * share.micro_batch_size):
+    """Yields the same text as `held_out_micro_batches` does, with the same text in each slot, in samples as long.
+
+    `read` gives all of the `samples`, in order.
+    """
+    for of_all_ranks in batched(_windows(samples, read, pieces), share.dp * share.micro_batch_size):
         first = share.dp_rank * share.micro_batch_size
         rows = BlankRows(share.micro_batch_size, samples.seq_len)
         for row, window in enumerate(of_all_ranks[first : first + share.micro_batch_size]):
@@ -33,13 +36,13 @@ def old_token_micro_batches(
         yield rows.micro_batch(masked=samples.keeps_documents_apart)
 
 
-def _windows(samples: Samples, pieces: Mapping[int, Sequence[int]]) -> Iterator[np.ndarray]:
+def _windows(samples: Samples, read: Iterable[Sample], pieces: Mapping[int, Sequence[int]]) -> Iterator[np.ndarray]:
     """Yields stretches of up to seq_len + 1 old tokens. Text runs on from sample to sample, and packs do not."""
     seq_len = samples.seq_len
     is_packed = isinstance(samples, PackedSamples)
     pending = np.empty(0, _TOKEN)
-    for index in range(len(samples)):
-        tokens = _tokens_of(samples, index)
+    for index, sample in enumerate(read):
+        tokens = _tokens_of(sample, parts_of(samples, index))
         if len(pending):  # It ends with this sample's first token.
             pending["begins"][-1] |= tokens["begins"][0]
             tokens = tokens[1:]
@@ -60,15 +63,14 @@ def _cut(pack: np.ndarray, seq_len: int) -> int:
     return int(starts[-1]) if len(starts) else seq_len
 
 
-def _tokens_of(samples: Samples, index: int) -> np.ndarray:
+def _tokens_of(sample: Sample, slots: np.ndarray) -> np.ndarray:
     """Returns a sample's seq_len + 1 tokens. The first is no label."""
-    ids = samples[index]
-    tokens = np.zeros(len(ids), _TOKEN)
-    tokens["id"] = ids
-    tokens["counts"][1:] = samples.counted(index)[1:]
-    tokens["part"][1:] = parts_of(samples, index)
-    if samples.keeps_documents_apart:
-        tokens["begins"][:-1] = np.diff(samples.document_starts(index, ids), prepend=0) > 0
+    tokens = np.zeros(len(sample.ids), _TOKEN)
+    tokens["id"] = sample.ids
+    tokens["counts"][1:] = sample.counted[1:]
+    tokens["part"][1:] = slots
+    if sample.starts is not None:
+        tokens["begins"][:-1] = np.diff(sample.starts, prepend=0) > 0
     return tokens
 
 

@@ -18,6 +18,8 @@ from trainer.evaluation.old_tokens import old_token_micro_batches
 from trainer.evaluation.scores import PARTS, held_out_scores, task_digest, task_scores
 from trainer.job.workload import Workload
 from trainer.loop.evaluation_inputs import EvaluationInputs
+from trainer.loop.held_out_feed import all_samples
+from trainer.loop.s3_feed import S3Feed
 from trainer.loop.train_step import TrainStep
 from trainer.model.ops import IGNORED
 from trainer.model_tokenizer.new_tokens import Pieces
@@ -35,6 +37,7 @@ class BaseScorer:
     workload: Workload
     pieces: Pieces
     extra_ids: range  # Those that the grown model has, and the base has not.
+    feed: S3Feed | None  # One that gives all ranks the same samples.
     is_stopped: Callable[[], bool]  # The ranks answer together. After a stop the scores are void, and nothing trains.
 
     def baselines(
@@ -48,7 +51,7 @@ class BaseScorer:
 
         source_sums = []
         for samples in sources:
-            micro_batches = old_token_micro_batches(samples, self.pieces, share)
+            micro_batches = old_token_micro_batches(samples, all_samples(samples, self.feed), self.pieces, share)
             source_sums.append(self._losses(micro_batches, LossSums(PARTS, inputs.text_sizes)))
         scores = held_out_scores(sources, source_sums)
 
@@ -69,11 +72,11 @@ class BaseScorer:
             if self.is_stopped():
                 break
             of_some = LossSums(len(sums.losses), sums.text_sizes)
-            self.train_step.evaluate(some, of_some)
+            self.train_step.evaluate([some], of_some)
             sums.values += of_some.values
             if self.extra_ids:
                 corrections = _Corrections(len(sums.losses), len(self.extra_ids))
-                self.train_step.evaluate(map(self._asking_for_an_extra_id, some), corrections)
+                self.train_step.evaluate([map(self._asking_for_an_extra_id, some)], corrections)
                 sums.losses += corrections.losses
         return sums
 

@@ -1,7 +1,8 @@
 """Scores the held-out sources and the tasks, during a run."""
 
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from trainer.batches import MicroBatch
@@ -9,14 +10,17 @@ from trainer.checkpoint.manifest import ScoreRecord
 from trainer.checkpoint.saver import is_multiple
 from trainer.distributed.control import RankLink
 from trainer.distributed.stop_agreement import StopAgreement
+from trainer.errors import StoppedError
 from trainer.evaluation.changes import Baselines, evaluation_fields, first_value, measured_data, with_new_baselines
 from trainer.evaluation.loss_sums import LossSums
-from trainer.evaluation.micro_batches import Share, held_out_micro_batches, task_micro_batches
+from trainer.evaluation.micro_batches import Share, task_micro_batches
 from trainer.evaluation.scores import PARTS, Score, held_out_scores, source_digest, task_digest, task_scores
 from trainer.job import Job
 from trainer.loop.best_step import BestStep
 from trainer.loop.evaluation_inputs import EvaluationInputs
 from trainer.loop.health import CompileWatch
+from trainer.loop.held_out_feed import held_out_parcels
+from trainer.loop.s3_feed import S3Feed
 from trainer.loop.train_step import TrainStep
 from trainer.metric_table import CHANGES, Record
 from trainer.plan.run_plan import RunPlan
@@ -110,12 +114,15 @@ class Evaluator:
 
         sources = self.plan.samples.data.at(data_step).held_out
         source_sums = [LossSums(PARTS, self.inputs.text_sizes) for _ in sources]
-        for samples, sums in zip(sources, source_sums, strict=True):
-            self._add_losses(held_out_micro_batches(samples, share), sums)
+        try:
+            for samples, sums in zip(sources, source_sums, strict=True):
+                self._add_losses(held_out_parcels(samples, share, self._feed), sums)
+        except StoppedError:
+            return []
         tasks = self.inputs.tasks
         task_sums = [LossSums(len(task.request_lengths)) for task in tasks]
         for task, sums in zip(tasks, task_sums, strict=True):
-            self._add_losses(task_micro_batches(task, seq_len, workload.packs_requests, share), sums)
+            self._add_losses([task_micro_batches(task, seq_len, workload.packs_requests, share)], sums)
 
         [stopped_ranks] = groups.cpu_group.sum([not self.stop.may_begin()])
         if stopped_ranks:
@@ -125,7 +132,11 @@ class Evaluator:
             scores += task_scores(task, -sums.losses, seq_len)
         return scores
 
-    def _add_losses(self, micro_batches: Iterator[MicroBatch], sums: LossSums) -> None:
+    def _add_losses(self, parcels: Iterable[Iterator[MicroBatch]], sums: LossSums) -> None:
         # After a signal the save comes first: the platform may be counting seconds.
-        until_a_stop = itertools.takewhile(lambda _: self.stop.may_begin(), micro_batches)
+        until_a_stop = (itertools.takewhile(lambda _: self.stop.may_begin(), parcel) for parcel in parcels)
         self.train_step.evaluate(until_a_stop, sums)
+
+    @functools.cached_property
+    def _feed(self) -> S3Feed | None:
+        return S3Feed.for_data(self.plan.samples.data, self.train_step.groups, self.link)

@@ -62,8 +62,8 @@ def load_base_tasks(workload: Workload, new_tokens: NewTokens | None) -> list[Ta
 def check_ids(sources: Sequence[Samples], rank: int, ranks: int) -> None:
     """Reads this rank's share of the held-out samples, which refuses ids beyond the vocabulary."""
     for samples in sources:
-        for index in range(rank, len(samples), ranks):
-            _ = samples[index]  # Reading a sample checks its ids.
+        for _ in samples.read_all(range(rank, len(samples), ranks)):
+            pass  # Reading a sample checks its ids.
 
 
 def _require_measured(name: str | None, data: RunData, inputs: EvaluationInputs) -> None:

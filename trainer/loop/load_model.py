@@ -6,6 +6,7 @@ from trainer.backends.base import FROZEN, Backend, TileSource
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
 from trainer.config.validate import evaluates
 from trainer.distributed.cpu_group import CpuGroup
+from trainer.errors import StoppedError
 from trainer.evaluation.changes import Baselines
 from trainer.loop.base_scores import BaseScorer
 from trainer.loop.evaluation_inputs import EvaluationInputs, load_base_tasks, load_evaluation_inputs
@@ -13,6 +14,7 @@ from trainer.loop.first_weights import FirstWeights, first_weights
 from trainer.loop.open_model import OpenModel
 from trainer.loop.open_run import OpenRun
 from trainer.loop.rank_state import Rank
+from trainer.loop.s3_feed import S3Feed
 from trainer.loop.train_step import TrainStep
 from trainer.model.growth import GrownWeights, mean_rows
 from trainer.optim.adamw import MOMENTS
@@ -99,11 +101,16 @@ def _score_base(
     rank.link.begin("evaluating the base model", slow=True)
     new_tokens = opened.files.new_tokens if opened.files else None
     base_tasks = rank.cpu_group.on_first(lambda: load_base_tasks(workload, new_tokens))
+    data = run.plan.samples.data
     scorer = BaseScorer(
         train_step=TrainStep(backend, rank.groups, rank.clock, rank.link.beat),
         workload=workload,
         pieces=opened.pieces,
         extra_ids=range(opened.stored_rows, workload.shape.vocab_size),
+        feed=S3Feed.for_data(data, rank.groups, rank.link, by_replica=False),
         is_stopped=rank.any_has_a_stop_signal,
     )
-    return scorer.baselines(run.plan.samples.data.at(step + 1).held_out, evaluation, base_tasks, step)
+    try:
+        return scorer.baselines(data.at(step + 1).held_out, evaluation, base_tasks, step)
+    except StoppedError:
+        return {}  # Nothing trains after a stop.

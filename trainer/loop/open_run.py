@@ -1,9 +1,10 @@
 """Opens a run: settles its config by the checkpoint and the data, checks that those fit, and plans the steps."""
 
 import functools
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypeVar, cast
 
 from trainer.backends.groups import collective_timeout, local_rank
 from trainer.checkpoint.resume import FoundStart, check_start
@@ -14,7 +15,7 @@ from trainer.config.schema import Config
 from trainer.data.local_copies import PYDOC, is_gone, make_local_copies, make_local_copy, needs_local_copy
 from trainer.data.opened import OpenSources
 from trainer.distributed.slow_work import wait_for_all
-from trainer.errors import InputError, OutageError
+from trainer.errors import InputError, OutageError, StoppedError
 from trainer.job import Job
 from trainer.loop.evaluation_inputs import check_ids
 from trainer.loop.rank_state import Rank
@@ -25,8 +26,12 @@ from trainer.plan.run_plan import RunPlan
 from trainer.plan.settle import Settled, settle_job
 from trainer.runs.folder import RunFolder
 from trainer.storage.folder import LocalFolder
+from trainer.storage.s3_errors import UnavailableError
 from trainer.util import console
 
+T = TypeVar("T")
+
+_PAUSE_IN_AN_OUTAGE_S = 1
 _SAME_IN_ALL_PHASES = Config().select("data_identity").keys() - Config().select("in_stages").keys()
 
 
@@ -66,6 +71,28 @@ class SettledStart(NamedTuple):
 
 def settle_start(job: Job, start: FoundStart, rank: Rank) -> SettledStart:
     """Opens the data, decides the `auto` keys, and refuses a checkpoint that the job cannot go on from."""
+    return _despite_an_outage(lambda: _settle_start(job, start, rank), job, rank)
+
+
+def _despite_an_outage(work: Callable[[], T], job: Job, rank: Rank) -> T:
+    """Repeats work on the data until S3 answers. The work must fail on all ranks or on none.
+
+    Before the job has trained, a wrong address is the likelier cause, and only its restarts try again.
+    """
+    while True:
+        try:
+            return work()
+        except UnavailableError as error:
+            if not job.attempts.has_trained:
+                raise
+            console.warn(f"{error}. The run goes on when S3 answers, and can be stopped meanwhile.")
+        rank.link.beat()
+        if rank.any_has_a_stop_signal():
+            raise StoppedError("Stopped before training began or resumed. Run the same command to continue.")
+        time.sleep(_PAUSE_IN_AN_OUTAGE_S)
+
+
+def _settle_start(job: Job, start: FoundStart, rank: Rank) -> SettledStart:
     step = start.progress.step
     # A checkpoint is compared with its own phase's data, unless it ends that phase and the data has been removed.
     left_behind = set(sources_of(job.config, step)) - set(sources_of(job.config, step + 1))
@@ -94,7 +121,8 @@ def open_run(job: Job, given: Config, settled: Settled, start: FoundStart, rank:
     console.say(job.describe())
     announce(plan, replace(settled, config=job.config), given)
     _warn_of_a_longer_rollback(start)
-    cpu_group.on_each(lambda: check_ids(settled.data.held_out, cpu_group.rank, cpu_group.size))
+    check_own_share = functools.partial(check_ids, settled.data.held_out, cpu_group.rank, cpu_group.size)
+    _despite_an_outage(lambda: cpu_group.on_each(check_own_share), job, rank)
 
     store = CheckpointStore(rank.lease.guard(job.config.checkpoint.dir))
     return OpenRun(job=job, plan=plan, start=start, folder=guarded_run_folder(job.config, rank), store=store)
@@ -128,7 +156,13 @@ def _grown_for_the_data(job: Job, point: StartPoint, local_copies: dict[str, str
 
 def _open_data(job: Job, point: StartPoint, local_copies: dict[str, str], rank: Rank, from_step: int) -> Settled:
     """Opens the sources on rank 0, settles the config by them, and compares all nodes' tokens."""
-    open_and_settle = functools.partial(settle_job, job, point, OpenSources(local_copies), from_step)
+
+    def open_and_settle() -> Settled:
+        opened = OpenSources(local_copies)
+        for path in sources_of(job.config, from_step):
+            _ = opened.open(path).file_digests  # If they come first, the files' fingerprints need no reads.
+        return settle_job(job, point, opened, from_step)
+
     try:
         return open_shared(job, local_copies, rank.cpu_group, from_step, open_and_settle)
     except InputError as error:
@@ -138,7 +172,7 @@ def _open_data(job: Job, point: StartPoint, local_copies: dict[str, str], rank: 
 
 
 def _copy_to_each_node(job: Job, rank: Rank, from_step: int) -> dict[str, str]:
-    """Fetches the sources that are not on a disk yet. A node's first rank gets their local paths."""
+    """Fetches the sources that are not read in place. A node's first rank gets their local paths."""
     cpu_group = rank.cpu_group
     paths = sources_of(job.config, from_step)
     if PYDOC in cpu_group.broadcast(paths):  # It is made in run.dir, which the nodes may share.

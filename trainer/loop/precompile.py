@@ -59,7 +59,8 @@ def evaluate_blanks(train_step: TrainStep, workload: Workload) -> None:
         masked.add(workload.packs_requests)
     rows = BlankRows(config.train.micro_batch_size, config.data.seq_len)
     for is_masked in sorted(masked):
-        train_step.evaluate([rows.micro_batch(is_masked)] * 2, LossSums(1))
+        micro_batches = [rows.micro_batch(is_masked)] * 2
+        train_step.evaluate([micro_batches], LossSums(1))
 
 
 def _zeros(workload: Workload, micro_batches: int) -> Batch:

@@ -3,10 +3,12 @@
 import functools
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from trainer.batches import Batch, TrainingBatches
+from trainer.errors import StoppedError
 from trainer.loop.rank_state import Rank
+from trainer.loop.s3_feed import S3Feed
 from trainer.plan.run_plan import RunPlan
 
 
@@ -21,8 +23,10 @@ class RankBatches:
         return len(self.steps)
 
     def __iter__(self) -> Iterator[Batch]:
+        feed = S3Feed.for_data(self.plan.samples.data, self.rank.groups, self.rank.link)
         by_phase = (phase.steps_between(self.steps.start - 1, self.steps.stop - 1) for phase in self.plan.phases)
-        batches = itertools.chain.from_iterable(self._batches_of(steps) for steps in by_phase if steps)
+        phases = (self._batches_of(steps) for steps in by_phase if steps)
+        batches = itertools.chain.from_iterable(_fed(phase, feed) if feed else phase for phase in phases)
         for _ in self.steps:
             with self.rank.clock.timing("data"):
                 batch = next(batches)
@@ -32,21 +36,27 @@ class RankBatches:
         """Returns the batches for steps that lie in one phase."""
         config = self.plan.phase_at(steps[0]).config
         corpus, segment, positions = self.plan.samples_at(steps[0])
-        order = segment.order
-        starts = functools.partial(corpus.document_starts, order=order)
-        counted = functools.partial(corpus.counted, order=order)
+        groups = self.rank.groups
         return TrainingBatches(
-            read=functools.partial(corpus.read, order=order),
+            read=functools.partial(corpus.sample, order=segment.order),
             position=positions.start,
             steps=len(steps),
             global_batch_size=len(positions),
             micro_batch_size=config.train.micro_batch_size,
-            dp_rank=self.rank.groups.dp_rank,
-            dp=self.rank.groups.layout.dp,
+            dp_rank=groups.dp_rank,
+            dp=groups.layout.dp,
             seq_len=config.data.seq_len,
-            starts=starts if config.data.document_mask else None,
-            counted=counted if corpus.has_masks else None,
-            sources=functools.partial(corpus.source_indices, order=order) if len(corpus.training) > 1 else None,
+            masked=config.data.document_mask,
             has_examples=bool(corpus.packed),
-            pinned=self.rank.groups.layout.kind.has_pinned_memory,
+            pinned=groups.layout.kind.has_pinned_memory,
         )
+
+
+def _fed(batches: TrainingBatches, feed: S3Feed) -> Iterator[Batch]:
+    """Yields the same batches as `batches` itself would, but has the feed read their samples."""
+    parcels = map(batches.reads_of, range(batches.steps))
+    try:
+        for parcel in feed.read(parcels, batches.steps, batches.seq_len):
+            yield batches.batch_of(parcel)
+    except StoppedError as stop:
+        yield replace(batches.batch_of(stop), is_given_up=True)

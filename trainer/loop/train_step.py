@@ -76,6 +76,8 @@ class TrainStep:
     def run(self, batch: Batch, step: int, lr: float, gate: StepGate) -> Update | Dropped:
         """Trains on this rank's share of a step. All ranks get the same kind of result."""
         self.heartbeat()
+        if batch.is_given_up:
+            return Dropped(is_unreadable=False, error=None)
 
         # The loss is to be the mean over the step's tokens. The backend averages gradients over dp x cp ranks, so a
         # rank's sum is scaled by dp x cp / tokens. `expected_tokens` is summed over all ranks, and so is
@@ -141,9 +143,17 @@ class TrainStep:
                 wait_for_vote = start_vote()
             return tally, _Vote(*wait_for_vote())
 
+    def evaluate(self, parcels: Iterable[Iterable[MicroBatch]], sums: LossSums) -> None:
+        """Runs the forward pass alone on this rank's micro-batches, and fills the empty `sums` from all ranks.
+
+        They come in parcels. The device has finished each before the next is asked for, so the host may wait there.
+        """
+        for micro_batches in parcels:
+            self._add_losses(micro_batches, sums)
+        self.groups.cpu_group.sum_in_place(sums.values)
+
     @torch.no_grad()
-    def evaluate(self, micro_batches: Iterable[MicroBatch], sums: LossSums) -> None:
-        """Runs the forward pass alone on this rank's micro-batches, and fills the empty `sums` from all ranks."""
+    def _add_losses(self, micro_batches: Iterable[MicroBatch], sums: LossSums) -> None:
         backend = self.backend
         device_wait_s = self.clock["device"]
         unread = backend.runner.evaluate(micro_batches, self.heartbeat)
@@ -157,7 +167,6 @@ class TrainStep:
                 sums.add(losses.numpy(), labels.numpy(), slots.numpy())
         self.clock["device"] = device_wait_s  # That name is for the waits within steps.
         backend.end_evaluation()
-        self.groups.cpu_group.sum_in_place(sums.values)
 
 
 def _ratio(numerator: float, tokens: float) -> float:

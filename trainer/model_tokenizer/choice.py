@@ -30,7 +30,7 @@ from trainer.data.source import Source
 from trainer.data.tokenizer_checks import require_made_with
 from trainer.errors import InputError
 from trainer.model_tokenizer.token_ids import named_end_ids
-from trainer.storage.folder import Folder, open_folder
+from trainer.storage.folder import Folder
 from trainer.tokens.comparison import find_difference
 from trainer.tokens.document_tokens import recorded_tokens
 from trainer.tokens.generation import end_ids, read_generation_config, translate_ids
@@ -162,7 +162,7 @@ def _stored_with_data(sources: Sequence[Source]) -> Tokenizer | None:
     prepared = [source.manifest_folders[0] for source in [*with_examples, *sources] if source.manifest_folders]
     beside = [source.folder for source in sources]
     for folder in prepared + beside:
-        tokenizer = readable_tokenizer(open_folder(folder), warn=True)
+        tokenizer = readable_tokenizer(folder, warn=True)
         if tokenizer:
             return tokenizer
     return None

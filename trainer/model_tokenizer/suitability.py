@@ -13,7 +13,6 @@ from trainer.data.source import Source
 from trainer.errors import InputError
 from trainer.formats.token_manifest import TokenManifest
 from trainer.model_tokenizer.choice import misfit, readable_tokenizer
-from trainer.storage.folder import open_folder
 from trainer.tokens.comparison import find_difference
 from trainer.tokens.tokenizer import Tokenizer
 
@@ -96,14 +95,14 @@ def _origins(sources: Iterable[Samples], named: Tokenizer | None, vocab_size: in
         for manifest, folder in zip(source.manifests, source.manifest_folders, strict=True):
             checksum = manifest.tokenizer_sha256
             if not by_checksum.get(checksum):
-                by_checksum[checksum] = readable_tokenizer(open_folder(folder))
+                by_checksum[checksum] = readable_tokenizer(folder)
             origins.append(_Origin(source, by_checksum[checksum], manifest))
         if source.manifests:
             continue
         if named:
             origins.append(_Origin(source, named))
             continue
-        beside = readable_tokenizer(open_folder(source.folder))
+        beside = readable_tokenizer(source.folder)
         if beside and not misfit(beside, [source], vocab_size):
             origins.append(_Origin(source, beside, is_guess=True))
     return origins

@@ -3,11 +3,11 @@
 import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from trainer.checkpoint.manifest import Manifest
 from trainer.config.schema import Config
-from trainer.data.local_copies import find_in_s3
+from trainer.data.s3_listing import S3Listing
 from trainer.data.source_files import find_prefixes
 from trainer.errors import InputError
 from trainer.formats.token_manifest import MANIFEST, TokenManifest
@@ -66,8 +66,6 @@ def _size_for_source(path: str, rows: int) -> int:
 def _prepared_folders(path: str) -> list[Folder]:
     """Returns the folders of a source that may be outputs of `prepare`."""
     if path.startswith("s3://"):
-        top, files = find_in_s3(path)
-        parents = [PurePosixPath(name).parent for name in files if PurePosixPath(name).name == MANIFEST]
-        return [top / str(parent) if parent.name else top for parent in parents]
+        return [folder for folder in S3Listing.of(path).listed_folders().values() if folder.has(MANIFEST)]
     folders = dict.fromkeys(Path(prefix).parent for prefix in find_prefixes(Path(path)))
     return [open_folder(folder) for folder in folders]

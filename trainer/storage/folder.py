@@ -4,6 +4,7 @@ import contextlib
 import functools
 import io
 import os
+import tempfile
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from trainer.storage import s3
+from trainer.storage.s3_errors import ConditionError
 
 _FILES_KEPT_OPEN = 256  # A corpus may have thousands of files.
 _DOWNLOAD_BUFFER_BYTES = 2**23
@@ -26,6 +28,18 @@ class FileVersion(NamedTuple):
 
 def open_folder(url: str | Path) -> "Folder":
     return S3Folder(str(url)) if str(url).startswith("s3://") else LocalFolder(str(url))
+
+
+@contextlib.contextmanager
+def on_a_disk(folder: "Folder", names: Collection[str]) -> Iterator[Path]:
+    """Gives a folder's absolute path. For S3, that is a temporary folder with those of the small files that it has."""
+    if isinstance(folder, LocalFolder):
+        yield Path(folder.url).absolute()
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in folder.files().keys() & names:
+            Path(scratch, name).write_bytes(folder.read(name) or b"")
+        yield Path(scratch)
 
 
 class Folder(ABC):
@@ -59,6 +73,13 @@ class Folder(ABC):
         with self.open(name) as stream:
             stream.seek(start)
             return stream.read(length)
+
+    def has(self, name: str) -> bool:
+        try:
+            self.stat(name)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        return True
 
     def version(self, name: str) -> str:
         """Returns a text that changes when the file is written again. The manifests of token files depend on it."""
@@ -240,13 +261,22 @@ class S3Folder(Folder):
             return None
 
     def read_range(self, name: str, start: int, length: int) -> bytes:
-        return self._get_range(name, start, length)
+        return self._get_range(name, start, length)["Body"] if length else b""
 
     def read_into(self, name: str, version: FileVersion, start: int, buffer: memoryview) -> int:
         available = max(0, version.size - start)  # S3 refuses a range that begins after the end.
-        content = self._get_range(name, start, min(len(buffer), available), IfMatch=version.etag)
+        content = self.read_version(name, version, start, min(len(buffer), available))
         buffer[: len(content)] = content
         return len(content)
+
+    def read_version(self, name: str, version: FileVersion, start: int, length: int) -> bytes:
+        """Does what `read_range` does, but raises a ConditionError if the object has other content by now."""
+        if not length:
+            return b""
+        answer = self._get_range(name, start, length, IfMatch=version.etag)
+        if answer.get("ETag", version.etag).strip('"') != version.etag.strip('"'):  # Not every server heeds If-Match.
+            raise ConditionError(f"{self.path_of(name)} has been replaced")
+        return answer["Body"]
 
     def open(self, name: str) -> IO[bytes]:
         return io.BufferedReader(s3.Download(self.bucket, self.prefix + name), _DOWNLOAD_BUFFER_BYTES)
@@ -272,11 +302,9 @@ class S3Folder(Folder):
         for page in self.bucket.pages(self.prefix, recursive):
             yield from page.get(field, [])
 
-    def _get_range(self, name: str, start: int, length: int, **conditions: str) -> bytes:
-        if not length:
-            return b""
+    def _get_range(self, name: str, start: int, length: int, **conditions: str) -> dict[str, Any]:
         wanted = f"bytes={start}-{start + length - 1}"
-        return self.bucket.call("get_object", Key=self.prefix + name, Range=wanted, **conditions)["Body"]
+        return self.bucket.call("get_object", Key=self.prefix + name, Range=wanted, **conditions)
 
 
 def modified_ns(s3_object: Mapping[str, Any]) -> int:

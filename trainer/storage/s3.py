@@ -21,6 +21,7 @@ _PART_BYTES = 2**24
 _PARTS_IN_FLIGHT = 8
 _PARTS_OF_ONE_SIZE = 1000  # S3 takes 10,000 parts, so their size doubles after this many.
 _DELETIONS_PER_REQUEST = 1000
+_DATES_KEPT = 2**10
 _connecting = threading.Lock()
 
 
@@ -129,8 +130,8 @@ def _is_worth_repeating(error: BaseException) -> bool:
 
 
 def _aws_variables() -> tuple[tuple[str, str], ...]:
-    variables = [(name, value) for name, value in os.environ.items() if name.startswith("AWS_")]
-    return tuple(sorted(variables))
+    names = sorted(name for name in os.environ if name.startswith("AWS_"))
+    return tuple((name, os.environ[name]) for name in names)
 
 
 @functools.cache
@@ -139,17 +140,21 @@ def _client(_variables: tuple[tuple[str, str], ...]) -> Any:
     import boto3  # Slow to import, and most runs never need it.
     import botocore.session
     from botocore.config import Config
+    from botocore.utils import parse_timestamp
 
     core = botocore.session.get_session()
     # All ranks of a node ask its metadata service for credentials at once, and it turns some away.
     configured_attempts = core.get_config_variable("metadata_service_num_attempts")
     core.set_config_variable("metadata_service_num_attempts", max(3, configured_attempts))
+    # botocore's own parser of dates takes a tenth of a small request's time. This one parses each date once.
+    parsers = core.get_component("response_parser_factory")
+    parsers.set_parser_defaults(timestamp_parser=functools.lru_cache(_DATES_KEPT)(parse_timestamp))
     session = boto3.Session(botocore_session=core, region_name=os.environ.get("AWS_REGION"))
     settings = Config(
         connect_timeout=10,
         read_timeout=60,
         retries={"total_max_attempts": 1},
-        max_pool_connections=64,
+        max_pool_connections=256,
         signature_version=None if session.get_credentials() else botocore.UNSIGNED,  # Public buckets need none.
     )
     return session.client("s3", session.region_name or "us-east-1", config=settings)

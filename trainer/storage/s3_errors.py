@@ -70,10 +70,14 @@ def of_answer(answer: dict[str, Any], request: str, bucket: str, place: str) -> 
     if status == 403:
         return PermissionError(f"{text}. {_allow(request, bucket)}")
     if status == 404:
-        return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place)
+        return not_found(place)
     if status == 412:
         return ConditionError(text)
     return OSError(text)
+
+
+def not_found(place: str) -> FileNotFoundError:
+    return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), place)
 
 
 def of_failed_deletion(failure: dict[str, str], bucket: str) -> OSError:

@@ -15,7 +15,7 @@ import tokenizers
 
 from trainer.errors import InputError
 from trainer.storage import hub
-from trainer.storage.folder import Folder, LocalFolder
+from trainer.storage.folder import Folder, LocalFolder, on_a_disk
 from trainer.storage.textfile import read_text
 from trainer.tokens import conversion, document_tokens
 from trainer.tokens.generation import GENERATION_FILE, end_ids, read_generation_config
@@ -32,10 +32,10 @@ from trainer.tokens.settings import (
 from trainer.util import console
 
 _DEFINITION_FILE = "tokenizer.json"
-_CONFIG_FILE = "tokenizer_config.json"
+CONFIG_FILE = "tokenizer_config.json"
 _GPT2_VOCABULARY_FILE = "vocab.json"
 MODEL_FILE = "tokenizer.model"
-TOKENIZER_FILES = [_DEFINITION_FILE, _CONFIG_FILE]
+TOKENIZER_FILES = [_DEFINITION_FILE, CONFIG_FILE]
 _VOCABULARIES = [_DEFINITION_FILE, MODEL_FILE, _GPT2_VOCABULARY_FILE]  # The first that a folder has is the one to read.
 PUBLISHED_FILES = [
     *TOKENIZER_FILES,
@@ -191,7 +191,7 @@ class Tokenizer:
         """Returns the files that transformers needs to load it, and the tokenizer.model that it came with."""
         files = {
             _DEFINITION_FILE: self.definition.encode(),
-            _CONFIG_FILE: json.dumps(self._config(), indent=2).encode(),
+            CONFIG_FILE: json.dumps(self._config(), indent=2).encode(),
         }
         if self.model_file:
             files[MODEL_FILE] = self.model_file
@@ -365,10 +365,10 @@ def stored_files(folder: Folder) -> dict[str, bytes]:
         content = folder.read(name)
         if content:
             files[name] = content
-    if b"auto_map" in files.get(_CONFIG_FILE, b""):
-        config = json.loads(files[_CONFIG_FILE])
+    if b"auto_map" in files.get(CONFIG_FILE, b""):
+        config = json.loads(files[CONFIG_FILE])
         kept = {key: value for key, value in config.items() if key != "auto_map"}
-        files[_CONFIG_FILE] = json.dumps(kept, indent=2).encode()
+        files[CONFIG_FILE] = json.dumps(kept, indent=2).encode()
     return files
 
 
@@ -376,9 +376,9 @@ def stored_tokenizer(folder: Folder) -> Tokenizer | None:
     """Loads the tokenizer of a model's folder, of token files or of a checkpoint, if there is one."""
     if folder.files().keys().isdisjoint(_VOCABULARIES):
         return None
-    if folder.url.startswith("s3://"):
-        return from_files(stored_files(folder), folder.url)
-    return read_tokenizer(str(Path(folder.url).absolute()))
+    with on_a_disk(folder, PUBLISHED_FILES) as path:
+        tokenizer = read_tokenizer(str(path))
+    return replace(tokenizer, name=folder.url) if folder.url.startswith("s3://") else tokenizer
 
 
 def from_files(files: dict[str, bytes], name: str) -> Tokenizer:

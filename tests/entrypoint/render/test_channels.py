@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.launch_files import SAGEMAKER, TRN1
-from trainer.data.local_copies import find_in_s3
+from trainer.data.s3_listing import S3Listing
 
 PAIR = ["corpus_text_document.bin", "corpus_text_document.idx"]
 KEYS = [*(f"tokens/{name}" for name in PAIR), "tokens_val/a.bin", "job/model.tar.gz", "job/base.tgz", "hf/config.json"]
@@ -37,7 +37,7 @@ def test_the_trainer_fetches_a_pair_by_itself(render, s3, name):
         s3.put(key, b"content")
     request = json.loads(render("sagemaker", *TRN1, *SAGEMAKER, f"data.path={s3.url}/tokens/{name}"))
     [address] = json.loads(request["HyperParameters"]["data.path"])
-    assert "InputDataConfig" not in request and sorted(find_in_s3(address)[1]) == PAIR
+    assert "InputDataConfig" not in request and sorted(S3Listing.of(address).objects) == PAIR
 
 
 PLATFORMS = [["docker"], ["kuberay"], ["sagemaker", *SAGEMAKER], ["slurm"]]

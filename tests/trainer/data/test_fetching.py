@@ -26,7 +26,7 @@ def fetch(s3, monkeypatch):
 
     def fetch(**options):
         [local] = make_local_copies(
-            Config().updated({"data.path": [f"{s3.url}/data"], "data.cache": "cache"}), **options
+            Config().updated({"data.path": [f"{s3.url}/data"], "data.cache": "cache", "data.fetch": "copy"}), **options
         ).values()
         return {str(path.relative_to(local)): path.read_bytes() for path in Path(local).rglob("*") if path.is_file()}
 

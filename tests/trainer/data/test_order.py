@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from trainer.batches import TrainingBatches
 from trainer.data.order import Mix, SampleOrder, shuffled
+from trainer.data.samples import Sample
 
 seeded = settings(derandomize=True, deadline=None, max_examples=50, database=None)
 
@@ -58,8 +59,8 @@ def test_extreme_weights_stay_inside_their_sources():
 def test_the_ranks_share_out_consecutive_positions_on_any_layout(dp, micro, accumulation, position, read_ahead):
     size = dp * micro * accumulation
 
-    def numbered(positions):
-        return np.array([[position, 0] for position in positions])
+    def numbered(position):
+        return Sample(np.array([position, 0]), np.ones(2, bool), starts=None)
 
     def batches_of(rank):
         return TrainingBatches(
@@ -71,8 +72,7 @@ def test_the_ranks_share_out_consecutive_positions_on_any_layout(dp, micro, accu
             dp_rank=rank,
             dp=dp,
             seq_len=1,
-            starts=None,
-            counted=None,
+            masked=False,
             has_examples=False,
             pinned=False,
             read_ahead=read_ahead,

@@ -7,7 +7,7 @@ from tests.support.arrow import save_to_disk
 from tests.support.in_process import job_for
 from tests.support.small import assert_same_curve, write_index, write_tokens
 from trainer.data.corpus import Corpus, Samples
-from trainer.data.local_copies import find_in_s3
+from trainer.data.s3_listing import S3Listing
 from trainer.data.source import Source
 from trainer.errors import InputError
 
@@ -112,10 +112,10 @@ def test_an_arrow_data_set_that_is_truncated_or_all_padding_is_refused():
         source("cut")
 
 
-def test_token_files_in_s3_are_fetched_once_and_train_alike(s3, train, small_config, unbroken):
+def test_a_copy_from_s3_is_fetched_once_and_trains_alike(s3, train, small_config, unbroken):
     for path in Path(small_config).parent.glob("*.[bi][id][nx]"):
         s3.put(f"data/{path.stem}/{path.name}", path.read_bytes())
-    remote = [f"data.path={s3.url}/data/train", f"data.val_path={s3.url}/data/val/val"]
+    remote = [f"data.path={s3.url}/data/train", f"data.val_path={s3.url}/data/val/val", "data.fetch=copy"]
     train(*remote, "train.stop_after_steps=5")
     s3.fails = lambda method, path: method == "GET" and path.endswith(".bin")
     train(*remote)
@@ -156,4 +156,4 @@ def test_a_broken_link_to_a_subfolder_is_refused(target):
 def test_hidden_files_in_s3_are_not_fetched(s3):
     for name in ("a.bin", "a.idx", "._a.bin", ".old/a.bin", ".old/a.idx"):
         s3.put(f"data/{name}", b"tokens")
-    assert sorted(find_in_s3(f"{s3.url}/data")[1]) == ["a.bin", "a.idx"]
+    assert sorted(S3Listing.of(f"{s3.url}/data").objects) == ["a.bin", "a.idx"]

@@ -56,6 +56,11 @@ def test_fetched_data_is_compared_with_the_first_weights(train, bytes_in_s3, cap
 
 
 def test_doctor_does_not_vouch_for_data_that_it_has_not_fetched(bytes_in_s3, capsys):
-    main(["doctor", "--config=tiny", *SHAPE, bytes_in_s3, "data.tokenizer=words.json"])
+    main(["doctor", "--config=tiny", *SHAPE, bytes_in_s3, "data.tokenizer=words.json", "data.fetch=copy"])
     report = capsys.readouterr().out
     assert "words.json fits the model" in report and "fits the data" not in report
+
+
+def test_doctor_checks_data_that_is_read_in_place(bytes_in_s3, capsys):
+    assert main(["doctor", "--config=tiny", *SHAPE, bytes_in_s3, "data.tokenizer=words.json"]) != 0
+    assert "holds the token id 257" in capsys.readouterr().out

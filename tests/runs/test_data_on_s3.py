@@ -1,0 +1,80 @@
+"""Several ranks and nodes read their data in place."""
+
+import collections
+from pathlib import Path
+
+import pytest
+
+from tests.support.command import held_at, node_environments, reached, release
+from tests.support.in_place import upload
+from tests.support.small import assert_same_curve, metrics, saved_steps, write_tokens
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
+
+
+@pytest.fixture
+def remote(s3, small_config):
+    for path in Path(small_config).parent.glob("*.[bi][id][nx]"):
+        s3.put(f"{path.stem}/{path.name}", path.read_bytes())
+    return [f"data.path={s3.url}/train", f"data.val_path={s3.url}/val"]
+
+
+def on_two_nodes(start, *settings, **options):
+    return [start(*settings, env=place, **options) for place in node_environments(2)]
+
+
+@pytest.mark.parametrize(("ranks", "layout"), [(3, "parallel.tp=3"), (4, "parallel.pp=2")])
+def test_the_ranks_of_a_node_ask_once_for_each_sample(start, s3, train, ranks, layout):
+    write_tokens("d/a", [number % 61 for number in range(16 * 500)])
+    upload("d", s3.put)
+    ranges = collections.Counter()
+    s3.answers = lambda request: ranges.update([request.environ.get("HTTP_RANGE")])
+    start(f"data.path={s3.url}/d", f"parallel.procs_per_node={ranks}", layout).expect(0)
+
+    def length(text):
+        first, last = map(int, text.removeprefix("bytes=").split("-"))
+        return last + 1 - first
+
+    of_samples = [count for text, count in ranges.items() if text and length(text) == 2 * 17]
+    assert len(of_samples) == 12 * 8 and sum(of_samples) <= 1.1 * 12 * 8
+    train("data.path=d", "run.dir=local")
+    assert_same_curve("run", "local")
+
+
+def test_an_outage_is_not_taken_for_a_hang_and_does_not_hold_up_a_stop(start, s3, remote, unbroken):
+    settings = [*remote, "run.hang_timeout_s=5"]
+    nodes = on_two_nodes(start, *settings, faults=held_at(4) | {"short_read_ahead": {}})
+    nodes[0].wait_for(reached(4))
+    s3.fails = lambda method, path: True
+    release()
+    nodes[0].wait_for("for data from S3. S3 answered GetObject with 503")  # That takes twice the hang timeout.
+    nodes[1].process.terminate()
+    assert "No progress" not in "".join(node.expect(75) for node in nodes)
+    assert saved_steps()[-1] == metrics()[-1]["step"]
+
+    s3.fails = lambda method, path: False
+    start(*settings).expect(0)
+    assert_same_curve("run", unbroken, may_drop_evaluations=True)
+
+
+@pytest.mark.parametrize("then", ["goes on", "is stopped"])
+def test_a_restart_waits_for_its_data_and_uses_up_no_further_restart(start, s3, remote, unbroken, then):
+    crash = {"short_read_ahead": {}, "crash_once_at": {"steps": [6]}}
+    run = start(*remote, "run.max_restarts=1", faults=crash | held_at(6)).wait_for(reached(6))
+    s3.fails = lambda method, path: True
+    release()
+    run.wait_for(lambda: run.output.count("The run goes on when S3 answers") >= 2)
+    if then == "is stopped":
+        run.process.terminate()
+        assert "Traceback" not in run.expect(75)
+        return
+    s3.fails = lambda method, path: False
+    run.expect(0)
+    assert_same_curve("run", unbroken, tolerance=0)
+
+
+def test_one_node_may_read_in_place_what_another_has_on_its_disk(start, remote, unbroken):
+    places = node_environments(2)
+    for node in [start(env=places[0]), start(*remote, env=places[1])]:
+        node.expect(0)
+    assert_same_curve("run", unbroken)
