@@ -90,8 +90,9 @@ class Soak(contextlib.AbstractContextManager):
     def new_job(self):
         ranks, tp = self.chance.choice(self.layouts)
         settings = [*self.settings, "run.dir=disk/run", f"checkpoint.dir={self.checkpoints}", "run.max_restarts=3"]
+        settings += [f"data.path={self.s3.url}/data/train", f"data.val_path={self.s3.url}/data/val"]
         settings += [f"parallel.procs_per_node={ranks}", f"parallel.tp={tp}", f"run.hang_timeout_s={HANG_S}"]
-        faults = {"record_samples": {"folder": "seen"}, "gated": {}, "on_its_own_host": {}}
+        faults = {"record_samples": {"folder": "seen"}, "gated": {}, "on_its_own_host": {}, "short_read_ahead": {}}
         faults |= {"slow_steps": {"seconds": 0.05}, "slow_commit": {"seconds": 0.1}}
         return Job(self, [*settings, f"run.compile_timeout_s={SLOW_HANG_S}", "checkpoint.grace_s=120"], faults)
 
@@ -290,4 +291,4 @@ FAULTS = {
     "stop in an S3 outage": (stop_in_s3_outage, 1),
     "clean the temporary folders": (clean_temporary_folders, 1),
 }
-NEEDS_S3, NEEDS_SMALL_DISK = {"S3 outage", "stop in an S3 outage"}, {"full disk"}
+NEEDS_SMALL_DISK = {"full disk"}
