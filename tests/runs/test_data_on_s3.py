@@ -23,13 +23,14 @@ def on_two_nodes(start, *settings, **options):
     return [start(*settings, env=place, **options) for place in node_environments(2)]
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(3, "parallel.tp=3"), (4, "parallel.pp=2")])
+@pytest.mark.parametrize(("ranks", "layout"), [(3, "parallel.pp=3"), (4, "parallel.tp=2")])
 def test_the_ranks_of_a_node_ask_once_for_each_sample(start, s3, train, ranks, layout):
     write_tokens("d/a", [number % 61 for number in range(16 * 500)])
     upload("d", s3.put)
     ranges = collections.Counter()
     s3.answers = lambda request: ranges.update([request.environ.get("HTTP_RANGE")])
-    start(f"data.path={s3.url}/d", f"parallel.procs_per_node={ranks}", layout).expect(0)
+    layers = "model.overrides.num_hidden_layers=3"
+    start(f"data.path={s3.url}/d", layers, f"parallel.procs_per_node={ranks}", layout).expect(0)
 
     def length(text):
         first, last = map(int, text.removeprefix("bytes=").split("-"))
@@ -37,7 +38,7 @@ def test_the_ranks_of_a_node_ask_once_for_each_sample(start, s3, train, ranks, l
 
     of_samples = [count for text, count in ranges.items() if text and length(text) == 2 * 17]
     assert len(of_samples) == 12 * 8 and sum(of_samples) <= 1.1 * 12 * 8
-    train("data.path=d", "run.dir=local")
+    train("data.path=d", layers, "run.dir=local")
     assert_same_curve("run", "local")
 
 

@@ -5,14 +5,20 @@ import re
 from pathlib import Path
 
 import boto3
+import psutil
 import pytest
 import yaml
 from botocore.config import Config
 from botocore.exceptions import BotoCoreError, ClientError
 
-from tests.support.command import Started, held_at, reached, wait_until
+from tests.support.command import Started, held_at, reached, release, wait_until
+from tests.support.in_place import mix_at, upload, write_mix
 from tests.support.servers import own_network, program
-from tests.support.small import assert_same_curve
+from tests.support.small import assert_same_curve, saved_steps, stored_tensors, write_tokens
+from trainer.config import schema
+from trainer.data.local_copies import make_local_copy
+from trainer.data.source import Source
+from trainer.errors import InputError
 from trainer.runs.fence import fence_for
 from trainer.storage import s3 as s3_requests
 from trainer.storage.folder import open_folder
@@ -75,6 +81,7 @@ def _server(tmp_path_factory):
         server = Started(arguments, program=[weed])
         try:
             bucket = Bucket()
+            bucket.server = psutil.Process(server.process.pid)
             server.wait_for(bucket.is_ready)
             yield bucket
         finally:
@@ -116,6 +123,46 @@ def test_a_run_outlasts_a_second_job_and_a_kill_and_leaves_only_its_checkpoints(
     assert_same_curve("elsewhere", unbroken, tolerance=0)
     assert bucket.names("run") == ["step-00000008/", "step-00000012/"]
     assert bucket.uploads() == []
+
+
+def test_data_that_is_read_in_place_gives_the_local_run_through_a_kill_and_an_outage(bucket, start):
+    write_mix()
+    upload("mix", bucket.put)
+    layout = ["parallel.procs_per_node=4", "parallel.tp=2", "parallel.pp=2"]
+    start(*layout, *mix_at("mix"), "run.dir=local").expect(0)
+
+    settings = [*layout, *mix_at(f"s3://{BUCKET}/mix"), "run.hang_timeout_s=8"]
+    first = start(*settings, faults=held_at(6)).wait_for(reached(6))
+    wait_until(lambda: saved_steps() == [4])
+    first.kill()
+
+    second = start(*settings, faults=held_at(7) | {"short_read_ahead": {}}).wait_for(reached(7))
+    bucket.server.suspend()  # It takes connections, and answers nothing.
+    try:
+        release()
+        second.wait_for("for data from S3")
+    finally:
+        bucket.server.resume()
+    output = second.expect(0)
+    assert "after step 4" in output and "The data has come from S3" in output and "Restarting" not in output
+    assert_same_curve("run", "local", tolerance=0)
+    ours, theirs = (stored_tensors(f"{run}/checkpoints/step-00000012") for run in ("run", "local"))
+    assert ours.keys() == theirs.keys() and all(ours[name].equal(theirs[name]) for name in ours)
+    assert not Path("data-cache").exists()
+
+
+@pytest.mark.parametrize("name", ["a", "a.bin"])
+def test_a_pair_that_is_replaced_or_deleted_is_noticed(bucket, name):
+    write_tokens("pair/a", range(40))
+    upload("pair", bucket.put)
+    source = Source(make_local_copy(schema.Config(), f"s3://{BUCKET}/pair/{name}"), name)
+    assert source.read(3, 6).tolist() == [3, 4, 5]
+    bucket.put("pair/a.bin", bytes(80))
+    with pytest.raises(InputError, match="a.bin has changed"):
+        source.read(3, 6)
+    bucket.client.delete_object(Bucket=BUCKET, Key="pair/a.bin")
+    with pytest.raises((OSError, InputError), match="a.bin (is gone|has changed)"):
+        source.read(3, 6)
 
 
 def test_a_role_that_can_only_read_is_refused_before_any_rank_starts(bucket, start, small_config):
