@@ -37,7 +37,8 @@ TOKENS_PER_S = 250_000
 
 
 def config_for(files: int, *settings: str) -> Config:
-    return load_config("tiny", from_arguments([f"data.path=s3://bench/{files}", f"data.seq_len={SEQ_LEN}", *settings]))
+    data = [f"data.path=s3://bench/{files}", f"data.seq_len={SEQ_LEN}"]
+    return load_config("bench", from_arguments([*data, "model.config=llama3.1-8b", *settings]))
 
 
 def open_as_a_run_does(files: int) -> dict[str, float]:
