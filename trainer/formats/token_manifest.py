@@ -1,6 +1,7 @@
 """The manifest that `prepare` writes last, beside its token files."""
 
 import json
+import re
 from dataclasses import MISSING, asdict, dataclass, fields
 from pathlib import Path
 
@@ -17,10 +18,16 @@ GROUPS = ".groups.json"  # It marks a folder whose sources --split-by has finish
 UNFINISHED = ".unfinished.json"  # An output in S3 has it from before its first token file until after its manifest.
 _DATA_FILES = [f"{PREFIX}{suffix}" for suffix in (".bin", ".idx", MASK_SUFFIX)]
 OUTPUT_FILES = (MANIFEST, *_DATA_FILES, *TOKENIZER_FILES, MODEL_FILE, SKIPPED)
+FILE_OF_A_PART = re.compile(rf"{PREFIX}-\d+-[0-9a-f]+\.(bin|idx|mask)")  # These take their place in S3.
 _FORMAT = "trainer-tokens"
 _TEXT_VERSION = 1
 _EXAMPLES_VERSION = 2  # Release 0.1.0 would train on the prompts, so it must refuse examples.
 _PARTS_VERSION = 3  # The tokens lie in several pairs of files.
+
+
+def is_output_name(name: str) -> bool:
+    """Whether `prepare` may write a file of this name, on a disk or in S3."""
+    return name in OUTPUT_FILES or bool(FILE_OF_A_PART.fullmatch(name))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trainer.chat.turn_ends import with_ended_answers
 from trainer.errors import InputError
 from trainer.formats import megatron
 from trainer.formats.token_manifest import GROUPS, TokenManifest
@@ -20,11 +19,18 @@ from trainer.prepare.encode import BOOKMARK_EVERY_S, Encoder, reader_for, refuse
 from trainer.prepare.groups import MOST_GROUPS, too_many_groups
 from trainer.prepare.inputs import Input
 from trainer.prepare.options import Options
-from trainer.prepare.output import bookmarked_request, finish, refuse_other_files, request_digest
+from trainer.prepare.output import (
+    as_folder,
+    bookmarked_request,
+    finish,
+    refuse_other_files,
+    request_digest,
+    tokenizer_for,
+)
 from trainer.prepare.tally import Tally
 from trainer.prepare.writer import Bookmark, TokenWriter
-from trainer.storage.folder import LocalFolder
-from trainer.storage.textfile import read_json_object
+from trainer.storage.folder import Folder, LocalFolder
+from trainer.storage.textfile import parse_json_object
 from trainer.tokens.tokenizer import Tokenizer
 
 
@@ -34,6 +40,11 @@ class PreparedGroups:
 
     manifests: dict[str, TokenManifest]  # By group, in the order of the names.
     total: Bookmark  # The counts over all groups.
+
+    def write(self, out: Folder) -> None:
+        """Writes the list of the groups, which marks the work as done."""
+        listing = {"groups": list(self.manifests), "total": vars(self.total)}
+        out.write(GROUPS, json.dumps(listing).encode())
 
 
 def prepare_groups(
@@ -45,11 +56,10 @@ def prepare_groups(
     on_progress: Callable[[Bookmark], None],
 ) -> PreparedGroups:
     """Does what `prepare` does, into a folder under `out` for each group."""
-    if options.chat:
-        tokenizer = with_ended_answers(tokenizer)
+    tokenizer = tokenizer_for(options, tokenizer)
     request = request_digest(inputs, tokenizer, options)
-    finished = _read_finished(out)
-    if finished and finished.total.request == bookmarked_request(request, tokenizer):
+    finished = find_finished_groups(as_folder(out), bookmarked_request(request, tokenizer))
+    if finished:
         return finished
     refuse_other_files(out, tokenizer)
 
@@ -57,29 +67,31 @@ def prepare_groups(
         writers = _Writers(out, tokenizer, request, options, open_files)
         on_progress(writers.total)
         chunks = read_chunks(inputs, reader_for(options, tokenizer), options, writers.earliest_position)
-        _write_chunks(encode(tokenizer, _split_by_group(chunks)), writers, options.skip_broken, on_progress)
+        _write_chunks(encode(tokenizer, split_by_group(chunks)), writers, options.skip_broken, on_progress)
         if not writers.total.documents:
-            problem = why_nothing(inputs, writers.top, options)
+            problem = why_nothing(inputs, writers.top.bookmark, writers.top.first_skipped(), options)
             writers.discard()
             raise InputError(problem)
         return writers.finish()
 
 
-def _read_finished(out: Path) -> PreparedGroups | None:
-    """Returns what an earlier command has finished in `out`. It refuses a folder that has lost a source since."""
-    if not (out / GROUPS).exists():
+def find_finished_groups(out: Folder, request: str) -> PreparedGroups | None:
+    """Returns what the same command has finished in `out`. It refuses a folder that has lost a source since."""
+    content = out.read(GROUPS)
+    if content is None:
         return None
-    stored = read_json_object(out / GROUPS)
+    stored = parse_json_object(content, out.path_of(GROUPS))
     manifests = {}
     for group in stored["groups"]:
         manifest = TokenManifest.read(out / group)
         if not manifest:
             raise InputError(f"{out} holds the sources of a --split-by, but {group} is gone. Choose another --out.")
         manifests[group] = manifest
-    return PreparedGroups(manifests, Bookmark(**stored["total"]))
+    total = Bookmark(**stored["total"])
+    return PreparedGroups(manifests, total) if total.request == request else None
 
 
-def _split_by_group(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+def split_by_group(chunks: Iterable[Chunk]) -> Iterator[Chunk]:
     """Cuts each chunk into one for each group. A last one has no group, and has the records that could not be read."""
     for chunk in chunks:
         parts: dict[str | None, Chunk] = {}
@@ -179,12 +191,11 @@ class _Writers:
                 self._finished[group] = finish(writer, self._tokenizer, self._request)
             else:
                 _remove(writer)
-        manifests = dict(sorted(self._finished.items()))
+        groups = PreparedGroups(dict(sorted(self._finished.items())), total)
         self.top.publish_skipped()
-        listing = {"groups": list(manifests), "total": vars(total)}
-        LocalFolder(str(self._out)).write(GROUPS, json.dumps(listing).encode())
+        groups.write(as_folder(self._out))
         self.top.clean_up()
-        return PreparedGroups(manifests, total)
+        return groups
 
     def discard(self) -> None:
         for writer in self._unfinished.values():

@@ -65,11 +65,15 @@ class EncodedChunk:
     group: str | None = None
 
 
+def chunk_characters(options: Options) -> int:
+    return min(_CHUNK_CHARACTERS, _CHUNK_CHARACTERS_OF_CHATS) if options.chat else _CHUNK_CHARACTERS
+
+
 def read_chunks(inputs: Sequence[Input], read: ReadInput, options: Options, start: Position) -> Iterator[Chunk]:
     """Yields the inputs from `start` on. Unless broken records are skipped, the first of them ends the last chunk."""
     chunk = Chunk(options)
     size = 0
-    limit = min(_CHUNK_CHARACTERS, _CHUNK_CHARACTERS_OF_CHATS) if options.chat else _CHUNK_CHARACTERS
+    limit = chunk_characters(options)
     for index in range(start.input_index, len(inputs)):
         done = start.records_done if index == start.input_index else 0
         numbered_items = enumerate(read(inputs[index]), 1)

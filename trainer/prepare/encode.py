@@ -6,20 +6,28 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trainer.chat.turn_ends import with_ended_answers
 from trainer.errors import InputError
 from trainer.formats import megatron
 from trainer.formats.token_manifest import TokenManifest
 from trainer.prepare.chunks import Chunk, EncodedChunk, ReadInput, read_chunks
+from trainer.prepare.counts import Counts
 from trainer.prepare.documents import DocumentReader
 from trainer.prepare.examples import check_template, read_conversation_records
 from trainer.prepare.inputs import Input
 from trainer.prepare.kinds import find_kind, refuse_both_kinds
 from trainer.prepare.options import Options
-from trainer.prepare.output import bookmarked_request, finish, refuse_other_files, request_digest
+from trainer.prepare.output import (
+    bookmarked_request,
+    find_finished,
+    finish,
+    refuse_other_files,
+    request_digest,
+    tokenizer_for,
+)
 from trainer.prepare.tally import Tally, describe_left_out
 from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark, TokenWriter
+from trainer.storage.folder import Folder
 from trainer.tokens.tokenizer import Tokenizer
 
 BOOKMARK_EVERY_S = 2.0
@@ -27,7 +35,7 @@ BOOKMARK_EVERY_S = 2.0
 Encoder = Callable[[Tokenizer, Iterable[Chunk]], Iterator[EncodedChunk]]
 
 
-def settle_kind(inputs: Sequence[Input], tokenizer: Tokenizer, out: Path, options: Options) -> Options:
+def settle_kind(inputs: Sequence[Input], tokenizer: Tokenizer, out: Path | Folder, options: Options) -> Options:
     """Returns the options with `chat` decided: by the user, by finished token files, or by the first records."""
     refuse_both_kinds(options)
     if options.asks_for_documents:
@@ -54,13 +62,11 @@ def prepare(
     `options` are those that `settle_kind` has returned.
     """
     options = options or settle_kind(inputs, tokenizer, out, Options())
-    request_in_0_2 = request_digest(inputs, tokenizer, options)  # Release 0.2.0 took every template as it was given.
-    if options.chat:
-        tokenizer = with_ended_answers(tokenizer)
-    request = request_digest(inputs, tokenizer, options)
-    finished = TokenManifest.read(out)
-    if finished and finished.request in (request, request_in_0_2) and finished.begin_id == tokenizer.begin_id:
+    finished = find_finished(out, inputs, tokenizer, options)
+    if finished:
         return finished
+    tokenizer = tokenizer_for(options, tokenizer)
+    request = request_digest(inputs, tokenizer, options)
     refuse_other_files(out, tokenizer)
 
     dtype = megatron.token_type(tokenizer.vocab_size)
@@ -69,7 +75,7 @@ def prepare(
         chunks = read_chunks(inputs, reader_for(options, tokenizer), options, writer.position)
         _write_chunks(encode(tokenizer, chunks), writer, options.skip_broken, on_progress)
         if not writer.bookmark.documents:
-            problem = why_nothing(inputs, writer, options)
+            problem = why_nothing(inputs, writer.bookmark, writer.first_skipped(), options)
             writer.clean_up()
             raise InputError(problem)
         return finish(writer, tokenizer, request)
@@ -104,15 +110,15 @@ def _write_chunks(
             bookmarked_at = time.monotonic()
 
 
-def why_nothing(inputs: Sequence[Input], writer: TokenWriter, options: Options) -> str:
+def why_nothing(inputs: Sequence[Input], counts: Counts, first_skipped: str, options: Options) -> str:
     """Explains why the inputs have given no document at all."""
     missing = "nothing to learn" if options.chat else "no text"
     where = inputs[0].name
     if len(inputs) > 1:
         where += " or the other inputs"
-    left_out = describe_left_out(Tally.from_json(writer.bookmark.tally))
+    left_out = describe_left_out(Tally.from_json(counts.tally))
     sentences = [f"There is {missing} in {where}.", *left_out]
-    if writer.bookmark.skipped_records:
+    if counts.skipped_records:
         which = "Every other record" if left_out else "Every record"
-        sentences.append(f"{which} was skipped, the first at {writer.first_skipped()}")
+        sentences.append(f"{which} was skipped, the first at {first_skipped}")
     return " ".join(sentences)

@@ -4,12 +4,14 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainer.chat.turn_ends import with_ended_answers
 from trainer.errors import InputError
-from trainer.formats.token_manifest import GROUPS, OUTPUT_FILES, TokenManifest
+from trainer.formats.token_manifest import FILE_OF_A_PART, GROUPS, OUTPUT_FILES, UNFINISHED, TokenManifest
+from trainer.prepare.counts import Counts
 from trainer.prepare.inputs import Input
 from trainer.prepare.options import Options
 from trainer.prepare.writer import TokenWriter
-from trainer.storage.folder import LocalFolder
+from trainer.storage.folder import Folder, LocalFolder
 from trainer.tokens.tokenizer import MODEL_FILE, Tokenizer
 
 _RULES = 2  # Raise this when the same input gives other ids, so that unfinished work is not continued under new rules.
@@ -37,39 +39,74 @@ def bookmarked_request(request: str, tokenizer: Tokenizer) -> str:
     return f"{request}, from {tokenizer.begin_id}, by rules {_RULES}"
 
 
-def refuse_other_files(out: Path, tokenizer: Tokenizer) -> None:
+def find_finished(
+    out: Path | Folder, inputs: Sequence[Input], tokenizer: Tokenizer, options: Options
+) -> TokenManifest | None:
+    """Returns the manifest in `out` if the same command has written it. The tokenizer is as the user gave it."""
+    finished = TokenManifest.read(out)
+    if not finished or finished.begin_id != tokenizer.begin_id:
+        return None
+    # Release 0.2.0 took every template as it was given.
+    candidates = (tokenizer_for(options, tokenizer), tokenizer)
+    is_same = any(finished.request == request_digest(inputs, candidate, options) for candidate in candidates)
+    return finished if is_same else None
+
+
+def tokenizer_for(options: Options, tokenizer: Tokenizer) -> Tokenizer:
+    """Returns the tokenizer as it encodes these records, and as it is stored with them."""
+    return with_ended_answers(tokenizer) if options.chat else tokenizer
+
+
+def refuse_other_files(out: Path | Folder, tokenizer: Tokenizer) -> None:
     """Refuses to overwrite anything but unfinished work, and this tokenizer's own tokenizer.model."""
-    if (out / GROUPS).exists():
+    folder = as_folder(out)
+    names = folder.files()
+    if GROUPS in names:
         raise InputError(f"{out} already holds the sources of another --split-by. Choose another --out.")
-    present = [name for name in OUTPUT_FILES if (out / name).exists()]
-    if MODEL_FILE in present and LocalFolder(str(out)).read(MODEL_FILE) == tokenizer.model_file:
+    present = [name for name in OUTPUT_FILES if name in names]
+    first_part_files = sorted(filter(FILE_OF_A_PART.fullmatch, names))[:2]
+    present += first_part_files
+    if MODEL_FILE in present and folder.read(MODEL_FILE) == tokenizer.model_file:
         present.remove(MODEL_FILE)
-    if TokenManifest.read(out) or (present and not TokenWriter.left_unfinished(out)):
+    is_unfinished = TokenWriter.left_unfinished(out) if isinstance(out, Path) else UNFINISHED in names
+    if TokenManifest.read(out) or (present and not is_unfinished):
         raise InputError(f"{out} already holds other token files ({', '.join(present)}). Choose another --out.")
+
+
+def as_folder(out: Path | Folder) -> Folder:
+    return LocalFolder(str(out)) if isinstance(out, Path) else out
 
 
 def finish(writer: TokenWriter, tokenizer: Tokenizer, request: str) -> TokenManifest:
     """Publishes a writer's token files, with their tokenizer."""
     writer.publish()
+    manifest = manifest_of(writer.bookmark, tokenizer, request)
+    describe_tokens(as_folder(writer.folder), tokenizer, manifest)
+    writer.clean_up()
+    return manifest
+
+
+def describe_tokens(folder: Folder, tokenizer: Tokenizer, manifest: TokenManifest) -> None:
+    """Writes the tokenizer beside whole token files. The manifest comes last, because it marks them as finished."""
     for name, content in tokenizer.files().items():
-        LocalFolder(str(writer.folder)).write(name, content)
-    bookmark = writer.bookmark
-    manifest = TokenManifest(
-        documents=bookmark.documents,
-        empty_documents=bookmark.empty_documents,
-        tokens=bookmark.tokens,
-        largest_id=bookmark.largest_id,
+        folder.write(name, content)
+    manifest.write(folder)
+
+
+def manifest_of(counts: Counts, tokenizer: Tokenizer, request: str) -> TokenManifest:
+    return TokenManifest(
+        documents=counts.documents,
+        empty_documents=counts.empty_documents,
+        tokens=counts.tokens,
+        largest_id=counts.largest_id,
         tokenizer=tokenizer.name,
         tokenizer_sha256=tokenizer.sha256,
         vocab_size=tokenizer.vocab_size,
         begin_id=tokenizer.begin_id,
         end_id=tokenizer.end_id,
         request=request,
-        skipped_records=bookmark.skipped_records,
-        tally=bookmark.tally,
-        counted_tokens=bookmark.counted_tokens,
-        turn_end_id=bookmark.turn_end_id,
+        skipped_records=counts.skipped_records,
+        tally=counts.tally,
+        counted_tokens=counts.counted_tokens,
+        turn_end_id=counts.turn_end_id,
     )
-    manifest.write(writer.folder)  # The manifest comes last, because it marks the files as finished.
-    writer.clean_up()
-    return manifest

@@ -1,5 +1,6 @@
 """Encodes chunks on all cores of this host."""
 
+import contextlib
 import ctypes
 import gc
 import itertools
@@ -11,6 +12,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from typing import Any
 
 from trainer.errors import TrainerError
 from trainer.prepare.chunks import Chunk, EncodedChunk, encode_chunk
@@ -19,7 +21,7 @@ from trainer.util.prefetch import prefetch
 
 _MOST_PROCESSES = 32  # The one process that reads cannot keep more of them busy.
 _M_MXFAST = 1  # This is mallopt's number for the size limit of glibc's fast bins.
-_inherited: list[Tokenizer] = []  # In a worker process: its parent's tokenizer.
+_inherited: list[object] = []  # In a worker process: what its parent shares with it.
 
 
 def encode_here(tokenizer: Tokenizer, chunks: Iterable[Chunk], cores: int | None = None) -> Iterator[EncodedChunk]:
@@ -44,10 +46,16 @@ def _in_threads(tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Iterator[Encod
 
 
 def _in_processes(tokenizer: Tokenizer, chunks: Iterable[Chunk], processes: int) -> Iterator[EncodedChunk]:
-    """The workers are forks. They share the loaded tokenizer, and do not run a caller's script again."""
-    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (tokenizer,))
-    try:
+    with forked_pool(processes, tokenizer) as pool:
         yield from prefetch(lambda chunk: pool.submit(_encode, chunk), chunks, 2 * processes)
+
+
+@contextlib.contextmanager
+def forked_pool(processes: int, shared: object) -> Iterator[ProcessPoolExecutor]:
+    """The workers are forks. They find `shared` through `inherited`, and do not run a caller's script again."""
+    pool = ProcessPoolExecutor(processes, multiprocessing.get_context("fork"), _start_worker, (shared,))
+    try:
+        yield pool
     except BrokenProcessPool as error:
         # Before Python 3.11.5, the pool would wait for ever to send a chunk that no worker reads: cpython issue 94777.
         pool._call_queue._reader.close()  # type: ignore[attr-defined]
@@ -56,8 +64,12 @@ def _in_processes(tokenizer: Tokenizer, chunks: Iterable[Chunk], processes: int)
         pool.shutdown(cancel_futures=True)
 
 
-def _start_worker(tokenizer: Tokenizer) -> None:
-    _inherited.append(tokenizer)
+def inherited() -> Any:
+    return _inherited[0]
+
+
+def _start_worker(shared: object) -> None:
+    _inherited.append(shared)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"  # A worker has one core.
     gc.freeze()  # Otherwise the collector would go over all that was inherited, and so copy it.
     if platform.libc_ver()[0] == "glibc":
@@ -76,4 +88,4 @@ def _exit_with_parent() -> None:
 
 
 def _encode(chunk: Chunk) -> EncodedChunk:
-    return encode_chunk(_inherited[0], chunk)
+    return encode_chunk(inherited(), chunk)

@@ -5,7 +5,7 @@ import fcntl
 import json
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from trainer.errors import TrainerError
 from trainer.formats import megatron
 from trainer.formats.token_manifest import PREFIX, SKIPPED
 from trainer.prepare.chunks import EncodedChunk, Position
-from trainer.prepare.tally import Tally
+from trainer.prepare.counts import Counts, count_records, count_tokens, skipped_lines
 from trainer.storage.folder import LocalFolder
 from trainer.util import console
 
@@ -30,22 +30,12 @@ _SEQUENCES_IN_A_BLOCK = 2**17
 
 
 @dataclass
-class Bookmark:
+class Bookmark(Counts):
     """How far the work has come, in the inputs and in the unfinished files. It is stored under these names."""
 
     request: str  # It identifies the inputs and the options.
     input_index: int = 0
     passages_of_input: int = 0
-    sequences: int = 0
-    documents: int = 0
-    empty_documents: int = 0
-    tokens: int = 0
-    largest_id: int = 0
-    skipped_records: int = 0
-    skipped_bytes: int = 0  # This is the size of the list of those records.
-    counted_tokens: int | None = None  # Only examples have it, and a mask.
-    turn_end_id: int | None = None
-    tally: dict[str, dict[str, int]] = field(default_factory=dict)
 
 
 class TokenWriter(contextlib.AbstractContextManager):
@@ -114,33 +104,17 @@ class TokenWriter(contextlib.AbstractContextManager):
 
     def write(self, chunk: EncodedChunk) -> None:
         self.append(chunk.ids, chunk.sequences, chunk.counted)
-        self._note_skipped(chunk.skipped)
+        self._skipped.write(skipped_lines(chunk))
+        self.bookmark.add(count_records(chunk))
         self.position = chunk.end
-        bookmark = self.bookmark
-        bookmark.empty_documents += chunk.empty_documents
-        if bookmark.turn_end_id is None:
-            bookmark.turn_end_id = chunk.turn_end_id
-        tally = Tally.from_json(bookmark.tally)
-        tally.add(chunk.tally)
-        bookmark.tally = tally.to_json()
 
     def append(self, ids: np.ndarray, sequences: Sequence[tuple[int, bool]], counted: np.ndarray | None = None) -> None:
         """Adds tokens. `sequences` gives the length of each sequence in `ids`, and whether it ends a document."""
         if counted is not None:
             self._mask.write(counted.astype(np.uint8).tobytes())
-            self.bookmark.counted_tokens = (self.bookmark.counted_tokens or 0) + int(counted.sum())
         self._tokens.write(ids.astype(self.dtype).tobytes())
         self._sequences.write(np.array(sequences, dtype="<i4").tobytes())
-        self.bookmark.sequences += len(sequences)
-        self.bookmark.documents += sum(1 for _, ends_document in sequences if ends_document)
-        self.bookmark.tokens += len(ids)
-        self.bookmark.largest_id = max(self.bookmark.largest_id, int(ids.max(initial=0)))
-
-    def _note_skipped(self, reports: Sequence[str]) -> None:
-        """Adds to the list of broken records. Each report gives a record's place and its fault."""
-        lines = "".join(f"{report}\n" for report in reports)
-        self.bookmark.skipped_bytes += self._skipped.write(lines.encode(errors="backslashreplace"))
-        self.bookmark.skipped_records += len(reports)
+        self.bookmark.add(count_tokens(ids, sequences, counted))
 
     def first_skipped(self) -> str:
         self._skipped.seek(0)
