@@ -13,6 +13,8 @@ from trainer.prepare.files.data_sets import Wanted, choose_files
 from trainer.prepare.files.indexed_folders import with_listed_shards
 from trainer.prepare.files.left_out import LeftOut
 from trainer.prepare.files.listing import Given, Listing, StoredFile, list_input
+from trainer.storage.folder import Folder
+from trainer.storage.many_requests import in_threads
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,21 @@ class Input:
     size: int
     version: str  # Changes when the content does.
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    version_now: Callable[[], str] | None = None
+
+    def is_as_listed(self) -> bool:
+        """Whether this host has the file, in that version. Another host may not have the driver's disk."""
+        try:
+            return self.version_now is None or self.version_now() == self.version
+        except OSError as error:
+            if error.filename is None:  # S3 has failed or refused, and says why.
+                raise
+            return False
 
 
 def find_inputs(
     names: Sequence[str],
-    out: Path,
+    out: Path | Folder,
     *,
     split: str | None = None,
     subset: str | None = None,
@@ -44,10 +56,15 @@ def find_inputs(
     shards = with_listed_shards(files)
     left_out.say()
     named_together.warn_of_non_data(listings, {file.name for file in shards})
-    return [Input(file.name, file.size, file.version(), file.open) for file in shards]
+    asks_s3 = any(file.name.startswith("s3://") for file in shards)
+    return list(in_threads(_as_input, shards) if asks_s3 else map(_as_input, shards))
 
 
-def _list_all(names: Sequence[str], out: Path) -> list[Listing]:
+def _as_input(file: StoredFile) -> Input:
+    return Input(file.name, file.size, file.version(), file.open, file.version)
+
+
+def _list_all(names: Sequence[str], out: Path | Folder) -> list[Listing]:
     listings = []
     for name in names:
         listing = list_input(name, out)

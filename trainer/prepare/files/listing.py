@@ -15,7 +15,7 @@ from typing import IO
 
 from trainer.config.load import absolute
 from trainer.errors import InputError
-from trainer.formats.token_manifest import OUTPUT_FILES
+from trainer.formats.token_manifest import OUTPUT_FILES, is_output_name
 from trainer.storage import hub
 from trainer.storage.folder import Folder, open_folder
 from trainer.storage.paths import expand_home
@@ -64,16 +64,16 @@ class Listing:
         return self.name if self.given is Given.FOLDER else _above_wildcard(self.name)
 
 
-def list_input(name: str, out: Path) -> Listing:
+def list_input(name: str, out: Path | Folder) -> Listing:
     """Lists an input, without hidden files and without the token files in `out`."""
     if name.startswith("s3://"):
-        return _in_s3(name)
+        return _in_s3(name, out)
     if name.startswith(_HUB) or hub.is_hub_id(name):
         return _on_hub(name)
     return _on_disk(name, out)
 
 
-def _on_disk(name: str, out: Path) -> Listing:
+def _on_disk(name: str, out: Path | Folder) -> Listing:
     path = expand_home(name)
     if path.is_dir():
         given = Given.FOLDER
@@ -119,17 +119,17 @@ def _regular_files(matches: list[Path], name: str) -> list[Path]:
     return files
 
 
-def _in_s3(name: str) -> Listing:
+def _in_s3(name: str, out: Path | Folder) -> Listing:
     url = name.rstrip("/")
     if _WILDCARD.search(url):
         top = _above_wildcard(url)
         folder = open_folder(top)
-        sizes = folder.files(recursive=True)
+        sizes = _files_below(folder, out)
         matches = _visible(_matching(sizes, url.removeprefix(f"{top}/")), url)
         return Listing(name, Given.PATTERN, {path: _in_folder(folder, path, sizes[path]) for path in matches})
 
     folder = open_folder(url)
-    sizes = folder.files(recursive=True)
+    sizes = _files_below(folder, out)
     is_bucket = url.count("/") == 2
     if sizes or is_bucket:
         files = {path: _in_folder(folder, path, sizes[path]) for path in _visible(sizes, url)}
@@ -140,6 +140,17 @@ def _in_s3(name: str) -> Listing:
     sizes = folder.files()
     files = {file: _in_folder(folder, file, sizes[file])} if file in sizes else {}
     return Listing(name, Given.FILE, files)
+
+
+def _files_below(folder: Folder, out: Path | Folder) -> dict[str, int]:
+    """The output may lie inside the input. Its files are left out, also those in the sources of --split-by."""
+
+    def is_output(path: str) -> bool:
+        address = folder.path_of(path)
+        below_out = address.removeprefix(f"{out}/")
+        return below_out != address and below_out.count("/") <= 1 and is_output_name(posixpath.basename(path))
+
+    return {path: size for path, size in folder.files(recursive=True).items() if not is_output(path)}
 
 
 def _in_folder(folder: Folder, path: str, size: int) -> StoredFile:
@@ -186,8 +197,9 @@ def _download(repository: str, file: str) -> Iterator[IO[bytes]]:
     with tempfile.TemporaryDirectory() as scratch:
         with hub.explained("The input", repository):
             path = hf_hub_download(repository, file, repo_type="dataset", local_dir=scratch)
-        with Path(path).open("rb") as stream:
-            yield stream
+        stream = Path(path).open("rb")  # noqa: SIM115
+    with stream:  # The file has no name by now, so a killed worker leaves nothing behind.
+        yield stream
 
 
 def _above_wildcard(address: str) -> str:

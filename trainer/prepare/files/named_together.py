@@ -14,6 +14,7 @@ from trainer.prepare.files.left_out import LeftOut, some_of
 from trainer.prepare.files.listing import Given, Listing, list_input
 from trainer.prepare.files.split_names import find_layout
 from trainer.prepare.files.splits import ALL, KEYWORDS, TRAIN, Layout, choose_split, purpose_of
+from trainer.storage.folder import Folder
 from trainer.util import console
 
 
@@ -25,7 +26,7 @@ class NamedChoice:
     dropped: set[str] = field(default_factory=set)
 
 
-def with_saved_sets_whole(listings: list[Listing], out: Path) -> list[Listing]:
+def with_saved_sets_whole(listings: list[Listing], out: Path | Folder) -> list[Listing]:
     """Takes saved/* for the folder itself, since its dataset_dict.json shows that no person chose those inputs."""
     folders = {dirname(listing.name) for listing in listings if basename(listing.name) == SAVED_SPLITS}
     merged = {}
