@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
 import ray
 
@@ -25,7 +26,8 @@ def encode_on_cluster(tokenizer: Tokenizer, chunks: Iterable[Chunk]) -> Iterator
             yield from encode_here(tokenizer, chunks)
             return
         console.say(f"Tokenizing on {cores} cores of the Ray cluster.")
-        shared = ray.put(tokenizer)
+        # The copy builds its engines anew. A pickled engine forgets to leave the text of special tokens as text.
+        shared = ray.put(replace(tokenizer))
         task = ray.remote(_encode)
         yield from prefetch(lambda chunk: task.remote([shared], chunk).future(), chunks, 2 * cores)
 
