@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import os
+import re
 import shutil
 import sys
 import tempfile
@@ -12,6 +13,7 @@ from typing import Any, NoReturn
 
 from entrypoint import aws_flags
 from trainer.errors import InputError, Status, TrainerError, hint
+from trainer.storage.folder import S3Folder
 from trainer.storage.paths import expand_home
 from trainer.util import console
 
@@ -102,6 +104,14 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     _add_eval_options(add("eval", "measure a model's loss on held-out data, and its scores on tasks"))
     _add_generate_options(add("generate", "sample text from a model"))
     return parser, dict(commands.choices)
+
+
+def _folder_or_s3(text: str) -> Path | S3Folder:
+    if re.match(r"s3://[^/]", text):
+        return S3Folder(text)
+    if text.startswith("s3:") or "://" in text:
+        raise InputError(f"--out is {text}, but must be a folder, or an address of the form s3://BUCKET/PREFIX.")
+    return _output_folder(text)
 
 
 def _output_folder(text: str) -> Path:
@@ -212,7 +222,6 @@ def _add_input_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--tokenizer", required=True, help="bytes, a tokenizer.json or .model, its folder, or a hub id"
     )
-    command.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
     command.add_argument("--split", metavar="NAME", help="a data set's split, A+B, or all; default: its training split")
     command.add_argument("--subset", metavar="NAME", help="a config in a data set's card; default: the card's own")
     command.add_argument("--text-key", help="read documents from this field; nested, as outer.inner; default: text")
@@ -229,6 +238,7 @@ def _add_input_options(command: argparse.ArgumentParser) -> None:
 
 
 def _add_prepare_options(prepare: argparse.ArgumentParser) -> None:
+    prepare.add_argument("--out", required=True, metavar="DIR", type=_folder_or_s3, help="a folder, or s3://...")
     _add_input_options(prepare)
     prepare.add_argument("--split-by", metavar="FIELD", help="write a source for each of its values, under --out")
     prepare.add_argument("--chat-template", help="instruction, a .jinja file or a chat model; default: the tokenizer's")
@@ -244,6 +254,7 @@ def _add_prepare_options(prepare: argparse.ArgumentParser) -> None:
 
 
 def _add_extend_tokenizer_options(extend: argparse.ArgumentParser) -> None:
+    extend.add_argument("--out", required=True, metavar="DIR", type=_output_folder)
     _add_input_options(extend)
     extend.add_argument("--new-tokens", type=_positive, required=True, metavar="N", help="how many to add")
     extend.add_argument("--split-by", metavar="FIELD", help="report on each of its values, in place of each file")

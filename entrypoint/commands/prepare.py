@@ -17,12 +17,18 @@ from entrypoint.resolve import in_ray_cluster
 from trainer.chat.template import with_template
 from trainer.errors import Status, require_extra
 from trainer.formats.token_manifest import TokenManifest
-from trainer.prepare.by_group import prepare_groups
+from trainer.prepare.by_group import PreparedGroups, prepare_groups
 from trainer.prepare.encode import Encoder, prepare, settle_kind
+from trainer.prepare.inputs import Input
+from trainer.prepare.options import Options
+from trainer.prepare.output import as_folder
+from trainer.prepare.to_s3.driver import prepare_to_s3
+from trainer.prepare.to_s3.unfinished import require_usable
+from trainer.prepare.to_s3.workers import OpenWorkers, workers_here
 from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark
 from trainer.runs.disk_rehearsal import require_usable_output
-from trainer.storage.folder import open_folder
+from trainer.storage.folder import S3Folder
 from trainer.tokens.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
 from trainer.util.plural import count_of
@@ -33,7 +39,9 @@ def run(flags: argparse.Namespace) -> int:
         os.environ["RAYON_NUM_THREADS"] = str(flags.workers)
     asks_for_chats = flags.chat or bool(flags.chat_template)
     asked = replace(reading_options(flags), chat=asks_for_chats, special_tokens=flags.special_tokens)
-    if not TokenManifest.read(flags.out):  # Finished token files are only read.
+    if isinstance(flags.out, S3Folder):
+        require_usable(flags.out)
+    elif not TokenManifest.read(flags.out):  # Finished token files are only read.
         require_usable_output("--out", flags.out, appends=True)
     inputs = inputs_of(flags)
     tokenizer = _with_named_template(_tokenizer(flags), flags)
@@ -44,17 +52,42 @@ def run(flags: argparse.Namespace) -> int:
     else:
         console.say(_describe_tokens(tokenizer))
     console.say(describe_inputs(inputs, options))
-    encode = _encoder(flags.workers)
+    with _progress(len(inputs)) as show:
+        prepared = _prepare(inputs, tokenizer, options, flags, show)
+    if isinstance(prepared, PreparedGroups):
+        report_groups(as_folder(flags.out), prepared, tokenizer)
+    else:
+        report(as_folder(flags.out), prepared, tokenizer)
+    return Status.DONE
+
+
+def _prepare(
+    inputs: list[Input],
+    tokenizer: Tokenizer,
+    options: Options,
+    flags: argparse.Namespace,
+    show: Callable[[Bookmark], None],
+) -> TokenManifest | PreparedGroups:
+    encode: Encoder
+    open_workers: OpenWorkers
+    if in_ray_cluster(os.environ):
+        require_extra("ray", "ray", "Preparing on a Ray cluster")
+        os.environ.update(ray_environment(False, os.environ))
+        from entrypoint.launch.ray.prepare import encode_on_cluster, workers_on_cluster
+
+        encode = encode_on_cluster
+        open_workers = workers_on_cluster
+    else:
+        cores = flags.workers or usable_cores()
+        encode = functools.partial(encode_here, cores=cores)
+        open_workers = functools.partial(workers_here, cores=cores)
+
+    if isinstance(flags.out, S3Folder):
+        return prepare_to_s3(inputs, tokenizer, flags.out, options, open_workers, show)
     if options.split_by:
         raise_open_file_limit()  # Each source has four files open.
-        with _progress(len(inputs)) as show:
-            groups = prepare_groups(inputs, tokenizer, flags.out, options, encode, show)
-        report_groups(flags.out, groups, tokenizer)
-        return Status.DONE
-    with _progress(len(inputs)) as show:
-        manifest = prepare(inputs, tokenizer, flags.out, options, encode, show)
-    report(flags.out, manifest, tokenizer)
-    return Status.DONE
+        return prepare_groups(inputs, tokenizer, flags.out, options, encode, show)
+    return prepare(inputs, tokenizer, flags.out, options, encode, show)
 
 
 def _with_named_template(tokenizer: Tokenizer, flags: argparse.Namespace) -> Tokenizer:
@@ -73,7 +106,7 @@ def _tokenizer(flags: argparse.Namespace) -> Tokenizer:
     """Finished token files keep the begin and end tokens that they were made with, unless a flag names others."""
     names_a_token = flags.end_token is not None or flags.begin_token is not None
     if not names_a_token and TokenManifest.read(flags.out):
-        made_with = stored_tokenizer(open_folder(flags.out))
+        made_with = stored_tokenizer(as_folder(flags.out))
         if made_with and made_with.encodes_like(read_tokenizer(flags.tokenizer)):
             return made_with
     return load_tokenizer(flags.tokenizer, flags.end_token, flags.begin_token)
@@ -85,16 +118,6 @@ def _describe_tokens(tokenizer: Tokenizer) -> str:
         f"Each document begins with {begin} and ends with {tokenizer.end_token} (id {tokenizer.end_id}). "
         "--begin-token and --end-token change that."
     )
-
-
-def _encoder(workers: int | None) -> Encoder:
-    if not in_ray_cluster(os.environ):
-        return functools.partial(encode_here, cores=workers or usable_cores())
-    require_extra("ray", "ray", "Preparing on a Ray cluster")
-    os.environ.update(ray_environment(False, os.environ))
-    from entrypoint.launch.ray.prepare import encode_on_cluster
-
-    return encode_on_cluster
 
 
 @contextlib.contextmanager

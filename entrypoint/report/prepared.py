@@ -1,21 +1,24 @@
 """Says what `prepare` has understood: the fields, what it has left out, the lengths, and one example."""
 
 import contextlib
+import io
 import itertools
+import math
 import textwrap
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
 from entrypoint.report import samples
 from trainer.formats.megatron import TokenFile
-from trainer.formats.token_manifest import PREFIX, SKIPPED, TokenManifest
+from trainer.formats.token_manifest import SKIPPED, TokenManifest
 from trainer.prepare.by_group import PreparedGroups
 from trainer.prepare.conversations.forms import forms_within, plain_name
 from trainer.prepare.options import FieldNames
 from trainer.prepare.tally import Event, Tally, describe_left_out
+from trainer.storage.folder import Folder
+from trainer.storage.many_requests import in_threads
 from trainer.tokens.tokenizer import Tokenizer
 from trainer.util import console
 from trainer.util.plural import count_of
@@ -26,33 +29,34 @@ _STRETCHES_SHOWN = 6
 _STRETCH_CHARACTERS = 400
 _TOKENS_SHOWN = 2**15  # Only these are decoded.
 _LENGTHS_SAMPLED = 2**18
+_PARTS_SAMPLED = 32
+_FEWEST_LENGTHS = 128  # From one part.
 
 
-def report(out: Path, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
+def report(out: Folder, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
     """Prints the report on the finished token files in `out`."""
-    file = TokenFile.at(str(out / PREFIX))
     if manifest.has_examples:
-        _show_first_example(file, tokenizer)
+        _show_first_example(out, manifest, tokenizer)
     _say_what_was_read(out, manifest)
-    _say_lengths(file)
+    _say_lengths(out, manifest)
 
     console.say(f"{out} holds {_contents(manifest)}, for a vocabulary of {manifest.vocab_size:,}.")
     if manifest.has_examples:
         _say_answers(manifest, tokenizer)
 
 
-def report_groups(out: Path, groups: PreparedGroups, tokenizer: Tokenizer) -> None:
+def report_groups(out: Folder, groups: PreparedGroups, tokenizer: Tokenizer) -> None:
     """Prints the report on the sources that --split-by has written under `out`."""
     total = groups.total
     first_group, first = next(iter(groups.manifests.items()))
     if first.has_examples:
-        _show_first_example(TokenFile.at(str(out / first_group / PREFIX)), tokenizer)
+        _show_first_example(out / first_group, first, tokenizer)
     of_all = replace(
         first, tally=total.tally, empty_documents=total.empty_documents, skipped_records=total.skipped_records
     )
     _say_what_was_read(out, of_all)
     for group, manifest in groups.manifests.items():
-        console.say(samples.printable(f"  {out / group} holds {_contents(manifest)}."))
+        console.say(samples.printable(f"  {out.path_of(group)} holds {_contents(manifest)}."))
     sources = count_of(len(groups.manifests), "source")
     console.say(f"{out} holds {sources}, for a vocabulary of {first.vocab_size:,}. List them in data.path.")
 
@@ -62,7 +66,7 @@ def _contents(manifest: TokenManifest) -> str:
     return f"{count_of(manifest.tokens, 'token')} from {documents}"
 
 
-def _say_what_was_read(out: Path, manifest: TokenManifest) -> None:
+def _say_what_was_read(out: Folder, manifest: TokenManifest) -> None:
     tally = Tally.from_json(manifest.tally or {})
     _say_fields("Fields used", tally.used)
     _say_fields("Fields ignored", tally.ignored)
@@ -71,7 +75,8 @@ def _say_what_was_read(out: Path, manifest: TokenManifest) -> None:
     _say_events(manifest, tally)
 
 
-def _show_first_example(file: TokenFile, tokenizer: Tokenizer) -> None:
+def _show_first_example(out: Folder, manifest: TokenManifest, tokenizer: Tokenizer) -> None:
+    file = TokenFile(out, min(manifest.tokens_by_prefix))
     limit = min(file.length, _TOKENS_SHOWN)
     starts = file.starts(0, limit)
     stop = int(starts[1]) if len(starts) > 1 else limit
@@ -106,7 +111,7 @@ def _say_if_conversations(manifest: TokenManifest, tally: Tally) -> None:
         console.say(f"With --chat-template, {' and '.join(form.names)} would make examples for fine-tuning.")
 
 
-def _say_left_out(out: Path, manifest: TokenManifest, tally: Tally) -> None:
+def _say_left_out(out: Folder, manifest: TokenManifest, tally: Tally) -> None:
     sentences = describe_left_out(tally)
     if manifest.empty_documents:
         subject = count_of(manifest.empty_documents, "document was", plural="documents were")
@@ -114,8 +119,8 @@ def _say_left_out(out: Path, manifest: TokenManifest, tally: Tally) -> None:
     for sentence in sentences:
         console.note(sentence)
     if manifest.skipped_records:
-        console.warn(f"Broken records skipped: {manifest.skipped_records:,}. {out / SKIPPED} lists them all.")
-        with contextlib.suppress(OSError), (out / SKIPPED).open(encoding="utf-8") as listed:
+        console.warn(f"Broken records skipped: {manifest.skipped_records:,}. {out.path_of(SKIPPED)} lists them all.")
+        with contextlib.suppress(OSError), io.TextIOWrapper(out.open(SKIPPED), encoding="utf-8") as listed:
             console.note("".join(f"  {line}" for line in itertools.islice(listed, _BROKEN_LISTED)).rstrip())
     elif not sentences and manifest.tally is not None:
         console.say("No record was left out.")
@@ -141,10 +146,24 @@ def _say_events(manifest: TokenManifest, tally: Tally) -> None:
         )
 
 
-def _say_lengths(file: TokenFile) -> None:
-    lengths = file.sampled_lengths(_LENGTHS_SAMPLED)
+def _sample_lengths(out: Folder, manifest: TokenManifest) -> np.ndarray:
+    """Returns the documents' lengths, or a sample of them from evenly spaced parts."""
+    prefixes = sorted(manifest.tokens_by_prefix)
+    stride = math.ceil(len(prefixes) / _PARTS_SAMPLED)
+    files = list(in_threads(lambda prefix: TokenFile(out, prefix), prefixes[::stride]))
+    documents = sum(file.documents for file in files)
+
+    def sample(file: TokenFile) -> np.ndarray:
+        its_share = _LENGTHS_SAMPLED * file.documents // documents
+        return file.sampled_lengths(max(its_share, _FEWEST_LENGTHS))
+
+    return np.concatenate(list(in_threads(sample, files)))
+
+
+def _say_lengths(out: Folder, manifest: TokenManifest) -> None:
+    lengths = _sample_lengths(out, manifest)
     median, most = np.percentile(lengths, [50, 99], method="higher")
-    sampled = f", in a sample of {len(lengths):,}" if len(lengths) < file.documents else ""
+    sampled = f", in a sample of {len(lengths):,}" if len(lengths) < manifest.documents else ""
     console.say(
         f"Lengths in tokens{sampled}: the shortest has {lengths.min():,}, half have up to {median:,}, "
         f"99% up to {most:,}, and the longest {lengths.max():,}."

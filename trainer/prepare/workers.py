@@ -57,11 +57,15 @@ def forked_pool(processes: int, shared: object) -> Iterator[ProcessPoolExecutor]
     try:
         yield pool
     except BrokenProcessPool as error:
-        # Before Python 3.11.5, the pool would wait for ever to send a chunk that no worker reads: cpython issue 94777.
-        pool._call_queue._reader.close()  # type: ignore[attr-defined]
+        stop_sending(pool)
         raise TrainerError("A worker was killed, perhaps for lack of memory. Continue with fewer --workers.") from error
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def stop_sending(pool: ProcessPoolExecutor) -> None:
+    """Before Python 3.11.5, a pool would wait for ever to send a chunk that no worker reads: cpython issue 94777."""
+    pool._call_queue._reader.close()  # type: ignore[attr-defined]
 
 
 def inherited() -> Any:
