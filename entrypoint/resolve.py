@@ -19,6 +19,7 @@ from trainer.checkpoint.manifest import MANIFEST
 from trainer.config import sources
 from trainer.config.callback_entries import CALLBACKS, CLASS_PATH
 from trainer.config.catalog import BUILT_IN
+from trainer.config.lengths import with_one_length
 from trainer.config.load import changed_settings, load_config, same_path
 from trainer.config.phases import naming_the_phase, phases_from, sources_of
 from trainer.config.recipe_rates import is_recipe, suiting_the_job
@@ -60,7 +61,7 @@ def resolve_config(
         later = [*of_environment, *of_flags, *of_arguments]
         kept = suiting_the_job(of_file, later) if path and is_recipe(path) else of_file
         settings = [*platform.defaults, *of_sample, *kept, *later]
-        return load_config(path.stem if path else "default", _with_one_length(settings), platform.runs_dir)
+        return load_config(path.stem if path else "default", with_one_length(settings), platform.runs_dir)
 
     config = _load_with_flags(load, flags, platform, beside_config=bool(path)) if flags else load({}, {})
     check_config(config)
@@ -82,15 +83,6 @@ def _refuse_a_checkpoints_callbacks(path: Path, config: Config) -> None:
             f"{path} belongs to a checkpoint, and names code to import: {named}. If you trust that code, set "
             f"{CALLBACKS} yourself. To go on without it, add '{CALLBACKS}=[]'."
         )
-
-
-def _with_one_length(settings: list[sources.Setting]) -> list[sources.Setting]:
-    """A train.max_steps from a later source replaces train.epochs, so that a recipe can be tried for a few steps."""
-    lengths = [setting for setting in settings if setting.key in ("train.epochs", "train.max_steps")]
-    epochs = [setting for setting in lengths if setting.key == "train.epochs"]
-    if epochs and lengths[-1].source != epochs[-1].source:
-        return [setting for setting in settings if setting not in epochs]
-    return settings
 
 
 def _load_with_flags(

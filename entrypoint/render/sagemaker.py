@@ -14,6 +14,8 @@ from entrypoint.render.request import Request, as_text
 from entrypoint.render.sagemaker_metrics import metric_definitions
 from entrypoint.render.secrets import TOKEN
 from entrypoint.render.site import merge
+from trainer.config.lengths import LENGTH_KEYS, with_one_length
+from trainer.config.sources import from_mapping
 from trainer.errors import InputError
 from trainer.util import console
 
@@ -88,6 +90,7 @@ def render(request: Request) -> str:
     check_request(job)
     as_patched = sagemaker_storage.with_patched_hyperparameters(request)
     check_addresses(as_patched)
+    _check_length(job)
     try:
         sagemaker_storage.settle_channels(job, settings)
         sagemaker_storage.check_patched_paths(job, as_patched)
@@ -154,6 +157,12 @@ def _check(job: dict[str, Any], request: Request) -> None:
             f"{algorithm['TrainingImage']} is not in a private ECR repository, so SageMaker cannot pull it. "
             "Use scripts/image push, or describe your registry with TrainingImageConfig in the patch."
         )
+
+
+def _check_length(job: dict[str, Any]) -> None:
+    """The job reads the patch's hyperparameters and ours as one source, in which two lengths clash."""
+    lengths = {key: value for key, value in job.get("HyperParameters", {}).items() if key in LENGTH_KEYS}
+    with_one_length(from_mapping(lengths, "the patched HyperParameters"))
 
 
 def _check_isolation(job: dict[str, Any], request: Request) -> None:

@@ -71,7 +71,8 @@ def _what_it_is(summary: Summary) -> Facts:
 def _progress(figures: dict[str, Any]) -> Facts:
     facts = {"State": figures["state"], "Step": f"{figures['step']:,} of {figures['max_steps']:,}"}
     if figures["tokens"] is not None:
-        facts["Tokens"] = f"{figures['tokens']:,}"
+        budget = f" of {figures['max_tokens']:,}" if figures["max_tokens"] else ""
+        facts["Tokens"] = f"{figures['tokens']:,}{budget}"
     if figures["seconds_left"]:
         facts["Time left"] = f"about {_duration(figures['seconds_left'])}"
     return facts

@@ -17,9 +17,11 @@ from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import DamagedError
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.store import Checkpoint, CheckpointStore, open_checkpoint
+from trainer.config.lengths import MAX_TOKENS
 from trainer.config.phases import AFTER_STEP, Phase, phases_of
-from trainer.config.schema import SECTIONS, Config
+from trainer.config.schema import KEYS, SECTIONS, Config
 from trainer.config.stage_entries import read_stages
+from trainer.config.values import read_value
 from trainer.errors import InputError
 from trainer.metric_table import TASKS, Record
 from trainer.runs import lease
@@ -66,6 +68,11 @@ class Summary:
     def began_after(self) -> int:
         """The step at which a branch has left its parent, and 0 for any other run."""
         return next((event["step"] for event in self.events if event["event"] == "started"), 0)
+
+    @property
+    def max_tokens(self) -> int | None:
+        """The run's budget, if its length is set in tokens."""
+        return read_value(MAX_TOKENS, self.settings.get(MAX_TOKENS), KEYS[MAX_TOKENS].type)
 
     @functools.cached_property
     def standing(self) -> Standing:
@@ -159,6 +166,7 @@ class Summary:
             "step": self.step,
             "max_steps": self.max_steps,
             "tokens": self.newest("tokens"),
+            "max_tokens": self.max_tokens,
             "loss": self.newest("loss"),
             "val_loss": self.newest("val_loss"),
             "val_bits_per_byte": self.newest("val_bits_per_byte"),

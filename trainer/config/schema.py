@@ -5,6 +5,7 @@ import operator
 from dataclasses import Field, dataclass, field, fields, is_dataclass
 from typing import Any, Literal
 
+from trainer.config.counts import Count
 from trainer.config.declaration import PathUse, Property, key
 
 AUTO = "auto"
@@ -241,6 +242,12 @@ class TrainConfig:
     )
     callbacks: tuple[dict[str, Any], ...] = key(
         (), "[Lightning callbacks](python.md#callbacks). Each is an import path, or a `class_path` with `init_args`."
+    )
+    max_tokens: Count | None = key(  # noqa: RUF009  It is an int.
+        None,
+        "The run's length [in tokens](budgets.md#a-budget-in-tokens), such as `200B`. When set, it replaces "
+        "`train.max_steps`.",
+        at_least=1,
     )
 
 

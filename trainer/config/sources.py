@@ -16,6 +16,19 @@ from trainer.storage.textfile import read_text
 from trainer.util import console
 
 OVERRIDES = "model.overrides"
+# A start saves every key, and a person sets only some. These stand for all: one of each section that every release has.
+ALWAYS_SAVED = (
+    "run.compile_timeout_s",
+    "model.overrides",
+    "data.val_fraction",
+    "train.max_skipped_in_a_row",
+    "optim.eps",
+    "parallel.join_timeout_s",
+    "checkpoint.keep_every_steps",
+    "precompile.before_training",
+    "eval.max_samples",
+    "log.every_steps",
+)
 _VARIABLE = re.compile(r"TRAINER_(MODE|STAGES|[A-Z]+__\w+)")
 
 

@@ -11,9 +11,11 @@ from typing import Any, Literal, Union, get_args, get_origin
 
 import yaml
 
+from trainer.config.counts import COUNT_FORMS, Count, as_plain_number
 from trainer.errors import InputError, hint
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
+_NUMBER_FORMS = {int: "a whole number, such as 100 or 1e4", float: "a number, such as 0.5 or 3e-4", Count: COUNT_FORMS}
 _BOOLEANS = dict.fromkeys(("true", "yes", "on", "1"), True) | dict.fromkeys(("false", "no", "off", "0"), False)
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 MAX_DEPTH = 16  # Of a config's nesting.
@@ -148,15 +150,15 @@ def _read_list(name: str, value: Any, kinds: tuple[Any, ...], bounds: Mapping[st
     return tuple(read_value(name, item, kinds[0], bounds) for item in items)
 
 
-def _read_number(name: str, value: Any, kind: type, bounds: Mapping[str, float]) -> int | float:
-    text = str(value).strip()
+def _read_number(name: str, value: Any, kind: Any, bounds: Mapping[str, float]) -> int | float:
+    text = as_plain_number(name, value) if kind is Count else str(value).strip()
     number = Decimal(text) if _NUMBER.fullmatch(text) else None
-    if number is None or not math.isfinite(number) or (kind is int and number != number.to_integral_value()):
-        wanted = "a whole number, such as 100 or 1e4" if kind is int else "a number, such as 0.5 or 3e-4"
-        raise InputError(f"{name} is {value!r}, but must be {wanted}.")
+    is_whole = kind is not float
+    if number is None or not math.isfinite(number) or (is_whole and number != number.to_integral_value()):
+        raise InputError(f"{name} is {value!r}, but must be {_NUMBER_FORMS[kind]}.")
     for relation, limit in bounds.items():
         if not _BOUNDS[relation](number, limit):
             raise InputError(f"{name} is {text}, but must be {relation.replace('_', ' ')} {limit}.")
-    if kind is int and abs(number) >= 2**63:
+    if is_whole and abs(number) >= 2**63:
         raise InputError(f"{name} is {text}, but must be below {2**63}.")
-    return kind(number)
+    return int(number) if is_whole else float(number)

@@ -87,11 +87,17 @@ def _after_a_rollback(job: Job, began_after: int) -> Job:
 
 
 def _already_finished(config: Config, start: FoundStart, rank: Rank) -> Status:
-    step = start.progress.step
-    key = "train.epochs" if config.train.epochs else "train.max_steps"
-    value = f"{config.train.epochs:g}" if config.train.epochs else config.train.max_steps
+    train = config.train
+    reached = f"step {start.progress.step}"
+    if train.max_tokens:
+        key = "train.max_tokens"
+        value = f"{train.max_tokens:,}"
+        reached += f", with {start.progress.tokens:,} tokens"
+    else:
+        key = "train.epochs" if train.epochs else "train.max_steps"
+        value = f"{train.epochs:g}" if train.epochs else str(train.max_steps)
     if start.is_branch:
-        raise InputError(f"{key} is {value}, but the branch begins after step {step}. Raise it.")
+        raise InputError(f"{key} is {value}, but the branch begins after {reached}. Raise it.")
 
     def restore_a_lost_run_folder() -> None:
         folder = guarded_run_folder(config, rank)
@@ -99,7 +105,7 @@ def _already_finished(config: Config, start: FoundStart, rank: Rank) -> Status:
             folder.begin(config, start.folder)
 
     rank.cpu_group.on_first(restore_a_lost_run_folder)
-    console.say(f"The run has already finished, at step {step}. To go on, raise {key} from {value}.")
+    console.say(f"The run has already finished, at {reached}. To go on, raise {key} from {value}.")
     return Status.DONE
 
 

@@ -45,6 +45,9 @@ def advise_on_few_steps(settled: Settled) -> None:
         return
     batch = f"{config.train.global_batch_size} x {config.data.seq_len} tokens"
     tell = console.warn if steps < _HARDLY_ANY_STEPS else console.note
+    if config.train.max_tokens:
+        tell(f"train.max_tokens is only {config.train.max_tokens:,}, for batches of {batch}. A billion is written 1B.")
+        return
     tell(
         f"The run ends at step {steps}, because the data is small for batches of {batch}. To learn more from it, "
         "start in a new run.dir with a smaller data.seq_len or train.global_batch_size."
@@ -67,6 +70,8 @@ def _describe_choices(settled: Settled, given: Config) -> None:
         console.say(choices)
     if train.epochs:
         console.say(f"train.epochs={train.epochs:g} ends the run at step {train.max_steps:,}.")
+    if train.max_tokens:
+        console.say(f"train.max_tokens={train.max_tokens:,} ends the run at step {train.max_steps:,}.")
     if given.knows_its_length:
         return
     advise_on_few_steps(settled)

@@ -83,6 +83,7 @@ def with_stored_values(config: Config, point: StartPoint, only_examples: bool) -
     counts_epochs_anew = point.is_branch and only_examples
     if _length_is_open(config) and not counts_epochs_anew:
         values["train.max_steps"] = stored.train.max_steps
+        values["train.max_tokens"] = stored.train.max_tokens
         if not keys_against_epochs(config):
             values["train.epochs"] = stored.train.epochs
     return config.updated(values)
@@ -98,7 +99,7 @@ def with_default_rate(config: Config, kind: JobKind) -> Config:
 def with_default_length(
     config: Config, point: StartPoint, kind: JobKind, only_examples: bool, samples: int | None
 ) -> Config:
-    """Sets `train.epochs` or `train.max_steps`, if neither is set. `samples` is an epoch's size, where it is known."""
+    """Sets `train.epochs` or `train.max_steps`, if no length is set. `samples` is an epoch's size, if it is known."""
     if not _length_is_open(config):
         return config
     other_keys = keys_against_epochs(config)
@@ -187,4 +188,4 @@ def warm_up_within(steps: int, warmup_steps: int) -> int:
 
 
 def _length_is_open(config: Config) -> bool:
-    return "train.max_steps" in config.undecided and not config.train.epochs
+    return "train.max_steps" in config.undecided and not (config.train.epochs or config.train.max_tokens)

@@ -45,9 +45,23 @@ def with_schedule_from(config: Config, point: StartPoint) -> Config:
     changes = {key: now[key] for key in SCHEDULE_KEYS if now[key] != before[key]}
     if point.is_branch:
         changes = _schedule_of_a_branch(config, saved, changes)
+    elif not changes and _has_the_same_budget(config, saved) and _jumps(config, saved):
+        changes = _rest_of_the_decay(config, saved.step)
     elif schedule_after(config, saved).schedule_start(saved.step) == 0:
         return config  # The run follows the config's own keys, so a change of them takes effect as it is.
     return with_stage(config, saved.step, changes) if changes else config
+
+
+def _has_the_same_budget(config: Config, saved: Manifest) -> bool:
+    """With the same tokens to go, a new last step only follows from another batch, and asks for no other rate."""
+    budget = config.train.max_tokens
+    return budget is not None and budget == saved.run_config.train.max_tokens
+
+
+def _rest_of_the_decay(config: Config, step: int) -> dict[str, Any]:
+    """Returns a schedule that falls from the rate which the run has reached. What is left of `wsd` is a line."""
+    schedule = config_at(config, step + 1).optim.schedule
+    return {"optim.schedule": "linear" if schedule == "wsd" else schedule}
 
 
 def _schedule_of_a_branch(config: Config, parent: Manifest, changes: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.upgrade import upgraded
+from trainer.config.lengths import EPOCHS, LENGTH_KEYS, MAX_STEPS, MAX_TOKENS
 from trainer.config.phases import (
     AFTER_STEP,
     MASK,
@@ -29,6 +30,7 @@ from trainer.plan.auto_mask import HoldsExamples, with_masks
 from trainer.plan.epochs import config_for_epochs
 from trainer.plan.leaks import keep_held_out_apart
 from trainer.plan.schedule_changes import refuse_a_rate_of_zero, with_schedule_from
+from trainer.plan.token_budget import config_for_tokens
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class Decided:
         for entry in self.config.stages:
             decided = {key: value for key, value in entry.items() if key in (AFTER_STEP, MASK, *SCHEDULE_KEYS)}
             stages[entry[AFTER_STEP]] = stages.get(entry[AFTER_STEP], {}) | decided
-        decisions = {key: values[key] for key in (*KEYS_BY_JOB, "optim.min_lr", "train.epochs")}
+        decisions = {key: values[key] for key in (*KEYS_BY_JOB, "optim.min_lr", *LENGTH_KEYS)}
         return given.updated(decisions | {"stages": [stages[step] for step in sorted(stages)]})
 
     def describe_choices(self, given: Config) -> str | None:
@@ -54,10 +56,9 @@ class Decided:
         values = self.config.flat()
         keys = [key for key in values if key in given.undecided and values[key] not in (AUTO, [])]
         keys = [key for key in keys if key != "eval.at_start"]  # That evaluation shows itself.
-        if self.config.train.epochs:  # The start says at which step they end.
-            keys = [key for key in keys if key != "train.max_steps"]
-        if self.config.train.epochs and not given.train.epochs:
-            keys.append("train.epochs")
+        if values[EPOCHS] or values[MAX_TOKENS]:  # The start says at which step they end.
+            keys = [key for key in keys if key != MAX_STEPS]
+        keys += [key for key in (EPOCHS, MAX_TOKENS) if values[key] and not given.flat()[key]]
         if not keys:
             return None
         settings = " ".join(f"{key}={json.dumps(values[key], separators=(',', ':'))}" for key in keys)
@@ -141,6 +142,8 @@ def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamp
     config = defaults.with_default_rate(config, kind)
     samples = sum(map(len, data.at(next_step).training)) if data else None
     config = defaults.with_default_length(config, point, kind, only_examples, samples)
+    if config.train.max_tokens:
+        config = config_for_tokens(config, point)
     if config.train.epochs and data:
         config = config_for_epochs(config, data, point)
     config = defaults.with_default_warm_up(config, point, kind)

@@ -5,22 +5,9 @@ from typing import Any
 import yaml
 
 from trainer.config.load import dump_yaml
+from trainer.config.sources import ALWAYS_SAVED
 from trainer.config.values import parse_yaml
 from trainer.errors import InputError
-
-# A start saves every key, and a person sets only some. These stand for all: one of each section that every release has.
-_ALWAYS_SAVED = {
-    "run": "compile_timeout_s",
-    "model": "overrides",
-    "data": "val_fraction",
-    "train": "max_skipped_in_a_row",
-    "optim": "eps",
-    "parallel": "join_timeout_s",
-    "checkpoint": "keep_every_steps",
-    "precompile": "before_training",
-    "eval": "max_samples",
-    "log": "every_steps",
-}
 
 
 def was_saved_by_a_start(content: bytes) -> bool:
@@ -44,4 +31,5 @@ def was_saved_by_a_start(content: bytes) -> bool:
 def _has_all_keys(sections: Any) -> bool:
     if not isinstance(sections, dict):
         return False
-    return all(isinstance(sections.get(name), dict) and key in sections[name] for name, key in _ALWAYS_SAVED.items())
+    places = (key.split(".") for key in ALWAYS_SAVED)
+    return all(isinstance(sections.get(section), dict) and leaf in sections[section] for section, leaf in places)
