@@ -38,7 +38,7 @@ srun "${options[@]}" --container-image=/fsx/llama-trainer.sqsh \
   eval.max_samples=1024
 status=$?
 
-if [[ $status == 75 ]]; then  # The early signal came, and the run is saved.
+if [[ $status == 75 ]]; then  # The job has stopped early, and the run is saved.
   scontrol requeue "$SLURM_JOB_ID"
 elif [[ $status != 0 && $status != 2 ]]; then
   # A node may have failed. The file has a line for each failure since the last new checkpoint.

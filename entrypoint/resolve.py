@@ -13,6 +13,7 @@ import yaml
 from entrypoint import aws_flags
 from entrypoint.host.devices import Devices, assume
 from entrypoint.platforms.base import Platform
+from entrypoint.platforms.deadline import with_deadline
 from entrypoint.stacks import choose_backend, stack_of
 from trainer.checkpoint.locate import newest_manifest, saved_model
 from trainer.checkpoint.manifest import MANIFEST
@@ -72,7 +73,7 @@ def resolve_config(
         console.warn(
             "stages is set more than once, and the last list replaces the others. To add a stage, list them all."
         )
-    return config
+    return with_deadline(config, platform)
 
 
 def _refuse_a_checkpoints_callbacks(path: Path, config: Config) -> None:

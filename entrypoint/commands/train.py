@@ -13,9 +13,12 @@ from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.tuning import TuneOptions
 from entrypoint.platforms import sagemaker
 from entrypoint.platforms.base import Platform
+from entrypoint.platforms.deadline import deadline_of
 from entrypoint.resolve import in_ray_cluster, launcher, resolve_config, shape_of
 from trainer.config.schema import Config
 from trainer.errors import Status, require_extra
+from trainer.job.deadline import DEADLINE_IS_NEAR
+from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
@@ -33,6 +36,9 @@ def run(options: argparse.Namespace) -> int:
 def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -> Status:
     with own_torchrun.mute_other_ranks(platform):
         config = resolve_config(options.config, options.settings, platform, options.aws_flags)
+        deadline = deadline_of(config, platform)
+        if deadline:
+            console.say(f"The job will have saved and stopped by {deadline.moment} ({deadline.set_by}).")
         if launcher(config, platform, os.environ) == "ray":
             status = run_on_ray(config, platform, stop)
         else:
@@ -40,7 +46,9 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
     if status == Status.DONE:
         status = hand_over_model(config, platform, stop=stop)
     if status == Status.STOPPED:
-        sagemaker.record_failure(f"Stopped by a signal. {_what_a_new_job_finds(config, platform)}")
+        is_by_the_clock = stop.reason in (None, DEADLINE_IS_NEAR)
+        cause = f"ahead of {deadline.set_by}" if deadline and is_by_the_clock else "by a signal"
+        sagemaker.record_failure(f"Stopped {cause}. {_what_a_new_job_finds(config, platform)}")
     return status
 
 
@@ -58,6 +66,7 @@ def _what_a_new_job_finds(config: Config, platform: Platform) -> str:
 
 
 def run_on_ray(config: Config, platform: Platform, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:
+    stop.heed_deadline(config)
     if not config.model.init_from:  # Quick, unlike Ray. Weights may be on the workers alone.
         stop.run_unless_stopped(lambda: shape_of(config))
     require_extra("ray", "ray", "Ray mode")

@@ -38,6 +38,7 @@ class Result:
     trained: bool  # Whether the ranks got as far as their first step.
     slow: bool  # Whether they ended in work that has run.compile_timeout_s.
     hung: bool  # Whether a timeout has ended them.
+    has_lost_no_step: bool = False  # Whether they had saved every whole step.
 
 
 def run_attempt(
@@ -81,7 +82,13 @@ def run_attempt(
             watch.kill_all()
         relay.join(_EXIT_WAIT_S)
         slow = any(heartbeat.slow for heartbeat in watch.heartbeats.values())
-        return Result(outcome=outcome, trained=watch.training, slow=slow, hung=watch.hung)
+        return Result(
+            outcome=outcome,
+            trained=watch.training,
+            slow=slow,
+            hung=watch.hung,
+            has_lost_no_step=watch.has_nothing_to_save,
+        )
 
 
 @dataclass
@@ -104,6 +111,10 @@ class _Watch:
     @property
     def training(self) -> bool:
         return any(heartbeat.training for heartbeat in self.heartbeats.values())
+
+    @property
+    def has_nothing_to_save(self) -> bool:
+        return all(heartbeat.has_nothing_to_save for heartbeat in self.heartbeats.values())
 
     def until_it_ends(self) -> Outcome:
         while True:
@@ -174,10 +185,13 @@ class _Watch:
             self._signal_ranks(signal.SIGUSR1)  # The temporary folder is full.
 
     def _reason_to_give_up(self) -> Outcome | None:
-        """Returns an outcome once the ranks need not be waited for: a stop before they train, or a lost node."""
+        """Returns an outcome once the ranks need not be waited for: a stop with nothing to save, or a lost node."""
         news = self.peer_monitor.news()
         if news and news.failed:
             return news if self._seconds_since("failure") > _OWN_VERDICT_S else None
+        if self.stop.is_out_of_time and self.has_nothing_to_save:  # They may be compiling, which no stop interrupts.
+            console.say("Stopped with no new step to save. The next job needs a later deadline.")
+            return Outcome(Status.STOPPED)
         if self.training:
             return None
         overdue = self.stop and self._seconds_since("stop") > _STARTUP_STOP_S

@@ -1,6 +1,7 @@
 """One node's part of a job, under any launcher: checks it, precompiles, and trains."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,12 +17,15 @@ from entrypoint.launch.tuning import TuneOptions, tune
 from entrypoint.planning.foresight import foreseen, with_what_lora_trains
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.platforms.base import Platform
+from entrypoint.platforms.deadline import deadline_of
 from entrypoint.resolve import make_job, shape_of, steps_done
 from entrypoint.stacks import precompile, stack_of
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
-from trainer.errors import Status, TrainerError
+from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
+from trainer.job.deadline import earlier_saves_s, seconds_left, time_for_saves_s
+from trainer.runs.folder import RunFolder
 from trainer.util import console
 
 
@@ -44,9 +48,13 @@ def run(
 
     Under Ray, `policy` has what the driver knows of earlier attempts, and rank 0 leaves its records in `records_dir`.
     """
+    stop.heed_deadline(config)
+    is_restart = policy is not None and policy.attempts.count > 0
     make_jobs = _jobs_for_tuning if tuning else _checked_jobs
     with failing_together(config, platform, stop, tuning=bool(tuning)):
         jobs = stop.run_unless_stopped(lambda: make_jobs(config, platform))
+        if jobs and not (tuning or is_restart):
+            stop.run_unless_stopped(functools.partial(_refuse_too_near_a_deadline, jobs.as_given, platform))
     if jobs is None:
         Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
         console.say("Stopped before training began or resumed. Run the same command to continue.")
@@ -96,6 +104,23 @@ def _cache_error(stop: StopRequest, check_cache: Callable[[], None]) -> str | No
     return None
 
 
+def _refuse_too_near_a_deadline(job: Job, platform: Platform) -> None:
+    """Such a job would stop before its first step, and whatever starts a stopped job again would do so in a loop."""
+    deadline = deadline_of(job.config, platform)
+    if not deadline or job.precompiling:
+        return
+    save_s = 0.0
+    with contextlib.suppress(OSError):  # The ranks wait for an outage.
+        save_s = max(earlier_saves_s(job, RunFolder(job.config.run.dir).events()), default=0.0)
+    needed_s = time_for_saves_s(save_s)
+    left_s = seconds_left(job.config)
+    if 0 < left_s < needed_s:
+        raise InputError(
+            f"The job has to end by {deadline.moment} ({deadline.set_by}), which leaves no time to train: a save of "
+            f"this run has taken {save_s:,.0f} s, so a stop needs over {needed_s:,.0f} s. Give the job more time."
+        )
+
+
 def _job(config: Config, platform: Platform, after_step: int) -> Job:
     os.environ.update(secret.secret_variables(os.environ))
     shape = shape_of(config)
@@ -116,7 +141,9 @@ def _checked_jobs(config: Config, platform: Platform) -> _Jobs:
     checks.preflight(sized, platform)
     # Not among doctor's checks, since doctor's own container need not have the job's grace period.
     if not job.precompiling:
-        warning = StopTime.of(sized).warning(job.config.checkpoint.grace_s)
+        stop_time = StopTime.of(sized)
+        job = replace(job, estimated_micro_batches_s=stop_time.micro_batches_s, estimated_save_s=stop_time.save_s)
+        warning = stop_time.warning(job.config.checkpoint.grace_s)
         if warning:
             console.warn(warning)
     precompiles = job.precompiling or job.config.precompile.before_training

@@ -1,4 +1,4 @@
-"""A request to save and stop: from a signal, from `trainer stop`, or from Ray's driver."""
+"""A request to save and stop: from a signal, from `trainer stop`, from the clock, or from Ray's driver."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,9 @@ from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import TypeVar
 
+from trainer.config.schema import Config
 from trainer.distributed.control import locked, on_stop_signal
+from trainer.job.deadline import DEADLINE_IS_NEAR, EXIT_S, LAST_MOMENT_S, seconds_left
 
 _PREFIX = "trainer-running-"
 _LOCK = "lock"
@@ -51,6 +53,7 @@ class StopRequest(contextlib.AbstractContextManager):
         self.reason: str | None = None
         self.forced = False  # After a second Ctrl-C, which gives up the save.
         self._requested_at = 0.0
+        self._config = Config()  # Until the job's is known, there is no deadline.
         self._folder = Path(make_scratch(_PREFIX))
         self._lock = locked(self._folder / _LOCK)
 
@@ -62,7 +65,9 @@ class StopRequest(contextlib.AbstractContextManager):
         self._lock.close()
 
     def __bool__(self) -> bool:
-        """Whether a stop is wanted. It also looks for the file that `trainer stop` writes."""
+        """Whether a stop is wanted. It also looks for the file that `trainer stop` writes, and at the clock."""
+        if seconds_left(self._config) <= EXIT_S:
+            self.request(DEADLINE_IS_NEAR)
         if self.reason is None and (self._folder / _STOP).exists():
             self.request("trainer stop")
         if not (self._lock.closed or (self._folder / _LOCK).exists()):  # A cleaner of temporary files has been here.
@@ -70,6 +75,15 @@ class StopRequest(contextlib.AbstractContextManager):
                 self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._lock = locked(self._folder / _LOCK)
         return self.reason is not None
+
+    def heed_deadline(self, config: Config) -> None:
+        """Makes `run.stop_at` a reason to stop. Ranks that train stop sooner by themselves, to have time to save."""
+        self._config = config
+
+    @property
+    def is_out_of_time(self) -> bool:
+        """Whether the job has to end now in order to be gone by its deadline."""
+        return seconds_left(self._config) <= LAST_MOMENT_S
 
     def sleep(self, seconds: float) -> None:
         """Waits, but not beyond a stop."""

@@ -18,6 +18,7 @@ from trainer.distributed import job_token
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Attempts, Job
+from trainer.job.deadline import DEADLINE_IS_NEAR
 from trainer.util import console
 
 # -P keeps the working directory off the import path: many projects have a trainer.py of their own.
@@ -88,8 +89,10 @@ def supervise(
             outcome = result.outcome
             if not outcome.failed:
                 return Status(outcome.status)
-            if stop and outcome.retry and not result.trained:
-                # The signal reached a rank that had only just started, so nothing is lost.
+            was_cut_short = stop.reason == DEADLINE_IS_NEAR and result.has_lost_no_step
+            if stop and outcome.retry and (was_cut_short or not result.trained):
+                # The signal reached a rank that had only just started, or another node has ended its ranks at the
+                # deadline. Either way, nothing is lost.
                 continue  # The next meeting sees the stop, tells the other nodes, and ends this loop.
 
             give_up_with = policy.after_failure(outcome, stopping=bool(stop))

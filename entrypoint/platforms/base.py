@@ -14,6 +14,14 @@ CONTAINER_MARKS = (Path("/.dockerenv"), Path("/run/.containerenv"))
 
 
 @dataclass(frozen=True)
+class TimeLimit:
+    """When a platform will end the job."""
+
+    platform: str
+    ends_at: float  # A Unix time.
+
+
+@dataclass(frozen=True)
 class Platform:
     """This node's place in the job, and the paths and settings that its platform gives. None leaves a value open."""
 
@@ -34,6 +42,7 @@ class Platform:
     kept_dirs: tuple[str, ...] = ()  # Folders that it preserves, mounted or not.
     synced_dir: Path | None = None  # One of those, which it copies to S3 in the background.
     discards_its_disks: bool = False  # The host goes with the job, so a mount of its disks does not last either.
+    time_limit: TimeLimit | None = None
 
     def with_storage_of(self, other: "Platform") -> "Platform":
         """Takes on what another platform on this host keeps, and what it discards."""

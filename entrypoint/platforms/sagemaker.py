@@ -10,10 +10,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from entrypoint.platforms.base import Platform
+from entrypoint.platforms.base import Platform, TimeLimit
 from entrypoint.platforms.model_archive import model_folder
 from trainer.config.interpolation import escape
 from trainer.config.sources import from_mapping
+from trainer.config.values import read_value
 from trainer.errors import InputError
 from trainer.storage.textfile import read_json_object
 from trainer.util import console
@@ -21,6 +22,10 @@ from trainer.util import console
 _CHANNEL_KEYS = {"train": "data.path", "training": "data.path", "validation": "data.val_path"}
 HOSTNAME_LIBRARY = Path("/opt/trainer/libhostname.so")
 GRACE_S = 120
+# `render` copies the job's MaxRuntimeInSeconds into this hyperparameter. Its prefix keeps it out of the config.
+MAX_RUNTIME = "sagemaker_max_runtime_s"
+_SET_UP_S = 900  # An allowance for what SageMaker does before the container starts, such as downloading channels.
+_LARGEST_SET_UP = 0.1  # As a share of the limit.
 _UNSYNCED_MARK = ".checkpoints-not-synced"  # Beside the folder, so that it can be there before the folder is.
 
 
@@ -60,6 +65,20 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
         model_dir=root / "model",
     )
     return with_its_storage(platform, environment)
+
+
+def time_limit(environment: Mapping[str, str]) -> TimeLimit | None:
+    """SageMaker tells a container neither its limit nor when the job began. The age of its files has to stand in."""
+    root = _root(environment)
+    if not root:
+        return None
+    given = _unquoted(_read(root, "hyperparameters").get(MAX_RUNTIME))
+    runtime_s = read_value(f"The hyperparameter {MAX_RUNTIME}", given, int | None, {"at_least": 0})
+    if not runtime_s:
+        return None
+    configured_at = (root / "input/config/resourceconfig.json").stat().st_mtime
+    began_at = configured_at - min(_SET_UP_S, _LARGEST_SET_UP * runtime_s)
+    return TimeLimit("SageMaker", began_at + runtime_s)
 
 
 def _hyperparameters(root: Path) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from entrypoint.platforms.base import Platform, number
+from entrypoint.platforms.base import Platform, TimeLimit, number
 from trainer.errors import InputError
 
 
@@ -29,6 +29,12 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
         number(environment, "MASTER_PORT") or port,
         grace_s=30,  # KillWait's default.
     )
+
+
+def time_limit(environment: Mapping[str, str]) -> TimeLimit | None:
+    """Slurm gives the job's end from release 23.02 on. The variable does not follow a limit that scontrol changes."""
+    ends_at = number(environment, "SLURM_JOB_END_TIME")
+    return TimeLimit("Slurm", ends_at) if ends_at else None
 
 
 def first_host(hosts: str) -> str:

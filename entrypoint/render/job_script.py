@@ -4,6 +4,7 @@ import hashlib
 import shlex
 from pathlib import Path
 
+from entrypoint.render import time_limit
 from entrypoint.render.request import Request
 from trainer.config.phases import sources_of
 from trainer.errors import InputError, Status
@@ -24,9 +25,23 @@ def logged(request: Request, cluster_fingerprint: str | None) -> str:
         *(_refuse_other_clusters(cluster_fingerprint) if cluster_fingerprint else []),
         f"mkdir -p {folder}",
         f"\"$@\" 2>&1 | (trap '' TERM INT; exec tee -a {folder}/job.log)",
-        'exit "${PIPESTATUS[0]}"',
     ]
+    # KubeRay retries only a job that has a cluster of its own.
+    is_near = None if cluster_fingerprint else time_limit.deadline_is_near(request)
+    lines += _exit_without_a_retry(is_near) if is_near else ['exit "${PIPESTATUS[0]}"']
     return "\n".join(lines) + "\n"
+
+
+def _exit_without_a_retry(deadline_is_near: str) -> list[str]:
+    """KubeRay answers any status but 0 with a new cluster, which would be billed after `run.stop_at`."""
+    return [
+        "status=${PIPESTATUS[0]}",
+        f"if ((status == {Status.STOPPED})) && {deadline_is_near}; then",
+        "  echo 'The run has stopped for run.stop_at, and is not finished. This job ends, so that it is not retried.'",
+        f"  exit {Status.DONE}",
+        "fi",
+        'exit "$status"',
+    ]
 
 
 def _refuse_other_clusters(fingerprint: str) -> list[str]:

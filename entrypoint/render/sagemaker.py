@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from entrypoint import secret
+from entrypoint.platforms.sagemaker import MAX_RUNTIME
 from entrypoint.render import arguments, sagemaker_storage, time_limit, trackers
 from entrypoint.render.addresses import check_addresses
 from entrypoint.render.api_model import check_request
@@ -187,7 +188,7 @@ def _check_isolation(job: dict[str, Any], request: Request) -> None:
 
 
 def _settle_time_limit(job: dict[str, Any], request: Request) -> None:
-    """Checks the limits as the patch has left them, and compares them with the run's planned length."""
+    """Checks the limits as the patch has left them, passes them on to the job, and compares them with the plan."""
     limits = job["StoppingCondition"]
     runtime_s = limits["MaxRuntimeInSeconds"]
     for key, hours in (("MaxRuntimeInSeconds", _MAX_HOURS), ("MaxWaitTimeInSeconds", _MAX_WAIT_HOURS)):
@@ -205,6 +206,7 @@ def _settle_time_limit(job: dict[str, Any], request: Request) -> None:
         advice += f" A spot job that waits for capacity for over {spare_hours:,.1f} hours in all trains for less."
     elif "MaxWaitTimeInSeconds" in limits:
         raise InputError("MaxWaitTimeInSeconds is only for spot capacity. Add --spot, or take it out of the patch.")
+    job.setdefault("HyperParameters", {}).setdefault(MAX_RUNTIME, str(runtime_s))
     time_limit.report_jobs(request, runtime_s, advice)
 
 

@@ -166,8 +166,10 @@ def _seconds_of(limit: str) -> int:
 def _requeue(request: Request) -> list[str]:
     """Slurm requeues a job whose node it finds down, but srun may notice first, or the fault may be a device's."""
     folder = shlex.quote(request.config.run.dir)
+    is_near = time_limit.deadline_is_near(request)
     return [
-        f"if [[ $status == {Status.STOPPED} ]]; then  # The early signal came, and the run is saved.",
+        *([f'if {is_near}; then exit "$status"; fi  # No time is left before run.stop_at.'] if is_near else []),
+        f"if [[ $status == {Status.STOPPED} ]]; then  # The job has stopped early, and the run is saved.",
         '  scontrol requeue "$SLURM_JOB_ID"',
         f"elif [[ $status != {Status.DONE} && $status != {Status.BAD_INPUT} ]]; then",
         "  # A node may have failed. The file has a line for each failure since the last new checkpoint.",

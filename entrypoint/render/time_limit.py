@@ -1,9 +1,10 @@
-"""Compares a job's time limit with its planned length."""
+"""Compares a job's time limit with its planned length, and keeps a launch file from outlasting `run.stop_at`."""
 
 import math
 
 from entrypoint.planning.stop_time import ASSUMED_MFU
 from entrypoint.render.request import Request
+from trainer.config.moments import unix_time_of
 from trainer.util import console
 
 
@@ -12,6 +13,18 @@ def jobs_needed(request: Request, limit_s: float) -> int | None:
     if request.planned_hours is None:
         return None
     return max(1, math.ceil(request.planned_hours * 3600 / limit_s))
+
+
+def deadline_is_near(request: Request) -> str | None:
+    """Returns a condition for bash, which holds once a further job would have next to no time before `run.stop_at`.
+
+    The run chooses its own margin, which a script cannot know. That is about two stops, each within the grace period.
+    """
+    stop_at = request.config.run.stop_at
+    if not stop_at:
+        return None
+    last_start = int(unix_time_of(stop_at) - 2 * request.options.grace_s)
+    return f"(($(date +%s) >= {last_start}))"
 
 
 def describe_estimate(request: Request) -> str:

@@ -16,6 +16,8 @@ from trainer.checkpoint.writer import TileWriter, write_file
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import OutageError, TrainerError
 from trainer.job import Job
+from trainer.job.deadline import LAST_MOMENT_S, seconds_left
+from trainer.job.deadline_watch import DeadlineWatch
 from trainer.job.grace import grace_warning
 from trainer.model.partition import Tile
 from trainer.model.shape import ModelShape
@@ -47,6 +49,7 @@ class Saver:
         on_committed: Callable[[int], None],
         base: dict[str, str] | None,
         stop_time: Callable[[], float | None],
+        deadline: DeadlineWatch,
     ) -> None:
         """Sets out from the checkpoints that the start has found.
 
@@ -58,6 +61,7 @@ class Saver:
         on_committed: Every rank calls it after a save, with the step. Both are called from the saving thread.
         base: With LoRA, what a manifest says of the frozen weights.
         stop_time: Returns when this rank learnt of a stop, if it has, by `time.monotonic`.
+        deadline: It is told how long each save takes.
         """
         self.job = job
         self.store = store
@@ -71,6 +75,7 @@ class Saver:
         self._on_committed = on_committed
         self._base = base
         self._stop_time = stop_time
+        self._deadline = deadline
 
         self._writer = TileWriter(_stored_shapes(job.shape), cpu_group)
         self._take_snapshot: Callable[[], Snapshot] | None = None  # The last save's. A retry calls it again.
@@ -100,7 +105,8 @@ class Saver:
     def require_saved(self) -> None:
         """Waits for the save, and raises an error if it has failed.
 
-        A stop tries again until its grace period ends. In an outage of S3, a save gets as many tries as a request.
+        A stop tries again until its grace period ends, or until the deadline if that is its cause. In an outage of S3,
+        any other save gets as many tries as a request.
         """
         self.wait()
         self.raise_if_crashed()
@@ -167,7 +173,9 @@ class Saver:
 
     def _any_rank_may_try_again(self, tries: int) -> bool:
         stopped_at = self._stop_time()
-        if stopped_at is None:
+        if self._deadline.has_asked_to_stop:
+            may_try_again = seconds_left(self.job.config) > LAST_MOMENT_S
+        elif stopped_at is None:
             may_try_again = self._in_outage and tries < s3.max_attempts()
         else:
             may_try_again = time.monotonic() - stopped_at < (self._grace_s or _UNKNOWN_GRACE_S)
@@ -189,7 +197,8 @@ class Saver:
         """The body of the saving thread. It raises nothing, and leaves the outcome for the loop to find."""
         step = snapshot.progress.step
         try:
-            self._write(snapshot)
+            with self._deadline.timing_a_save(snapshot.started_at):
+                self._write(snapshot)
         except (OSError, DamagedError) as error:
             self._after_failure(step, error)
         except BaseException as error:

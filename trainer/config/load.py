@@ -81,8 +81,11 @@ def _read_key(tree: DictConfig, key: str, source: str | None) -> Any:
 
 
 def to_yaml(config: Config) -> str:
-    """Returns text that loads as the same config. Reused with another run.dir, it does not write into this run."""
-    values = config.flat()
+    """Returns text that loads as the same config. Reused with another run.dir, it does not write into this run.
+
+    It leaves out the deadline, which is one job's and would refuse the next.
+    """
+    values = config.flat() | {"run.stop_at": None}
     derived = _derived_defaults(config)
     written = {key: escape(value) for key, value in values.items()}
     for key in ("checkpoint.dir", "log.tensorboard_dir"):

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from trainer.config.counts import Count
 from trainer.config.declaration import PathUse, Property, key
+from trainer.config.moments import Moment
 
 AUTO = "auto"
 LORA_TARGETS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
@@ -50,6 +51,12 @@ class RunConfig:
         "The limit that replaces `run.hang_timeout_s` during slow work: starting up, compiling, loading and waiting "
         "for a save.",
         above=0,
+        same_on_nodes=False,
+    )
+    stop_at: Moment | None = key(  # noqa: RUF009  It is a str.
+        None,
+        "[A deadline](budgets.md#a-deadline) with its time zone, such as `2030-01-31T11:00Z`. By then the job has "
+        "saved, and has exited with status 75.",
         same_on_nodes=False,
     )
 

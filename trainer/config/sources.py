@@ -5,6 +5,7 @@ import importlib.util
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -114,6 +115,8 @@ def _expand(name: str, value: Any, source: str) -> Iterator[Setting]:
             yield from _expand(f"{name}.{leaf}", item, source)
     elif name in KEYS and get_origin(KEYS[name].type) is tuple:
         yield Setting(name, _as_list(value), source)
+    elif name in KEYS and isinstance(value, date):  # From YAML's !!timestamp, which OmegaConf cannot hold.
+        yield Setting(name, value.isoformat(), source)
     elif name in KEYS or name.startswith(f"{OVERRIDES}."):
         yield Setting(name, value, source)
     else:

@@ -2,10 +2,12 @@
 
 import itertools
 import math
+import time
 from collections.abc import Iterator
 from typing import Any
 
 from trainer.config.load import with_default_min_lr
+from trainer.config.moments import moment_at, unix_time_of
 from trainer.config.phases import (
     AFTER_STEP,
     ALSO_TRAIN,
@@ -36,6 +38,7 @@ def check_config(config: Config) -> None:
             f"With train.epochs, a stage can change only the schedule and train.only, and not {other_keys[0]}. "
             "Set train.max_steps."
         )
+    _check_stop_at(config)
     _check_lora(config)
     phases = phases_of(with_default_min_lr(config))
     for phase in phases:
@@ -91,6 +94,17 @@ def check_lists(config: Config) -> None:
             )
         if key.endswith("names") and len(set(filter(None, flat[key]))) != len(flat[key]):
             raise InputError(f"{key} is {flat[key]}, but each source needs a name of its own.")
+
+
+def _check_stop_at(config: Config) -> None:
+    """A time that has passed is bad input, and no stop. Whatever starts a stopped job again would do so for ever."""
+    stop_at = config.run.stop_at
+    now = time.time()
+    if stop_at and unix_time_of(stop_at) <= now:
+        raise InputError(
+            f"run.stop_at is {stop_at}, which has passed: it is now {moment_at(now)}. "
+            "To go on, give a later time, or run.stop_at=null."
+        )
 
 
 def _check_lora(config: Config) -> None:

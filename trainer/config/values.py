@@ -12,6 +12,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import yaml
 
 from trainer.config.counts import COUNT_FORMS, Count, as_plain_number
+from trainer.config.moments import Moment, read_moment
 from trainer.errors import InputError, hint
 
 _NUMBER = re.compile(r"[+-]?(\d+(_\d+)*\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
@@ -111,6 +112,8 @@ def read_value(name: str, value: Any, kind: Any, bounds: Mapping[str, float] | N
         if word not in _BOOLEANS:
             raise InputError(f"{name} is {value!r}, but must be true or false.")
         return _BOOLEANS[word]
+    if kind is Moment:
+        return read_moment(name, value)
     if kind is str:
         if value is None or isinstance(value, list | dict):
             raise InputError(f"{name} is {value!r}, but must be text.")

@@ -36,6 +36,14 @@ class Heartbeat:
     training: bool  # Whether the rank has got as far as its first step.
     attempts: dict[str, Any]  # The fields of the job's `Attempts` that the rank has learnt.
     status: int | None  # Set once the rank has ended in good order.
+    after_step: int | None = None  # The last whole step, during an activity that could be given up.
+
+    @property
+    def has_nothing_to_save(self) -> bool:
+        """Whether the run would lose no whole step if this rank were ended now."""
+        if not self.training:
+            return True
+        return self.after_step is not None and self.after_step <= self.attempts.get("saved_step", 0)
 
 
 class LostPeerError(TrainerError):
@@ -210,12 +218,21 @@ class RankLink:
 
     @property
     def stop_requested(self) -> bool:
+        """Whether it is time to stop: after a signal, at the entrypoint's request, or ahead of `run.stop_at`."""
         if self.folder.stop_requested:
             self._signalled = True
         return self._signalled
 
-    def begin(self, activity: str, slow: bool, training: bool = False) -> None:
-        """Tells the entrypoint what this rank does now. `slow` work gets `run.compile_timeout_s` between beats."""
+    @stop_requested.setter
+    def stop_requested(self, is_requested: bool) -> None:
+        self._signalled = is_requested
+
+    def begin(self, activity: str, slow: bool, training: bool = False, after_step: int | None = None) -> None:
+        """Tells the entrypoint what this rank does now. `slow` work gets `run.compile_timeout_s` between beats.
+
+        With `after_step`, the entrypoint may cut the work short at a deadline, provided that this step is saved.
+        """
+        self._after_step = after_step
         self._activity = activity
         self._slow = slow
         if training:  # Counting starts afresh, because a rank that has fetched data has beaten more often.
@@ -246,6 +263,7 @@ class RankLink:
                 training=self._training,
                 attempts=self._attempts,
                 status=self._status,
+                after_step=self._after_step,
             )
             content = json.dumps(vars(heartbeat)).encode()
             os.pwrite(self._heartbeat.fileno(), content.ljust(_HEARTBEAT_BYTES), 0)

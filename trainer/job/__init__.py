@@ -41,6 +41,9 @@ class Job:
     is_timed: bool = False  # The ranks only time a few micro-batches, for `trainer tune`.
     checkpoints_are_durable: bool = True  # False where they end with the container. No message then calls them saved.
     records_dir: str | None = None  # Where rank 0 leaves its newest records, for Ray Train.
+    # The two parts of a stop, as the entrypoint estimates them. The ranks go by these until they have timed their own.
+    estimated_micro_batches_s: float = 0.0
+    estimated_save_s: float = 0.0
     has_grown: bool = False  # For the entrypoint alone: it has made the vocabulary larger, to hold the data.
 
     def __post_init__(self) -> None:
@@ -102,6 +105,8 @@ class Job:
             "is_timed": self.is_timed,
             "checkpoints_are_durable": self.checkpoints_are_durable,
             "records_dir": self.records_dir,
+            "estimated_micro_batches_s": self.estimated_micro_batches_s,
+            "estimated_save_s": self.estimated_save_s,
         }
         return json.dumps(content)
 
@@ -117,6 +122,8 @@ class Job:
             is_timed=content["is_timed"],
             checkpoints_are_durable=content["checkpoints_are_durable"],
             records_dir=content["records_dir"],
+            estimated_micro_batches_s=content["estimated_micro_batches_s"],
+            estimated_save_s=content["estimated_save_s"],
         )
 
     def describe(self) -> str:

@@ -10,6 +10,8 @@ from trainer.checkpoint.saver import Saver
 from trainer.distributed.newest_records import NewestRecords
 from trainer.distributed.stop_agreement import StopAgreement
 from trainer.errors import TrainerError
+from trainer.job.deadline import earlier_saves_s
+from trainer.job.deadline_watch import DeadlineWatch
 from trainer.lightning import Callback, Verdict, fit
 from trainer.loop.best_step import BestStep
 from trainer.loop.callbacks import callback_files
@@ -47,9 +49,12 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
     is_first_start = progress.step == 0 and not rank.cpu_group.on_first(run.folder.has_metrics)
     timeout = collective_timeout(run.job)
     stop = StopAgreement(rank.cpu_group, rank.groups.lockstep, lambda: rank.link.stop_requested, timeout)
+    deadline = _make_deadline_watch(run, rank)
 
-    with _loggers(run, rank, progress, steps) as publish:
-        loop = _make_loop(run, model, callbacks, rank, progress=progress, steps=steps, stop=stop, publish=publish)
+    with deadline.watching(), _loggers(run, rank, progress, steps) as publish:
+        loop = _make_loop(
+            run, model, callbacks, rank, progress=progress, steps=steps, stop=stop, deadline=deadline, publish=publish
+        )
         saver = loop.checkpointer.saver
         try:
             with stop:
@@ -118,6 +123,7 @@ def _make_loop(
     progress: Progress,
     steps: range,
     stop: StopAgreement,
+    deadline: DeadlineWatch,
     publish: Publish,
 ) -> TrainingLoop:
     job = run.job
@@ -125,7 +131,7 @@ def _make_loop(
     start = run.start
     note = run.folder.note if rank.is_first else _ignore
     train_step = TrainStep(model.backend, rank.groups, rank.clock, rank.link.beat)
-    saver = _make_saver(run, model, rank, stop)
+    saver = _make_saver(run, model, rank, stop, deadline)
     compile_watch = CompileWatch(model.backend)
     straggler_watch = StragglerWatch(train_step, note)
 
@@ -147,7 +153,12 @@ def _make_loop(
         note=note,
     )
     rank_checks = RankChecks(
-        saver=saver, lease=rank.lease, compile_watch=compile_watch, straggler_watch=straggler_watch, layout=job.layout
+        saver=saver,
+        deadline=deadline,
+        lease=rank.lease,
+        compile_watch=compile_watch,
+        straggler_watch=straggler_watch,
+        layout=job.layout,
     )
     recorder = Recorder(
         progress=progress,
@@ -175,6 +186,7 @@ def _make_loop(
     )
     checkpointer = Checkpointer(
         saver=saver,
+        deadline=deadline,
         plan=plan,
         progress=progress,
         backend=model.backend,
@@ -208,12 +220,21 @@ def _base_model(run: OpenRun) -> str:
     return run.job.config.model.init_from or ""
 
 
-def _make_saver(run: OpenRun, model: LoadedModel, rank: Rank, stop: StopAgreement) -> Saver:
+def _make_deadline_watch(run: OpenRun, rank: Rank) -> DeadlineWatch:
+    def request_stop() -> None:
+        rank.link.stop_requested = True
+
+    saves_s = rank.cpu_group.on_first(lambda: earlier_saves_s(run.job, run.folder.events()))
+    return DeadlineWatch(run.job, saves_s, request_stop)
+
+
+def _make_saver(run: OpenRun, model: LoadedModel, rank: Rank, stop: StopAgreement, deadline: DeadlineWatch) -> Saver:
     start = run.start
 
     def note_save(step: int, seconds: float) -> None:
         after_rollback = {"rollbacks": start.rollbacks[-1].number} if start.rollbacks else {}
-        run.folder.note("saved", step=step, dir=run.job.config.checkpoint.dir, seconds=seconds, **after_rollback)
+        url = run.job.config.checkpoint.dir
+        run.folder.note("saved", step=step, dir=url, seconds=seconds, ranks=run.job.layout.world_size, **after_rollback)
 
     return Saver(
         job=run.job,
@@ -226,6 +247,7 @@ def _make_saver(run: OpenRun, model: LoadedModel, rank: Rank, stop: StopAgreemen
         on_committed=lambda step: rank.link.report(saved_step=step),
         base=model.lora_base,
         stop_time=stop.noticed_at,
+        deadline=deadline,
     )
 
 

@@ -8,6 +8,7 @@ from trainer.backends.base import Backend
 from trainer.checkpoint.saver import Saver
 from trainer.checkpoint.snapshot import Snapshot
 from trainer.distributed.control import RankLink
+from trainer.job.deadline_watch import DeadlineWatch
 from trainer.loop.evaluation import Evaluator
 from trainer.loop.spike_guard import SpikeGuard
 from trainer.plan.run_plan import RunPlan
@@ -22,6 +23,7 @@ class Checkpointer:
     """All ranks make the same calls."""
 
     saver: Saver
+    deadline: DeadlineWatch
     plan: RunPlan
     progress: Progress
     backend: Backend
@@ -32,9 +34,12 @@ class Checkpointer:
     link: RankLink
     clock: Stopwatch
     _last_snapshot_at: float = field(default_factory=time.monotonic)
+    _has_tried_a_save: bool = False
 
     def is_overdue(self) -> bool:
-        """Whether `checkpoint.every_minutes` have passed, by this rank's clock."""
+        """Whether `checkpoint.every_minutes` have passed by this rank's clock, or a deadline needs a save's time."""
+        if self.deadline.needs_a_timed_save and not self._has_tried_a_save:
+            return True
         minutes = self.plan.phase_at(self.progress.step + 1).config.checkpoint.every_minutes
         return bool(minutes and time.monotonic() - self._last_snapshot_at >= 60 * minutes)
 
@@ -42,7 +47,10 @@ class Checkpointer:
         """Begins to save the last whole step, once any earlier save has ended."""
         self.link.begin(f"saving step {self.progress.step}", slow=True)
         with self.clock.timing("saving"):
+            self._has_tried_a_save = True
             self.saver.save(self._snapshot)
+            if self.deadline.needs_a_timed_save:  # There may turn out to be no time to save any further step.
+                self.saver.wait()
 
     def save_unless_saved(self) -> None:
         self.saver.wait()

@@ -4,6 +4,7 @@ import time
 from dataclasses import dataclass
 
 from trainer.checkpoint.saver import Saver
+from trainer.job.deadline_watch import DeadlineWatch
 from trainer.job.grace import micro_batches_in_a_stop
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
@@ -16,6 +17,7 @@ from trainer.runs.lease import Lease
 @dataclass(kw_only=True)
 class RankChecks:
     saver: Saver
+    deadline: DeadlineWatch
     lease: Lease
     compile_watch: CompileWatch
     straggler_watch: StragglerWatch
@@ -26,6 +28,7 @@ class RankChecks:
     def enter(self, workload: Workload) -> None:
         self.layout = workload.layout
         self._steps_in_phase = 0
+        self.deadline.enter_phase()
 
     @property
     def may_compile(self) -> bool:
@@ -40,13 +43,15 @@ class RankChecks:
         self.lease.check()
         self.compile_watch.check(step, expected=self.may_compile)
         self.straggler_watch.after_step(step, may_have_compiled=self.may_compile)
+        if not self.may_compile:
+            self.deadline.note_micro_batches(self._stop_delay_s())
         if self._steps_in_phase == WARM_UP_STEPS:
-            self._estimate_stop_delay()
+            self.saver.expect_stop_delay(self._stop_delay_s())
         self._steps_in_phase += 1
 
-    def _estimate_stop_delay(self) -> None:
-        """The first step at full speed shows how long a stop will take."""
+    def _stop_delay_s(self) -> float:
+        """A step at full speed shows how long a stop will wait for the micro-batches that are under way."""
         layout = self.layout
         micro_batch_s = (time.monotonic() - self._step_began_at) / layout.accumulation
         under_way = micro_batches_in_a_stop(layout.backend, layout.accumulation, layout.pp)
-        self.saver.expect_stop_delay(under_way * micro_batch_s)
+        return under_way * micro_batch_s

@@ -50,6 +50,7 @@ def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
         )
         outcome = _train_from_checkpoint(job, rank, reused_backend=None)
         while isinstance(outcome, RolledBack):
+            link.begin("rolling back", slow=True, after_step=0)  # The decision is stored, and nothing else is to keep.
             outcome = _train_from_checkpoint(outcome.job, rank, reused_backend=outcome.backend)
         return outcome
 

@@ -99,7 +99,7 @@ class TrainingLoop:
         if self.plan.changes_phase_after(step):
             self._enter_phase(step + 1)
             self._take_baselines(step, is_first_start=False)
-        self.link.begin(f"step {step + 1}", slow=self.rank_checks.may_compile)
+        self.link.begin(f"step {step + 1}", slow=self.rank_checks.may_compile, after_step=step)
         return Verdict.GO_ON
 
     def begin(self, is_first_start: bool) -> None:
@@ -107,7 +107,7 @@ class TrainingLoop:
         step = self.progress.step
         self._enter_phase(step + 1)
         self._take_baselines(step, is_first_start)
-        self.link.begin(f"step {step + 1}", slow=True, training=True)
+        self.link.begin(f"step {step + 1}", slow=True, training=True, after_step=step)
         self.recorder.restart_clock()
 
     @property

@@ -1,0 +1,144 @@
+"""`run.stop_at`: how it is written, and when a rank begins to stop. The clock is the test's own."""
+
+import json
+from dataclasses import replace
+from datetime import UTC, datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import faults
+from tests.support.command import wait_until
+from tests.support.in_process import QuietLink, job_for, train_here
+from tests.support.small import assert_same_curve, saved_steps
+from trainer.checkpoint.store import CheckpointStore
+from trainer.errors import InputError, Status, TrainerError
+from trainer.job import deadline, deadline_watch
+from trainer.job.deadline_watch import DeadlineWatch
+
+STOP_AT = "run.stop_at=2100-01-31T11:00Z"
+END = datetime(2100, 1, 31, 11, tzinfo=UTC)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """It stands at `clock.left_s` before the deadline."""
+    clock = SimpleNamespace(left_s=3000.0)
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(time=lambda: END.timestamp() - clock.left_s))
+    return clock
+
+
+@pytest.mark.parametrize(
+    "written",
+    [
+        "2100-01-31T11:00Z",
+        "2100-01-31T11:00:00+00:00",
+        "2100-01-31 11:00 UTC",
+        "2100-01-31t11:00z",
+        "2100-01-31T03:00-08:00",
+        "2100-01-31 16:30:00 +0530",
+        "2100-1-31 3:00:00 -8",
+        "!!timestamp 2100-01-31T12:00:00+01:00",
+    ],
+)
+def test_a_time_with_its_zone_is_taken(written):
+    Path("mine.yaml").write_text(f"model.config: tiny\nrun:\n  stop_at: {written}\n")
+    assert datetime.fromisoformat(job_for("mine.yaml").config.run.stop_at) == END
+
+
+@pytest.mark.parametrize(
+    ("written", "cause"),
+    [
+        ("2100-01-31T11:00", "no time zone. Write 2100-01-31T11:00:00Z for UTC"),
+        ("2100-01-31 11:00:00", "no time zone"),
+        *((text, "a date and a time with its zone") for text in ("2100-01-31", "11:00Z", "2h", "2100-01-31 11:00 PST")),
+        ("2100-02-30T11:00:00Z", "a date and a time with its zone"),
+        ("2020-01-31T11:00Z", "has passed"),
+    ],
+)
+def test_any_other_time_is_refused(written, cause):
+    with pytest.raises(InputError, match=f"run.stop_at .*{cause}"):
+        job_for("tiny", f"run.stop_at={written}")
+
+
+def test_the_margin_goes_from_the_estimates_to_what_has_been_timed(monkeypatch):
+    monkeypatch.setattr(deadline_watch, "time", SimpleNamespace(monotonic=lambda: 1000.0))
+    job = replace(job_for("tiny", STOP_AT), estimated_micro_batches_s=8, estimated_save_s=100)
+    watch = DeadlineWatch(job, [], request_stop=lambda: None)
+    assert watch.margin_s == 1.25 * (8 + 2 * 100) + 10
+
+    watch.note_micro_batches(4)
+    with watch.timing_a_save(began_at=980):
+        pass
+    assert watch.margin_s == 1.25 * (4 + 2 * 20) + 10
+
+    with pytest.raises(OSError, match="out"), watch.timing_a_save(began_at=940):
+        assert watch.margin_s == 1.25 * (4 + 2 * 60) + 10  # The save under way has been slower already.
+        raise OSError("out")
+    watch.enter_phase()
+    assert watch.margin_s == 1.25 * (8 + 2 * 20) + 10
+
+
+def test_only_saves_like_this_jobs_count():
+    job = job_for("tiny", "checkpoint.dir=/here")
+    saves = [("/here", 1, 90), ("/here", 1, 1), ("/here", 1, 2), ("/there", 1, 70), ("/here", 8, 80), ("/here", 1, 3)]
+    events = [{"event": "saved", "dir": url, "ranks": ranks, "seconds": seconds} for url, ranks, seconds in saves]
+    of_release_0_2_0 = {"event": "saved", "dir": "/here", "seconds": 60}
+    assert deadline.earlier_saves_s(job, [*events, of_release_0_2_0]) == [1, 2, 3]
+
+
+def run_out_of_time(clock, link, monkeypatch, at_step, left_s):
+    def move_the_clock(step, *_):
+        if step == at_step:
+            clock.left_s = left_s
+            wait_until(lambda: link.stop_requested, timeout=30)
+
+    faults.before_step(move_the_clock, monkeypatch.setattr)
+
+
+def test_a_run_times_a_save_stops_in_time_and_leaves_no_deadline_behind(train, unbroken, clock, monkeypatch):
+    link = QuietLink()
+    with monkeypatch.context() as patches:
+        run_out_of_time(clock, link, patches, at_step=4, left_s=10)
+        assert train(STOP_AT, link=link) == Status.STOPPED
+    assert saved_steps() == [1, 3]
+    assert train_here("run/config.yaml") == Status.DONE
+    assert_same_curve("run", unbroken, tolerance=0)
+
+
+def test_a_distant_deadline_changes_nothing(train, unbroken):
+    assert train(STOP_AT, "checkpoint.keep=null") == Status.DONE
+    assert saved_steps() == [4, 8, 12]
+    assert_same_curve("run", unbroken, tolerance=0)
+
+
+def test_a_resume_goes_by_the_saves_of_earlier_starts(train, clock, monkeypatch):
+    train("train.stop_after_steps=1")
+    path = Path("run/events.jsonl")
+    events = [json.loads(line) for line in path.read_text().splitlines()]
+    slower = [event | {"seconds": 400} if event["event"] == "saved" else event for event in events]
+    path.write_text("".join(json.dumps(event) + "\n" for event in slower))
+
+    link = QuietLink()
+    run_out_of_time(clock, link, monkeypatch, at_step=4, left_s=1000)
+    assert train(STOP_AT, link=link) == Status.STOPPED
+    assert saved_steps() == [1, 3]
+
+
+def test_a_failing_save_is_tried_until_the_deadline_and_not_for_the_grace_period(train, clock, monkeypatch):
+    link = QuietLink()
+    run_out_of_time(clock, link, monkeypatch, at_step=4, left_s=10)
+    tries = []
+
+    def fail(_store, step):
+        if step == 3:
+            tries.append(clock.left_s)
+            clock.left_s -= 2
+            raise OSError("The disk is away")
+
+    faults.before(CheckpointStore, "begin", fail, monkeypatch.setattr)
+    monkeypatch.setattr("trainer.checkpoint.saver._RETRY_PAUSE_S", 0)
+    with pytest.raises(TrainerError, match="cannot be saved.*Step 1 is saved"):
+        train(STOP_AT, "checkpoint.grace_s=0.000001", link=link)
+    assert tries == [10, 8, 6]
