@@ -38,7 +38,7 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
         config = resolve_config(options.config, options.settings, platform, options.aws_flags)
         deadline = deadline_of(config, platform)
         if deadline:
-            console.say(f"The job will have saved and stopped by {deadline.moment} ({deadline.set_by}).")
+            console.say(f"The job's deadline is {deadline.moment} ({deadline.set_by}).")
         if launcher(config, platform, os.environ) == "ray":
             status = run_on_ray(config, platform, stop)
         else:

@@ -2,14 +2,17 @@
 
 import json
 from dataclasses import replace
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from entrypoint.cli import main
+from entrypoint.launch.stopping import StopRequest
 from tests.support import faults
 from tests.support.command import wait_until
+from tests.support.deadlines import END, STOP_AT
 from tests.support.in_process import QuietLink, job_for, train_here
 from tests.support.small import assert_same_curve, saved_steps
 from trainer.checkpoint.store import CheckpointStore
@@ -17,15 +20,12 @@ from trainer.errors import InputError, Status, TrainerError
 from trainer.job import deadline, deadline_watch
 from trainer.job.deadline_watch import DeadlineWatch
 
-STOP_AT = "run.stop_at=2100-01-31T11:00Z"
-END = datetime(2100, 1, 31, 11, tzinfo=UTC)
-
 
 @pytest.fixture
 def clock(monkeypatch):
     """It stands at `clock.left_s` before the deadline."""
     clock = SimpleNamespace(left_s=3000.0)
-    monkeypatch.setattr(deadline, "time", SimpleNamespace(time=lambda: END.timestamp() - clock.left_s))
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(time=lambda: END - clock.left_s))
     return clock
 
 
@@ -44,7 +44,7 @@ def clock(monkeypatch):
 )
 def test_a_time_with_its_zone_is_taken(written):
     Path("mine.yaml").write_text(f"model.config: tiny\nrun:\n  stop_at: {written}\n")
-    assert datetime.fromisoformat(job_for("mine.yaml").config.run.stop_at) == END
+    assert datetime.fromisoformat(job_for("mine.yaml").config.run.stop_at).timestamp() == END
 
 
 @pytest.mark.parametrize(
@@ -113,13 +113,25 @@ def test_a_distant_deadline_changes_nothing(train, unbroken):
     assert_same_curve("run", unbroken, tolerance=0)
 
 
-def test_a_resume_goes_by_the_saves_of_earlier_starts(train, clock, monkeypatch):
+@pytest.fixture
+def after_a_save_of_400_s(train):
     train("train.stop_after_steps=1")
     path = Path("run/events.jsonl")
     events = [json.loads(line) for line in path.read_text().splitlines()]
     slower = [event | {"seconds": 400} if event["event"] == "saved" else event for event in events]
     path.write_text("".join(json.dumps(event) + "\n" for event in slower))
 
+
+@pytest.mark.usefixtures("after_a_save_of_400_s")
+def test_a_job_with_no_time_for_a_stop_is_refused(small_config, clock, capsys, monkeypatch):
+    monkeypatch.setattr(StopRequest, "listen", lambda _: None)  # This process keeps its signal handlers.
+    clock.left_s = 999
+    assert main(["train", "--config", small_config, "run.dir=run", STOP_AT]) == Status.BAD_INPUT
+    assert "a save of this run has taken 400 s, so a stop needs over 1,000 s" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("after_a_save_of_400_s")
+def test_a_resume_goes_by_the_saves_of_earlier_starts(train, clock, monkeypatch):
     link = QuietLink()
     run_out_of_time(clock, link, monkeypatch, at_step=4, left_s=1000)
     assert train(STOP_AT, link=link) == Status.STOPPED

@@ -1,0 +1,41 @@
+"""`run.stop_at` in whole jobs."""
+
+import json
+import time
+from datetime import UTC, datetime
+
+import pytest
+
+from tests.support.command import node_environments
+from tests.support.deadlines import END, STOP_AT
+from tests.support.small import assert_same_curve, saved_steps
+
+pytestmark = pytest.mark.slow
+
+
+def clock_jumps(rank, step):
+    entry = {"class_path": "tests.support.deadlines.ClockJumps", "init_args": {"rank": rank, "step": step}}
+    return f"train.callbacks={json.dumps([entry])}"
+
+
+@pytest.mark.usefixtures("forked")
+def test_the_node_whose_clock_is_ahead_stops_all_by_slurms_limit(start, unbroken):
+    limit = {"SLURM_JOB_END_TIME": str(int(END))}
+    nodes = [start(clock_jumps(rank=1, step=6), env=variables | limit) for variables in node_environments(2)]
+    outputs = [node.expect(75) for node in nodes]
+    assert "2100-01-31T11:00:00+00:00 (Slurm's time limit)" in outputs[0]
+    assert saved_steps() == [4, 6]
+
+    start(env={"SLURM_JOB_END_TIME": str(int(END) + 3600)}).expect(0)
+    assert_same_curve("run", unbroken)
+
+
+def test_a_ray_job_stops_by_its_deadline(start):
+    assert "run.stop_at is near" in start("mode=ray", STOP_AT, clock_jumps(rank=0, step=2)).expect(75)
+    assert saved_steps() == [2]
+
+
+def test_a_node_waits_for_the_others_only_until_the_deadline(start):
+    soon = datetime.fromtimestamp(time.time() + 14, UTC).isoformat()
+    job = start(f"run.stop_at={soon}", "parallel.join_timeout_s=1e6", env=node_environments(2)[0])
+    assert "Stopped before training began" in job.expect(75)
