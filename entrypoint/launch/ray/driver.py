@@ -24,6 +24,7 @@ from entrypoint.resolve import in_ray_cluster
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
+from trainer.job.deadline import DEADLINE_IS_NEAR
 from trainer.runs.standby import Standby
 from trainer.storage.folder import open_folder
 from trainer.util import console
@@ -154,6 +155,9 @@ def _fit(
         )
         fitting = in_background(trainer.fit)  # Off the main thread, where it would take over SIGINT.
         _watch(fitting, switchboard, stop, policy)
+    if not fitting.done():  # Ray ends the workers once this driver has left.
+        console.say("Stopped before Ray had started the workers. The next job needs a later deadline.")
+        return [NodeEnding(Outcome(Status.STOPPED), draining=False)]
     endings = ray.get(switchboard.endings.remote(), timeout=_SILENCE_S)
     ray.kill(switchboard)
     if len(endings) < allotment.nodes:  # A node that goes after its report has lost nothing.
@@ -162,20 +166,24 @@ def _fit(
 
 
 def _watch(fitting: Future[Any], switchboard: Any, stop: StopRequest, policy: RestartPolicy) -> None:
-    """Passes a stop on and follows the job's attempts, until the workers end.
+    """Passes a stop on and follows the job's attempts, until the workers end, or a deadline comes before they start.
 
     It also ends this process if the cluster has died, for which Ray Train would wait for ever.
     """
     heard_at = time.monotonic()
     ended = False
+    has_a_worker = False
     while not ended:
         ended = bool(wait([fitting], timeout=0.2).done)
         if stop.forced:
             os._exit(Status.FAILED)  # Ray ends the workers of a driver that is gone.
         if stop:
             switchboard.stop.remote(stop.reason)
+        if stop.reason == DEADLINE_IS_NEAR and not has_a_worker:
+            return
         try:
             attempts = ray.get(switchboard.attempts.remote(), timeout=5)
+            has_a_worker = attempts is not None
             policy.learn(attempts or policy.attempts)
             heard_at = time.monotonic()
         except ray.exceptions.RayError as error:

@@ -68,6 +68,7 @@ def run_node(arguments: dict[str, Any]) -> None:
     switchboard = assignment.switchboard
     node_rank = ray.train.get_context().get_world_rank()
     os.environ[job_token.VARIABLE] = ray.get(switchboard.token.remote())
+    switchboard.note_attempts.remote(node_rank, assignment.attempts)  # That tells the driver that a worker has started.
     platform = _agree_on_platform(assignment)
 
     with StopRequest() as stop, MetricsReporter(switchboard, node_rank, stop) as reporter:

@@ -18,6 +18,7 @@ from trainer.config.schema import ParallelConfig
 from trainer.distributed.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Attempts
+from trainer.job.deadline import DEADLINE_IS_NEAR
 
 HEAD = {"NodeID": "head", "Resources": {"node:__internal_head__": 1, "CPU": 8}}
 TRN1 = {"NodeID": "worker", "Resources": {"CPU": 128, "neuron_cores": 32}}
@@ -86,3 +87,19 @@ def test_the_driver_follows_the_workers_progress_and_leaves_a_cluster_that_has_d
     with StopRequest() as stop, pytest.raises(SystemExit, match="1"):
         driver._watch(Future(), mock.Mock(), stop, policy)
     assert (policy.restarts, policy.attempts) == (0, progress) and "lost the driver's node" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("heard", "is_awaited"), [(None, False), (Attempts("job"), True)])
+def test_at_the_deadline_the_driver_waits_only_for_workers_that_have_started(monkeypatch, heard, is_awaited):
+    fitting = Future()
+
+    def answer(*_, **__):
+        if stop and not fitting.done():
+            fitting.set_result(None)
+        stop.request(DEADLINE_IS_NEAR)
+        return heard
+
+    monkeypatch.setattr("ray.get", answer)
+    with StopRequest() as stop:
+        driver._watch(fitting, mock.Mock(), stop, RestartPolicy(1))
+    assert fitting.done() == is_awaited
