@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 from trainer.job import Job
-from trainer.job.deadline import DEADLINE_IS_NEAR, RECENT, margin_s, seconds_left
+from trainer.job.deadline import DEADLINE_IS_NEAR, RECENT, margin_s, seconds_left, time_for_saves_s
 from trainer.util import console
 
 _POLL_S = 0.1
@@ -21,6 +21,9 @@ class DeadlineWatch:
         self.has_asked_to_stop = False
         self._job = job
         self._request_stop = request_stop
+        # A guess may take only half of the job's time. Otherwise short jobs would never get to time a real save.
+        longest_guess_s = max(0.0, seconds_left(job.config)) / 2 / time_for_saves_s(1.0)
+        self._guessed_save_s = min(job.estimated_save_s, longest_guess_s)
         # Other threads read these, so each is replaced as a whole.
         self._saves_s = tuple(earlier_saves_s)
         self._micro_batches_s: tuple[float, ...] = ()
@@ -30,7 +33,7 @@ class DeadlineWatch:
     def margin_s(self) -> float:
         """How long a stop would take now. Until a part of it has been timed, the entrypoint's estimate stands in."""
         micro_batches_s = max(self._micro_batches_s, default=self._job.estimated_micro_batches_s)
-        save_s = max(self._saves_s, default=self._job.estimated_save_s)
+        save_s = max(self._saves_s, default=self._guessed_save_s)
         began_at = self._save_began_at
         if began_at is not None:  # The storage may have become slower.
             save_s = max(save_s, time.monotonic() - began_at)

@@ -80,6 +80,11 @@ def test_the_margin_goes_from_the_estimates_to_what_has_been_timed(monkeypatch):
     assert watch.margin_s == 1.25 * (8 + 2 * 20) + 10
 
 
+def test_an_estimate_that_would_leave_no_time_still_lets_the_run_time_a_save(clock):
+    watch = DeadlineWatch(replace(job_for("tiny", STOP_AT), estimated_save_s=1e4), [], request_stop=lambda: None)
+    assert watch.margin_s == clock.left_s / 2 + 10 and watch.needs_a_timed_save
+
+
 def test_only_saves_like_this_jobs_count():
     job = job_for("tiny", "checkpoint.dir=/here")
     saves = [("/here", 1, 90), ("/here", 1, 1), ("/here", 1, 2), ("/there", 1, 70), ("/here", 8, 80), ("/here", 1, 3)]
