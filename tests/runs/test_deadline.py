@@ -1,13 +1,16 @@
 """`run.stop_at` in whole jobs."""
 
 import json
+import os
 import time
 from datetime import UTC, datetime
+from pathlib import Path
 
 import pytest
 
-from tests.support.command import node_environments
+from tests.support.command import Started, node_environments
 from tests.support.deadlines import END, STOP_AT
+from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
 
 pytestmark = pytest.mark.slow
@@ -28,6 +31,17 @@ def test_the_node_whose_clock_is_ahead_stops_all_by_slurms_limit(start, unbroken
 
     start(env={"SLURM_JOB_END_TIME": str(int(END) + 3600)}).expect(0)
     assert_same_curve("run", unbroken)
+
+
+@pytest.mark.usefixtures("forked")
+def test_sagemaker_is_told_why_the_job_has_stopped_and_gets_no_model(small_config):
+    entry = clock_jumps(rank=0, step=2).partition("=")[2]
+    hyperparameters = {"sagemaker_max_runtime_s": "1000", "train.callbacks": entry}
+    variables = write_tree("ml", hyperparameters, channels=small_job(small_config))
+    os.utime("ml/input/config/resourceconfig.json", (END - 900, END - 900))
+    Started(["train"], env=variables).expect(75)
+    assert Path("ml/output/failure").read_text().startswith("Stopped ahead of SageMaker's time limit.")
+    assert saved_steps("ml/checkpoints") == [2] and not list(Path("ml/model").iterdir())
 
 
 def test_a_ray_job_stops_by_its_deadline(start):

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import yaml
 from entrypoint.cli import main
 from entrypoint.planning.foresight import foreseen
 from tests.support import faults
+from tests.support.command import ROOT
 from tests.support.in_process import job_for, train_here
 from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, write_tokens
 from trainer.errors import InputError, Status
@@ -81,6 +83,15 @@ def test_a_finished_run_names_its_budget_and_goes_on_with_a_larger_one(train, ca
     assert "512 of 500" in capsys.readouterr().out
     assert main(["status", "run", "--json"]) == 0
     assert '"max_tokens": 500' in capsys.readouterr().out
+
+
+def test_a_run_of_release_0_1_0_takes_a_budget(train):
+    fixture = ROOT / "tests/fixtures/format-1"
+    shutil.copytree(fixture / "run", "run")
+    train(
+        f"model.config={fixture}", f"data.path={fixture / 'tokens'}", "data.val_path=", f"train.max_tokens={12 * 128}"
+    )
+    assert_same_curve("run", fixture / "unbroken", tolerance=1e-5)
 
 
 def test_a_branch_counts_its_parents_tokens(train, unbroken):
