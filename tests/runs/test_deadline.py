@@ -1,6 +1,5 @@
 """`run.stop_at` in whole jobs."""
 
-import json
 import os
 import time
 from datetime import UTC, datetime
@@ -9,16 +8,11 @@ from pathlib import Path
 import pytest
 
 from tests.support.command import Started, node_environments
-from tests.support.deadlines import END, STOP_AT
+from tests.support.deadlines import END, STOP_AT, clock_jumps
 from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
 
 pytestmark = pytest.mark.slow
-
-
-def clock_jumps(rank, step):
-    entry = {"class_path": "tests.support.deadlines.ClockJumps", "init_args": {"rank": rank, "step": step}}
-    return f"train.callbacks={json.dumps([entry])}"
 
 
 @pytest.mark.usefixtures("forked")

@@ -1,5 +1,6 @@
 """Lets a test decide when a deadline is near, however slowly its machine runs."""
 
+import json
 import threading
 from datetime import UTC, datetime
 from types import SimpleNamespace
@@ -11,6 +12,11 @@ from trainer.job import deadline
 
 STOP_AT = "run.stop_at=2100-01-31T11:00Z"
 END = datetime(2100, 1, 31, 11, tzinfo=UTC).timestamp()
+
+
+def clock_jumps(rank, step):
+    entry = {"class_path": "tests.support.deadlines.ClockJumps", "init_args": {"rank": rank, "step": step}}
+    return f"train.callbacks={json.dumps([entry])}"
 
 
 class ClockJumps(pl.Callback):
