@@ -6,6 +6,7 @@ import re
 from typing import Any
 
 from entrypoint import secret
+from entrypoint.platforms.sagemaker import MAX_RUNTIME
 from entrypoint.render import arguments, sagemaker_storage, time_limit, trackers
 from entrypoint.render.addresses import check_addresses
 from entrypoint.render.api_model import check_request
@@ -14,6 +15,8 @@ from entrypoint.render.request import Request, as_text
 from entrypoint.render.sagemaker_metrics import metric_definitions
 from entrypoint.render.secrets import TOKEN
 from entrypoint.render.site import merge
+from trainer.config.lengths import LENGTH_KEYS, with_one_length
+from trainer.config.sources import from_mapping
 from trainer.errors import InputError
 from trainer.util import console
 
@@ -88,6 +91,7 @@ def render(request: Request) -> str:
     check_request(job)
     as_patched = sagemaker_storage.with_patched_hyperparameters(request)
     check_addresses(as_patched)
+    _check_length(job)
     try:
         sagemaker_storage.settle_channels(job, settings)
         sagemaker_storage.check_patched_paths(job, as_patched)
@@ -156,6 +160,12 @@ def _check(job: dict[str, Any], request: Request) -> None:
         )
 
 
+def _check_length(job: dict[str, Any]) -> None:
+    """The job reads the patch's hyperparameters and ours as one source, in which two lengths clash."""
+    lengths = {key: value for key, value in job.get("HyperParameters", {}).items() if key in LENGTH_KEYS}
+    with_one_length(from_mapping(lengths, "the patched HyperParameters"))
+
+
 def _check_isolation(job: dict[str, Any], request: Request) -> None:
     """An isolated job reaches no server at all. Only SageMaker itself still fills its channels."""
     if not job.get("EnableNetworkIsolation"):
@@ -178,7 +188,7 @@ def _check_isolation(job: dict[str, Any], request: Request) -> None:
 
 
 def _settle_time_limit(job: dict[str, Any], request: Request) -> None:
-    """Checks the limits as the patch has left them, and compares them with the run's planned length."""
+    """Checks the limits as the patch has left them, passes them on to the job, and compares them with the plan."""
     limits = job["StoppingCondition"]
     runtime_s = limits["MaxRuntimeInSeconds"]
     for key, hours in (("MaxRuntimeInSeconds", _MAX_HOURS), ("MaxWaitTimeInSeconds", _MAX_WAIT_HOURS)):
@@ -196,6 +206,7 @@ def _settle_time_limit(job: dict[str, Any], request: Request) -> None:
         advice += f" A spot job that waits for capacity for over {spare_hours:,.1f} hours in all trains for less."
     elif "MaxWaitTimeInSeconds" in limits:
         raise InputError("MaxWaitTimeInSeconds is only for spot capacity. Add --spot, or take it out of the patch.")
+    job.setdefault("HyperParameters", {}).setdefault(MAX_RUNTIME, str(runtime_s))
     time_limit.report_jobs(request, runtime_s, advice)
 
 

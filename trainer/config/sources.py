@@ -5,6 +5,7 @@ import importlib.util
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import date
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -16,6 +17,19 @@ from trainer.storage.textfile import read_text
 from trainer.util import console
 
 OVERRIDES = "model.overrides"
+# A start saves every key, and a person sets only some. These stand for all: one of each section that every release has.
+ALWAYS_SAVED = (
+    "run.compile_timeout_s",
+    "model.overrides",
+    "data.val_fraction",
+    "train.max_skipped_in_a_row",
+    "optim.eps",
+    "parallel.join_timeout_s",
+    "checkpoint.keep_every_steps",
+    "precompile.before_training",
+    "eval.max_samples",
+    "log.every_steps",
+)
 _VARIABLE = re.compile(r"TRAINER_(MODE|STAGES|[A-Z]+__\w+)")
 
 
@@ -101,6 +115,8 @@ def _expand(name: str, value: Any, source: str) -> Iterator[Setting]:
             yield from _expand(f"{name}.{leaf}", item, source)
     elif name in KEYS and get_origin(KEYS[name].type) is tuple:
         yield Setting(name, _as_list(value), source)
+    elif name in KEYS and isinstance(value, date):  # From YAML's !!timestamp, which OmegaConf cannot hold.
+        yield Setting(name, value.isoformat(), source)
     elif name in KEYS or name.startswith(f"{OVERRIDES}."):
         yield Setting(name, value, source)
     else:
