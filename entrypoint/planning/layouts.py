@@ -1,11 +1,14 @@
 """The layouts that a workload could take on the job's devices, and what each costs in memory and time."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from entrypoint.planning.graph_size import flops_per_micro_batch, matrix_instructions, should_compile
+from entrypoint.planning.graph_size import largest_workload, matrix_instructions, should_compile
 from entrypoint.planning.memory import memory_needed
+from entrypoint.planning.step_time import step_seconds
 from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.stacks import stack_of
+from trainer.config.phases import config_at
 from trainer.errors import InputError
 from trainer.job import Job, hardware
 from trainer.job.attention import attends_on_one_core
@@ -23,10 +26,6 @@ _PUBLISHED_BY_AWS = {
     (8_030_261_248, "trn2", "native", 4, 1),
     (70_553_706_496, "trn2", "native", 4, 1),
 }
-# These only rank the layouts. With them, AWS's 8B at tp 32 and 7B at tp 8 come out at their published speeds on trn1.
-_COMPUTE_SHARE = 0.48
-_BYTES_PER_S = 108e9
-_UNKNOWN_PEAK_FLOPS = 1e14
 _LARGEST_AXIS = 2**10
 _CP_SIZES = (1, 2, 4, 8, 16, 32, 64)
 
@@ -49,7 +48,7 @@ class Candidate:
     bubble: float
     padded_heads: int
     attends_on_one_core: bool
-    step_s: float  # A rough estimate, to compare with other candidates'.
+    step_s: float  # Where the device's speed is not known, it serves only to compare candidates.
 
     @classmethod
     def of(cls, workload: Workload) -> "Candidate":
@@ -70,8 +69,34 @@ class Candidate:
             bubble=layout.bubble,
             padded_heads=workload.padded_heads,
             attends_on_one_core=attends_on_one_core(workload),
-            step_s=_step_s(workload),
+            step_s=step_seconds(workload),
         )
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the keys that put a job into this layout."""
+        return {
+            "parallel.tp": self.tp,
+            "parallel.pp": self.pp,
+            "parallel.virtual_stages": self.virtual_stages,
+            "parallel.cp": self.cp,
+            "train.recompute": self.recompute,
+        }
+
+
+def with_settings(job: Job, settings: dict[str, Any]) -> Job:
+    """Returns the job with these settings. It raises an InputError if the model, a phase or the devices forbid."""
+    config = job.config.updated(settings)
+    layout = job.layout.on_same_devices(config_at(config, job.steps_done + 1), job.shape)
+    changed = Job(config, job.shape, layout, steps_done=job.steps_done)
+    changed.check_workloads()
+    return changed
+
+
+def should_run(job: Job) -> bool:
+    """Whether the vendor documents the job's layout, and every phase should compile and fit."""
+    if not stack_of(job.layout).is_documented_layout(job.layout):
+        return False
+    return should_compile(largest_workload(job)) and fits(fullest_workload(job)) is not False
 
 
 def fullest_workload(job: Job) -> Workload:
@@ -151,21 +176,6 @@ def _advise_a_candidate(layout: Layout, candidates: list[Candidate]) -> str:
     changed_axes = [axis for axis in ("pp", "virtual_stages", "cp") if getattr(best, axis) != getattr(layout, axis)]
     sizes = " ".join(f"parallel.{axis}={getattr(best, axis)}" for axis in ("tp", *changed_axes))
     return f"Set {sizes} train.recompute={best.recompute}."
-
-
-def _step_s(workload: Workload) -> float:
-    """Estimates a step as its compute and its traffic, one after the other, and the pipeline's bubble."""
-    layout = workload.layout
-    peak_flops = hardware.peak_flops_per_rank(layout.chip, layout.lnc) or _UNKNOWN_PEAK_FLOPS
-    compute_s = layout.accumulation * flops_per_micro_batch(workload) / (_COMPUTE_SHARE * peak_flops)
-
-    traffic = traffic_by_axis(workload)
-    tokens = workload.config.train.global_batch_size * workload.config.data.seq_len
-    s_per_byte = tokens / (layout.world_size * _BYTES_PER_S)  # For each byte that a token sends.
-    if not workload.gathers_once_a_step:  # FSDP then gathers and sums in the background.
-        compute_s = max(compute_s, traffic.pop("dp") * s_per_byte)
-    traffic_s = sum(traffic.values()) * s_per_byte
-    return (compute_s + traffic_s) / (1 - layout.bubble)
 
 
 def _divisors(number: int) -> list[int]:

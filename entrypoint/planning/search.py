@@ -4,9 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from entrypoint.planning import graph_size, layouts
-from entrypoint.stacks import stack_of
-from trainer.config.phases import phases_of
+from entrypoint.planning import layouts
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.job.workload import Workload
@@ -85,11 +83,7 @@ class Search:
 
     def job_with(self, settings: Settings) -> Job:
         """Returns the job with these settings. It raises an InputError if the model, a phase or the devices forbid."""
-        config = self.job.config.updated(settings)
-        layout = self.job.layout.on_same_devices(phases_of(config)[0].config, self.job.shape)
-        job = Job(config, self.job.shape, layout)
-        job.check_workloads()
-        return job
+        return layouts.with_settings(self.job, settings)
 
     def allowed(self, trials: Sequence[Trial]) -> list[Trial]:
         """Leaves out the trials of an earlier search that changed a key which is now fixed."""
@@ -142,14 +136,7 @@ class Search:
     ) -> Settings | None:
         """Moves settings into a layout, with the largest micro-batch up to this size that is worth trying."""
         own = self.own
-        in_layout = settings | {
-            "parallel.tp": candidate.tp,
-            "parallel.pp": candidate.pp,
-            "parallel.virtual_stages": candidate.virtual_stages,
-            "parallel.cp": candidate.cp,
-            "parallel.replicas": own["parallel.replicas"],
-            "train.recompute": candidate.recompute,
-        }
+        in_layout = settings | candidate.settings() | {"parallel.replicas": own["parallel.replicas"]}
         fixed = {key: own[key] for key in self.fixed}
         if self.job.layout.backend == "neuron":
             keeping_matters = candidate.tp > 1
@@ -179,11 +166,7 @@ class Search:
             job = self.job_with(settings)
         except InputError:
             return False
-        if not stack_of(job.layout).is_documented_layout(job.layout):
-            return False
-        if not graph_size.should_compile(graph_size.largest_workload(job)):
-            return False
-        return layouts.fits(layouts.fullest_workload(job)) is not False
+        return layouts.should_run(job)
 
 
 def _choices(workload: Workload) -> dict[str, Sequence[Any]]:

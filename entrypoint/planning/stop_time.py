@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 
-from trainer.job import Job, hardware
+from entrypoint.planning.saves import WRITE_BYTES_PER_S, write_seconds
+from entrypoint.planning.step_time import known_peak_flops, step_seconds
+from trainer.job import Job
 from trainer.job.grace import grace_warning, micro_batches_in_a_stop
 from trainer.job.workload import Workload
 
-ASSUMED_MFU = 0.25
-WRITE_BYTES_PER_S = 1e9  # Assumed for each node. A run compares its real saves with the grace period too.
+ASSUMED_MFU = 0.25  # Only `render`'s message about time limits names it. No estimate uses it.
 
 
 @dataclass(frozen=True)
@@ -18,11 +19,10 @@ class StopTime:
     save_s: float
 
     @classmethod
-    def of(cls, job: Job, mfu: float = ASSUMED_MFU) -> "StopTime":
+    def of(cls, job: Job, mfu: float | None = None) -> "StopTime":
         """Estimates a stop in the phase in which it is slowest."""
         micro_batches_s = max(_micro_batches_s(workload, mfu) for workload in job.workloads())
-        save_s = job.checkpoint_bytes / (job.layout.nodes * WRITE_BYTES_PER_S)
-        return cls(micro_batches_s, save_s)
+        return cls(micro_batches_s, write_seconds(job))
 
     @property
     def total_s(self) -> float:
@@ -36,14 +36,12 @@ class StopTime:
         return f"{text} This estimate assumes that each node writes {WRITE_BYTES_PER_S / 1e9:g} GB/s."
 
 
-def _micro_batches_s(workload: Workload, mfu: float) -> float:
+def _micro_batches_s(workload: Workload, mfu: float | None) -> float:
     """Returns how long the micro-batches take that are under way at a stop."""
     layout = workload.layout
-    peak = hardware.peak_flops_per_rank(layout.chip, layout.lnc)
-    if not peak:
+    if not known_peak_flops(layout):
         return 0
-    seq_len = workload.config.data.seq_len
-    tokens = workload.config.train.micro_batch_size * seq_len
-    flops_per_rank = tokens * workload.shape.flops_per_token(seq_len) * layout.dp / layout.world_size
-    micro_batch_s = flops_per_rank / (mfu * peak)
+    # The count of micro-batches has those that drain from a pipeline, so the bubble must not count again.
+    busy_s = step_seconds(workload, mfu) * (1 - layout.bubble)
+    micro_batch_s = busy_s / layout.accumulation
     return micro_batches_in_a_stop(layout.backend, layout.accumulation, layout.pp) * micro_batch_s

@@ -6,6 +6,10 @@ from trainer.job.workload import Workload
 _REPEATED_GATHERS = {"none": 0, "selective": 1, "full": 2}  # Recompute repeats a block half's first gather.
 
 
+def tokens_per_step(workload: Workload) -> int:
+    return workload.config.train.global_batch_size * workload.config.data.seq_len
+
+
 def traffic_by_axis(workload: Workload) -> dict[str, int]:
     return {"tp": _tensor(workload), "cp": _context(workload), "pp": _pipeline(workload), "dp": _data(workload)}
 
@@ -51,13 +55,12 @@ def _tied_embedding(workload: Workload) -> int:
         return 0
     layout = workload.layout
     per_step = 2 * (layout.pp - 1) * layout.replicas * FP32_BYTES * shape.vocab_size * shape.hidden_size
-    return round(per_step / (workload.config.train.global_batch_size * workload.config.data.seq_len))
+    return round(per_step / tokens_per_step(workload))
 
 
 def _data(workload: Workload) -> int:
     """Weights are gathered, and gradients are summed in fp32. That happens once a step, or in each micro-batch."""
     layout = workload.layout
-    config = workload.config
     if workload.gathers_once_a_step:
         gathers = 1
         sums = 1
@@ -67,8 +70,13 @@ def _data(workload: Workload) -> int:
     gathered_bytes = gathers * value_bytes(workload)
     transfers = (layout.shards - 1) * layout.replicas
     among_shards = transfers * (gathered_bytes + sums * FP32_BYTES)
-    among_replicas = 2 * (layout.replicas - 1) * FP32_BYTES  # They sum their gradients once a step.
-    per_step = (among_shards + among_replicas) * workload.shape.trained_count
+    per_step = among_shards * workload.shape.trained_count
     if workload.shape.lora and layout.backend == "native":  # FSDP gathers the frozen weights too.
         per_step += transfers * gathered_bytes * workload.shape.frozen_count
-    return round(per_step / (config.train.global_batch_size * config.data.seq_len))
+    return round(per_step / tokens_per_step(workload) + traffic_among_replicas(workload))
+
+
+def traffic_among_replicas(workload: Workload) -> float:
+    """Returns the replicas' part of the data-parallel traffic. They sum their gradients once a step."""
+    per_step = 2 * (workload.layout.replicas - 1) * FP32_BYTES * workload.shape.trained_count
+    return per_step / tokens_per_step(workload)
