@@ -123,8 +123,8 @@ def _add_plan_options(plan: argparse.ArgumentParser) -> None:
     _add_config_options(plan)
     plan.add_argument("--json", action="store_true")
     plan.add_argument("--check", action="store_true", help="exit 2 where the job should not fit")
-    plan.add_argument("--mfu", type=float, default=0.25, help="share of the peak speed to assume; default: 0.25")
-    plan.add_argument("--price", type=float, help="of one node for an hour")
+    plan.add_argument("--mfu", type=float, help="share of the peak speed to assume; default: follows from the layout")
+    plan.add_argument("--price", type=float, help="dollars for one node for an hour; default: EC2's, where known")
 
 
 def _add_tune_options(tune: argparse.ArgumentParser) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 from dataclasses import asdict
 from typing import Any
@@ -13,25 +14,28 @@ from entrypoint.host import devices
 from entrypoint.launch import supervisor
 from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
-from entrypoint.planning.evaluation import EvaluationCost
+from entrypoint.planning.estimate import estimate
 from entrypoint.planning.memory import Memory, mask_cost, memory_by_stage, memory_needed
 from entrypoint.planning.phases import Outlook, local_start_point
+from entrypoint.planning.prices import is_for_sagemaker, prices_for
 from entrypoint.planning.stop_time import StopTime
+from entrypoint.planning.timeline import Timeline
 from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.platforms.base import Platform
 from entrypoint.report.plan import Plan, describe_plan
 from entrypoint.resolve import launcher, make_job, resolve_config, shape_offline
+from trainer.checkpoint.start_point import StartPoint
 from trainer.errors import InputError, Status
 from trainer.job import hardware
-from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 from trainer.plan.schedule_changes import schedule_warnings
 from trainer.util import console
 
+_LEAST_MFU = 1e-9  # Far below it, the hours would overflow.
+
 
 def run(options: argparse.Namespace) -> int:
-    if not 0 < options.mfu <= 1:
-        raise InputError(f"--mfu is {options.mfu}, but must be a share of the peak, such as 0.25.")
+    _check_flags(options)
     platform = platforms.detect(os.environ)
     config = resolve_config(options.config, options.settings, platform, options.aws_flags)
     shape = shape_offline(config, options)
@@ -47,9 +51,11 @@ def run(options: argparse.Namespace) -> int:
     job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done, offline=True)
     outlook = Outlook.of(job, point)
     job = outlook.job
-    plan = _plan(outlook, platform, options.mfu, options.price)
+    plan = _plan(outlook, point, platform, options.mfu, options.price)
     plan["launcher"] = launcher(config, platform, os.environ)
-    console.say(json.dumps(plan, indent=2) if options.json else describe_plan(job, plan))
+    console.say(
+        json.dumps(plan, indent=2) if options.json else describe_plan(job, plan, is_for_sagemaker(job, platform))
+    )
     for warning in schedule_warnings(job.config, outlook.point):
         console.warn(warning)
     if plan["stop"]["warning"]:
@@ -61,6 +67,13 @@ def run(options: argparse.Namespace) -> int:
     return Status.DONE
 
 
+def _check_flags(options: argparse.Namespace) -> None:
+    if options.mfu is not None and not _LEAST_MFU <= options.mfu <= 1:
+        raise InputError(f"--mfu is {options.mfu}, but must be a share of the peak, such as 0.25.")
+    if options.price is not None and not 0 <= options.price < math.inf:
+        raise InputError(f"--price is {options.price:g}, but must be the dollars for a node-hour, such as 21.5.")
+
+
 def _passes_check(workload: Workload) -> bool:
     """A workload on CPUs is compared with this host's memory. One on a device of unknown size cannot be checked."""
     if workload.layout.device == "cpu":
@@ -68,7 +81,7 @@ def _passes_check(workload: Workload) -> bool:
     return bool(layouts.fits(workload))
 
 
-def _plan(outlook: Outlook, platform: Platform, mfu: float, price: float | None) -> Plan:
+def _plan(outlook: Outlook, next_start: StartPoint, platform: Platform, mfu: float | None, price: float | None) -> Plan:
     """Returns the plan as `--json` prints it. What cannot be known on this machine is None.
 
     A figure that differs between phases is that of the phase which needs the most memory. The exceptions are the
@@ -84,9 +97,7 @@ def _plan(outlook: Outlook, platform: Platform, mfu: float, price: float | None)
     phases = outlook.phases()
     tokens_done = outlook.point.saved.tokens if outlook.point.saved else 0
     tokens_left = sum(phase["tokens"] for phase in phases)
-    flops_left = sum(phase["tokens"] * phase["flops_per_token"] for phase in phases)
-    evaluation = EvaluationCost.of(outlook)
-    all_flops = flops_left + evaluation.flops
+    timeline = Timeline.of(job, outlook.point, mfu)
     stop = StopTime.of(job, mfu)
     grace_s = fullest.config.checkpoint.grace_s
     return {
@@ -117,26 +128,21 @@ def _plan(outlook: Outlook, platform: Platform, mfu: float, price: float | None)
         "stages": phases,
         "tokens": tokens_done + tokens_left,
         "passes": outlook.passes(),
-        "evaluation": {
-            "evaluations": evaluation.evaluations,
-            "share": evaluation.flops / all_flops if all_flops else 0.0,
-            "not_counted": evaluation.unknown,
-        },
-        "estimate": _time_and_cost(layout, all_flops, mfu, price),
+        "evaluation": _evaluation(timeline),
+        "estimate": estimate(timeline, next_start, prices_for(job, platform, price)),
         "command": supervisor.command(job, platform, "NODE_FOLDER"),
         "environment": rank_environment(job, platform, os.environ),
     }
 
 
-def _time_and_cost(layout: Layout, flops: float, mfu: float, price: float | None) -> dict[str, float | None]:
-    peak_flops = hardware.peak_flops_per_rank(layout.chip, layout.lnc)
-    hours = None
-    cost = None
-    if peak_flops:
-        hours = flops / (mfu * peak_flops * layout.world_size) / 3600
-        if price is not None:
-            cost = hours * price * layout.nodes
-    return {"mfu": mfu, "hours": hours, "price": price, "cost": cost}
+def _evaluation(timeline: Timeline) -> dict[str, Any]:
+    stretches = timeline.stretches()
+    unknown = [name for stretch in stretches for name in timeline.evaluation_sizes.unknown(stretch.workload)]
+    return {
+        "evaluations": sum(stretch.evaluations for stretch in stretches),
+        "share": timeline.evaluation_share(),
+        "not_counted": list(dict.fromkeys(unknown)),
+    }
 
 
 def _pipeline(workload: Workload) -> list[dict[str, Any]]:

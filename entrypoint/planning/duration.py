@@ -1,60 +1,75 @@
-"""How long a job will train, by the estimate that `plan` prints."""
+"""How long one command will run, by the estimate that `plan` prints."""
 
 import contextlib
 import io
+from collections.abc import Iterator
+from dataclasses import replace
 
 from entrypoint.planning.phases import Outlook
-from entrypoint.planning.stop_time import ASSUMED_MFU
+from entrypoint.planning.step_time import step_seconds
+from entrypoint.planning.timeline import Timeline
 from trainer.checkpoint.start_point import StartPoint
 from trainer.config.phases import phases_of
 from trainer.errors import InputError
 from trainer.job import Job
+from trainer.plan.defaults import with_default_first_evaluation
 
 
 def planned_hours(job: Job, point: StartPoint, peak_flops_per_rank: float) -> float | None:
-    """Returns the hours of one command that starts at `point`, without compiling, evaluating or saving.
+    """Returns the hours of one command that starts at `point`, with compiling, evaluating and saving.
 
-    Returns None if the run's length depends on data that is not on this machine.
+    Returns None if they depend on files that this machine cannot read. Where the device's peak is not listed,
+    `peak_flops_per_rank` stands in for it, and only the steps count.
     """
-    steps_allowed = job.config.train.stop_after_steps
     decided = _with_its_length(job, point)
-    if not decided and not steps_allowed:
+    if not decided:
         return None
+    config = with_default_first_evaluation(decided.config, point)
+    with _quietly():
+        timeline = Timeline.of(replace(decided, config=config), point)
+        if not timeline.peak_flops:
+            return training_hours(decided, point, peak_flops_per_rank)
+        return timeline.duration(timeline.last_step_of_one_command).hours
+    return None
 
-    last_steps = [decided.config.train.max_steps] if decided else []
-    if steps_allowed:
-        last_steps.append(point.step + steps_allowed)
-    flops = _flops(decided or job, after_step=point.step, last_step=min(last_steps))
-    flops_per_s = ASSUMED_MFU * peak_flops_per_rank * job.layout.world_size
-    return flops / flops_per_s / 3600
+
+def training_hours(job: Job, point: StartPoint, peak_flops_per_rank: float) -> float | None:
+    """Returns the hours of that command's steps alone, or None if their number depends on data that is not here."""
+    decided = _with_its_length(job, point)
+    if not decided:
+        return None
+    train = decided.config.train
+    last_step = point.step + (train.stop_after_steps or train.max_steps)
+    seconds = 0.0
+    for phase in phases_of(decided.config):
+        steps = phase.steps_between(point.step, last_step)
+        if steps:
+            seconds += len(steps) * step_seconds(decided.workload_at(steps[0]), peak_flops=peak_flops_per_rank)
+    return seconds / 3600
 
 
 def _with_its_length(job: Job, point: StartPoint) -> Job | None:
-    """Returns the job with its `train.max_steps` decided, or None if this machine cannot decide it."""
+    """Returns the job with a `train.max_steps` that holds for this command, or None if this machine cannot tell one."""
     if job.config.knows_its_length:
         return job
-    try:
-        # Its remarks and refusals are for `plan` and the start, which make them in their own place.
-        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-            outlook = Outlook.of(job, point)
-    except (InputError, OSError):
-        return None
     depends_on_data = job.config.train.epochs or job.config.model.init_from or job.config.checkpoint.resume != "auto"
-    if depends_on_data and not outlook.has_data:
+    with _quietly():
+        outlook = Outlook.of(job, point)
+        if outlook.has_data or not depends_on_data:
+            return outlook.job
+
+    steps_allowed = job.config.train.stop_after_steps
+    if not steps_allowed:
         return None
-    return outlook.job
+    return replace(job, config=job.config.updated({"train.max_steps": point.step + steps_allowed}))
 
 
-def _flops(job: Job, after_step: int, last_step: int) -> float:
-    """Returns what all ranks together compute in these steps."""
-    total = 0.0
-    # Where the run's length is not known yet, `last_step` may lie beyond the config's stand-in for it.
-    for phase in phases_of(job.config.updated({"train.max_steps": last_step})):
-        steps = phase.steps_between(after_step, last_step)
-        if not steps:
-            continue
-        workload = job.workload_at(steps[0])
-        seq_len = workload.config.data.seq_len
-        tokens = len(steps) * workload.config.train.global_batch_size * seq_len
-        total += tokens * workload.shape.flops_per_token(seq_len)
-    return total
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    """Drops remarks and refusals. They are for `plan` and the start, which make them in their own place."""
+    with (
+        contextlib.suppress(InputError, OSError),
+        contextlib.redirect_stdout(io.StringIO()),
+        contextlib.redirect_stderr(io.StringIO()),
+    ):
+        yield

@@ -5,12 +5,13 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from entrypoint.planning.phases import Outlook
-from trainer.config.phases import Phase
+from entrypoint.planning.saves import count_multiples
+from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
 from trainer.data.local_copies import PYDOC, needs_local_copy
 from trainer.errors import InputError
+from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.storage.folder import open_folder
 from trainer.tasks.files import read_questions
@@ -20,59 +21,75 @@ _BYTES_IN_A_TOKEN = 4  # Usual for English. It stands in where the data's tokeni
 _TEXTS_TO_MEASURE = 200
 
 
-@dataclass
-class EvaluationCost:
-    evaluations: int = 0
-    flops: float = 0.0  # Of all of them, over all ranks.
-    unknown: list[str] = field(default_factory=list)  # The sources and tasks that this machine cannot count.
+@dataclass(frozen=True)
+class HeldOut:
+    """What one evaluation reads of a phase's held-out sources."""
+
+    sample_counts: list[int] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)  # The sources that this machine cannot count.
 
     @classmethod
-    def of(cls, outlook: Outlook) -> "EvaluationCost":
-        """Counts the evaluations that are yet to come. It reads the tasks, and so refuses one that cannot be scored."""
-        job = outlook.job
-        cost = cls()
-        paths = job.config.eval.tasks
-        tokenizer = _tokenizer_of_the_data(job.config) if paths else None
-        cost.unknown += [path for path in paths if not _is_here(path)]
-        tasks = [_request_lengths(path, tokenizer) for path in paths if _is_here(path)]
-
-        for phase in outlook.plan.phases:
-            if phase.last_step <= job.steps_done:
-                continue
-            workload = job.workload_at(phase.last_step)
-            sample_counts = cost._held_out_samples(workload) + [_task_samples(each, workload) for each in tasks]
-            if sample_counts or cost.unknown:
-                evaluations = _evaluations_in(phase, outlook)
-                cost.evaluations += evaluations
-                cost.flops += evaluations * sum(_flops(samples, workload) for samples in sample_counts)
-        cost.unknown = list(dict.fromkeys(cost.unknown))
-        return cost
-
-    def _held_out_samples(self, workload: Workload) -> list[int]:
-        """Returns the samples of each held-out source. Where those cannot be counted, `eval.max_samples` stands in."""
+    def of(cls, workload: Workload) -> "HeldOut":
+        """Where the samples cannot be counted, `eval.max_samples` stands in."""
         config = workload.config
         if config.data.val_path:
             config = config.updated({"data.path": [], "data.weights": [], "data.names": []})
         elif not config.data.val_fraction:
-            return []
+            return cls()
         paths = config.data.val_path or config.data.path
         if paths and not any(map(needs_local_copy, paths)):
             with contextlib.suppress(InputError, OSError):
-                return [len(samples) for samples in Corpus(config, workload.shape.vocab_size).held_out]
+                return cls([len(samples) for samples in Corpus(config, workload.shape.vocab_size).held_out])
         if config.eval.max_samples:
-            return [config.eval.max_samples]
-        self.unknown += paths or ["data.val_fraction"]
-        return []
+            return cls([config.eval.max_samples])
+        return cls(unknown=list(paths) or ["data.val_fraction"])
 
 
-def _evaluations_in(phase: Phase, outlook: Outlook) -> int:
-    config = outlook.job.config
-    steps = phase.steps_between(outlook.job.steps_done, phase.last_step)
-    every_steps = phase.config.eval.every_steps
-    count = steps[-1] // every_steps - (steps[0] - 1) // every_steps if every_steps else 0
-    ends_between_two = steps[-1] == config.train.max_steps and not (every_steps and steps[-1] % every_steps == 0)
-    begins_the_run = steps[0] == outlook.job.steps_done + 1 and not outlook.point.is_resume
-    return count + ends_between_two + (begins_the_run and config.eval.at_start)
+@dataclass(frozen=True)
+class EvaluationSizes:
+    """How much one evaluation reads. That is the same in every layout, so the files are opened once."""
+
+    request_lengths: list[list[float]]  # For each task that is on this machine.
+    unknown_tasks: list[str]
+    _held_out_by_settings: dict[str, HeldOut] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job) -> "EvaluationSizes":
+        """Reads the tasks, and so refuses one that cannot be scored."""
+        paths = job.config.eval.tasks
+        tokenizer = _tokenizer_of_the_data(job.config) if paths else None
+        return cls(
+            request_lengths=[_request_lengths(path, tokenizer) for path in paths if _is_here(path)],
+            unknown_tasks=[path for path in paths if not _is_here(path)],
+        )
+
+    def held_out(self, workload: Workload) -> HeldOut:
+        settings = repr([workload.config.data, workload.config.eval])
+        if settings not in self._held_out_by_settings:
+            self._held_out_by_settings[settings] = HeldOut.of(workload)
+        return self._held_out_by_settings[settings]
+
+    def unknown(self, workload: Workload) -> list[str]:
+        """Returns the tasks and the sources of a phase that this machine cannot count."""
+        return self.unknown_tasks + self.held_out(workload).unknown
+
+    def has_any(self, workload: Workload) -> bool:
+        return bool(self.request_lengths or self.held_out(workload).sample_counts or self.unknown(workload))
+
+    def flops(self, workload: Workload) -> int:
+        """Returns what all ranks together compute in one evaluation."""
+        of_tasks = [_task_samples(lengths, workload) for lengths in self.request_lengths]
+        return sum(_flops(samples, workload) for samples in self.held_out(workload).sample_counts + of_tasks)
+
+
+def count_evaluations(config: Config, steps: range, point: StartPoint) -> int:
+    """Counts the evaluations in some steps of one phase, for a job that starts at `point`."""
+    ends_the_run = steps[-1] == config.train.max_steps
+    begins_the_run = steps[0] == point.step + 1 and not point.is_resume
+    at_start = 1 if begins_the_run and config.eval.at_start else 0
+    if ends_the_run:
+        return at_start + count_multiples(steps[:-1], config.eval.every_steps) + 1
+    return at_start + count_multiples(steps, config.eval.every_steps)
 
 
 def _flops(samples: int, workload: Workload) -> int:

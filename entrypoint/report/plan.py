@@ -4,6 +4,7 @@ import shlex
 from typing import Any
 
 from entrypoint.planning import graph_size, layouts
+from entrypoint.report.cost import describe_estimate
 from trainer.config.load import to_yaml
 from trainer.job import Job
 from trainer.job.attention import flash_obstacle
@@ -14,10 +15,10 @@ Plan = dict[str, Any]  # As `plan --json` prints it.
 _LAYOUTS_SHOWN = 8
 
 
-def describe_plan(job: Job, plan: Plan) -> str:
+def describe_plan(job: Job, plan: Plan, is_for_sagemaker: bool) -> str:
     fullest = layouts.fullest_workload(job)
     paragraphs = [
-        _answer(job, fullest, plan),
+        _answer(job, fullest, plan, is_for_sagemaker),
         _phases(plan["stages"]),
         _workload(fullest, plan),
         _memory(plan),
@@ -29,36 +30,23 @@ def describe_plan(job: Job, plan: Plan) -> str:
     return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
 
-def _answer(job: Job, fullest: Workload, plan: Plan) -> list[str]:
-    """Says whether the job should fit and compile, and how long it takes."""
+def _answer(job: Job, fullest: Workload, plan: Plan, is_for_sagemaker: bool) -> list[str]:
+    """Says whether the job should fit and compile, how long it takes, and what it costs."""
     lines = [layouts.verdict(fullest)]
     obstacle = flash_obstacle(fullest)
     if obstacle:
         lines.append(f"The flash kernel needs {obstacle}. Without it, attention keeps all its scores.")
     if plan["matrix_instructions"] is not None:
         lines.append(graph_size.describe(graph_size.largest_workload(job)))
-    lines += _time_and_cost(fullest, plan["estimate"])
-    lines += _evaluation(fullest, plan["evaluation"])
     steps_done = plan["steps_done"]
+    lines += describe_estimate(fullest, plan["estimate"], steps_done=steps_done, is_for_sagemaker=is_for_sagemaker)
+    lines += _evaluation(fullest, plan["evaluation"])
     if steps_done:
         lines.append(f"It goes on after step {steps_done}, and the time and the stages are those that are left.")
     if job.has_grown:
         lines.append(f"The vocabulary has grown to {job.shape.vocab_size:,} ids, for the data's new tokens.")
     if plan["choices"]:
         lines.append(plan["choices"])
-    return lines
-
-
-def _time_and_cost(fullest: Workload, estimate: dict[str, Any]) -> list[str]:
-    if estimate["hours"] is None:
-        return ["Time and cost are not known, because this device's peak speed is not."]
-    if estimate["price"] is None:
-        cost = "Give --price for the cost."
-    else:
-        cost = f"At {estimate['price']:g} for a node-hour, that is an estimated {estimate['cost']:,.0f}."
-    lines = [f"At {estimate['mfu']:.0%} MFU it takes an estimated {estimate['hours']:,.1f} hours. {cost}"]
-    if fullest.config.data.document_mask and fullest.layout.device != "neuron":
-        lines.append("That takes each sample for one document. With shorter ones, the mask saves time.")
     return lines
 
 

@@ -1,5 +1,4 @@
 import dataclasses
-import json
 import math
 from pathlib import Path
 
@@ -7,8 +6,6 @@ import pytest
 import torch
 
 from entrypoint.cli import main
-from entrypoint.host.devices import Devices
-from entrypoint.planning.layouts import Candidate
 from entrypoint.planning.memory import memory_needed
 from tests.support import faults
 from tests.support.in_process import built_backend, job_for
@@ -19,16 +16,6 @@ from trainer.model.llama import Llama
 from trainer.runs.progress import Progress
 
 AS_AWS_RUNS_IT = ["parallel.keep_gathered=false", "train.recompute=selective"]
-
-
-@pytest.fixture
-def plan(capsys):
-    def plan(recipe, *settings):
-        capsys.readouterr()
-        assert main(["plan", "--json", f"--config={recipe}", *settings]) == 0
-        return json.loads(capsys.readouterr().out)
-
-    return plan
 
 
 @pytest.mark.parametrize("recipe", ["llama3.1-8b-trn1", "llama2-7b-trn1", "llama3.1-8b-trn2"])
@@ -152,15 +139,18 @@ def test_time_and_cost_reproduce_torchtitans_published_run(plan):
     found = plan("llama3.1-8b-gpu", "--mfu=0.39", "--price=2")
     hours = 30000 * 1024 * 8192 / (8 * 6667) / 3600
     assert (found["parameters"], found["checkpoint_bytes"]) == (8_030_261_248, 12 * 8_030_261_248)
-    assert [found["estimate"][key] for key in ("hours", "cost")] == pytest.approx([hours, hours * 2], rel=0.01)
+    estimate = found["estimate"]
+    assert estimate["hours_by_part"]["training"] == pytest.approx(hours, rel=0.01)
+    assert [estimate["hours"], estimate["cost"]] == pytest.approx([hours, hours * 2], rel=0.02)
 
 
 def test_trainiums_time_goes_by_its_data_sheet_and_its_cost_by_the_node(plan):
     """A trn1.32xlarge has 16 chips of 190 bf16 TFLOP/s, and a p5.48xlarge has 8 GPUs of 989."""
     gpu, trn1 = (
-        plan(name, "parallel.nodes=32", "--price=2")["estimate"] for name in ("llama3.1-8b-gpu", "llama3.1-8b-trn1")
+        plan(name, "parallel.nodes=32", "--price=2", "--mfu=0.25")["estimate"]
+        for name in ("llama3.1-8b-gpu", "llama3.1-8b-trn1")
     )
-    assert trn1["hours"] / gpu["hours"] == pytest.approx(8 * 989 / (16 * 190))
+    assert trn1["hours_by_part"]["training"] / gpu["hours_by_part"]["training"] == pytest.approx(8 * 989 / (16 * 190))
     assert trn1["cost"] == pytest.approx(trn1["hours"] * 64)
 
 
@@ -211,14 +201,6 @@ def test_a_pipeline_has_megatrons_bubble_and_at_tp_8_a_quarter_of_the_traffic(pl
     assert narrow < 0.25 * wide
     assert main(["plan", "--config=llama3.1-70b-trn1"]) == 0
     assert "bubble is 2.7% of a step" in capsys.readouterr().out
-
-
-def test_the_rankings_two_constants_stay_fitted_to_awss_two_published_speeds(plan):
-    """This only pins the fit: the constants were chosen to give these figures. It says nothing of other layouts."""
-    for recipe, nodes, mfu in (("llama3.1-8b-trn1", 32, 0.23), ("llama2-7b-trn1", 16, 0.37)):
-        job = job_for(recipe, f"parallel.nodes={nodes}", *AS_AWS_RUNS_IT, devices=Devices("neuron", 32, "trn1"))
-        flops = job.config.train.global_batch_size * job.config.data.seq_len * plan(recipe)["flops_per_token"]
-        assert flops / Candidate.of(job.workload_at(1)).step_s / (nodes * 16 * 190e12) == pytest.approx(mfu, rel=0.1)
 
 
 def test_the_mask_costs_one_bias_for_each_sample_and_the_8b_recipe_fits_with_it(plan, capsys):
@@ -308,7 +290,7 @@ def test_a_finished_run_with_stages_has_no_time_left(train, capsys):
     train("stages=[{after_step: 4, optim.lr: 0.005}]")
     one_gpu = ["parallel.device=cuda", "parallel.instance_type=p5.48xlarge", "parallel.procs_per_node=1"]
     assert main(["plan", "--config=run/config.yaml", *one_gpu]) == 0
-    assert "an estimated 0.0 hours. Give --price for the cost." in capsys.readouterr().out
+    assert "It takes an estimated 0.0 hours, and costs $0.00." in capsys.readouterr().out
 
 
 def test_the_model_that_is_planned_is_the_one_that_would_be_trained(plan):
