@@ -38,9 +38,12 @@ def torchtitan(*settings, recompute="selective", **run):
     return on_gpus(*settings, length=8192, recompute=recompute, **run)
 
 
+def on_8_a100s(*settings, **run):
+    return on_gpus(*settings, gpus=8, instance="p4de.24xlarge", **run)
+
+
 LLAMA2_13B = model(5120, 13824, 40, 40, 40, 32000)
 LLAMA2_70B = model(8192, 28672, 80, 64, 8, 32000)
-A100 = "p4de.24xlarge"
 PUBLISHED = {
     # aws-neuron/aws-neuron-sdk, benchmarks/trn1/training_data_decoder.csv: SDK 2.24 for Llama 3.1, 2.16 for Llama 2.
     "Llama 3.1 8B, 32 trn1 nodes, `tp` 32": on_trn1("llama3.1-8b-trn1", nodes=32, length=8192, samples_per_s=47.95),
@@ -82,25 +85,11 @@ PUBLISHED = {
     "MPT 13B, 64 H100s": on_gpus(
         mpt(5120, 40), gpus=64, length=2048, batch=128, micro_batch=2, recompute="none", tokens_per_s_each=4800
     ),
-    "MPT 7B, 8 A100s": on_gpus(
-        mpt(4096, 32),
-        instance=A100,
-        gpus=8,
-        length=2048,
-        batch=96,
-        micro_batch=6,
-        recompute="none",
-        tokens_per_s_each=4641,
+    "MPT 7B, 8 A100s": on_8_a100s(
+        mpt(4096, 32), length=2048, batch=96, micro_batch=6, recompute="none", tokens_per_s_each=4641
     ),
-    "MPT 13B, 8 A100s, length 8,192": on_gpus(
-        mpt(5120, 40),
-        instance=A100,
-        gpus=8,
-        length=8192,
-        batch=120,
-        micro_batch=5,
-        recompute="full",
-        tokens_per_s_each=1795,
+    "MPT 13B, 8 A100s, length 8,192": on_8_a100s(
+        mpt(5120, 40), length=8192, batch=120, micro_batch=5, recompute="full", tokens_per_s_each=1795
     ),
 }
 
