@@ -27,7 +27,7 @@ NEW_DEFAULTS = dict.fromkeys(
     ["data.document_mask", "train.max_steps", "optim.lr", "optim.warmup_steps", "optim.weight_decay", "eval.at_start"],
     "auto",
 )
-NEW_FLAG_DEFAULTS = {"prepare --text-key": None}
+NEW_FLAG_DEFAULTS = {"prepare --text-key": None, "plan --mfu": None}
 
 each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.stem)
 

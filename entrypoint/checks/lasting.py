@@ -9,7 +9,7 @@ from pathlib import Path
 from entrypoint.checks.finding import Finding
 from entrypoint.checks.storage import has_checkpoints
 from entrypoint.host.mounts import mount_of
-from entrypoint.planning.duration import planned_hours
+from entrypoint.planning.duration import training_hours
 from entrypoint.planning.phases import local_start_point
 from entrypoint.platforms.base import IMAGE_VARIABLE, Platform, in_container, in_own_image
 from entrypoint.stacks import stack_of
@@ -111,5 +111,5 @@ def _is_refused(job: Job, platform: Platform) -> bool:
 
 def _is_short(job: Job) -> bool:
     peak_flops = hardware.peak_flops_per_rank(job.layout.chip, job.layout.lnc) or _SLOW_DEVICE_FLOPS
-    hours = planned_hours(job, local_start_point(job.config), peak_flops)
+    hours = training_hours(job, local_start_point(job.config), peak_flops)
     return hours is not None and hours * 60 <= SHORT_RUN_MINUTES

@@ -24,7 +24,7 @@ from entrypoint.render.site import Site
 from entrypoint.resolve import make_job, resolve_config, shape_offline
 from trainer.checkpoint.start_point import StartPoint
 from trainer.errors import InputError, Status
-from trainer.job import Job, hardware
+from trainer.job import Job
 from trainer.util import console
 
 # The platforms that use a flag, where not all do.
@@ -112,10 +112,7 @@ def _warn_of_secrets(request: Request) -> None:
 
 
 def _planned_hours(job: Job) -> float | None:
-    peak_flops = hardware.peak_flops_per_rank(job.layout.chip, job.layout.lnc)
-    if not peak_flops or job.precompiling:
-        return None
-    return planned_hours(job, _start_point(job), peak_flops)
+    return None if job.precompiling else planned_hours(job, _start_point(job))
 
 
 def _start_point(job: Job) -> StartPoint:

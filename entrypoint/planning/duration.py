@@ -15,11 +15,10 @@ from trainer.job import Job
 from trainer.plan.defaults import with_default_first_evaluation
 
 
-def planned_hours(job: Job, point: StartPoint, peak_flops_per_rank: float) -> float | None:
+def planned_hours(job: Job, point: StartPoint) -> float | None:
     """Returns the hours of one command that starts at `point`, with compiling, evaluating and saving.
 
-    Returns None if they depend on files that this machine cannot read. Where the device's peak is not listed,
-    `peak_flops_per_rank` stands in for it, and only the steps count.
+    Returns None if the device's speed is not known, or if they depend on files that this machine cannot read.
     """
     decided = _with_its_length(job, point)
     if not decided:
@@ -28,7 +27,7 @@ def planned_hours(job: Job, point: StartPoint, peak_flops_per_rank: float) -> fl
     with _quietly():
         timeline = Timeline.of(replace(decided, config=config), point)
         if not timeline.peak_flops:
-            return training_hours(decided, point, peak_flops_per_rank)
+            return None
         return timeline.duration(timeline.last_step_of_one_command).hours
     return None
 

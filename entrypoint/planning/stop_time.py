@@ -8,8 +8,6 @@ from trainer.job import Job
 from trainer.job.grace import grace_warning, micro_batches_in_a_stop
 from trainer.job.workload import Workload
 
-ASSUMED_MFU = 0.25  # Only `render`'s message about time limits names it. No estimate uses it.
-
 
 @dataclass(frozen=True)
 class StopTime:

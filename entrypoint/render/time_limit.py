@@ -2,7 +2,6 @@
 
 import math
 
-from entrypoint.planning.stop_time import ASSUMED_MFU
 from entrypoint.render.request import Request
 from trainer.config.moments import unix_time_of
 from trainer.util import console
@@ -28,7 +27,7 @@ def deadline_is_near(request: Request) -> str | None:
 
 
 def describe_estimate(request: Request) -> str:
-    return f"At {ASSUMED_MFU:.0%} MFU the run takes an estimated {request.planned_hours:,.1f} hours"
+    return f"At the speed that `trainer plan` assumes, the run takes an estimated {request.planned_hours:,.1f} hours"
 
 
 def report_jobs(request: Request, limit_s: float, advice: str) -> None:

@@ -176,8 +176,9 @@ def test_the_ranking_a_stop_and_render_share_the_plans_speed(plan):
 
     job = on_trn1("data.val_fraction=0.01")
     assert StopTime.of(job).micro_batches_s == pytest.approx(6 * step_s / 1024)  # Three are under way, three queued.
-    assert planned_hours(job, StartPoint(), 95e12) == pytest.approx(found["estimate"]["hours"])
+    assert planned_hours(job, StartPoint()) == pytest.approx(found["estimate"]["hours"])
     assert training_hours(job, StartPoint(), 95e12) == pytest.approx(training)
 
     unlisted = replace(job, layout=replace(job.layout, chip="trn9"))
-    assert planned_hours(unlisted, StartPoint(), 1e12) > 10 * training
+    assert planned_hours(unlisted, StartPoint()) is None
+    assert training_hours(unlisted, StartPoint(), 1e12) > 10 * training
