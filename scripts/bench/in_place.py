@@ -32,7 +32,7 @@ from trainer.model.hf_config import resolve_shape
 
 SEQ_LEN = 8192
 BATCH = 32
-STEPS = 60
+STEPS = 120
 TOKENS_PER_S = 250_000
 
 
@@ -105,14 +105,14 @@ def bench_training(_: Any) -> Iterator[str]:
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2, "max_position_embeddings": SEQ_LEN}
     settings = [f"model.overrides.{name}={size}" for name, size in sizes.items()]
     settings += ["data.path=s3://bench/400", f"data.seq_len={SEQ_LEN}", "data.val_fraction=0", "run.dir=run"]
-    settings += ["train.global_batch_size=8", "train.micro_batch_size=1", "train.max_steps=100", "log.every_steps=1"]
+    settings += ["train.global_batch_size=8", "train.micro_batch_size=1", "train.max_steps=20", "log.every_steps=1"]
     settings += ["parallel.procs_per_node=2", "parallel.tp=2"]
     command = [sys.executable, "-m", "entrypoint", "train", "--config=tiny", *settings]
     subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
 
     records = [json.loads(line) for line in Path("run/metrics.jsonl").read_text().splitlines()]
     waited_s = sum(record["data_wait_s"] for record in records)
-    seconds = sum(record["step_s"] for record in records)
+    seconds = sum(8 * SEQ_LEN / record["tokens_per_s"] for record in records)
     rate = records[-1]["tokens"] / seconds
     yield f"Training at {rate:,.0f} tokens/s waits for data for {waited_s / seconds:.2%} of its time."
     yield f"  It has left these beside its run folder: {sorted({path.name for path in Path().iterdir()} - {'run'})}."

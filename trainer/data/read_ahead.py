@@ -36,7 +36,7 @@ class ReadAhead(contextlib.AbstractContextManager):
 
     def __exit__(self, *_: object) -> None:
         self._closed.set()
-        self._pool.cancel()
+        self._pool.close()
 
     def is_ready(self, within_s: float = 0) -> bool:
         """Whether `take` would return at once."""

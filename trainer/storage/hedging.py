@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, wait
 from typing import TypeVar
 
-from trainer.util.background import in_background
+from trainer.util.background import BackgroundPool
 
 Answer = TypeVar("Answer")
 
@@ -20,6 +20,7 @@ _SHORTEST_PATIENCE_S = 0.25
 _FIRST_PATIENCE_S = 1.0  # Until there is a median.
 _DURATIONS_KEPT = 64
 _MOST_COPIES = 3
+_MOST_THREADS = 1024  # More than all callers need, so that no request waits for a thread.
 # Each request earns this share of a repeat, so a server that is slow for all requests gets hardly more of them.
 _REPEATS_PER_REQUEST = 0.05
 _MOST_SAVED_REPEATS = 10.0
@@ -32,18 +33,19 @@ class Hedger:
         self._durations_s: collections.deque[float] = collections.deque(maxlen=_DURATIONS_KEPT)
         self._saved_repeats = 1.0
         self._lock = threading.Lock()
+        self._pool = BackgroundPool(_MOST_THREADS)
 
     def run(self, request: Callable[[], Answer]) -> Answer:
         """Returns the first answer, or raises the first error."""
         began = time.monotonic()
         patience_s = self._patience_s()
-        copies = [in_background(request)]
+        copies = [self._pool.submit(request)]
         while True:
             done, _ = wait(copies, patience_s, return_when=FIRST_COMPLETED)
             if done:
                 break
             if len(copies) < _MOST_COPIES and self._spend_a_repeat():
-                copies.append(in_background(request))
+                copies.append(self._pool.submit(request))
         answer = done.pop().result()
         self._note_answer(time.monotonic() - began)
         return answer

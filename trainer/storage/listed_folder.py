@@ -1,6 +1,7 @@
 """A folder in S3 as one listing has shown it, for files that are read in place again and again."""
 
 import functools
+import os
 from collections.abc import Mapping
 
 from trainer.errors import InputError
@@ -9,7 +10,6 @@ from trainer.storage.hedging import Hedger
 from trainer.storage.s3_errors import ConditionError, not_found
 
 _LARGEST_HEDGED_BYTES = 2**20  # A larger read is slow because of its size.
-_hedger = Hedger()
 
 
 class ListedFolder(S3Folder):
@@ -42,7 +42,7 @@ class ListedFolder(S3Folder):
     def read_version(self, name: str, version: FileVersion, start: int, length: int) -> bytes:
         request = functools.partial(super().read_version, name, version, start, length)
         try:
-            return _hedger.run(request) if length <= _LARGEST_HEDGED_BYTES else request()
+            return _hedger(os.getpid()).run(request) if length <= _LARGEST_HEDGED_BYTES else request()
         except ConditionError as error:
             raise InputError(
                 f"{self.path_of(name)} has changed while it was in use. Restore it, unless it was only uploaded "
@@ -50,3 +50,9 @@ class ListedFolder(S3Folder):
             ) from error
         except FileNotFoundError as error:
             raise OSError(f"{self.path_of(name)} is gone. Restore it, and run the same command.") from error
+
+
+@functools.cache
+def _hedger(_process_id: int) -> Hedger:
+    """Makes one for each process, because a fork has none of its parent's threads."""
+    return Hedger()
