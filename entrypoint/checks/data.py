@@ -11,7 +11,7 @@ from trainer.checkpoint.locate import holds_checkpoints, newest_folder, newest_s
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.load import same_path
 from trainer.config.phases import sources_of
-from trainer.data.local_copies import find_mds, is_copied, needs_local_copy
+from trainer.data.local_copies import find_mds, is_copied, is_on_a_disk
 from trainer.data.opened import OpenSources
 from trainer.data.run_data import RunData
 from trainer.data.s3_listing import S3Listing
@@ -30,7 +30,7 @@ from trainer.util.plural import count_of
 
 def is_present(job: Job) -> bool:
     """Whether something is there for each source. That needs no scan."""
-    local = [path for path in _sources(job) if not needs_local_copy(path)]
+    local = [path for path in _sources(job) if is_on_a_disk(path)]
     return bool(job.config.data.path) and all(Path(path).exists() or Path(f"{path}.bin").exists() for path in local)
 
 
@@ -50,7 +50,7 @@ def check_token_files(job: Job, _: Platform) -> Iterator[Finding]:
             gigabytes = sum(S3Listing.of(path).sizes.values()) / 1e9
             use = "Each node copies them" if is_copied(job.config, path) else "They are read in place"
             yield Finding("ok", f"{path} holds {gigabytes:,.2f} GB of token files. {use}.")
-    if not any(map(needs_local_copy, paths)):
+    if all(map(is_on_a_disk, paths)):
         opened = RunData.open(job.config, job.shape.vocab_size, shape=job.shape, from_step=job.steps_done + 1)
         for source in (samples.source for samples in opened.training):
             yield Finding("ok", f"{source.name} has {source.length:,} tokens, within the model's vocabulary.")

@@ -16,11 +16,11 @@ from typing import Any
 
 from entrypoint.launch import handshake
 from entrypoint.launch.peer_monitor import PeerMonitor, keep_alive
-from entrypoint.launch.stopping import in_background
 from trainer.distributed import job_token
 from trainer.distributed.job_token import JobToken
 from trainer.errors import InputError, TrainerError
 from trainer.util import console
+from trainer.util.background import in_background
 
 Note = dict[str, Any]
 _POLL_S = 0.25

@@ -5,16 +5,16 @@ import fcntl
 import shutil
 import signal
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from pathlib import Path
 from typing import TypeVar
 
 from trainer.config.schema import Config
 from trainer.distributed.control import locked, on_stop_signal
 from trainer.job.deadline import DEADLINE_IS_NEAR, EXIT_S, LAST_MOMENT_S, seconds_left
+from trainer.util.background import in_background
 
 _PREFIX = "trainer-running-"
 _LOCK = "lock"
@@ -30,20 +30,6 @@ def make_scratch(prefix: str) -> str:
     """Makes a temporary folder, also where a cleaner has removed the folder for those."""
     Path(tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)
     return tempfile.mkdtemp(prefix=prefix)
-
-
-def in_background(work: Callable[[], T]) -> Future[T]:
-    """Starts work in a thread that, unlike an executor's, does not keep the process from ending."""
-    result: Future[T] = Future()
-
-    def attempt() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    return result
 
 
 class StopRequest(contextlib.AbstractContextManager):

@@ -9,7 +9,7 @@ from dataclasses import replace
 from trainer.checkpoint.start_point import StartPoint
 from trainer.config.phases import ALSO_TRAIN, sources_of
 from trainer.config.schema import LORA_ALSO_TRAIN
-from trainer.data.local_copies import is_gone, needs_local_copy
+from trainer.data.local_copies import is_gone, is_on_a_disk
 from trainer.job import Job
 from trainer.plan.defaults import with_default_also_train
 from trainer.storage import hub
@@ -44,5 +44,5 @@ def _ask_the_weights(job: Job, may_download: bool) -> tuple[str, ...] | None:
 def _is_here(job: Job) -> bool:
     """Whether the data and the weights may both be on this machine."""
     name = str(job.config.model.init_from)
-    has_data = all(not needs_local_copy(path) and not is_gone(path) for path in sources_of(job.config))
+    has_data = all(is_on_a_disk(path) and not is_gone(path) for path in sources_of(job.config))
     return has_data and (hub.is_hub_id(name) or expand_home(name).exists())

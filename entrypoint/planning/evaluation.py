@@ -9,7 +9,7 @@ from entrypoint.planning.saves import count_multiples
 from trainer.checkpoint.start_point import StartPoint
 from trainer.config.schema import Config
 from trainer.data.corpus import Corpus
-from trainer.data.local_copies import PYDOC, needs_local_copy
+from trainer.data.local_copies import PYDOC, is_on_a_disk
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.job.workload import Workload
@@ -37,7 +37,7 @@ class HeldOut:
         elif not config.data.val_fraction:
             return cls()
         paths = config.data.val_path or config.data.path
-        if paths and not any(map(needs_local_copy, paths)):
+        if paths and all(map(is_on_a_disk, paths)):
             with contextlib.suppress(InputError, OSError):
                 return cls([len(samples) for samples in Corpus(config, workload.shape.vocab_size).held_out])
         if config.eval.max_samples:
@@ -130,7 +130,7 @@ def _tokenizer_of_the_data(config: Config) -> Tokenizer | None:
     for path in config.data.path[:1]:
         if path == PYDOC:
             return read_tokenizer("bytes")
-        if not needs_local_copy(path):
+        if is_on_a_disk(path):
             with contextlib.suppress(InputError, OSError):
                 return stored_tokenizer(open_folder(path))
     return None

@@ -9,7 +9,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config.phases import ALSO_TRAIN, MASK, sources_of
 from trainer.config.schema import Config
 from trainer.data import source
-from trainer.data.local_copies import find_mds, is_copied, make_local_copy, needs_local_copy
+from trainer.data.local_copies import find_mds, is_copied, is_on_a_disk, make_local_copy
 from trainer.data.s3_listing import S3Listing
 from trainer.errors import InputError
 from trainer.formats.megatron import MASK_SUFFIX
@@ -77,12 +77,12 @@ def _is_read_in_place(config: Config, path: str) -> bool:
 def holds_examples_here(path: str) -> bool:
     """Whether a source is on this machine, and holds examples."""
     with contextlib.suppress(OSError, InputError):
-        return not needs_local_copy(path) and source.holds_examples(path)
+        return is_on_a_disk(path) and source.holds_examples(path)
     return False
 
 
 def _holds_examples(path: str, config: Config, may_download: bool) -> bool:
-    if not needs_local_copy(path):
+    if is_on_a_disk(path):
         return source.holds_examples(path)
     if not path.startswith("s3://") or find_mds(path):  # The built-in data and MDS are always text.
         return False

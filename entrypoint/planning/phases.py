@@ -14,7 +14,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config.phases import ALSO_TRAIN, Phase, values_of
 from trainer.config.schema import Config
 from trainer.config.validate import length_warnings
-from trainer.data.local_copies import needs_local_copy
+from trainer.data.local_copies import is_on_a_disk
 from trainer.data.opened import OpenSources
 from trainer.errors import InputError
 from trainer.job import Job
@@ -140,7 +140,7 @@ def _settled(job: Job, point: StartPoint) -> Settled | None:
     config = _without_held_out_sources(with_default_first_evaluation(job.config, point))
     from_step = job.steps_done + 1
     paths = values_of(config, "data.path", from_step=from_step)
-    if not config.data.path or any(needs_local_copy(path) for path in paths):
+    if not config.data.path or not all(map(is_on_a_disk, paths)):
         return None
     try:
         return settle_job(replace(job, config=config), point, OpenSources(), from_step)

@@ -21,14 +21,15 @@ from trainer.util import console
 PYDOC = "builtin:pydoc"
 
 
-def needs_local_copy(path: str) -> bool:
-    return path.startswith(("builtin:", "s3://")) or is_local_mds(path)
+def is_on_a_disk(path: str) -> bool:
+    """Whether a source can be opened with no network, and with nothing to make first."""
+    return not path.startswith(("builtin:", "s3://")) and not is_local_mds(path)
 
 
 def is_copied(config: Config, path: str) -> bool:
     """Whether a source has to be downloaded, unpacked or made before it is read. S3 is asked for its format."""
     if not path.startswith("s3://"):
-        return needs_local_copy(path)
+        return not is_on_a_disk(path)
     if config.data.fetch == "copy":
         return True
     folder = S3Folder(path)

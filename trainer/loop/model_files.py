@@ -7,7 +7,7 @@ from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.origin import Origin
 from trainer.checkpoint.resume import FoundStart
 from trainer.config.phases import sources_of
-from trainer.data.local_copies import needs_local_copy
+from trainer.data.local_copies import is_on_a_disk
 from trainer.data.run_data import RunData
 from trainer.data.tokenizer_checks import tokenizer_mismatch
 from trainer.errors import InputError
@@ -97,8 +97,8 @@ def _check_data(
         console.warn(warning)
 
     base_has_no_tokenizer = job.config.model.init_from and not of_model and not saved
-    # On one node, the entrypoint has already compared the first ids of data that needed no local copy.
-    is_unchecked = job.layout.nodes > 1 or any(map(needs_local_copy, sources_of(job.config)))
+    # On one node, the entrypoint has already compared the first ids of data on a disk.
+    is_unchecked = job.layout.nodes > 1 or not all(map(is_on_a_disk, sources_of(job.config)))
     if base_has_no_tokenizer and is_unchecked:
         mismatch = tokenizer_mismatch(data.training + data.held_out, job.shape.bos_token_id)
         if mismatch:

@@ -12,7 +12,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.phases import sources_of
 from trainer.config.schema import Config
-from trainer.data.local_copies import PYDOC, is_gone, make_local_copies, make_local_copy, needs_local_copy
+from trainer.data.local_copies import PYDOC, is_gone, is_on_a_disk, make_local_copies, make_local_copy
 from trainer.data.opened import OpenSources
 from trainer.distributed.slow_work import wait_for_all
 from trainer.errors import InputError, OutageError, StoppedError
@@ -177,7 +177,7 @@ def _copy_to_each_node(job: Job, rank: Rank, from_step: int) -> dict[str, str]:
     paths = sources_of(job.config, from_step)
     if PYDOC in cpu_group.broadcast(paths):  # It is made in run.dir, which the nodes may share.
         cpu_group.on_first(lambda: make_local_copy(job.config, PYDOC))
-    [ranks_that_lack_data] = cpu_group.sum([any(map(needs_local_copy, paths))])
+    [ranks_that_lack_data] = cpu_group.sum([not all(map(is_on_a_disk, paths))])
     if not ranks_that_lack_data:
         return {}
 

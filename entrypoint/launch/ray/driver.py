@@ -17,7 +17,7 @@ from entrypoint.launch.ray import USUAL_PRIORITY, cluster, worker
 from entrypoint.launch.ray.cluster import Allotment
 from entrypoint.launch.ray.switchboard import NodeEnding, Switchboard
 from entrypoint.launch.restarts import RestartPolicy, replacement_wait_s
-from entrypoint.launch.stopping import StopRequest, in_background
+from entrypoint.launch.stopping import StopRequest
 from entrypoint.launch.tuning import TuneOptions
 from entrypoint.platforms.base import Platform, usual_grace_s
 from entrypoint.resolve import in_ray_cluster
@@ -28,6 +28,7 @@ from trainer.job.deadline import DEADLINE_IS_NEAR
 from trainer.runs.standby import Standby
 from trainer.storage.folder import open_folder
 from trainer.util import console
+from trainer.util.background import in_background
 
 _DRAIN_S = 10  # Time for a node that has asked for a save to leave the cluster, so that it is not chosen again.
 _SILENCE_S = 300  # For this long, the driver's own node of the cluster may fail to answer.
