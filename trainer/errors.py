@@ -36,10 +36,8 @@ class InputError(TrainerError):
     status = Status.BAD_INPUT
 
 
-class StoppedError(TrainerError):
-    """A stop signal has ended a wait."""
-
-    status = Status.STOPPED
+class StoppedError(Exception):
+    """A stop has ended a start, or a wait for data. All ranks raise it together, and it is no failure."""
 
 
 def is_lost_connection(error: BaseException) -> bool:

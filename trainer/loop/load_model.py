@@ -6,7 +6,6 @@ from trainer.backends.base import FROZEN, Backend, TileSource
 from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
 from trainer.config.validate import evaluates
 from trainer.distributed.cpu_group import CpuGroup
-from trainer.errors import StoppedError
 from trainer.evaluation.changes import Baselines
 from trainer.loop.base_scores import BaseScorer
 from trainer.loop.evaluation_inputs import EvaluationInputs, load_base_tasks, load_evaluation_inputs
@@ -110,7 +109,4 @@ def _score_base(
         feed=S3Feed.for_data(data, rank.groups, rank.link, by_replica=False),
         is_stopped=rank.any_has_a_stop_signal,
     )
-    try:
-        return scorer.baselines(data.at(step + 1).held_out, evaluation, base_tasks, step)
-    except StoppedError:
-        return {}  # Nothing trains after a stop.
+    return scorer.baselines(data.at(step + 1).held_out, evaluation, base_tasks, step)

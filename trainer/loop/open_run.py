@@ -88,7 +88,7 @@ def _despite_an_outage(work: Callable[[], T], job: Job, rank: Rank) -> T:
             console.warn(f"{error}. The run goes on when S3 answers, and can be stopped meanwhile.")
         rank.link.beat()
         if rank.any_has_a_stop_signal():
-            raise StoppedError("Stopped before training began or resumed. Run the same command to continue.")
+            raise StoppedError
         time.sleep(_PAUSE_IN_AN_OUTAGE_S)
 
 

@@ -79,7 +79,7 @@ class S3Feed:
             readers_behind, stopping_ranks = self.cpu_group.sum([is_behind, self.link.stop_requested])
             waited_s = time.monotonic() - began
             if stopping_ranks:
-                raise StoppedError("A stop has come while the ranks were waiting for data.")
+                raise StoppedError
             if not readers_behind:
                 break
             rounds += 1

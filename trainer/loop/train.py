@@ -10,7 +10,7 @@ from trainer.checkpoint.resume import FoundStart, locate_start
 from trainer.config.schema import Config
 from trainer.distributed.control import RankLink
 from trainer.distributed.cpu_group import CpuGroup
-from trainer.errors import InputError, Status
+from trainer.errors import InputError, Status, StoppedError
 from trainer.job import Job
 from trainer.lightning import Verdict
 from trainer.loop.assembly import job_began_after, run_steps
@@ -48,11 +48,19 @@ def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
             parent=ParentCheckpoint(job.config.checkpoint.dir),
             clock=Stopwatch(),
         )
-        outcome = _train_from_checkpoint(job, rank, reused_backend=None)
-        while isinstance(outcome, RolledBack):
-            link.begin("rolling back", slow=True, after_step=0)  # The decision is stored, and nothing else is to keep.
-            outcome = _train_from_checkpoint(outcome.job, rank, reused_backend=outcome.backend)
-        return outcome
+        try:
+            return _train_through_rollbacks(job, rank)
+        except StoppedError:
+            console.say("Stopped before training began or resumed. Run the same command to continue.")
+            return Status.STOPPED
+
+
+def _train_through_rollbacks(job: Job, rank: Rank) -> Status:
+    outcome = _train_from_checkpoint(job, rank, reused_backend=None)
+    while isinstance(outcome, RolledBack):
+        rank.link.begin("rolling back", slow=True, after_step=0)  # The decision is stored, and nothing else is to keep.
+        outcome = _train_from_checkpoint(outcome.job, rank, reused_backend=outcome.backend)
+    return outcome
 
 
 def _train_from_checkpoint(job: Job, rank: Rank, reused_backend: Backend | None) -> Status | RolledBack:
@@ -68,8 +76,7 @@ def _train_from_checkpoint(job: Job, rank: Rank, reused_backend: Backend | None)
         run = open_run(opened.job, job.config, settled, start, rank)
         model = load_model(run, opened, rank, reused_backend)
         if rank.any_has_a_stop_signal():
-            console.say("Stopped before training began or resumed. Run the same command to continue.")
-            return Status.STOPPED
+            raise StoppedError
         rank.lease.has_changed_the_run = True
         rank.cpu_group.on_first(lambda: run.take_over(rank))
 
