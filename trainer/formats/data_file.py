@@ -81,9 +81,6 @@ class StoredNumbers:
         start, stop, _ = part.indices(self.length)
         return self.file.read(self.offset + start * self.dtype.itemsize, self.dtype, max(0, stop - start))
 
-    def last(self) -> int:
-        return int(self[-1:][0])
-
 
 Numbers = StoredNumbers | np.ndarray  # Both have a length, and a slice of either is an array.
 

@@ -22,6 +22,7 @@ from trainer.storage.folder import Folder, LocalFolder
 PAIR_SUFFIXES = (".bin", ".idx")
 MASK_SUFFIX = ".mask"
 _WINDOWS = 64
+_SMALL_INDEX_BYTES = 2**16  # Such an index is opened with one read, and a larger one with three.
 _MAGIC = b"MMIDIDX\x00\x00"
 _VERSION = 1
 _HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type code, sequences, document boundaries.
@@ -134,8 +135,9 @@ class _Index:
 
 
 def _read_index(file: DataFile) -> _Index:
-    head = file.head(LFS_HEAD_BYTES)
-    refuse_lfs_pointer(head, file.path)
+    is_small = file.size <= _SMALL_INDEX_BYTES
+    head = file.head(file.size if is_small else LFS_HEAD_BYTES)
+    refuse_lfs_pointer(head[:LFS_HEAD_BYTES], file.path)
     if len(head) < _HEADER.size or not head.startswith(_MAGIC):
         raise InputError(f"{file.path} is not a Megatron index: it does not start with MMIDIDX.")
     _, version, code, sequences, boundaries = _HEADER.unpack_from(head)
@@ -153,10 +155,19 @@ def _read_index(file: DataFile) -> _Index:
 
     dtype = _TYPES[code]
     documents = boundaries - 1 if sequences else 0
-    lengths = StoredNumbers(file, lengths_at, _INT32, sequences)
     offsets = StoredNumbers(file, offsets_at, _INT64, sequences)
     first_sequences = StoredNumbers(file, boundaries_at, _INT64, max(0, documents))
-    data_bytes = offsets.last() + lengths.last() * dtype.itemsize if sequences else 0
+
+    def number_before(place: int, number_type: np.dtype) -> int:
+        start = place - number_type.itemsize
+        numbers = np.frombuffer(head, number_type, 1, start) if is_small else file.read(start, number_type, 1)
+        return int(numbers[0])
+
+    data_bytes = 0
+    if sequences:
+        last_length = number_before(offsets_at, _INT32)
+        last_offset = number_before(boundaries_at, _INT64)
+        data_bytes = last_offset + last_length * dtype.itemsize
     return _Index(dtype, documents, offsets, first_sequences, data_bytes)
 
 

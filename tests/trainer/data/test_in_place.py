@@ -121,7 +121,7 @@ def test_digests_and_fingerprints_are_those_of_the_disk_and_take_few_requests(s3
     assert remote.changed_file(local.file_digests) is None
     assert [part.fingerprint for part in remote.known_parts] == fingerprints
     windows_of_the_whole = 64 + 4  # A few of them span two files.
-    assert len(s3.requests) <= 1.1 * (1 + 5 * 7 + windows_of_the_whole)
+    assert len(s3.requests) <= 1.1 * (1 + 5 * (1 + 4) + windows_of_the_whole)
 
 
 @pytest.fixture
