@@ -54,7 +54,7 @@ def render(request: Request) -> str:
         )
     _check_flags(request)
     settings = sagemaker_storage.job_settings(request)
-    channels = take_channels(settings)
+    channels = take_channels(settings, request)
     hyperparameters = {key: as_text(value) for key, value in settings.items()}
     variables = request.site.variables | ({secret.VARIABLE: options.secret} if options.secret else {})
     seconds = math.ceil(3600 * min(options.max_hours or _DEFAULT_HOURS, _MAX_HOURS))

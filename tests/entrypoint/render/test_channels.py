@@ -31,6 +31,13 @@ def test_a_channel_matches_its_own_objects_and_no_others(render, key, address, e
     assert key not in request["HyperParameters"]
 
 
+def test_a_corpus_is_copied_to_no_node_by_default(render):
+    settings = ["data.path=s3://bucket/tokens", "data.val_path=s3://bucket/held-out"]
+    request = json.loads(render("sagemaker", *TRN1, *SAGEMAKER, *settings))
+    assert "InputDataConfig" not in request
+    assert json.loads(request["HyperParameters"]["data.path"]) == ["s3://bucket/tokens"]
+
+
 @pytest.mark.parametrize("name", ["corpus_text_document", *PAIR])
 def test_the_trainer_fetches_a_pair_by_itself(render, s3, name):
     for key in KEYS:
@@ -72,7 +79,7 @@ def test_an_input_that_the_job_could_not_read_is_refused(render, platform, setti
     ],
 )
 def test_a_folder_may_be_named_like_a_file(render, setting, prefix):
-    [channel] = json.loads(render("sagemaker", *TRN1, *SAGEMAKER, setting))["InputDataConfig"]
+    [channel] = json.loads(render("sagemaker", *TRN1, *SAGEMAKER, "data.fetch=copy", setting))["InputDataConfig"]
     assert channel["DataSource"]["S3DataSource"]["S3Uri"] == f"s3://bucket/{prefix}"
 
 
@@ -82,5 +89,5 @@ def test_the_slash_counts_in_a_config_file_too(render):
 
 
 def test_a_whole_bucket_is_not_taken_for_a_pair(render):
-    render("sagemaker", *TRN1, *SAGEMAKER, "data.path=s3://bucket")
+    render("sagemaker", *TRN1, *SAGEMAKER, "data.fetch=copy", "data.path=s3://bucket")
     assert "the folder s3://bucket/." in render.warnings and ".bin" not in render.warnings
