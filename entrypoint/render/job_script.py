@@ -81,7 +81,10 @@ def _prepare_lines(request: Request) -> list[str]:
     for out, inputs in inputs_by_source(request).items():
         options = [f"--tokenizer={request.config.data.tokenizer}", f"--out={out}", *flags]
         command = shlex.join(["trainer", "prepare", *options, "--", *inputs])
-        lines += _once(command, _marker(out, "prepared", command), f"{out} is already prepared.")
+        if out.startswith("s3://"):  # No marker can lie there, but `prepare` knows its own finished output.
+            lines.append(command)
+        else:
+            lines += _once(command, _marker(out, "prepared", command), f"{out} is already prepared.")
     return lines
 
 
@@ -90,7 +93,7 @@ def inputs_by_source(request: Request) -> dict[str, list[str]]:
     data = request.config.data
     found: dict[str, list[str]] = {}
     unnamed = []
-    sources = [path for path in sources_of(request.config) if path.startswith("/")]
+    sources = [path for path in sources_of(request.config) if path.startswith(("/", "s3://"))]
     for given in request.options.prepare or []:
         named = [(path, name) for path in sources for name in (path, Path(path).name) if given.startswith(f"{name}=")]
         if len({path for path, _ in named}) > 1:

@@ -23,7 +23,8 @@ def _check_folders(request: Request, head: pods.Pod, worker: pods.Pod) -> None:
     workers_folders = request.folders()
     if not request.fetches_data:
         workers_folders.pop(cache, None)
-    heads_folders = {Path(path): True for path in (config.run.dir, *job_script.inputs_by_source(request))}
+    prepared_folders = [path for path in job_script.inputs_by_source(request) if not path.startswith("s3://")]
+    heads_folders = {Path(path): True for path in (config.run.dir, *prepared_folders)}
     for role, pod, folders in (("worker", worker, workers_folders), ("head", head, heads_folders)):
         for path, is_written in folders.items():
             places = pods.mounted(pod, lasting=path != cache)

@@ -194,6 +194,16 @@ def test_the_single_job_does_each_part_once_and_keeps_its_log(render, tmp_path):
     assert Path("run/job.log").read_text().count("mode=ray") == 2
 
 
+def test_the_job_prepares_straight_into_a_bucket(render, tmp_path):
+    settings = [f"--mount={tmp_path}", "data.path=s3://bucket/web", "data.tokenizer=bytes", "run.dir=run"]
+    files, job, *_ = single_job(render, *settings, "--prepare=s3://bucket/text")
+    for name, content in files["data"].items():
+        Path(name).write_text(content)
+    trainer = fake_program("trainer")
+    assert run_script(job["spec"]["entrypoint"].replace("/etc/trainer", ".")).returncode == 0
+    assert trainer()[1] == ["prepare", "--tokenizer=bytes", "--out=s3://bucket/web", "--", "s3://bucket/text"]
+
+
 def test_what_the_patch_adds_stands_beside_ours(render):
     proxy, part = {"configMapRef": {"name": "proxy"}}, {"name": "shared", "mountPath": "/cache", "subPath": "c"}
     patch = worker_with(envFrom=[proxy], volumeMounts=[part], resources={"requests": {"hugepages-1Gi": "2Gi"}})
