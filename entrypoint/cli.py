@@ -20,7 +20,7 @@ from trainer.util import console
 _COMMANDS_WITH_AWS_FLAGS = ("train", "plan", "doctor", "render", "tune")
 _EPILOG = """\
 With no command, it trains. Any other program on PATH is run as given.
-Exit status: 0 done; 75 saved after a signal, run again; 2 bad config or input; 1 any other failure."""
+Exit status: 0 done; 75 saved for a signal or a deadline, run again; 2 bad config or input; 1 any other failure."""
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -4,7 +4,7 @@ import argparse
 import json
 import math
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import psutil
@@ -18,13 +18,16 @@ from entrypoint.planning.estimate import estimate
 from entrypoint.planning.memory import Memory, mask_cost, memory_by_stage, memory_needed
 from entrypoint.planning.phases import Outlook, local_start_point
 from entrypoint.planning.prices import is_for_sagemaker, prices_for
+from entrypoint.planning.reach import reach
 from entrypoint.planning.stop_time import StopTime
 from entrypoint.planning.timeline import Timeline
 from entrypoint.planning.traffic import traffic_by_axis
 from entrypoint.platforms.base import Platform
+from entrypoint.platforms.deadline import deadline_of
 from entrypoint.report.plan import Plan, describe_plan
 from entrypoint.resolve import launcher, make_job, resolve_config, shape_offline
 from trainer.checkpoint.start_point import StartPoint
+from trainer.config.schema import Config
 from trainer.errors import InputError, Status
 from trainer.job import hardware
 from trainer.job.workload import Workload
@@ -47,7 +50,7 @@ def run(options: argparse.Namespace) -> int:
         )
     point = local_start_point(config)
     # A plain run is planned as a whole. A branch, or a run with several phases, is planned from where it stands.
-    steps_done = point.step if config.stages or config.checkpoint.resume != "auto" else 0
+    steps_done = 0 if _is_plain_run(config, point) else point.step
     job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done, offline=True)
     outlook = Outlook.of(job, point)
     job = outlook.job
@@ -65,6 +68,13 @@ def run(options: argparse.Namespace) -> int:
         if not _passes_check(fullest):
             raise InputError(layouts.verdict(fullest))
     return Status.DONE
+
+
+def _is_plain_run(config: Config, point: StartPoint) -> bool:
+    """Whether the run is no branch, and all its steps have one size."""
+    tokens_in_a_step = config.train.global_batch_size * config.data.seq_len
+    has_one_size = not point.saved or point.saved.tokens == point.step * tokens_in_a_step
+    return has_one_size and not config.stages and config.checkpoint.resume == "auto"
 
 
 def _check_flags(options: argparse.Namespace) -> None:
@@ -99,6 +109,7 @@ def _plan(outlook: Outlook, next_start: StartPoint, platform: Platform, mfu: flo
     tokens_left = sum(phase["tokens"] for phase in phases)
     timeline = Timeline.of(job, outlook.point, mfu)
     stop = StopTime.of(job, mfu)
+    deadline = deadline_of(job.config, platform)
     grace_s = fullest.config.checkpoint.grace_s
     return {
         "config": job.config.flat(),
@@ -130,6 +141,7 @@ def _plan(outlook: Outlook, next_start: StartPoint, platform: Platform, mfu: flo
         "passes": outlook.passes(),
         "evaluation": _evaluation(timeline),
         "estimate": estimate(timeline, next_start, prices_for(job, platform, price)),
+        "deadline": reach(replace(timeline, point=next_start), deadline, stop) if deadline else None,
         "command": supervisor.command(job, platform, "NODE_FOLDER"),
         "environment": rank_environment(job, platform, os.environ),
     }

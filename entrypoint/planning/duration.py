@@ -51,7 +51,9 @@ def _with_its_length(job: Job, point: StartPoint) -> Job | None:
     """Returns the job with a `train.max_steps` that holds for this command, or None if this machine cannot tell one."""
     if job.config.knows_its_length:
         return job
-    depends_on_data = job.config.train.epochs or job.config.model.init_from or job.config.checkpoint.resume != "auto"
+    config = job.config
+    has_trained_weights = config.model.init_from or config.checkpoint.resume != "auto"
+    depends_on_data = config.train.epochs or (has_trained_weights and not config.train.max_tokens)
     with _quietly():
         outlook = Outlook.of(job, point)
         if outlook.has_data or not depends_on_data:

@@ -8,6 +8,7 @@ from entrypoint.planning.s3_requests import TOKENS_IN_AN_EXAMPLE
 from trainer.job.workload import Workload
 
 Estimate = dict[str, Any]  # As `plan --json` prints it.
+_TIME_TO_SPARE = 0.05
 _KINDS = {prices.ON_DEMAND: "on demand", prices.CAPACITY_BLOCK: "in a Capacity Block"}
 _SPEED_SOURCES = {
     "given": "from --mfu.",
@@ -31,6 +32,30 @@ def describe_estimate(fullest: Workload, estimate: Estimate, *, steps_done: int,
     if estimate["better_layout"]:
         lines.append(_better_layout(estimate["better_layout"]))
     return lines
+
+
+def describe_deadline(deadline: dict[str, Any], steps_done: int, max_steps: int) -> list[str]:
+    """Says how far a job gets that starts now, after `steps_done`."""
+    away = f"{deadline['set_by']} is {_time(round(deadline['hours_left'], 2))} away."
+    step = deadline["step"]
+    if step is None:
+        return [away]
+    if deadline["finishes"]:
+        return [f"{away} If the job starts now, the run is finished by then."]
+    if step == steps_done:
+        return [f"{away} After compiling, and with the margin for the stop, that leaves time for no step."]
+    tokens = deadline["tokens"]
+    return [
+        f"{away} If the job starts now, it gets to step {step:,} of {max_steps:,}, with {tokens:,} tokens.",
+        "  There its learning rate has not decayed to the end. For a model that is finished by then, with "
+        f"{_TIME_TO_SPARE:.0%} of the time to spare, set train.max_tokens={_budget(deadline)}",
+    ]
+
+
+def _budget(deadline: dict[str, Any]) -> str:
+    tokens_added = deadline["tokens"] - deadline["tokens_before"]
+    tokens = deadline["tokens_before"] + math.ceil((1 - _TIME_TO_SPARE) * tokens_added)
+    return f"{tokens // 10**6}M" if tokens_added >= 10**9 else str(tokens)
 
 
 def _time_and_cost(figures: dict[str, Any]) -> str:

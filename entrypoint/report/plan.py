@@ -4,7 +4,7 @@ import shlex
 from typing import Any
 
 from entrypoint.planning import graph_size, layouts
-from entrypoint.report.cost import describe_estimate
+from entrypoint.report.cost import describe_deadline, describe_estimate
 from trainer.config.load import to_yaml
 from trainer.job import Job
 from trainer.job.attention import flash_obstacle
@@ -40,6 +40,8 @@ def _answer(job: Job, fullest: Workload, plan: Plan, is_for_sagemaker: bool) -> 
         lines.append(graph_size.describe(graph_size.largest_workload(job)))
     steps_done = plan["steps_done"]
     lines += describe_estimate(fullest, plan["estimate"], steps_done=steps_done, is_for_sagemaker=is_for_sagemaker)
+    if plan["deadline"]:
+        lines += describe_deadline(plan["deadline"], plan["estimate"]["left"]["after_step"], job.config.train.max_steps)
     lines += _evaluation(fullest, plan["evaluation"])
     if steps_done:
         lines.append(f"It goes on after step {steps_done}, and the time and the stages are those that are left.")
