@@ -40,24 +40,25 @@ class Batch:
     @classmethod
     def of(cls, samples: Sequence[Sample], micro_batch_size: int) -> "Batch":
         """Splits samples of seq_len + 1 tokens into inputs and labels."""
-
-        def grouped(rows: list[np.ndarray], dtype: type) -> torch.Tensor:
-            stacked = torch.from_numpy(np.array(rows, dtype=dtype))
-            return stacked.unflatten(0, (-1, micro_batch_size))
-
-        tokens = grouped([sample.ids[:-1] for sample in samples], np.int64)
-        labels = grouped([sample.ids[1:] for sample in samples], np.int64)
-        is_counted = grouped([sample.counted[1:] for sample in samples], bool)
-        labels.numpy()[~is_counted.numpy()] = IGNORED
-        sources = torch.tensor([sample.source_index for sample in samples], dtype=torch.int32, device="cpu")
+        rows = np.array([sample.ids for sample in samples], dtype=np.int64)
+        tokens = rows[:, :-1].copy()
+        labels = rows[:, 1:].copy()
+        for row, sample in zip(labels, samples, strict=True):
+            if sample.loss_mask is not None:
+                row[~sample.loss_mask[1:]] = IGNORED
+        sources = np.array([sample.source_index for sample in samples], dtype=np.int32)
         all_starts = [sample.starts for sample in samples if sample.starts is not None]
-        starts = grouped(all_starts, np.int32) if all_starts else None
-        return cls(tokens, labels, sources.view(-1, micro_batch_size), starts=starts)
+
+        def grouped(by_sample: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(by_sample).unflatten(0, (-1, micro_batch_size))
+
+        starts = grouped(np.array(all_starts, dtype=np.int32)) if all_starts else None
+        return cls(grouped(tokens), grouped(labels), grouped(sources), starts=starts)
 
     @classmethod
     def of_zeros(cls, micro_batches: int, micro_batch_size: int, seq_len: int, masked: bool) -> "Batch":
         starts = np.zeros(seq_len, dtype=np.int32) if masked else None
-        sample = Sample(np.zeros(seq_len + 1, dtype=np.int64), np.ones(seq_len + 1, dtype=bool), starts)
+        sample = Sample(np.zeros(seq_len + 1, dtype=np.int64), loss_mask=None, starts=starts)
         return cls.of([sample] * (micro_batches * micro_batch_size), micro_batch_size)
 
     def __getitem__(self, number: int) -> MicroBatch:

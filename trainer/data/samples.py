@@ -21,9 +21,14 @@ class Sample(NamedTuple):
     """All that training needs of one sample."""
 
     ids: np.ndarray  # It has seq_len + 1.
-    counted: np.ndarray  # Whether each of those counts in the loss, as the label of the one before.
+    loss_mask: np.ndarray | None  # None where all of them count.
     starts: np.ndarray | None  # With a document mask: where in the sample each input's document begins.
     source_index: int = 0  # In the mix that it was drawn from.
+
+    @property
+    def counted(self) -> np.ndarray:
+        """Whether each id counts in the loss, as the label of the one before."""
+        return np.ones(len(self.ids), dtype=bool) if self.loss_mask is None else self.loss_mask
 
 
 @dataclass(frozen=True)
@@ -56,7 +61,8 @@ class Samples:
     def read(self, index: int, source_index: int = 0) -> Sample:
         ids = self[index]
         starts = self.document_starts(index, ids) if self.keeps_documents_apart else None
-        return Sample(ids, self.counted(index), starts, source_index)
+        loss_mask = self.counted(index) if self.source.has_masks else None
+        return Sample(ids, loss_mask, starts, source_index)
 
     def read_all(self, indices: Iterable[int]) -> Iterator[Sample]:
         """Yields these samples in order. From S3, it reads ahead."""

@@ -63,7 +63,9 @@ def _turn_ids(samples: Samples, added: Mapping[int, AddedToken]) -> set[int]:
     counted_ids: set[int] = set()
     endings: collections.Counter[int] = collections.Counter()
     stride = max(1, len(samples) // _SAMPLES_READ)
-    for ids, counted, *_ in samples.read_all(range(0, len(samples), stride)):
+    for sample in samples.read_all(range(0, len(samples), stride)):
+        ids = sample.ids
+        counted = sample.counted
         next_is_counted = np.append(counted[1:], False)
         counted_ids.update(ids[counted].tolist())
         endings.update(ids[counted & ~next_is_counted].tolist())

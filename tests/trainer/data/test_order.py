@@ -60,7 +60,7 @@ def test_the_ranks_share_out_consecutive_positions_on_any_layout(dp, micro, accu
     size = dp * micro * accumulation
 
     def numbered(position):
-        return Sample(np.array([position, 0]), np.ones(2, bool), starts=None)
+        return Sample(np.array([position, 0]), loss_mask=None, starts=None)
 
     def batches_of(rank):
         return TrainingBatches(
