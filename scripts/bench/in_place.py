@@ -60,12 +60,12 @@ def open_as_a_run_does(files: int) -> dict[str, float]:
 
 
 def bench_opening(requests: Any) -> Iterator[str]:
-    for files in (4000, 400):
+    for files in (2000, 200, 4000):
         before = requests.value
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:  # Its peak memory is its own.
             found = process.submit(open_as_a_run_does, files).result()
         yield (
-            f"Opening {found['tokens'] / 1e12:.2f}T tokens in {files:,} pairs of files: {found['seconds']:.1f} s, "
+            f"Opening {found['tokens'] / 1e12:.2f}T tokens in {2 * files:,} objects: {found['seconds']:.1f} s, "
             f"{requests.value - before:,} requests, {found['peak_bytes'] / 1e6:.0f} MB at the peak, and "
             f"{found['written_bytes']:,} bytes written."
         )

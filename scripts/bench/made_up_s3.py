@@ -1,6 +1,6 @@
 """A slow S3 server on loopback, whose bucket `bench` holds token files of any size. It makes them up as it is asked.
 
-The folder `s3://bench/N` has N pairs of Megatron files, each with about 250 million tokens. All have the same index, of
+The folder `s3://bench/N` has N pairs of Megatron files, each with about 500 million tokens. All have the same index, of
 documents whose lengths are log-normal. The server is a process of its own, so that it shares no interpreter.
 """
 
@@ -27,7 +27,7 @@ LATENCY_S = 0.15
 SLOW_LATENCY_S = 2.0
 SLOW_SHARE = 0.01
 VOCAB = 256
-_TOKENS_IN_A_FILE = 250_000_000
+_TOKENS_IN_A_FILE = 500_000_000
 _MEAN_DOCUMENT = 1000
 _KEYS_IN_A_PAGE = 1000
 _ID_TYPE = np.dtype("<i4")
