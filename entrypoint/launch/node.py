@@ -105,13 +105,16 @@ def _cache_error(stop: StopRequest, check_cache: Callable[[], None]) -> str | No
 
 
 def _refuse_too_near_a_deadline(job: Job, platform: Platform) -> None:
-    """Such a job would stop before its first step, and whatever starts a stopped job again would do so in a loop."""
+    """Such a job could not save in time. A platform's limit is no reason, since each further job would have it too."""
     deadline = deadline_of(job.config, platform)
-    if not deadline or job.precompiling:
+    if not deadline or not deadline.is_the_users or job.precompiling:
         return
-    save_s = 0.0
+    events = []
     with contextlib.suppress(OSError):  # The ranks wait for an outage.
-        save_s = max(earlier_saves_s(job, RunFolder(job.config.run.dir).events()), default=0.0)
+        events = list(RunFolder(job.config.run.dir).events())
+    if events and events[-1].get("event") == "finished":
+        return
+    save_s = max(earlier_saves_s(job, events), default=0.0)
     needed_s = time_for_saves_s(save_s)
     left_s = seconds_left(job.config)
     if 0 < left_s < needed_s:

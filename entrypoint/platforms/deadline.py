@@ -6,11 +6,17 @@ from entrypoint.platforms.base import Platform
 from trainer.config.moments import Moment, moment_at, unix_time_of
 from trainer.config.schema import Config
 
+_KEY = "run.stop_at"
+
 
 @dataclass(frozen=True)
 class Deadline:
     moment: Moment
     set_by: str  # In words, for messages.
+
+    @property
+    def is_the_users(self) -> bool:
+        return self.set_by == _KEY
 
     @property
     def unix_time(self) -> float:
@@ -24,7 +30,7 @@ def deadline_of(config: Config, platform: Platform) -> Deadline | None:
         limit = platform.time_limit
         deadlines.append(Deadline(moment_at(limit.ends_at), f"{limit.platform}'s time limit"))
     if config.run.stop_at:
-        deadlines.append(Deadline(config.run.stop_at, "run.stop_at"))
+        deadlines.append(Deadline(config.run.stop_at, _KEY))
     return min(deadlines, key=lambda deadline: deadline.unix_time, default=None)
 
 

@@ -21,11 +21,14 @@ class DeadlineWatch:
         self.has_asked_to_stop = False
         self._job = job
         self._request_stop = request_stop
-        # A guess may take only half of the job's time. Otherwise short jobs would never get to time a real save.
+        # What this job has not timed itself may take only half of its time. Otherwise a high estimate, or one stalled
+        # save of an earlier job, would keep every short job from training, and so from timing a save anew.
         longest_guess_s = max(0.0, seconds_left(job.config)) / 2 / time_for_saves_s(1.0)
-        self._guessed_save_s = min(job.estimated_save_s, longest_guess_s)
+        saves_s = tuple(earlier_saves_s)
+        expected_save_s = max(saves_s, default=job.estimated_save_s)
+        self._guessed_save_s = min(expected_save_s, longest_guess_s)
         # Other threads read these, so each is replaced as a whole.
-        self._saves_s = tuple(earlier_saves_s)
+        self._saves_s = saves_s if expected_save_s <= longest_guess_s else ()
         self._micro_batches_s: tuple[float, ...] = ()
         self._save_began_at: float | None = None
 

@@ -9,7 +9,9 @@ from types import SimpleNamespace
 import pytest
 
 from entrypoint.cli import main
+from entrypoint.launch.node import _refuse_too_near_a_deadline
 from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms.base import Platform, TimeLimit
 from tests.support import faults
 from tests.support.command import wait_until
 from tests.support.deadlines import END, STOP_AT
@@ -133,6 +135,14 @@ def test_a_job_with_no_time_for_a_stop_is_refused(small_config, clock, capsys, m
     clock.left_s = 999
     assert main(["train", "--config", small_config, "run.dir=run", STOP_AT]) == Status.BAD_INPUT
     assert "a save of this run has taken 400 s, so a stop needs over 1,000 s" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("after_a_save_of_400_s")
+def test_one_stalled_save_does_not_keep_the_short_jobs_of_a_platform_from_training(train, small_config, clock):
+    clock.left_s = 999
+    job = job_for(small_config, "run.dir=run", STOP_AT)
+    _refuse_too_near_a_deadline(job, Platform("Slurm", time_limit=TimeLimit("Slurm", ends_at=END)))
+    assert train(STOP_AT) == Status.DONE
 
 
 @pytest.mark.usefixtures("after_a_save_of_400_s")
