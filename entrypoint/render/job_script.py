@@ -33,11 +33,14 @@ def logged(request: Request, cluster_fingerprint: str | None) -> str:
 
 
 def _exit_without_a_retry(deadline_is_near: str) -> list[str]:
-    """KubeRay answers any status but 0 with a new cluster, which would be billed after `run.stop_at`."""
+    """KubeRay answers any status but 0 with a new cluster, which would be billed after `run.stop_at`.
+
+    A job that starts too late is refused as bad input.
+    """
     return [
         "status=${PIPESTATUS[0]}",
-        f"if ((status == {Status.STOPPED})) && {deadline_is_near}; then",
-        "  echo 'The run has stopped for run.stop_at, and is not finished. This job ends, so that it is not retried.'",
+        f"if ((status == {Status.STOPPED} || status == {Status.BAD_INPUT})) && {deadline_is_near}; then",
+        "  echo 'run.stop_at has come, and the run is not finished. This job ends, so that it is not retried.'",
         f"  exit {Status.DONE}",
         "fi",
         'exit "$status"',

@@ -4,6 +4,7 @@ import math
 
 from entrypoint.render.request import Request
 from trainer.config.moments import unix_time_of
+from trainer.job.deadline import seconds_left
 from trainer.util import console
 
 
@@ -33,6 +34,10 @@ def describe_estimate(request: Request) -> str:
 def report_jobs(request: Request, limit_s: float, advice: str) -> None:
     """Says how many jobs the run takes, unless one is enough. `advice` says how the next job comes about."""
     if request.config.mode == "precompile":
+        return
+    hours_left = seconds_left(request.config) / 3600
+    if request.planned_hours and request.planned_hours > hours_left:
+        console.warn(f"{describe_estimate(request)}. run.stop_at is {hours_left:,.1f} hours away, and ends it sooner.")
         return
     jobs = jobs_needed(request, limit_s)
     limit = f"A job trains for at most {limit_s / 3600:,.1f} hours"

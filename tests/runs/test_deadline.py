@@ -39,7 +39,7 @@ def test_sagemaker_is_told_why_the_job_has_stopped_and_gets_no_model(small_confi
 
 
 def test_a_ray_job_stops_by_its_deadline(start):
-    assert "run.stop_at is near" in start("mode=ray", STOP_AT, clock_jumps(rank=0, step=2)).expect(75)
+    assert "deadline is near" in start("mode=ray", STOP_AT, clock_jumps(rank=0, step=2)).expect(75)
     assert saved_steps() == [2]
 
 

@@ -9,7 +9,7 @@ from trainer.config.schema import Config
 from trainer.job import Job
 from trainer.metric_table import Record
 
-DEADLINE_IS_NEAR = "run.stop_at is near"  # The reason for the stop, in messages.
+DEADLINE_IS_NEAR = "The job's deadline is near"  # The reason for the stop, in messages.
 EXIT_S = 10.0  # For the ranks and the launcher to end. The entrypoint stops this early, whatever the ranks do.
 LAST_MOMENT_S = 5.0  # With so little left, a job waits only for steps that it would otherwise lose.
 RECENT = 3  # How many of the newest saves and steps count. The slowest of them decides.

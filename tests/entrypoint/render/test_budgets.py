@@ -58,7 +58,7 @@ def test_slurm_requeues_after_its_own_limit_but_not_at_the_users_deadline(render
     assert Path("scontrol.calls").exists() == requeued
 
 
-@pytest.mark.parametrize(("left_s", "status", "reported"), [(60, 75, 0), (60, 1, 1), (3600, 75, 75)])
+@pytest.mark.parametrize(("left_s", "status", "reported"), [(60, 75, 0), (-60, 2, 0), (60, 1, 1), (3600, 75, 75)])
 def test_kuberay_gets_no_reason_to_retry_a_job_that_stopped_at_its_deadline(render, left_s, status, reported):
     here = [f"--mount={Path.cwd()}", f"data.path={Path.cwd()}/tokens"]
     config_map, *_ = yaml.safe_load_all(render("kuberay", *TRN1, "--single-job", *here, STOP_AT))
