@@ -20,7 +20,7 @@ from trainer.checkpoint.manifest import MANIFEST
 from trainer.config import sources
 from trainer.config.callback_entries import CALLBACKS, CLASS_PATH
 from trainer.config.catalog import BUILT_IN
-from trainer.config.lengths import with_one_length
+from trainer.config.lengths import LENGTH_KEYS, MAX_TOKENS, with_one_length
 from trainer.config.load import changed_settings, load_config, same_path
 from trainer.config.phases import naming_the_phase, phases_from, sources_of
 from trainer.config.recipe_rates import is_recipe, suiting_the_job
@@ -33,8 +33,9 @@ from trainer.model.hf_config import resolve_shape, resolve_shape_offline
 from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
 from trainer.model_tokenizer.vocabulary import grows_by_itself, with_datas_vocabulary
-from trainer.runs.folder import CONFIG
+from trainer.runs.folder import CONFIG, read_saved_config
 from trainer.storage import hub
+from trainer.storage.folder import LocalFolder
 from trainer.storage.paths import expand_home
 from trainer.util import console
 
@@ -65,6 +66,10 @@ def resolve_config(
         return load_config(path.stem if path else "default", with_one_length(settings), platform.runs_dir)
 
     config = _load_with_flags(load, flags, platform, beside_config=bool(path)) if flags else load({}, {})
+    sets_a_length = any(setting.key in LENGTH_KEYS for setting in beside_the_file)
+    if path and is_recipe(path) and not (flags or sets_a_length):
+        budget = _budget_of_the_run(config)
+        config = load({}, {MAX_TOKENS: budget}) if budget else config
     check_config(config)
     if path and config.train.callbacks and not any(setting.key == CALLBACKS for setting in beside_the_file):
         _refuse_a_checkpoints_callbacks(path, config)
@@ -74,6 +79,14 @@ def resolve_config(
             "stages is set more than once, and the last list replaces the others. To add a stage, list them all."
         )
     return with_deadline(config, platform)
+
+
+def _budget_of_the_run(config: Config) -> int | None:
+    """Returns the `train.max_tokens` of the run in `run.dir`. That keeps replacing its recipe's length."""
+    with contextlib.suppress(InputError, OSError):  # The start says what is wrong with the folder.
+        saved = read_saved_config(LocalFolder(config.run.dir))
+        return saved["train"].get("max_tokens") if saved else None
+    return None
 
 
 def _refuse_a_checkpoints_callbacks(path: Path, config: Config) -> None:

@@ -7,7 +7,8 @@ from trainer.errors import InputError
 
 Count = NewType("Count", int)
 
-_EXPONENTS = {"k": 3, "m": 6, "b": 9, "g": 9, "t": 12, "thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_EXPONENTS = {"k": 3, "m": 6, "b": 9, "bn": 9, "g": 9, "t": 12}
+_EXPONENTS |= {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
 _WITH_A_UNIT = re.compile(rf"(?P<number>\d+(_\d+)*(\.\d+)?|\.\d+) ?(?P<unit>{'|'.join(_EXPONENTS)})")
 _IN_GROUPS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _WITH_A_POINT_FOR_THOUSANDS = re.compile(r"[1-9]\d{0,2}(\.\d{3})+")

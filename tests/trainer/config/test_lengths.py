@@ -29,7 +29,7 @@ def file_with(train):
 @pytest.mark.parametrize(
     ("written", "tokens"),
     [
-        *((text, 200 * BILLION) for text in ("200B", "200b", "200 B", "200G", "200 billion", "2e11", "0.2T")),
+        *((text, 200 * BILLION) for text in ("200B", "200b", "200 B", "200bn", "200G", "200 billion", "2e11", "0.2T")),
         ("200000000000.0", 200 * BILLION),
         ("1.5T", 1500 * BILLION),
         ("1.001B", 1_001_000_000),

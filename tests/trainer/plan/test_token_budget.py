@@ -72,6 +72,13 @@ def test_another_batch_makes_the_learning_rate_fall_on_from_where_it_was(train, 
         assert rest[0] == pytest.approx(reached - (reached - 0.001) / len(rest))
 
 
+def test_a_recipes_length_does_not_replace_the_budget_at_a_resume():
+    train_here("tiny", "train.max_tokens=1M", "train.stop_after_steps=1")
+    assert job_for("tiny").config.train.max_tokens == 10**6
+    assert job_for("tiny", "train.max_steps=7").config.train.max_tokens is None
+    assert job_for("tiny", "run.dir=other").config.train.max_steps == 200
+
+
 def test_a_finished_run_names_its_budget_and_goes_on_with_a_larger_one(train, capsys):
     train("train.max_tokens=200")
     assert train("train.max_tokens=200", "train.global_batch_size=2") == Status.DONE
