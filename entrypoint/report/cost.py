@@ -4,11 +4,12 @@ import math
 from typing import Any
 
 from entrypoint.planning import prices
+from entrypoint.planning.reach import TIME_TO_SPARE
 from entrypoint.planning.s3_requests import TOKENS_IN_AN_EXAMPLE
 from trainer.job.workload import Workload
+from trainer.util.plural import count_of
 
 Estimate = dict[str, Any]  # As `plan --json` prints it.
-_TIME_TO_SPARE = 0.05
 _KINDS = {prices.ON_DEMAND: "on demand", prices.CAPACITY_BLOCK: "in a Capacity Block"}
 _SPEED_SOURCES = {
     "given": "from --mfu.",
@@ -44,18 +45,14 @@ def describe_deadline(deadline: dict[str, Any], steps_done: int, max_steps: int)
         return [f"{away} If the job starts now, the run is finished by then."]
     if step == steps_done:
         return [f"{away} After compiling, and with the margin for the stop, that leaves time for no step."]
-    tokens = deadline["tokens"]
-    return [
-        f"{away} If the job starts now, it gets to step {step:,} of {max_steps:,}, with {tokens:,} tokens.",
-        "  There its learning rate has not decayed to the end. For a model that is finished by then, with "
-        f"{_TIME_TO_SPARE:.0%} of the time to spare, set train.max_tokens={_budget(deadline)}",
-    ]
-
-
-def _budget(deadline: dict[str, Any]) -> str:
-    tokens_added = deadline["tokens"] - deadline["tokens_before"]
-    tokens = deadline["tokens_before"] + math.ceil((1 - _TIME_TO_SPARE) * tokens_added)
-    return f"{tokens // 10**6}M" if tokens_added >= 10**9 else str(tokens)
+    reached = f"step {step:,} of {max_steps:,}, with {deadline['tokens']:,} tokens"
+    lines = [f"{away} If the job starts now, it gets to {reached}."]
+    if deadline["settings"]:
+        lines.append(
+            "  There its learning rate has not decayed to the end. For a model that is finished by then, with "
+            f"{TIME_TO_SPARE:.0%} of the time to spare, set {' '.join(deadline['settings'])}"
+        )
+    return lines
 
 
 def _time_and_cost(figures: dict[str, Any]) -> str:
@@ -94,8 +91,10 @@ def _price(fullest: Workload, estimate: Estimate, is_for_sagemaker: bool) -> lis
     for other in others:
         terms = f"{_hourly(other)} {_KINDS[other['kind']]} ({_origin(other)})"
         lines.append(f"At {terms}, it costs {_dollars(other['cost'])}.")
-    if any(price["kind"] == prices.CAPACITY_BLOCK for price in estimate["prices"]):
-        lines.append("A block is paid for in whole days, also if the run ends sooner.")
+    for block in (price for price in estimate["prices"] if price["kind"] == prices.CAPACITY_BLOCK):
+        days = math.ceil(estimate["hours"] / 24)
+        dollars = _dollars(24 * days * fullest.layout.nodes * block["dollars"])
+        lines.append(f"A block is paid for in whole days, which makes {dollars} for {count_of(days, 'day')}.")
     return lines
 
 

@@ -39,11 +39,25 @@ def test_it_says_where_the_deadline_finds_the_run(plan):
 
 
 def test_the_budget_that_it_offers_ends_in_time(plan):
-    text, _ = plan(*RECIPE, "train.max_tokens=200B", stop_in(48))
-    [offered] = [word for word in text.split() if word.startswith("train.max_tokens=")]
-    text, figures = plan(*RECIPE, offered.rstrip("."), stop_in(48))
+    _, figures = plan(*RECIPE, "train.max_tokens=200B", stop_in(48))
+    text, figures = plan(*RECIPE, *figures["deadline"]["settings"], stop_in(48))
+    config = figures["config"]
+    assert config["optim.warmup_steps"] == config["train.max_steps"] // 10
     assert figures["deadline"]["finishes"] and "the run is finished" in text
     assert figures["estimate"]["hours"] == pytest.approx(48, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "setting", ["optim.schedule=constant", "train.stop_after_steps=10", "stages=[{after_step: 9000, optim.lr: 1e-4}]"]
+)
+def test_it_offers_no_budget_that_would_gain_nothing_or_lose_a_stage(plan, setting):
+    text, figures = plan(*RECIPE, setting, stop_in(48))
+    assert "it gets to step" in text and figures["deadline"]["settings"] is None
+
+
+def test_a_short_run_in_a_capacity_block_shows_the_price_of_the_whole_day(plan):
+    text, _ = plan("--config=qwen3-8b-finetune-trn2", "train.max_tokens=50M")
+    assert f"${24 * 35.7608:.0f} for 1 day" in text
 
 
 def test_a_deadline_that_leaves_no_time_for_a_step_is_named(plan):
