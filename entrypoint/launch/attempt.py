@@ -16,7 +16,7 @@ import psutil
 from entrypoint.launch.hangs import Timeout, report_hang
 from entrypoint.launch.peer_monitor import PeerMonitor
 from entrypoint.launch.stopping import StopRequest, make_scratch
-from trainer.distributed.control import DUMP_SIGNAL, Heartbeat, NodeFolder, Outcome
+from trainer.distributed.control import DUMP_SIGNAL, ROLLING_BACK, Heartbeat, NodeFolder, Outcome
 from trainer.errors import Status
 from trainer.job import Attempts, Job
 from trainer.util import console
@@ -192,13 +192,18 @@ class _Watch:
         if self.stop.is_out_of_time and self.has_nothing_to_save:  # They may be compiling, which no stop interrupts.
             console.say("Stopped with no new step to save. The next job needs a later deadline.")
             return Outcome(Status.STOPPED)
-        if self.training:
+        if self.training and not self._is_going_back():
             return None
         overdue = self.stop and self._seconds_since("stop") > _STARTUP_STOP_S
         if overdue or (news and self._seconds_since("news") > _OWN_VERDICT_S):
             console.say("Stopped before training began or resumed. Run the same command to continue.")
             return Outcome(Status.STOPPED)
         return None
+
+    def _is_going_back(self) -> bool:
+        """Whether the ranks have stored a rollback, and are opening the run again. S3 may hold that up."""
+        activities = {heartbeat.activity for heartbeat in self.heartbeats.values()}
+        return activities == {ROLLING_BACK} and self.has_nothing_to_save
 
     def kill_all(self) -> None:
         """Kills the launcher and the ranks one by one, because torchrun gives each rank a session of its own."""

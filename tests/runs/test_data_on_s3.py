@@ -1,13 +1,15 @@
 """Several ranks and nodes read their data in place."""
 
 import collections
+import shutil
+import threading
 from pathlib import Path
 
 import pytest
 
-from tests.support.command import held_at, node_environments, reached, release
+from tests.support.command import ROOT, held_at, node_environments, reached, release
 from tests.support.in_place import upload
-from tests.support.small import assert_same_curve, metrics, saved_steps, write_tokens
+from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, write_tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 
@@ -72,6 +74,40 @@ def test_a_restart_waits_for_its_data_and_uses_up_no_further_restart(start, s3, 
     s3.fails = lambda method, path: False
     run.expect(0)
     assert_same_curve("run", unbroken, tolerance=0)
+
+
+def test_a_restart_waits_for_the_tokenizer_of_its_data_too(start, s3):
+    shutil.copytree(ROOT / "tests/fixtures/token-parts/text", "prepared")
+    upload("prepared", s3.put)
+    settings = [f"data.path={s3.url}/prepared", "data.val_path=[]", "model.overrides.vocab_size=258"]
+    run = start(*settings, "run.max_restarts=1", faults={"crash_once_at": {"steps": [6]}} | held_at(6))
+    run.wait_for(reached(6))
+    s3.fails = lambda method, path: "tokenizer" in path
+    release()
+    run.wait_for(".json. The run goes on when S3 answers")
+    s3.fails = lambda method, path: False
+    run.expect(0)
+
+
+def test_a_stop_ends_a_rollback_that_s3_holds_up(start, s3):
+    write_tokens("d/a", learnable_tokens(16 * 2000, seed=0))
+    upload("d", s3.put)
+    is_held_up = threading.Event()
+    answers_again = threading.Event()
+
+    def hang_after_the_decision(request):
+        if request.name == "ListObjectsV2" and list(Path().rglob("rollback-*.json")):
+            is_held_up.set()
+            answers_again.wait()
+
+    s3.answers = hang_after_the_decision
+    settings = [f"data.path={s3.url}/d", "data.val_path=[]", "train.max_steps=90", "checkpoint.every_steps=10"]
+    run = start(*settings, "train.on_spike=rollback", faults={"high_loss": {"steps": list(range(41, 56))}})
+    try:
+        run.wait_for(is_held_up.is_set).process.terminate()
+        run.expect(75, timeout=55)  # The request itself would give up only after a minute.
+    finally:
+        answers_again.set()
 
 
 def test_one_node_may_read_in_place_what_another_has_on_its_disk(start, remote, unbroken):

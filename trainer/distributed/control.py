@@ -22,6 +22,7 @@ from trainer.storage.folder import LocalFolder
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 DUMP_SIGNAL = signal.SIGUSR2
 TRIAL_RESULT = "Timed: "  # It begins the line in which a trial of `trainer tune` gives its result, as JSON.
+ROLLING_BACK = "rolling back"  # A rank's activity, until it has opened the run anew.
 _HEARTBEAT_BYTES = 512  # Each is padded to this size, so that it covers the one before.
 
 

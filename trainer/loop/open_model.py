@@ -11,6 +11,7 @@ from trainer.job import Job
 from trainer.loop.also_train import check_also_train, choose_also_train
 from trainer.loop.first_weights import open_first_weights
 from trainer.loop.model_files import ModelFiles, model_files
+from trainer.loop.outages import waiting_out_an_outage
 from trainer.loop.rank_state import Rank
 from trainer.model_tokenizer.new_tokens import Pieces
 
@@ -35,7 +36,7 @@ def open_model(job: Job, data: RunData, start: FoundStart, rank: Rank, holds: Ex
         pieces = files.new_tokens.pieces if files.new_tokens else {}
         return _Decisions(_also_train(job, data, start, origin, files), files.stored_rows, pieces)
 
-    decided = rank.cpu_group.on_first(decide)
+    decided = waiting_out_an_outage(lambda: rank.cpu_group.on_first(decide), job, rank)
     job = replace(job, config=job.config.updated({ALSO_TRAIN: decided.also_train}))
     return OpenModel(job=job, origin=origin, files=files, stored_rows=decided.stored_rows, pieces=decided.pieces)
 

@@ -1,10 +1,9 @@
 """Opens a run: settles its config by the checkpoint and the data, checks that those fit, and plans the steps."""
 
 import functools
-import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 from trainer.backends.groups import collective_timeout, local_rank
 from trainer.checkpoint.resume import FoundStart, check_start
@@ -15,9 +14,10 @@ from trainer.config.schema import Config
 from trainer.data.local_copies import PYDOC, is_gone, is_on_a_disk, make_local_copies, make_local_copy
 from trainer.data.opened import OpenSources
 from trainer.distributed.slow_work import wait_for_all
-from trainer.errors import InputError, OutageError, StoppedError
+from trainer.errors import InputError, OutageError
 from trainer.job import Job
 from trainer.loop.evaluation_inputs import check_ids
+from trainer.loop.outages import waiting_out_an_outage
 from trainer.loop.rank_state import Rank
 from trainer.loop.shared_data import open_shared
 from trainer.model_tokenizer.vocabulary import grows_by_itself, with_datas_vocabulary
@@ -26,12 +26,8 @@ from trainer.plan.run_plan import RunPlan
 from trainer.plan.settle import Settled, settle_job
 from trainer.runs.folder import RunFolder
 from trainer.storage.folder import LocalFolder
-from trainer.storage.s3_errors import UnavailableError
 from trainer.util import console
 
-T = TypeVar("T")
-
-_PAUSE_IN_AN_OUTAGE_S = 1
 _SAME_IN_ALL_PHASES = Config().select("data_identity").keys() - Config().select("in_stages").keys()
 
 
@@ -71,25 +67,7 @@ class SettledStart(NamedTuple):
 
 def settle_start(job: Job, start: FoundStart, rank: Rank) -> SettledStart:
     """Opens the data, decides the `auto` keys, and refuses a checkpoint that the job cannot go on from."""
-    return _despite_an_outage(lambda: _settle_start(job, start, rank), job, rank)
-
-
-def _despite_an_outage(work: Callable[[], T], job: Job, rank: Rank) -> T:
-    """Repeats work on the data until S3 answers. The work must fail on all ranks or on none.
-
-    Before the job has trained, a wrong address is the likelier cause, and only its restarts try again.
-    """
-    while True:
-        try:
-            return work()
-        except UnavailableError as error:
-            if not job.attempts.has_trained:
-                raise
-            console.warn(f"{error}. The run goes on when S3 answers, and can be stopped meanwhile.")
-        rank.link.beat()
-        if rank.any_has_a_stop_signal():
-            raise StoppedError
-        time.sleep(_PAUSE_IN_AN_OUTAGE_S)
+    return waiting_out_an_outage(lambda: _settle_start(job, start, rank), job, rank)
 
 
 def _settle_start(job: Job, start: FoundStart, rank: Rank) -> SettledStart:
@@ -122,7 +100,7 @@ def open_run(job: Job, given: Config, settled: Settled, start: FoundStart, rank:
     announce(plan, replace(settled, config=job.config), given)
     _warn_of_a_longer_rollback(start)
     check_own_share = functools.partial(check_ids, settled.data.held_out, cpu_group.rank, cpu_group.size)
-    _despite_an_outage(lambda: cpu_group.on_each(check_own_share), job, rank)
+    waiting_out_an_outage(lambda: cpu_group.on_each(check_own_share), job, rank)
 
     store = CheckpointStore(rank.lease.guard(job.config.checkpoint.dir))
     return OpenRun(job=job, plan=plan, start=start, folder=guarded_run_folder(job.config, rank), store=store)

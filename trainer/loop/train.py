@@ -8,7 +8,7 @@ from trainer.backends.groups import RankGroups, collective_timeout
 from trainer.checkpoint.parent import ParentCheckpoint
 from trainer.checkpoint.resume import FoundStart, locate_start
 from trainer.config.schema import Config
-from trainer.distributed.control import RankLink
+from trainer.distributed.control import ROLLING_BACK, RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError, Status, StoppedError
 from trainer.job import Job
@@ -58,7 +58,7 @@ def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
 def _train_through_rollbacks(job: Job, rank: Rank) -> Status:
     outcome = _train_from_checkpoint(job, rank, reused_backend=None)
     while isinstance(outcome, RolledBack):
-        rank.link.begin("rolling back", slow=True, after_step=0)  # The decision is stored, and nothing else is to keep.
+        rank.link.begin(ROLLING_BACK, slow=True, after_step=0)  # The decision is stored, and nothing else is to keep.
         outcome = _train_from_checkpoint(outcome.job, rank, reused_backend=outcome.backend)
     return outcome
 
