@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.command import ROOT, held_at, node_environments, reached, release
 from tests.support.in_place import upload
+from tests.support.s3 import error
 from tests.support.small import assert_same_curve, learnable_tokens, metrics, saved_steps, write_tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
@@ -108,6 +109,19 @@ def test_a_stop_ends_a_rollback_that_s3_holds_up(start, s3):
         run.expect(75, timeout=55)  # The request itself would give up only after a minute.
     finally:
         answers_again.set()
+
+
+def test_all_ranks_save_when_one_cannot_read_the_held_out_data(start, s3, remote):
+    run = start(*remote, "parallel.procs_per_node=2", faults=held_at(5)).wait_for(reached(5))
+    first_sample = "bytes=0-33"  # It is rank 0's.
+    s3.answers = lambda request: (
+        request.environ["PATH_INFO"].endswith("val.bin")
+        and request.environ["HTTP_RANGE"] == first_sample
+        and error(412, "PreconditionFailed")
+    )
+    release()
+    assert "val.bin has changed while it was in use" in run.expect(2)
+    assert saved_steps() == [4, 5]
 
 
 def test_one_node_may_read_in_place_what_another_has_on_its_disk(start, remote, unbroken):

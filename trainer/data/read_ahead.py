@@ -26,7 +26,7 @@ class ReadAhead(contextlib.AbstractContextManager):
     """
 
     def __init__(self, parcels: Iterable[Sequence[Read]], seq_len: int) -> None:
-        self.outage = ""  # Why the last read has failed, unless it has not.
+        self.outage = ""  # Why the last read has failed. It is empty while reads succeed.
         self._parcels = iter(parcels)
         self._samples_ahead = min(_TOKENS_AHEAD // seq_len, _MOST_SAMPLES_AHEAD)
         self._pool = BackgroundPool(READER_THREADS)

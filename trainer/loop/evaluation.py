@@ -19,7 +19,7 @@ from trainer.job import Job
 from trainer.loop.best_step import BestStep
 from trainer.loop.evaluation_inputs import EvaluationInputs
 from trainer.loop.health import CompileWatch
-from trainer.loop.held_out_feed import held_out_parcels
+from trainer.loop.held_out_feed import HeldOutFeed
 from trainer.loop.s3_feed import S3Feed
 from trainer.loop.train_step import TrainStep
 from trainer.metric_table import CHANGES, Record
@@ -41,6 +41,7 @@ class Evaluator:
     baselines: Baselines
     base_scores: Baselines  # They become the baselines at the first evaluation.
     best_step: BestStep | None  # With `checkpoint.keep_best`.
+    error: Exception | None = None  # Why some rank could not read the held-out data. The loop saves, and raises it.
     _newest_step: int | None = None
     _newest_scores: list[Score] = field(default_factory=list)
     _may_compile: bool = True  # Until the first evaluation of a phase has run.
@@ -99,14 +100,14 @@ class Evaluator:
         self.link.begin(f"evaluating step {step}", slow=self._may_compile)
         with self.train_step.clock.timing("evaluation"):
             scores = self._scores(data_step)
-        if not scores:
+        if not scores and not self.error:
             console.say(f"A stop has dropped the evaluation of step {step}. trainer eval can score its checkpoint.")
         self.compile_watch.check(step, expected=self._may_compile)
         self._may_compile = False
         return scores
 
     def _scores(self, data_step: int) -> list[Score]:
-        """Returns all scores on the data of that step's phase, or none after a stop."""
+        """Returns all scores on the data of that step's phase, or none after a stop or an error."""
         groups = self.train_step.groups
         workload = self.job.workload_at(data_step)
         seq_len = workload.config.data.seq_len
@@ -116,7 +117,7 @@ class Evaluator:
         source_sums = [LossSums(PARTS, self.inputs.text_sizes) for _ in sources]
         try:
             for samples, sums in zip(sources, source_sums, strict=True):
-                self._add_losses(held_out_parcels(samples, share, self._feed), sums)
+                self._add_losses(self._feed.parcels(samples, share), sums)
         except StoppedError:
             return []
         tasks = self.inputs.tasks
@@ -124,8 +125,11 @@ class Evaluator:
         for task, sums in zip(tasks, task_sums, strict=True):
             self._add_losses([task_micro_batches(task, seq_len, workload.packs_requests, share)], sums)
 
-        [stopped_ranks] = groups.cpu_group.sum([not self.stop.may_begin()])
-        if stopped_ranks:
+        is_unreadable = bool(sources) and self._feed.error is not None
+        stopped_ranks, unreadable_ranks = groups.cpu_group.sum([not self.stop.may_begin(), is_unreadable])
+        if unreadable_ranks:
+            self.error = next(filter(None, groups.cpu_group.gather(self._feed.error)))
+        if stopped_ranks or unreadable_ranks:
             return []
         scores = held_out_scores(sources, source_sums)
         for task, sums in zip(tasks, task_sums, strict=True):
@@ -138,5 +142,5 @@ class Evaluator:
         self.train_step.evaluate(until_a_stop, sums)
 
     @functools.cached_property
-    def _feed(self) -> S3Feed | None:
-        return S3Feed.for_data(self.plan.samples.data, self.train_step.groups, self.link)
+    def _feed(self) -> HeldOutFeed:
+        return HeldOutFeed(S3Feed.for_data(self.plan.samples.data, self.train_step.groups, self.link))

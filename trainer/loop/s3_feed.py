@@ -103,8 +103,8 @@ class S3Feed:
         if not self.has_warned_of_speed:
             self.has_warned_of_speed = True
             console.warn(
-                f"The run waits for data from S3 for {pace.waiting_share:.0%} of its time. Each short example takes "
-                "two requests. If the data fits on the nodes' disks, go on with data.fetch=copy."
+                f"The ranks have lately waited for data from S3 for {pace.waiting_share:.0%} of their time. "
+                "If the data fits on the nodes' disks, go on with data.fetch=copy."
             )
 
 
@@ -130,13 +130,6 @@ class _Pace:
     @property
     def is_slow(self) -> bool:
         return self._waits >= _SLOW_WAITS and self.waiting_share > _SLOW_SHARE
-
-
-def samples_in(parcel: Parcel) -> list[Sample]:
-    """Returns a parcel's samples, or raises its error."""
-    if isinstance(parcel, Exception):
-        raise parcel
-    return parcel
 
 
 def _take(reader: ReadAhead) -> Parcel:

@@ -94,6 +94,7 @@ class TrainingLoop:
             self.recorder.restart_clock()
 
         # Stop, or go on, perhaps in a new phase. A stop signal takes effect inside the next step, and drops it.
+        self._raise_if_held_out_data_is_unreadable()
         if stops:
             return Verdict.STOP
         if self.plan.changes_phase_after(step):
@@ -151,8 +152,15 @@ class TrainingLoop:
         """Evaluates before the next step, if that brings new sources or tasks, or another way to measure them."""
         if self.job.config.eval.at_start and self.evaluator.lacks_baselines(step + 1):
             scores = self.evaluator.run_at_start(step)
+            self._raise_if_held_out_data_is_unreadable()
             self.recorder.record_start(scores, has_record=not is_first_start)
             self.recorder.restart_clock()
+
+    def _raise_if_held_out_data_is_unreadable(self) -> None:
+        """The last whole step's save has begun by now, if it needs one."""
+        if self.evaluator.error:
+            self.checkpointer.finish()
+            raise self.evaluator.error
 
     def _save_last_whole_step(self, dropped: Dropped) -> None:
         """Saves after a dropped step, unless this start has made no progress or that checkpoint exists."""

@@ -134,6 +134,22 @@ def test_a_changed_object_ends_the_run_with_a_save_and_is_refused_until_it_is_re
     assert_same_curve("run", "local", tolerance=0)
 
 
+@pytest.mark.parametrize("place", ["S3", "a disk"])
+def test_held_out_data_that_changes_costs_no_step(remote, s3, train, monkeypatch, place):
+    key = "mix/held-out-text/part-1.bin"
+    zeros = bytes(Path(key).stat().st_size)
+
+    def change(step, *_):
+        if step == 2:
+            s3.put(key, zeros)
+            Path(key).write_bytes(zeros)
+
+    faults.before_step(change, monkeypatch.setattr)
+    with pytest.raises(InputError, match=f"{key} has changed while it was in use"):
+        train(*(remote if place == "S3" else mix_at("mix")))
+    assert saved_steps() == [4, 5] and "val_loss" not in metrics()[-1]
+
+
 @pytest.mark.usefixtures("_short_read_ahead")
 def test_a_run_that_is_held_up_by_its_data_says_so(remote, train, monkeypatch, capsys):
     monkeypatch.setattr(s3_feed, "_SLOW_WAITS", 1)
