@@ -79,7 +79,7 @@ def refuse_unfinished(top: str, names: Iterable[str]) -> None:
         is_marker = path.name == UNFINISHED and not is_hidden(str(path.parent))
         if is_marker and path.with_name(MANIFEST) not in paths:
             folder = f"{top.rstrip('/')}/{path.parent}".removesuffix("/.")
-            raise InputError(f"{folder} is unfinished. Run its trainer prepare command again, or delete it.")
+            raise InputError(f"{folder} is unfinished. Run its trainer prepare command again.")
 
 
 def _refuse_keys_that_lead_outside(url: str, names: Iterable[str]) -> None:

@@ -1,5 +1,7 @@
 """Finds the token files at a path or in S3, tells their format, and opens them."""
 
+import contextlib
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +11,11 @@ from trainer.data.s3_listing import S3Listing, refuse_unfinished
 from trainer.errors import InputError
 from trainer.formats import arrow, mds
 from trainer.formats.megatron import MASK_SUFFIX, PAIR_SUFFIXES, TokenFile
-from trainer.formats.token_manifest import PREFIX, TokenManifest
+from trainer.formats.token_manifest import FILE_OF_A_PART, MANIFEST, PREFIX, TokenManifest
 from trainer.formats.token_part import TokenPart
 from trainer.prepare.writer import TokenWriter
 from trainer.storage.folder import Folder, LocalFolder
-from trainer.storage.walk import list_below
+from trainer.storage.walk import Listing, list_below
 from trainer.util.background import map_in_background
 
 DISK_THREADS = 16  # For a scan of many files. Most of its time goes to waiting for the file system.
@@ -40,23 +42,36 @@ class _Pair(NamedTuple):
     def __str__(self) -> str:
         return self.folder.path_of(self.prefix)
 
+    @property
+    def is_part(self) -> bool:
+        """Whether it is named as `prepare` names the parts of an output in S3."""
+        return bool(FILE_OF_A_PART.fullmatch(f"{self.prefix}.bin"))
+
+
+class _Found(NamedTuple):
+    """The Megatron files that a path names."""
+
+    pairs: list[_Pair]
+    described_folders: list[Folder]  # Those below it that have a manifest.json. Empty where it names one pair.
+
 
 def open_source_files(path: str, name: str) -> SourceFiles:
     """Opens Megatron files, on a disk or in S3, or an Arrow set on a disk. `name` is what messages call the source."""
     if path.startswith("s3://"):
-        listing = S3Listing.of(path)
-        return _open_megatron(_pairs_in_s3(listing), name, is_folder=not listing.pair, threads=S3_THREADS)
+        return _open_megatron(_find_in_s3(S3Listing.of(path)), name, S3_THREADS)
     saved_set = arrow.dataset_folder(Path(path))
     if saved_set:
         batches = arrow.open_batches(saved_set)
         return SourceFiles(LocalFolder(str(saved_set)), batches, has_examples=arrow.holds_examples(batches))
-    return _open_megatron(_pairs_on_a_disk(Path(path)), name, is_folder=Path(path).is_dir(), threads=DISK_THREADS)
+    return _open_megatron(_find_on_a_disk(Path(path)), name, DISK_THREADS)
 
 
-def _open_megatron(pairs: list[_Pair], name: str, is_folder: bool, threads: int) -> SourceFiles:
-    manifests = _read_manifests(pairs, threads)
-    if is_folder:
-        pairs = _as_their_manifests_list(pairs, manifests)
+def _open_megatron(found: _Found, name: str, threads: int) -> SourceFiles:
+    manifests = _read_manifests(found, threads)
+    _refuse_lost_parts(found, manifests)
+    pairs = [pair for pair in found.pairs if not _is_stray(pair, manifests.get(pair.folder))]
+    if not pairs:
+        raise InputError(f"{found.pairs[0]} is left over from an earlier prepare, and its manifest does not list it.")
     files = list(map_in_background(lambda pair: TokenFile(*pair), pairs, threads))
 
     described: dict[Folder, TokenManifest] = {}
@@ -78,30 +93,41 @@ def _open_megatron(pairs: list[_Pair], name: str, is_folder: bool, threads: int)
     return SourceFiles(pairs[0].folder, files, has_examples=bool(masked), manifests=described, is_prepared=is_prepared)
 
 
-def _read_manifests(pairs: list[_Pair], threads: int) -> dict[Folder, TokenManifest]:
-    """Reads the manifests beside the pairs that are named as `prepare` names its own."""
-    folders = list(dict.fromkeys(pair.folder for pair in pairs if pair.prefix == PREFIX or _is_part(pair)))
-    found = map_in_background(TokenManifest.read, folders, threads)
-    return {folder: manifest for folder, manifest in zip(folders, found, strict=True) if manifest}
+def _read_manifests(found: _Found, threads: int) -> dict[Folder, TokenManifest]:
+    """Reads the manifests that `prepare` has written. Another tool's manifest.json may hold anything."""
+    like_ours = {pair.folder for pair in found.pairs if pair.prefix == PREFIX or pair.is_part}
+
+    def read(folder: Folder) -> TokenManifest | None:
+        if folder in like_ours:
+            return TokenManifest.read(folder)
+        with contextlib.suppress(InputError):
+            return TokenManifest.read(folder)
+        return None
+
+    folders = list(like_ours.union(found.described_folders))
+    manifests = map_in_background(read, folders, threads)
+    return {folder: manifest for folder, manifest in zip(folders, manifests, strict=True) if manifest}
 
 
-def _as_their_manifests_list(pairs: list[_Pair], manifests: Mapping[Folder, TokenManifest]) -> list[_Pair]:
-    """Refuses an output that has lost a part. Leaves out parts that are in no manifest, as a lost worker's may be."""
-    present = set(pairs)
-    for folder, manifest in manifests.items():
-        for prefix in manifest.parts or ():
+def _refuse_lost_parts(found: _Found, manifests: Mapping[Folder, TokenManifest]) -> None:
+    present = set(found.pairs)
+    for folder in found.described_folders:
+        listed = manifests[folder].parts if folder in manifests else None
+        for prefix in listed or ():
             if _Pair(folder, prefix) not in present:
                 raise InputError(f"{folder.path_of(prefix)}.bin is missing, but its manifest lists it. Restore it.")
 
-    def is_stray(pair: _Pair) -> bool:
-        manifest = manifests.get(pair.folder)
-        return bool(manifest and manifest.parts and _is_part(pair) and pair.prefix not in manifest.parts)
 
-    return [pair for pair in pairs if not is_stray(pair)]
-
-
-def _is_part(pair: _Pair) -> bool:
-    return pair.prefix.startswith(f"{PREFIX}-")
+def _is_stray(pair: _Pair, manifest: TokenManifest | None) -> bool:
+    """Whether a pair is a part that its manifest does not list, as a lost worker's may be. Refuses one with none."""
+    if not pair.is_part:
+        return False
+    if not manifest:
+        raise InputError(
+            f"{pair} is a part of an output of trainer prepare, but no {MANIFEST} lies beside it. That output is "
+            "unfinished, or only some of it was copied."
+        )
+    return pair.prefix not in manifest.tokens_by_prefix
 
 
 def _check_against_manifest(pair: _Pair, file: TokenFile, manifest: TokenManifest) -> None:
@@ -112,8 +138,8 @@ def _check_against_manifest(pair: _Pair, file: TokenFile, manifest: TokenManifes
         raise InputError(f"{pair}{MASK_SUFFIX} is missing. It says which tokens count in the loss.")
 
 
-def _pairs_in_s3(listing: S3Listing) -> list[_Pair]:
-    """Returns the pairs in the order that a copy on a disk would have them."""
+def _find_in_s3(listing: S3Listing) -> _Found:
+    """Finds the pairs in the order that a copy on a disk would have them."""
     folders = listing.listed_folders()
     names = [name for name in listing.objects if name.endswith(PAIR_SUFFIXES)]
     if not names:
@@ -122,19 +148,25 @@ def _pairs_in_s3(listing: S3Listing) -> list[_Pair]:
     for path in sorted({name.rpartition(".")[0] for name in names}):
         prefix = path.rpartition("/")[2]
         pairs.append(_Pair(folders[path.removesuffix(prefix)], prefix))
-    return pairs
+    described = [] if listing.pair else [folder for folder in folders.values() if folder.has(MANIFEST)]
+    return _Found(pairs, list(described))
 
 
-def _pairs_on_a_disk(path: Path) -> list[_Pair]:
-    prefixes = list(map(Path, find_prefixes(path)))
-    folders = {prefix.parent: LocalFolder(str(prefix.parent)) for prefix in prefixes}
-    return [_Pair(folders[prefix.parent], prefix.name) for prefix in prefixes]
+def _find_on_a_disk(path: Path) -> _Found:
+    listing = list_below(path) if path.is_dir() else None
+    folder_at = functools.cache(lambda place: LocalFolder(str(place)))
+    pairs = [_Pair(folder_at(prefix.parent), prefix.name) for prefix in map(Path, find_prefixes(path, listing))]
+    manifests = [file for file in listing.files if file.name == MANIFEST] if listing else []
+    return _Found(pairs, [folder_at(file.parent) for file in manifests])
 
 
-def find_prefixes(path: Path) -> list[str]:
-    """Returns the Megatron files that a path names: a folder, a prefix, or one file of a pair."""
+def find_prefixes(path: Path, listing: Listing | None = None) -> list[str]:
+    """Returns the Megatron files that a path names: a folder, a prefix, or one file of a pair.
+
+    A caller that has listed the folder passes that `listing`.
+    """
     if path.is_dir():
-        prefixes = _prefixes_below(path)
+        prefixes = _prefixes_below(path, listing or list_below(path))
         if prefixes:
             return prefixes
     elif any(Path(f"{path}{suffix}").exists() for suffix in PAIR_SUFFIXES):
@@ -149,9 +181,8 @@ def find_prefixes(path: Path) -> list[str]:
     )
 
 
-def _prefixes_below(top: Path) -> list[str]:
+def _prefixes_below(top: Path, listing: Listing) -> list[str]:
     """Refuses an output of `prepare` that is unfinished, and MDS folders that have to be named one by one."""
-    listing = list_below(top)
     for folder in {file.parent for file in listing.hidden}:  # The writer's working files are hidden.
         if TokenWriter.left_unfinished(folder) and not TokenManifest.read(folder):
             raise InputError(f"{folder} is unfinished. Run its trainer prepare command again, or delete it.")

@@ -41,9 +41,9 @@ def opened(request, s3):
 
 
 def write_parts():
-    write_tokens("d/tokens-0", [1, 2])
-    write_tokens("d/tokens-1", [3, 4, 5])
-    replace(MANIFEST, parts={"tokens-0": 2, "tokens-1": 3}).write(Path("d"))
+    write_tokens("d/tokens-0-ab", [1, 2])
+    write_tokens("d/tokens-1-ab", [3, 4, 5])
+    replace(MANIFEST, parts={"tokens-0-ab": 2, "tokens-1-ab": 3}).write(Path("d"))
 
 
 def test_files_come_in_one_order_whatever_their_names(opened):
@@ -55,7 +55,7 @@ def test_files_come_in_one_order_whatever_their_names(opened):
     assert tokens_of(opened("d")) == list(range(len(names)))
 
 
-@pytest.mark.parametrize("path", ["d/tokens-1", "d/tokens-1.bin", "d/tokens-1.idx"])
+@pytest.mark.parametrize("path", ["d/tokens-1-ab", "d/tokens-1-ab.bin", "d/tokens-1-ab.idx"])
 def test_one_pair_of_a_folder_can_be_named(opened, path):
     write_parts()
     source = opened(path)
@@ -64,22 +64,49 @@ def test_one_pair_of_a_folder_can_be_named(opened, path):
 
 def test_an_output_in_parts_is_read_as_its_manifest_lists_them(opened):
     write_parts()
-    write_tokens("d/tokens-0-of-a-lost-worker", [9])
+    write_tokens("d/tokens-0-ff", [9])
     source = opened("d")
     assert tokens_of(source) == [1, 2, 3, 4, 5] and source.is_prepared
 
 
 def test_an_output_that_has_lost_a_part_is_refused(opened):
     write_parts()
-    Path("d/tokens-1.bin").unlink()
-    Path("d/tokens-1.idx").unlink()
-    with pytest.raises(InputError, match="tokens-1.bin is missing, but its manifest lists it"):
+    Path("d/tokens-1-ab.bin").unlink()
+    Path("d/tokens-1-ab.idx").unlink()
+    with pytest.raises(InputError, match="tokens-1-ab.bin is missing, but its manifest lists it"):
+        opened("d")
+
+
+def test_a_users_own_pair_beside_the_parts_is_read(opened):
+    write_parts()
+    write_tokens("d/tokens-extra", [9])
+    assert tokens_of(opened("d")) == [1, 2, 3, 4, 5, 9]
+
+
+def test_another_tools_manifest_may_hold_anything(opened):
+    write_tokens("d/tokens-7", [9])
+    Path("d/manifest.json").write_text("[]")
+    assert tokens_of(opened("d")) == [9]
+
+
+def test_a_copy_with_parts_and_no_manifest_is_refused(opened):
+    write_parts()
+    Path("d/manifest.json").unlink()
+    with pytest.raises(InputError, match="no manifest.json lies beside it"):
+        opened("d")
+
+
+def test_a_copy_with_a_manifest_and_none_of_its_parts_is_refused(opened):
+    write_parts()
+    Path("d/other").mkdir()
+    shutil.copy("d/manifest.json", "d/other")
+    with pytest.raises(InputError, match="other/tokens-0-ab.bin is missing"):
         opened("d")
 
 
 @pytest.mark.parametrize("marked", ["d", "d/sub"])
 def test_an_unfinished_output_is_refused(opened, marked):
-    write_tokens("d/sub/tokens-0", [1, 2])
+    write_tokens("d/sub/tokens-0-ab", [1, 2])
     Path(marked, UNFINISHED).write_text("{}")
     with pytest.raises(InputError, match=f"{marked} is unfinished"):
         opened("d")
