@@ -17,7 +17,8 @@ from tests.support.hub import serving_data_set
 from tests.support.s3 import error
 from tests.support.s3_outputs import assert_same_groups, assert_same_source, documents, json_lines, manifest_in
 from trainer.prepare import chunks
-from trainer.prepare.to_s3 import driver, parts
+from trainer.prepare.inputs import Input
+from trainer.prepare.to_s3 import bundles, driver, parts
 
 CHANGES = ("PutObject", "DeleteObject", "DeleteObjects", "CompleteMultipartUpload")
 
@@ -277,6 +278,46 @@ def test_nothing_stays_of_unfinished_work_with_other_options(s3, out, first_flag
     prepare("a.jsonl", out=out)
     prepare("a.jsonl", out="on-disk")
     assert_same_source(out, "on-disk")
+
+
+def test_a_part_that_has_lost_its_ids_is_written_again(s3, out):
+    stop_at(s3, "manifest.json")
+    prepare(write_documents(), out=out, status=1)
+    let_go_on(s3)
+    s3.client.delete_object(Bucket=s3.bucket, Key=next(key for key in s3.keys() if key.endswith(".bin")))  # noqa: SIM118
+    prepare("a.jsonl", out=out)
+    prepare("a.jsonl", out="on-disk")
+    assert_same_source(out, "on-disk")
+
+
+def test_a_mistaken_command_does_not_discard_much_work(s3, out, capsys, monkeypatch):
+    monkeypatch.setattr(driver, "_MOST_BYTES_DISCARDED", 1000)
+    stop_at(s3, "manifest.json")
+    prepare(write_documents(), out=out, status=1)
+    let_go_on(s3)
+    before = s3.etags()
+    prepare(write_documents("trial.jsonl", count=3), out=out, status=2)
+    assert "which this command would discard" in capsys.readouterr().err and s3.etags() == before
+
+
+@pytest.mark.parametrize("name", ["tokens.bin", "manifest.json"])
+def test_a_users_files_beside_unfinished_work_are_not_cleared_away(s3, out, name):
+    stop_at(s3, "manifest.json")
+    prepare(write_documents(), out=out, status=1)
+    let_go_on(s3)
+    s3.put(f"out/{name}", b"{}")
+    prepare(write_documents("b.jsonl"), out=out, status=2)
+    assert f"out/{name}" in s3.keys()  # noqa: SIM118
+
+
+def test_removing_one_of_many_files_changes_few_bundles():
+    files = [Input(f"s3://b/{number:05d}.jsonl", 10**7, "", open) for number in range(10_000)]
+
+    def bundles_of(inputs):
+        return {tuple(file.name for file in bundle) for bundle in bundles._neighbours(inputs, most_bytes=2**27)}
+
+    before = bundles_of(files)
+    assert len(before & bundles_of(files[:5] + files[6:])) > 0.97 * len(before)
 
 
 def test_an_input_that_changes_during_the_work_is_refused(s3, out, capsys):

@@ -1,4 +1,4 @@
-"""Divides the inputs into bundles, by their sizes alone. So the division is the same for any number of workers."""
+"""Divides the inputs into bundles, by their names and sizes. So the division is the same for any number of workers."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -13,6 +13,7 @@ from trainer.tokens.tokenizer import Tokenizer
 _MOST_SPILL_CHARACTERS = 2**25  # A core takes about ten seconds for them.
 _WANTED_SPILLS = 1024  # A small corpus gets smaller spills, so that it still has work for many cores.
 _SPILLS_IN_A_BUNDLE = 4
+_BUNDLES_BETWEEN_ANCHORS = 4  # On average.
 _MOST_FILES = 256  # A small file costs its requests, whatever its size.
 
 
@@ -59,10 +60,17 @@ def _neighbours(inputs: Sequence[Input], most_bytes: int) -> Iterator[list[Input
     size = 0
     for source in inputs:
         is_full = size + source.size > most_bytes or len(files) == _MOST_FILES
-        if files and is_full:
+        if files and (is_full or _is_anchor(source, most_bytes)):
             yield files
             files = []
             size = 0
         files.append(source)
         size += source.size
     yield files
+
+
+def _is_anchor(source: Input, most_bytes: int) -> bool:
+    """Whether a file begins a bundle whatever comes before it. So a file that is added or removed moves few others."""
+    share_of_a_bundle = max(source.size / most_bytes, 1 / _MOST_FILES)
+    draw = int(short_digest(source.name.rpartition("/")[2]), 16) / 2**64
+    return draw < share_of_a_bundle / _BUNDLES_BETWEEN_ANCHORS

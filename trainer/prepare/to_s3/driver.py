@@ -22,7 +22,7 @@ from trainer.prepare.output import (
 )
 from trainer.prepare.to_s3.bundles import Bundle, divide, short_digest
 from trainer.prepare.to_s3.parts import Contents, folder_of, part_tokens, read_ranges, write_part
-from trainer.prepare.to_s3.spills import NO_GROUP, are_all, list_spills
+from trainer.prepare.to_s3.spills import NO_GROUP, SPILLS, are_all, bytes_by_bundle, list_spills
 from trainer.prepare.to_s3.tokenizing import Progress, tokenize
 from trainer.prepare.to_s3.unfinished import Unfinished, owning
 from trainer.prepare.to_s3.workers import OpenWorkers, Work, Workers, workers_here
@@ -34,6 +34,8 @@ from trainer.util import console
 from trainer.util.plural import count_of
 
 Prepared = TokenManifest | PreparedGroups
+
+_MOST_BYTES_DISCARDED = 10**9  # Less than that is made again in minutes.
 
 
 def prepare_to_s3(
@@ -91,6 +93,7 @@ class _Driver:
         self._digest = short_digest([[bundle.name for bundle in self._bundles], part_tokens()])
 
     def run(self) -> Prepared:
+        self._refuse_to_lose_much()
         self._output.begin(self._digest, self._tokenizer)
         self._write_spills()
         contents = self._read_contents()
@@ -98,6 +101,17 @@ class _Driver:
             self._output.begin_groups(contents.parts, self._digest, self._tokenizer)
         self._write_parts(contents)
         return self._publish(contents)
+
+    def _refuse_to_lose_much(self) -> None:
+        """A command with a mistaken --out or option must not discard days of another's work."""
+        sizes = bytes_by_bundle(self._out)
+        kept_bytes = sum(sizes.get(bundle.name, 0) for bundle in self._bundles)
+        lost_bytes = sum(sizes.values()) - kept_bytes
+        if lost_bytes > max(kept_bytes, _MOST_BYTES_DISCARDED):
+            raise InputError(
+                f"{self._out} holds {lost_bytes / 1e9:,.1f} GB of unfinished work with other inputs or options, which "
+                f"this command would discard. Choose another --out, or first delete {self._out.path_of(SPILLS)}/."
+            )
 
     def _write_spills(self) -> None:
         written = list_spills(self._out)
@@ -152,7 +166,7 @@ class _Driver:
         listings = in_threads(lambda group: folder_of(self._out, group).files(), contents.parts)
         left = []
         for parts, names in zip(contents.parts.values(), listings, strict=True):
-            left += [part for part in parts if part.index_name not in names]
+            left += [part for part in parts if not part.is_among(names, has_mask=self._options.chat)]
         if left:
             console.say(f"All is tokenized. Joining the tokens into {count_of(len(left), 'pair')} of files.")
         for _ in self._workers.run(write_part, left):

@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -35,10 +35,10 @@ class Part:
     def is_full(self) -> bool:
         return self.tokens >= _PART_TOKENS and self.sections[-1].ends_document
 
-    @property
-    def index_name(self) -> str:
-        """The index is written last, so it shows that the part is whole."""
-        return f"{self.prefix}.idx"
+    def is_among(self, names: Collection[str], has_mask: bool) -> bool:
+        """Whether a folder with these files has the part. S3 shows a file only once it is whole."""
+        suffixes = [*megatron.PAIR_SUFFIXES, megatron.MASK_SUFFIX] if has_mask else megatron.PAIR_SUFFIXES
+        return all(self.prefix + suffix in names for suffix in suffixes)
 
 
 class Contents:
@@ -93,7 +93,7 @@ def write_part(workers: Workers, part: Part) -> None:
             if mask:
                 mask.write(content[mask_at:sequences_at])
             sequences.append(np.frombuffer(content[sequences_at:], dtype="<i4").reshape(-1, 2))
-    with folder.create(part.index_name) as index:
+    with folder.create(f"{part.prefix}.idx") as index:
         megatron.write_index(index, dtype, lambda: sequences)
 
 

@@ -57,6 +57,13 @@ def list_spills(out: Folder) -> dict[str, list[str]]:
     return dict(by_bundle)
 
 
+def bytes_by_bundle(out: Folder) -> dict[str, int]:
+    sizes = collections.Counter[str]()
+    for name, size in (out / SPILLS).files(recursive=True).items():
+        sizes[name.partition("/")[0]] += size
+    return sizes
+
+
 def spills_of(out: Folder, bundle: str) -> set[str]:
     return {f"{SPILLS}/{bundle}/{name}" for name in (out / SPILLS / bundle).files()}
 

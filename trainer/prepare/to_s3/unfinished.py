@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import asdict, dataclass
 
 from trainer.errors import InputError
-from trainer.formats.token_manifest import GROUPS, MANIFEST, UNFINISHED, is_output_name
+from trainer.formats.token_manifest import DATA_FILES, GROUPS, MANIFEST, UNFINISHED, TokenManifest, is_output_name
 from trainer.prepare.output import refuse_other_files
 from trainer.prepare.to_s3.spills import SPILLS, remove_spills
 from trainer.runs import s3_rehearsal
@@ -74,6 +74,7 @@ class Unfinished:
         if earlier and earlier.of_group:
             raise InputError(f"{self._out} is a source of an unfinished --split-by. Choose another --out.")
         groups = self._marked_groups()
+        for_each(_refuse_files_added_since, [self._out, *groups])
         with contextlib.suppress(PermissionError):  # `end` warns of it.
             self._abort_uploads(groups)
         if earlier and earlier.digest != digest:
@@ -137,6 +138,16 @@ class Unfinished:
                 bucket.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
 
         for_each(abort, list(filter(is_ours, bucket.uploads(self._out.prefix))))
+
+
+def _refuse_files_added_since(folder: Folder) -> None:
+    """Refuses token files that someone else has put beside unfinished work. They must not be cleared away with it."""
+    names = folder.files()
+    foreign = [name for name in DATA_FILES if name in names]
+    if MANIFEST in names and not TokenManifest.read(folder):
+        foreign.append(MANIFEST)
+    if foreign:
+        raise InputError(f"{folder} already holds other token files ({', '.join(foreign)}). Choose another --out.")
 
 
 def _remove_output_files(folder: Folder) -> None:
