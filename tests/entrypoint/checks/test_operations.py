@@ -56,7 +56,7 @@ def test_mountpoint_is_refused_for_each_folder_that_is_written(begin, monkeypatc
     if key == "precompile.cache":
         settings.append("train.compile=true")
     if key == "data.cache":
-        settings.append(put_tokens(request.getfixturevalue("s3")))
+        settings += [put_tokens(request.getfixturevalue("s3")), "data.fetch=copy"]
     status, said = begin(*settings)
     assert status == 2 and f"error: {key} " in said and "cannot rename a folder" in said and "Mountpoint" in said
     assert not list(bucket.iterdir())
@@ -65,6 +65,11 @@ def test_mountpoint_is_refused_for_each_folder_that_is_written(begin, monkeypatc
 def test_a_cache_that_the_job_does_not_use_may_lie_on_mountpoint(begin, monkeypatch):
     mount(monkeypatch, "bucket", MOUNTPOINT)
     assert begin("data.cache=bucket/data", "precompile.cache=bucket/graphs") == (0, "")
+
+
+def test_data_that_is_read_in_place_needs_no_cache(begin, monkeypatch, s3):
+    mount(monkeypatch, "bucket", MOUNTPOINT)
+    assert begin("data.cache=bucket/data", put_tokens(s3)) == (0, "")
 
 
 @pytest.mark.parametrize("obstacle", ["a read-only folder", "a file"])

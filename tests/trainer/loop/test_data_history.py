@@ -41,10 +41,10 @@ class Witness:
         def note_step(step, _module, batch):
             self.steps.append((step, self._samples_in(batch)))
 
-        def evaluate(module, batches, sums, original=TrainStep.evaluate):
-            batches = list(batches)
+        def evaluate(module, parcels, sums, original=TrainStep.evaluate):
+            batches = [batch for parcel in parcels for batch in parcel]
             self.evaluated += [sample for batch in batches for sample in self._samples_in(batch)]
-            return original(module, batches, sums)
+            return original(module, [batches], sums)
 
         faults.before_step(note_step, monkeypatch.setattr)
         monkeypatch.setattr(TrainStep, "evaluate", evaluate)

@@ -15,7 +15,7 @@ from trainer.loop import timing
 
 def test_each_wait_shows_under_its_own_name_and_the_device_is_read_no_more_often(train, monkeypatch, capsys):
     reads = []
-    faults.before(faults.Corpus, "read", lambda _, at, order: at.start == 0 and time.sleep(0.3), monkeypatch.setattr)
+    faults.before(faults.Corpus, "sample", lambda _, at, order: at == 0 and time.sleep(0.3), monkeypatch.setattr)
     faults.before(faults.TrainStep, "evaluate", lambda *_: time.sleep(0.2), monkeypatch.setattr)
     faults.before(faults.Backend, "snapshot", lambda *_: time.sleep(0.1), monkeypatch.setattr)
     faults.before(faults.Backend, "read", lambda *_: reads.append(1), monkeypatch.setattr)
