@@ -18,7 +18,8 @@ GROUPS = ".groups.json"  # It marks a folder whose sources --split-by has finish
 UNFINISHED = ".unfinished.json"  # An output in S3 has it from before its first token file until after its manifest.
 DATA_FILES = [f"{PREFIX}{suffix}" for suffix in (".bin", ".idx", MASK_SUFFIX)]
 OUTPUT_FILES = (MANIFEST, *DATA_FILES, *TOKENIZER_FILES, MODEL_FILE, SKIPPED)
-FILE_OF_A_PART = re.compile(rf"{PREFIX}-\d+-[0-9a-f]+\.(bin|idx|mask)")  # These take their place in S3.
+# These take their place in S3. A name has a number and a digest, which no other tool's name is likely to have.
+FILE_OF_A_PART = re.compile(rf"{PREFIX}-\d{{6,}}-[0-9a-f]{{16}}\.(bin|idx|mask)")
 _FORMAT = "trainer-tokens"
 _TEXT_VERSION = 1
 _EXAMPLES_VERSION = 2  # Release 0.1.0 would train on the prompts, so it must refuse examples.

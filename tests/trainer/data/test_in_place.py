@@ -18,6 +18,9 @@ from trainer.data.source import Source
 from trainer.errors import InputError
 from trainer.formats.token_manifest import UNFINISHED, TokenManifest
 
+FIRST = "tokens-000000-0123456789abcdef"
+SECOND = "tokens-000001-0123456789abcdef"
+STRAY = "tokens-000000-fedcba9876543210"
 MANIFEST = TokenManifest(2, 0, 5, 5, "bytes", "", vocab_size=258, begin_id=None, end_id=257, request="")
 
 
@@ -41,9 +44,9 @@ def opened(request, s3):
 
 
 def write_parts():
-    write_tokens("d/tokens-0-ab", [1, 2])
-    write_tokens("d/tokens-1-ab", [3, 4, 5])
-    replace(MANIFEST, parts={"tokens-0-ab": 2, "tokens-1-ab": 3}).write(Path("d"))
+    write_tokens(f"d/{FIRST}", [1, 2])
+    write_tokens(f"d/{SECOND}", [3, 4, 5])
+    replace(MANIFEST, parts={FIRST: 2, SECOND: 3}).write(Path("d"))
 
 
 def test_files_come_in_one_order_whatever_their_names(opened):
@@ -55,7 +58,7 @@ def test_files_come_in_one_order_whatever_their_names(opened):
     assert tokens_of(opened("d")) == list(range(len(names)))
 
 
-@pytest.mark.parametrize("path", ["d/tokens-1-ab", "d/tokens-1-ab.bin", "d/tokens-1-ab.idx"])
+@pytest.mark.parametrize("path", [f"d/{SECOND}", f"d/{SECOND}.bin", f"d/{SECOND}.idx"])
 def test_one_pair_of_a_folder_can_be_named(opened, path):
     write_parts()
     source = opened(path)
@@ -64,16 +67,16 @@ def test_one_pair_of_a_folder_can_be_named(opened, path):
 
 def test_an_output_in_parts_is_read_as_its_manifest_lists_them(opened):
     write_parts()
-    write_tokens("d/tokens-0-ff", [9])
+    write_tokens(f"d/{STRAY}", [9])
     source = opened("d")
     assert tokens_of(source) == [1, 2, 3, 4, 5] and source.is_prepared
 
 
 def test_an_output_that_has_lost_a_part_is_refused(opened):
     write_parts()
-    Path("d/tokens-1-ab.bin").unlink()
-    Path("d/tokens-1-ab.idx").unlink()
-    with pytest.raises(InputError, match="tokens-1-ab.bin is missing, but its manifest lists it"):
+    Path(f"d/{SECOND}.bin").unlink()
+    Path(f"d/{SECOND}.idx").unlink()
+    with pytest.raises(InputError, match=f"{SECOND}.bin is missing, but its manifest lists it"):
         opened("d")
 
 
@@ -84,7 +87,7 @@ def test_a_users_own_pair_beside_the_parts_is_read(opened):
 
 
 def test_another_tools_manifest_may_hold_anything(opened):
-    write_tokens("d/tokens-7", [9])
+    write_tokens("d/tokens-00007-00100", [9])
     Path("d/manifest.json").write_text("[]")
     assert tokens_of(opened("d")) == [9]
 
@@ -100,13 +103,13 @@ def test_a_copy_with_a_manifest_and_none_of_its_parts_is_refused(opened):
     write_parts()
     Path("d/other").mkdir()
     shutil.copy("d/manifest.json", "d/other")
-    with pytest.raises(InputError, match="other/tokens-0-ab.bin is missing"):
+    with pytest.raises(InputError, match=f"other/{FIRST}.bin is missing"):
         opened("d")
 
 
 @pytest.mark.parametrize("marked", ["d", "d/sub"])
 def test_an_unfinished_output_is_refused(opened, marked):
-    write_tokens("d/sub/tokens-0-ab", [1, 2])
+    write_tokens(f"d/sub/{FIRST}", [1, 2])
     Path(marked, UNFINISHED).write_text("{}")
     with pytest.raises(InputError, match=f"{marked} is unfinished"):
         opened("d")

@@ -233,7 +233,9 @@ def test_a_finished_command_only_reads_and_another_is_refused(s3, out, split, ca
     assert s3.etags() == before
 
 
-@pytest.mark.parametrize("name", ["tokens.bin", "tokens-000000-ab.bin", "manifest.json", "tokenizer.json"])
+@pytest.mark.parametrize(
+    "name", ["tokens.bin", "tokens-000000-0123456789abcdef.bin", "manifest.json", "tokenizer.json"]
+)
 def test_a_users_files_are_not_replaced(s3, out, name, capsys):
     s3.put(f"out/{name}", b"{}")
     prepare(write_documents(), out=out, status=2)
@@ -341,8 +343,12 @@ def test_a_spill_that_has_vanished_is_missed_and_made_again(s3, out, capsys):
 
 
 def test_only_its_own_unfinished_uploads_are_aborted(s3, out):
-    others = ["out/beside/tokens-000000-ab.bin", "out/video.mp4", "outer/tokens-000000-ab.bin"]
-    for key in ["out/.spills/ab/00000000", "out/tokens-000000-ab.bin", *others]:
+    others = [
+        "out/beside/tokens-000000-0123456789abcdef.bin",
+        "out/video.mp4",
+        "outer/tokens-000000-0123456789abcdef.bin",
+    ]
+    for key in ["out/.spills/ab/00000000", "out/tokens-000000-0123456789abcdef.bin", *others]:
         s3.client.create_multipart_upload(Bucket=s3.bucket, Key=key)
     prepare(write_documents(), out=out)
     assert sorted(s3.uploads()) == others
