@@ -277,7 +277,7 @@ def record_samples(folder):
     """Appends each step's samples, as the model gets them, to a file of this rank and process."""
 
     def record(step, train_step, batch):
-        if train_step.backend.partition.rank == 0:
+        if train_step.backend.partition.rank == 0 and not batch.is_given_up:  # Such a batch never reaches the model.
             line = {"step": step, "dp_rank": train_step.groups.dp_rank, "samples": batch.tokens.flatten(0, 1).tolist()}
             with Path(folder, f"{os.environ['TEST_START']}-{os.getpid()}.jsonl").open("a") as stream:
                 stream.write(json.dumps(line) + "\n")
