@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.command import Started, node_environments
+from tests.support.command import ROOT, Started, node_environments
 from tests.support.deadlines import END, STOP_AT, clock_jumps
 from tests.support.sagemaker import small_job, write_tree
 from tests.support.small import assert_same_curve, saved_steps
@@ -39,7 +39,8 @@ def test_sagemaker_is_told_why_the_job_has_stopped_and_gets_no_model(small_confi
 
 
 def test_a_ray_job_stops_by_its_deadline(start):
-    assert "deadline is near" in start("mode=ray", STOP_AT, clock_jumps(rank=0, step=2)).expect(75)
+    job = start("mode=ray", STOP_AT, clock_jumps(rank=0, step=2), env={"PYTHONPATH": str(ROOT)})  # For the callback.
+    assert "deadline is near" in job.expect(75)
     assert saved_steps() == [2]
 
 
