@@ -57,9 +57,9 @@ class Batch:
 
     @classmethod
     def of_zeros(cls, micro_batches: int, micro_batch_size: int, seq_len: int, masked: bool) -> "Batch":
-        starts = np.zeros(seq_len, dtype=np.int32) if masked else None
-        sample = Sample(np.zeros(seq_len + 1, dtype=np.int64), loss_mask=None, starts=starts)
-        return cls.of([sample] * (micro_batches * micro_batch_size), micro_batch_size)
+        sample = Sample.of_zeros(seq_len, masked)
+        count = micro_batches * micro_batch_size
+        return cls.of([sample] * count, micro_batch_size)
 
     def __getitem__(self, number: int) -> MicroBatch:
         starts = None if self.starts is None else self.starts[number].numpy()

@@ -25,6 +25,12 @@ class Sample(NamedTuple):
     starts: np.ndarray | None  # With a document mask: where in the sample each input's document begins.
     source_index: int = 0  # In the mix that it was drawn from.
 
+    @classmethod
+    def of_zeros(cls, seq_len: int, masked: bool) -> "Sample":
+        ids = np.zeros(seq_len + 1, dtype=np.int64)
+        starts = np.zeros(seq_len, dtype=np.int32) if masked else None
+        return cls(ids, loss_mask=None, starts=starts)
+
     @property
     def counted(self) -> np.ndarray:
         """Whether each id counts in the loss, as the label of the one before."""

@@ -5,8 +5,6 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from trainer.batches import MicroBatch
 from trainer.data.samples import Sample, Samples
 from trainer.errors import InputError
@@ -57,7 +55,7 @@ class HeldOutFeed:
             yield from read
         except (InputError, OSError) as error:
             self.error = self.error or error
-            yield from itertools.repeat(Sample(np.zeros(seq_len + 1, np.int64), loss_mask=None, starts=None))
+            yield from itertools.repeat(Sample.of_zeros(seq_len, masked=False))
 
 
 def all_samples(samples: Samples, feed: S3Feed | None) -> Iterator[Sample]:
