@@ -21,14 +21,13 @@ from trainer.prepare.by_group import PreparedGroups, prepare_groups
 from trainer.prepare.encode import Encoder, prepare, settle_kind
 from trainer.prepare.inputs import Input
 from trainer.prepare.options import Options
-from trainer.prepare.output import as_folder
 from trainer.prepare.to_s3.driver import prepare_to_s3
 from trainer.prepare.to_s3.unfinished import require_usable
 from trainer.prepare.to_s3.workers import OpenWorkers, workers_here
 from trainer.prepare.workers import encode_here
 from trainer.prepare.writer import Bookmark
 from trainer.runs.disk_rehearsal import require_usable_output
-from trainer.storage.folder import S3Folder
+from trainer.storage.folder import S3Folder, as_folder
 from trainer.tokens.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, stored_tokenizer
 from trainer.util import console
 from trainer.util.plural import count_of

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from trainer.errors import InputError
 from trainer.formats.megatron import MASK_SUFFIX
-from trainer.storage.folder import Folder, LocalFolder
+from trainer.storage.folder import Folder, as_folder
 from trainer.storage.textfile import parse_json_object
 from trainer.tokens.tokenizer import MODEL_FILE, TOKENIZER_FILES
 
@@ -62,8 +62,7 @@ class TokenManifest:
         return self.parts or {PREFIX: self.tokens}
 
     def write(self, folder: Path | Folder) -> None:
-        if isinstance(folder, Path):
-            folder = LocalFolder(str(folder))
+        folder = as_folder(folder)
         content = {"format": _FORMAT, "format_version": self._version, **asdict(self)}
         if not self.parts:
             del content["parts"]
@@ -81,8 +80,7 @@ class TokenManifest:
     @classmethod
     def read(cls, folder: Path | Folder) -> "TokenManifest | None":
         """Reads the folder's manifest. Returns None where there is none, or it is another tool's."""
-        if isinstance(folder, Path):
-            folder = LocalFolder(str(folder))
+        folder = as_folder(folder)
         stored = folder.read(MANIFEST)
         if stored is None:
             return None

@@ -20,7 +20,6 @@ from trainer.prepare.groups import MOST_GROUPS, too_many_groups
 from trainer.prepare.inputs import Input
 from trainer.prepare.options import Options
 from trainer.prepare.output import (
-    as_folder,
     bookmarked_request,
     finish,
     refuse_other_files,
@@ -29,7 +28,7 @@ from trainer.prepare.output import (
 )
 from trainer.prepare.tally import Tally
 from trainer.prepare.writer import Bookmark, TokenWriter
-from trainer.storage.folder import Folder, LocalFolder
+from trainer.storage.folder import Folder, LocalFolder, as_folder
 from trainer.storage.textfile import parse_json_object
 from trainer.tokens.tokenizer import Tokenizer
 

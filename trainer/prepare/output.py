@@ -11,7 +11,7 @@ from trainer.prepare.counts import Counts
 from trainer.prepare.inputs import Input
 from trainer.prepare.options import Options
 from trainer.prepare.writer import TokenWriter
-from trainer.storage.folder import Folder, LocalFolder
+from trainer.storage.folder import Folder, as_folder
 from trainer.tokens.tokenizer import MODEL_FILE, Tokenizer
 
 _RULES = 2  # Raise this when the same input gives other ids, so that unfinished work is not continued under new rules.
@@ -71,10 +71,6 @@ def refuse_other_files(out: Path | Folder, tokenizer: Tokenizer) -> None:
     is_unfinished = TokenWriter.left_unfinished(out) if isinstance(out, Path) else UNFINISHED in names
     if TokenManifest.read(out) or (present and not is_unfinished):
         raise InputError(f"{out} already holds other token files ({', '.join(present)}). Choose another --out.")
-
-
-def as_folder(out: Path | Folder) -> Folder:
-    return LocalFolder(str(out)) if isinstance(out, Path) else out
 
 
 def finish(writer: TokenWriter, tokenizer: Tokenizer, request: str) -> TokenManifest:

@@ -30,6 +30,10 @@ def open_folder(url: str | Path) -> "Folder":
     return S3Folder(str(url)) if str(url).startswith("s3://") else LocalFolder(str(url))
 
 
+def as_folder(place: "Path | Folder") -> "Folder":
+    return LocalFolder(str(place)) if isinstance(place, Path) else place
+
+
 @contextlib.contextmanager
 def on_a_disk(folder: "Folder", names: Collection[str]) -> Iterator[Path]:
     """Gives a folder's absolute path. For S3, that is a temporary folder with those of the small files that it has."""
