@@ -74,7 +74,7 @@ def is_whole_bucket(url: str) -> bool:
 
 def refuse_unfinished(top: str, names: Iterable[str]) -> None:
     """Refuses an output that `prepare` has begun in S3 and not finished. `names` are the files below `top`."""
-    paths = set(map(PurePosixPath, names))
+    paths = {PurePosixPath(name) for name in names if name.endswith((UNFINISHED, MANIFEST))}
     for path in sorted(paths):
         is_marker = path.name == UNFINISHED and not is_hidden(str(path.parent))
         if is_marker and path.with_name(MANIFEST) not in paths:
