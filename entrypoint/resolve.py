@@ -81,7 +81,7 @@ def resolve_config(
     return with_deadline(config, platform)
 
 
-def _budget_of_the_run(config: Config) -> int | None:
+def _budget_of_the_run(config: Config) -> str | None:
     """Returns the `train.max_tokens` of the run in `run.dir`. That keeps replacing its recipe's length."""
     with contextlib.suppress(InputError, OSError):  # The start says what is wrong with the folder.
         saved = read_saved_config(LocalFolder(config.run.dir))

@@ -155,7 +155,8 @@ def _find_in_s3(listing: S3Listing) -> _Found:
 def _find_on_a_disk(path: Path) -> _Found:
     listing = list_below(path) if path.is_dir() else None
     folder_at = functools.cache(lambda place: LocalFolder(str(place)))
-    pairs = [_Pair(folder_at(prefix.parent), prefix.name) for prefix in map(Path, find_prefixes(path, listing))]
+    prefixes = [Path(prefix) for prefix in find_prefixes(path, listing)]
+    pairs = [_Pair(folder_at(prefix.parent), prefix.name) for prefix in prefixes]
     manifests = [file for file in listing.files if file.name == MANIFEST] if listing else []
     return _Found(pairs, [folder_at(file.parent) for file in manifests])
 

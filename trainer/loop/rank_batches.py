@@ -26,7 +26,8 @@ class RankBatches:
         feed = S3Feed.for_data(self.plan.samples.data, self.rank.groups, self.rank.link)
         by_phase = (phase.steps_between(self.steps.start - 1, self.steps.stop - 1) for phase in self.plan.phases)
         phases = (self._batches_of(steps) for steps in by_phase if steps)
-        batches = itertools.chain.from_iterable(_fed(phase, feed) if feed else phase for phase in phases)
+        of_each_phase = (_fed(phase, feed) if feed else phase for phase in phases)
+        batches = itertools.chain.from_iterable(of_each_phase)
         for _ in self.steps:
             with self.rank.clock.timing("data"):
                 batch = next(batches)
