@@ -164,11 +164,11 @@ def check_shared_memory(job: Job, _: Platform) -> Iterator[Finding]:
 
 
 def check_host_memory(job: Job, _: Platform) -> Iterator[Finding]:
-    """Refuses a model whose weights and Adam's moments alone do not fit a CPU host. The kernel would kill its ranks."""
+    """Refuses a model whose state alone does not fit a CPU host. The kernel would kill its ranks."""
     if job.layout.device == "cpu":
         needed = job.checkpoint_bytes * job.layout.replicas / job.layout.nodes
         total = psutil.virtual_memory().total + psutil.swap_memory().total
-        text = f"The weights and Adam's moments take {needed / 2**30:,.1f} GiB of this host's {total / 2**30:,.1f} GiB."
+        text = f"Weights and optimizer state take {needed / 2**30:,.1f} GiB of this host's {total / 2**30:,.1f} GiB."
         yield Finding("ok", text) if needed <= total else Finding("fail", f"{text} Use a smaller model, or more nodes.")
 
 

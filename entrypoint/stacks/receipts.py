@@ -15,7 +15,7 @@ from trainer.storage.folder import Folder
 
 _PACKAGES = ("torch", "torch-xla", "torch-neuronx", "neuronx-cc", "neuronx-distributed")
 # Graphs are traced from these files.
-_TRACED_CODE = ("loop/train_step.py", "model/*.py", "optim/*.py", "backends/**/*.py")
+_TRACED_CODE = ("loop/train_step.py", "job/muon_work.py", "model/*.py", "optim/*.py", "backends/**/*.py")
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Receipt:
 
 
 def job_settings(job: Job) -> dict[str, Any]:
-    """Returns what shapes the graphs on any stack. The optimizer's settings, the run's length and the data do not."""
+    """Returns what shapes the graphs on any stack. The learning rate, the run's length and the data do not."""
     layout = job.layout
     unused = ("max_position_embeddings", "initializer_range", "rope_theta", "rope_scaling")
     settings = {}

@@ -35,10 +35,10 @@ from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index, stored
 from trainer.checkpoint.writer import TileWriter, write_file
 from trainer.config.schema import Config, ModelConfig
 from trainer.data.local_copies import make_local_copies
+from trainer.job.optimizer_state import MOMENTS
 from trainer.model.hf_config import resolve_shape
 from trainer.model.partition import Partition, Tile
 from trainer.model.shape import ModelShape
-from trainer.optim.adamw import MOMENTS
 from trainer.storage.folder import open_folder
 from trainer.storage.ranges import reading_among
 from trainer.tools.export import export

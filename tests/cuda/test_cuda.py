@@ -52,6 +52,17 @@ def test_fp32_follows_the_cpu(on_gpu, on_cpu, layout):
     assert_same_curve("run", "cpu", tolerance=1e-3)
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-3), ("bf16", 0.1)])
+@pytest.mark.parametrize("layout", ["", "tp=1", "tp=2", "replicas=2"])
+def test_muon_follows_the_cpu(on_gpu, on_cpu, layout, precision, tolerance):
+    if layout and GPUS < 2:
+        pytest.skip("it needs 2 GPUs")
+    on_cpu("optim.name=muon")
+    axes = [f"parallel.{word}" for word in f"procs_per_node={2 if layout else 1} {layout}".split()]
+    on_gpu("optim.name=muon", f"train.precision={precision}", *axes)
+    assert_same_curve("run", "cpu", tolerance=tolerance)
+
+
 @pytest.mark.parametrize(("setting", "tolerance"), [("train.precision=fp32", 1e-3), ("train.compile=true", 0.1)])
 def test_the_document_mask_follows_the_cpu(on_gpu, on_cpu, tmp_path, setting, tolerance):
     on_cpu(*masked_data(tmp_path))

@@ -7,7 +7,8 @@ import pytest
 
 from tests.support import faults
 from tests.support.documents import long_masked_run
-from tests.support.peer import assert_follows_transformers, initial_peer
+from tests.support.muon import MUON, assert_follows_muon
+from tests.support.peer import assert_follows_transformers, initial_peer, one_process
 from tests.support.small import assert_same_curve, metrics
 from tests.support.torch_neuron import on_torch_neuron
 
@@ -27,6 +28,12 @@ def test_a_run_from_detection_to_its_end_clips_and_skips_as_transformers_althoug
     assert "1 x 4 neuron ranks (tp 2, dp 2), on the native backend" in output
     assert output.count("fell back to the CPU, which is slow: aten::rare") == 1
     assert_follows_transformers(peer, batches, steps=12, skipped=[3])
+
+
+def test_muon_gets_the_same_update_with_no_all_to_all(start, train, monkeypatch):
+    peer, batches = one_process(train, monkeypatch, MUON)
+    start(*DETECTED, MUON, "parallel.tp=2", env=on_torch_neuron()).expect(0)
+    assert_follows_muon(peer, batches, steps=12)
 
 
 def test_precompiling_with_no_device_leaves_a_receipt_and_all_graphs(start):

@@ -40,13 +40,26 @@ def train_only_embeddings(weights, is_on):
         weight.requires_grad_(not is_on or "embed_tokens" in name or "lm_head" in name)
 
 
-def assert_follows_transformers(
-    peer, batches, steps, skipped=(), rates=None, loss_of=peer_loss, always_clips=True, only_embeddings_in=()
-):
-    """Compares each step of ./run, and its last weights. Unless `rates` are given, they are the run's own."""
+def adamw_for(peer):
     matrices, vectors = ([weight for weight in peer.parameters() if weight.ndim == ndim] for ndim in (2, 1))
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0}]
-    optimizer, records = torch.optim.AdamW(groups, betas=(0.9, 0.95)), trained_steps()
+    return torch.optim.AdamW(groups, betas=(0.9, 0.95))
+
+
+def assert_follows_transformers(
+    peer,
+    batches,
+    steps,
+    skipped=(),
+    rates=None,
+    loss_of=peer_loss,
+    always_clips=True,
+    only_embeddings_in=(),
+    optimizer=None,
+):
+    """Compares each step of ./run, and its last weights. Unless `rates` are given, they are the run's own."""
+    optimizer = optimizer or adamw_for(peer)
+    records = trained_steps()
     assert [record["step"] for record in records if record.get("skipped")] == list(skipped) and len(records) == steps
     norms = []
     for batch, record, rate in zip(batches, records, rates or [record["lr"] for record in records], strict=True):
@@ -65,6 +78,6 @@ def assert_follows_transformers(
     ours = stored_tensors(f"run/checkpoints/step-{steps:08d}")
     for name, weight in peer.named_parameters():
         torch.testing.assert_close(ours[name], weight.detach(), rtol=0, atol=1e-4)
-        torch.testing.assert_close(
-            ours[f"optimizer.exp_avg.{name}"], optimizer.state[weight]["exp_avg"], rtol=0, atol=1e-5
-        )
+        state = optimizer.state[weight]
+        kind = "momentum_buffer" if "momentum_buffer" in state else "exp_avg"
+        torch.testing.assert_close(ours[f"optimizer.{kind}.{name}"], state[kind], rtol=0, atol=1e-5)

@@ -11,11 +11,15 @@ import torch
 
 from trainer.backends.runner import MicroBatchRunner
 from trainer.checkpoint.tensors import WEIGHT, stored_name
+from trainer.job.muon_work import block_batches
+from trainer.job.optimizer_state import MOMENTUM, STATE_KINDS
 from trainer.job.workload import Workload
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, Tile
 from trainer.model.spec import EMBEDDING_PARAMETER
 from trainer.optim import clip
+from trainer.optim.muon import DataParallelGroup, Muon, MuonSettings, MuonShard
+from trainer.optim.whole_matrices import TensorParallelGroup
 from trainer.runs.progress import Progress
 
 FROZEN = "frozen"  # Among the sources of `load_state`: that of the weights which LoRA leaves alone.
@@ -30,7 +34,7 @@ class TileSource(Protocol):
 
 @dataclass(frozen=True)
 class Shard:
-    """This rank's rows of one parameter: the fp32 weight and Adam's moments, by kind, as the device holds them."""
+    """This rank's rows of one parameter: the fp32 weight and the optimizer's state, by kind, on the device."""
 
     parameter: str
     first_row: int
@@ -51,6 +55,7 @@ class Backend(ABC):
         self.model_part = self._build_model()
         self.runner = self._set_up_passes()
         self.optimizer = self._build_optimizer()
+        self._muon = self._build_muon() if workload.uses_muon else None
         self._row_shares = self._count_row_shares()
 
     def enter(self, workload: Workload) -> None:
@@ -76,6 +81,18 @@ class Backend(ABC):
     @abstractmethod
     def _build_optimizer(self) -> torch.optim.Optimizer:
         """Allocates the optimizer's state, after which `shards` works."""
+
+    def _build_muon(self) -> Muon:
+        batches = block_batches(self._workload.shape, self._workload.layout, self.model_part.stages)
+        return Muon(batches, self._data_parallel_group(), self._tensor_parallel_group(), self.device, self.dtype)
+
+    @abstractmethod
+    def _data_parallel_group(self) -> DataParallelGroup:
+        """Returns the ranks among which Muon shares out the blocks."""
+
+    @abstractmethod
+    def _tensor_parallel_group(self) -> TensorParallelGroup:
+        """Returns the ranks among which Muon shares out a block's matrices."""
 
     @abstractmethod
     def shards(self) -> list[Shard]:
@@ -178,8 +195,9 @@ class Backend(ABC):
         """Fills the shards, one kind of tensor at a time in host memory. A kind that has no source starts at zero."""
         shards = self.shards()
         self._load_kind(self.frozen_shards(), WEIGHT, sources.get(FROZEN))
-        for kind in shards[0].tensors:
-            self._load_kind(shards, kind, sources.get(kind))
+        for kind in (WEIGHT, *STATE_KINDS):
+            shards_with_it = [shard for shard in shards if kind in shard.tensors]
+            self._load_kind(shards_with_it, kind, sources.get(kind))
         self._set_step_counts(progress.updates, progress.updates - progress.embedding_only_updates)
         self._after_load()
 
@@ -244,6 +262,17 @@ class Backend(ABC):
             gradient = torch.zeros(self._rows_in_a_shard(rows), columns, device=self.device)
         if gradient.numel():
             self._sum_over_pipeline(gradient)
+
+    def step_muon(self, gradients: Sequence[torch.Tensor], settings: MuonSettings) -> None:
+        """Updates the weights that Muon has, if the run uses it. `gradients` are in the order of `shards`."""
+        if self._muon is None:
+            return
+        muon_shards = {
+            shard.parameter: MuonShard(shard.tensors[WEIGHT], shard.tensors[MOMENTUM], gradient)
+            for shard, gradient in zip(self.shards(), gradients, strict=True)
+            if MOMENTUM in shard.tensors
+        }
+        self._muon.step(muon_shards, settings)
 
     def clip_and_check(
         self, tally: torch.Tensor, gradients: Sequence[torch.Tensor], clip_norm: float | torch.Tensor

@@ -19,9 +19,8 @@ from trainer.job import Job
 from trainer.job.deadline import LAST_MOMENT_S, seconds_left
 from trainer.job.deadline_watch import DeadlineWatch
 from trainer.job.grace import grace_warning
+from trainer.job.optimizer_state import state_kinds
 from trainer.model.partition import Tile
-from trainer.model.shape import ModelShape
-from trainer.optim.adamw import MOMENTS
 from trainer.storage import s3
 from trainer.util import console
 
@@ -77,7 +76,7 @@ class Saver:
         self._stop_time = stop_time
         self._deadline = deadline
 
-        self._writer = TileWriter(_stored_shapes(job.shape), cpu_group)
+        self._writer = TileWriter(_stored_shapes(job), cpu_group)
         self._take_snapshot: Callable[[], Snapshot] | None = None  # The last save's. A retry calls it again.
         self._thread: threading.Thread | None = None
         self._crash: BaseException | None = None  # An error of the thread that no retry can mend.
@@ -271,10 +270,13 @@ def is_multiple(step: int, interval: int | None) -> bool:
     return bool(interval and step % interval == 0)
 
 
-def _stored_shapes(shape: ModelShape) -> dict[str, tuple[int, ...]]:
-    """Returns the shape of each tensor in a checkpoint: the trained weights, and Adam's moments of them."""
-    weights = shape.trained.values()
-    return {stored_name(kind, weight.name): weight.shape for kind in (WEIGHT, *MOMENTS) for weight in weights}
+def _stored_shapes(job: Job) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each tensor in a checkpoint: the trained weights, and the optimizer's state of them."""
+    shapes = {}
+    for weight in job.shape.trained.values():
+        for kind in (WEIGHT, *state_kinds(job.config.optim, weight)):
+            shapes[stored_name(kind, weight.name)] = weight.shape
+    return shapes
 
 
 def _check_finite(tiles: Iterable[Tile], step: int) -> None:

@@ -260,9 +260,14 @@ class TrainConfig:
 
 @dataclass(frozen=True)
 class OptimConfig:
+    name: Literal["adamw", "muon"] = key(
+        "adamw",
+        "The optimizer. `muon` updates the blocks' matrices [by Muon](muon.md), and all other weights by AdamW.",
+        shapes_graphs=True,
+    )
     lr: float = key(
         3e-4,
-        "The peak learning rate of AdamW. The default [depends on the job](defaults.md).",
+        "The peak learning rate. The default [depends on the job](defaults.md).",
         at_least=0,
         in_stages=True,
         by_job=True,
@@ -300,8 +305,8 @@ class OptimConfig:
     eps: float = key(1e-8, "AdamW's epsilon.", above=0)
     weight_decay: float = key(
         0.1,
-        "AdamW's weight decay, which applies to all weights except those of the norms. The default [depends on the "
-        "job](defaults.md).",
+        "The decoupled weight decay, which applies to all weights except norms and biases. The default [depends on "
+        "the job](defaults.md).",
         at_least=0,
         by_job=True,
     )

@@ -2,11 +2,13 @@
 
 import functools
 import json
+import math
 from dataclasses import asdict, dataclass
 
 from trainer.config.phases import Phase, naming_the_phase, phase_index, phases_of
 from trainer.config.schema import Config
 from trainer.job.layout import Layout
+from trainer.job.optimizer_state import state_kinds
 from trainer.job.workload import Workload
 from trainer.model.config_keys import overridden_shape, shape_from_hf
 from trainer.model.shape import ModelShape
@@ -92,8 +94,10 @@ class Job:
 
     @property
     def checkpoint_bytes(self) -> int:
-        """The size of one checkpoint: the trained weights and Adam's two moments, in fp32."""
-        return 12 * self.shape.trained_count
+        """The size of one checkpoint: the trained weights and the optimizer's state, in fp32."""
+        weights = self.shape.trained.values()
+        state_count = sum(len(state_kinds(self.config.optim, each)) * math.prod(each.shape) for each in weights)
+        return 4 * (self.shape.trained_count + state_count)
 
     def to_json(self) -> str:
         content = {

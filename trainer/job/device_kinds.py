@@ -27,6 +27,7 @@ class DeviceKind:
     has_fused_adamw: bool = False
     honours_fused_hooks: bool = False  # Whether that AdamW obeys `grad_scale` and `found_inf`.
     has_mean_reduction: bool = False
+    has_all_to_all: bool = False  # In a group of any size. Otherwise Muon's exchange gathers, and so sends more.
     flash_length_multiple: int | None = None  # At another length, attention silently keeps all its scores.
     has_pinned_memory: bool = False  # The host then need not wait for a copy to the device.
 
@@ -40,6 +41,7 @@ DEVICE_KINDS = {
         has_fused_adamw=True,
         honours_fused_hooks=True,
         has_mean_reduction=True,
+        has_all_to_all=True,
     ),
     "cuda": DeviceKind(
         device_nodes=("nvidiactl", "dxg", "kfd"),
@@ -48,6 +50,7 @@ DEVICE_KINDS = {
         has_fused_adamw=True,
         honours_fused_hooks=True,
         has_mean_reduction=True,
+        has_all_to_all=True,
         has_pinned_memory=True,
     ),
     # From aws-neuron/torch-neuronx 2.14: distributed/backend.py, ops/optimizer.py and docs/environment_variables.md.

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from trainer.config.schema import Config
 from trainer.job.layout import Layout
+from trainer.job.optimizer_state import state_kinds
 from trainer.model.partition import Partition
 from trainer.model.shape import ModelShape
 
@@ -29,6 +30,14 @@ class Workload:
     def updates(self, parameter: str) -> bool:
         """Whether the optimizer updates a trained parameter of `Llama` in this phase."""
         return self.updates_all or self.shape.is_vocabulary(parameter)
+
+    @property
+    def uses_muon(self) -> bool:
+        return self.config.optim.name == "muon"
+
+    def state_kinds(self, parameter: str) -> tuple[str, ...]:
+        """Names the tensors that the optimizer keeps for a trained parameter of `Llama`."""
+        return state_kinds(self.config.optim, self.shape.weights_in(parameter)[0])
 
     @property
     def masks(self) -> int:
@@ -66,8 +75,9 @@ class Workload:
         ranks = f"{layout.nodes} x {layout.procs_per_node} {layout.device} ranks ({layout.describe_axes()})"
         if layout.device == "neuron" and layout.backend == "native":
             ranks += ", on the native backend"
+        optimizer = ", with Muon," if self.uses_muon else ""
         return (
-            f"{model} in {layout.precision} on {ranks}. "
+            f"{model} in {layout.precision}{optimizer} on {ranks}. "
             f"A step is {train.global_batch_size} samples of {self.config.data.seq_len} tokens: "
             f"micro-batch {train.micro_batch_size} x accumulation {layout.accumulation} x dp {layout.dp}."
         )

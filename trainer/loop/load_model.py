@@ -7,6 +7,7 @@ from trainer.checkpoint.tensors import WEIGHT, StoredTensors, read_index
 from trainer.config.validate import evaluates
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.evaluation.changes import Baselines
+from trainer.job.optimizer_state import STATE_KINDS
 from trainer.loop.base_scores import BaseScorer
 from trainer.loop.evaluation_inputs import EvaluationInputs, load_base_tasks, load_evaluation_inputs
 from trainer.loop.first_weights import FirstWeights, first_weights
@@ -16,7 +17,6 @@ from trainer.loop.rank_state import Rank
 from trainer.loop.s3_feed import S3Feed
 from trainer.loop.train_step import TrainStep
 from trainer.model.growth import GrownWeights, mean_rows
-from trainer.optim.adamw import MOMENTS
 from trainer.storage.ranges import reading_among
 from trainer.util import console
 from trainer.util.plural import count_of
@@ -74,7 +74,7 @@ def _state_sources(run: OpenRun, first: FirstWeights, cpu_group: CpuGroup) -> di
         index = cpu_group.on_first(lambda: read_index(folder))
         stored = StoredTensors(folder, index, reading_among(cpu_group.size))
         sources[WEIGHT] = stored
-        sources |= {kind: stored.of_kind(kind) for kind in MOMENTS}
+        sources |= {kind: stored.of_kind(kind) for kind in STATE_KINDS}
     return sources
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from trainer.model.shape import ModelShape
-from trainer.model.spec import COLUMNS, EMBEDDING, ROWS, Split, WeightSpec
+from trainer.model.spec import COLUMNS, EMBEDDING, ROWS, WeightSpec
 
 if TYPE_CHECKING:
     import torch
@@ -126,6 +126,15 @@ class Partition:
         rows = sum(shape[0] for shape in shapes)
         return rows, *shapes[0][1:]
 
+    def stretch(self, weight: WeightSpec) -> Stretch:
+        """Returns this rank's rows or columns of a weight that tensor parallelism splits."""
+        assert weight.split
+        if weight.split.by in ("vocabulary", "features"):
+            return part_of(weight.split_size, self.tp, self.rank)
+        heads = self._query_heads if weight.split.by == "query heads" else self._kv_heads
+        width = self.shape.head_dim
+        return Stretch(range(heads.held.start * width, heads.held.stop * width), heads.size * width)
+
     def first_copied_row(self, parameter: str) -> int | None:
         """Returns the row of a parameter from which on it holds KV heads that other ranks hold too, if it has any."""
         if self.kv_copies == 1:
@@ -179,21 +188,13 @@ class Partition:
         if split is None:
             return _Share(tuple(offsets), weight.shape, weight.shape, copies=self.tp, copy_index=self.rank)
 
-        stretch, width = self._stretch_of(split, weight.shape[split.dim])
+        stretch = self.stretch(weight)
         shape = list(weight.shape)
         padded_shape = list(weight.shape)
-        offsets[split.dim] = stretch.held.start * width
-        shape[split.dim] = len(stretch.held) * width
-        padded_shape[split.dim] = stretch.size * width
+        offsets[split.dim] = stretch.held.start
+        shape[split.dim] = len(stretch.held)
+        padded_shape[split.dim] = stretch.size
         return _Share(tuple(offsets), tuple(shape), tuple(padded_shape), *self._copies_of(weight))
-
-    def _stretch_of(self, split: Split, length: int) -> tuple[Stretch, int]:
-        """Returns this rank's part of a dimension with this length, and the rows or columns in one unit of it."""
-        if split.by == "query heads":
-            return self._query_heads, self.shape.head_dim
-        if split.by == "KV heads":
-            return self._kv_heads, self.shape.head_dim
-        return part_of(length, self.tp, self.rank), 1
 
     def _copies_of(self, weight: WeightSpec) -> tuple[int, int]:
         """Returns how many ranks hold this rank's part of a weight that is split, and this rank's place among them."""

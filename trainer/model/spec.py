@@ -38,6 +38,17 @@ class WeightSpec:
     init: Init
     decay: bool
 
+    @property
+    def is_block_matrix(self) -> bool:
+        """Whether it is a matrix in a block, and so no norm, bias, embedding or head."""
+        return len(self.shape) == 2 and self.name not in VOCABULARY_WEIGHTS
+
+    @property
+    def split_size(self) -> int:
+        """The length of the dimension that tensor parallelism divides."""
+        assert self.split
+        return self.shape[self.split.dim]
+
 
 def weight_table(shape: "ModelShape") -> list[WeightSpec]:
     """Lists every weight, in the model's order."""

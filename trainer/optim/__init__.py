@@ -1,1 +1,1 @@
-"""The update: AdamW and gradient clipping."""
+"""The update: AdamW, Muon and gradient clipping."""

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from trainer.config.schema import OptimConfig
-
-MOMENTS = ("exp_avg", "exp_avg_sq")  # Checkpoints store the state under these names.
+from trainer.job.optimizer_state import MOMENTS
 
 
 def make_adamw(

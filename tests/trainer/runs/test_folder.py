@@ -83,7 +83,9 @@ def begin_in_a_run_that_has(config):
     assert read_saved_config(open_folder("run"))["run"]["seed"] == "77"
 
 
-@pytest.mark.parametrize("run", ["format-1/run", "format-2/run", "defaults-0.2.0/lora", "format-3/run"])
+@pytest.mark.parametrize(
+    "run", ["format-1/run", "format-2/run", "defaults-0.2.0/lora", "format-3/run", "muon-0.3.0/run"]
+)
 def test_the_config_that_any_release_saved_is_the_trainers_own(run):
     begin_in_a_run_that_has((FIXTURES / run / "config.yaml").read_bytes())
     assert not Path("run/config.resolved.yaml").exists()

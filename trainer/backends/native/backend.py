@@ -3,6 +3,7 @@
 import contextlib
 import resource
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -15,15 +16,20 @@ from trainer.backends.base import Backend, Shard
 from trainer.backends.loss_tally import TALLY_SIZE
 from trainer.backends.native.device import operations_on_the_cpu
 from trainer.backends.native.document_mask import choose_mask
+from trainer.backends.native.exchange import ExchangeAmongReplicas, exchange_in
 from trainer.backends.native.master_weights import MasterWeights
 from trainer.backends.native.ops import NativeOps
 from trainer.backends.native.pipeline import NativePipeline
 from trainer.backends.runner import MicroBatchRunner
 from trainer.checkpoint.tensors import WEIGHT
+from trainer.job.optimizer_state import MOMENTS, MOMENTUM
 from trainer.job.workload import Workload
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition, part_of
-from trainer.optim.adamw import MOMENTS, make_adamw, step_fused, step_portable
+from trainer.optim.adamw import make_adamw, step_fused, step_portable
+from trainer.optim.clip import Clipping
+from trainer.optim.muon import DataParallelGroup, MuonSettings
+from trainer.optim.whole_matrices import TensorParallelGroup
 
 if TYPE_CHECKING:
     from trainer.backends.native.groups import NativeGroups
@@ -85,11 +91,35 @@ class NativeBackend(Backend):
             self.masters = MasterWeights(self.parameters)
             self.parameters = self.masters.by_name
 
-        specs = [(self._workload.shape.weights_in(name)[0], parameter) for name, parameter in self.parameters.items()]
-        self.replicated = [parameter for spec, parameter in specs if not spec.split]
-        decayed = [parameter for spec, parameter in specs if spec.decay]
-        undecayed = [parameter for spec, parameter in specs if not spec.decay]
+        self.replicated = []
+        self._momenta: dict[str, torch.Tensor] = {}  # Muon's, by parameter.
+        decayed: list[torch.Tensor] = []
+        undecayed: list[torch.Tensor] = []
+        for name, parameter in self.parameters.items():
+            spec = self._workload.shape.weights_in(name)[0]
+            if not spec.split:
+                self.replicated.append(parameter)
+            if MOMENTUM in self._workload.state_kinds(name):
+                self._momenta[name] = torch.empty_like(_local(parameter))
+            elif spec.decay:
+                decayed.append(parameter)
+            else:
+                undecayed.append(parameter)
         return make_adamw(self._workload.config.optim, decayed, undecayed, layout.kind.has_fused_adamw)
+
+    def _data_parallel_group(self) -> DataParallelGroup:
+        layout = self._workload.layout
+        mesh = self._groups.mesh
+        exchange = exchange_in(mesh.get_group("dp"), layout.kind, self.device)
+        if layout.replicas > 1:
+            exchange = ExchangeAmongReplicas(mesh.get_group("replicas"), layout.shards, exchange)
+        return DataParallelGroup(layout.shards, self._groups.shard_rank, exchange)
+
+    def _tensor_parallel_group(self) -> TensorParallelGroup:
+        layout = self._workload.layout
+        partitions = [replace(self.partition, rank=rank, head_rank=rank) for rank in range(layout.tp)]
+        exchange = exchange_in(self._groups.mesh.get_group("tp"), layout.kind, self.device)
+        return TensorParallelGroup(partitions, self.partition, exchange)
 
     def own_positions(self, values: torch.Tensor) -> torch.Tensor:
         context = self._groups.context
@@ -104,8 +134,11 @@ class NativeBackend(Backend):
     def shards(self) -> list[Shard]:
         shards = []
         for name, parameter in self.parameters.items():
-            moments = {kind: self.optimizer.state[parameter][kind] for kind in MOMENTS}
-            shards.append(self._shard_of(name, {WEIGHT: parameter, **moments}))
+            if name in self._momenta:
+                state = {MOMENTUM: self._momenta[name]}
+            else:
+                state = {kind: self.optimizer.state[parameter][kind] for kind in MOMENTS}
+            shards.append(self._shard_of(name, {WEIGHT: parameter, **state}))
         return shards
 
     def frozen_shards(self) -> list[Shard]:
@@ -138,7 +171,8 @@ class NativeBackend(Backend):
     def _set_step_counts(self, of_vocabulary: int, of_the_rest: int) -> None:
         for name, parameter in self.parameters.items():
             count = of_vocabulary if self._workload.shape.is_vocabulary(name) else of_the_rest
-            self.optimizer.state[parameter]["step"].fill_(count)
+            if name not in self._momenta:  # Muon counts no steps.
+                self.optimizer.state[parameter]["step"].fill_(count)
 
     def _after_load(self) -> None:
         if self.masters:
@@ -154,18 +188,33 @@ class NativeBackend(Backend):
         by_parameter = dict(zip(self.parameters, gradients, strict=True))
         self._sum_copied_kv_gradients(by_parameter)
         self.sum_tied_gradients(by_parameter)
-        report, divisor, finite = self.clip_and_check(tally, gradients, self.clip_norm)
-        for name, parameter in self.parameters.items():
-            if not self._workload.updates(name):
-                parameter.grad = None  # AdamW then passes over it.
-        if self._workload.layout.kind.honours_fused_hooks:
-            step_fused(self.optimizer, lr, divisor, finite)
-        else:  # While precompiling, a device may return anything, and the update has to be reached.
-            applies = bool(finite) or self._workload.config.mode == "precompile"
-            step_portable(self.optimizer, lr, gradients, divisor, apply=applies)
+        clipping = self.clip_and_check(tally, gradients, self.clip_norm)
+
+        if self._workload.uses_muon and self._workload.updates_all:
+            self.step_muon(gradients, self._muon_settings(lr, clipping))
+        self._step_adamw(lr, clipping)
         if self.masters:
             self.masters.copy_to_model()
-        return report
+        return clipping.report
+
+    def _muon_settings(self, lr: float, clipping: Clipping) -> MuonSettings:
+        kept = 1 - lr * self._workload.config.optim.weight_decay
+        on_device = self.to_device(torch.tensor([lr, kept]))
+        return MuonSettings(lr=on_device[0], kept=on_device[1], divisor=clipping.divisor, applies=clipping.finite)
+
+    def _step_adamw(self, lr: float, clipping: Clipping) -> None:
+        """Updates the weights that AdamW has, and clears all gradients."""
+        gradients = []
+        for name, parameter in self.parameters.items():
+            if self._workload.updates(name) and name not in self._momenta:
+                gradients.append(_local(parameter.grad))
+            else:
+                parameter.grad = None  # AdamW then passes over it.
+        if self._workload.layout.kind.honours_fused_hooks:
+            step_fused(self.optimizer, lr, clipping.divisor, clipping.finite)
+        else:  # While precompiling, a device may return anything, and the update has to be reached.
+            applies = bool(clipping.finite) or self._workload.config.mode == "precompile"
+            step_portable(self.optimizer, lr, gradients, clipping.divisor, apply=applies)
 
     @torch.no_grad()
     def scale_gradients(self, factor: float) -> None:

@@ -1,4 +1,4 @@
-"""AdamW as one XLA graph that serves every step of a run."""
+"""AdamW as one XLA graph that serves every step of a run. Muon's update joins that graph."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -7,10 +7,12 @@ import torch
 import torch_xla
 
 from trainer.config.schema import OptimConfig
-from trainer.optim.adamw import MOMENTS
+from trainer.job.optimizer_state import MOMENTS
 from trainer.optim.clip import Clipping
+from trainer.optim.muon import MuonSettings
 
 ClipAndCheck = Callable[[list[torch.Tensor], torch.Tensor], Clipping]
+StepMuon = Callable[[list[torch.Tensor], MuonSettings], None]
 
 
 class Traits(NamedTuple):
@@ -18,6 +20,7 @@ class Traits(NamedTuple):
 
     is_decayed: bool
     is_vocabulary: bool  # Any other weight stands still under `train.only=embeddings`, and has its own step count.
+    state_kinds: tuple[str, ...]
 
 
 class _Update(NamedTuple):
@@ -48,11 +51,13 @@ class DeviceAdamW(torch.optim.Optimizer):
         device = self.shards[0].device
         # Made now rather than in the first step, which would then need a graph of its own.
         self.updates = torch.zeros(2).to(device)  # Those of the embedding and the head, and those of the rest.
-        for shard in self.shards:
-            self.state[shard] = {kind: torch.zeros(shard.shape).to(device) for kind in MOMENTS}
+        for shard, of_shard in zip(self.shards, traits, strict=True):
+            self.state[shard] = {kind: torch.zeros(shard.shape).to(device) for kind in of_shard.state_kinds}
 
     @torch.no_grad()
-    def step(self, closure: None, settings: torch.Tensor, clip_and_check: ClipAndCheck) -> None:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, closure: None, settings: torch.Tensor, clip_and_check: ClipAndCheck, step_muon: StepMuon
+    ) -> None:
         """Applies one update. `settings` is what `settings_vector` has made."""
         lr, kept, beta1, rest1, beta2, rest2, eps, clip_norm, updates_all = settings.unbind()
         gradients = [shard.grad for shard in self.shards if shard.grad is not None]
@@ -66,6 +71,8 @@ class DeviceAdamW(torch.optim.Optimizer):
         of_vocabulary = next_update(vocabulary_updates, finite)
         of_the_rest = next_update(other_updates, finite & (updates_all > 0))
         for shard, gradient, traits in zip(self.shards, gradients, self.traits, strict=True):
+            if traits.state_kinds != MOMENTS:  # Muon updates it, below.
+                continue
             update = of_vocabulary if traits.is_vocabulary else of_the_rest
             mean, variance = (self.state[shard][kind] for kind in MOMENTS)
             gradient = gradient / divisor
@@ -80,3 +87,5 @@ class DeviceAdamW(torch.optim.Optimizer):
         # torch-xla 2.9 orders collectives through a number, which a NaN gradient has made NaN. ZeRO-1's all-gathers
         # would add it to the weights. They wait for the earlier collectives anyway, through `finite`, so start afresh.
         torch_xla._XLAC._set_all_reduce_token(str(self.updates.device), None)
+        # Muon's collectives wait in the same way, and send zeros in place of gradients that are not finite.
+        step_muon(gradients, MuonSettings(lr=lr, kept=kept, divisor=divisor, applies=of_the_rest.applies))

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,7 @@ from trainer.backends.loss_tally import TALLY_SIZE
 from trainer.backends.neuron import subgraphs
 from trainer.backends.neuron.adamw import DeviceAdamW, Traits, settings_vector
 from trainer.backends.neuron.attention import flash_takes_bias
+from trainer.backends.neuron.exchange import exchange_in
 from trainer.backends.neuron.ops import NeuronOps
 from trainer.backends.neuron.pipeline import NeuronPipeline
 from trainer.backends.runner import MicroBatchRunner
@@ -33,6 +35,8 @@ from trainer.job.workload import Workload
 from trainer.model.llama import Llama
 from trainer.model.partition import Partition
 from trainer.optim.clip import Clipping
+from trainer.optim.muon import DataParallelGroup
+from trainer.optim.whole_matrices import TensorParallelGroup
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch
 
@@ -86,8 +90,7 @@ class NeuronBackend(Backend):
         named = self.model_part.named_parameters()
         self.parameters = {name: parameter for name, parameter in named if parameter.requires_grad}
         trained = list(self.parameters.values())
-        shape = self._workload.shape
-        traits = [Traits(shape.weights_in(name)[0].decay, shape.is_vocabulary(name)) for name in self.parameters]
+        traits = [self._traits_of(name) for name in self.parameters]
         wrapper = nxd.initialize_parallel_optimizer(self._groups.nxd_config, DeviceAdamW, trained, traits=traits)
         self.zero = wrapper.optimizer
         self.adamw: DeviceAdamW = self.zero.base_optimizer
@@ -96,6 +99,25 @@ class NeuronBackend(Backend):
         for shard, total in zip(self.adamw.shards, self.gradient_sums, strict=True):
             shard.main_grad = total
         return self.zero
+
+    def _traits_of(self, parameter: str) -> Traits:
+        shape = self._workload.shape
+        return Traits(
+            is_decayed=shape.weights_in(parameter)[0].decay,
+            is_vocabulary=shape.is_vocabulary(parameter),
+            state_kinds=self._workload.state_kinds(parameter),
+        )
+
+    def _data_parallel_group(self) -> DataParallelGroup:
+        exchange = exchange_in(self.zero.sharding_groups, self.device)
+        return DataParallelGroup(self._workload.layout.shards, self.zero.local_rank, exchange)
+
+    def _tensor_parallel_group(self) -> TensorParallelGroup:
+        partitions = [
+            replace(self.partition, rank=rank, head_rank=head_rank)
+            for rank, head_rank in enumerate(self._groups.head_ranks())
+        ]
+        return TensorParallelGroup(partitions, self.partition, exchange_in(self._groups.tp_groups, self.device))
 
     def empty_tally(self) -> torch.Tensor:
         return self._zeros(torch.Size([TALLY_SIZE]))  # Sent from the host, it lets all micro-batches share one graph.
@@ -122,7 +144,8 @@ class NeuronBackend(Backend):
             self._sum_replicated_gradients()
         workload = self._workload
         settings = settings_vector(workload.config.optim, lr, self.clip_norm, workload.updates_all).to(self.device)
-        self.zero.step(settings=settings, clip_and_check=functools.partial(self._finish_gradients, tally))
+        clip_and_check = functools.partial(self._finish_gradients, tally)
+        self.zero.step(settings=settings, clip_and_check=clip_and_check, step_muon=self.step_muon)
         self.zero.zero_grad()
         self.end_micro_batch()
         return self.adamw.report

@@ -13,6 +13,7 @@ from neuronx_distributed.parallel_layers import parallel_state
 # isort: on
 from trainer.backends.groups import RankGroups, collective_timeout
 from trainer.backends.neuron.backend import NeuronBackend
+from trainer.backends.neuron.exchange import own_group
 from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.errors import InputError, TrainerError
 from trainer.job import Job
@@ -53,6 +54,10 @@ class NeuronGroups(RankGroups):
     def lockstep(self) -> LockstepGroup:
         """This rank's copy of the model. ZeRO-1's replicas meet only in the update, so they can drift apart."""
         return LockstepGroup(self.dp_rank, self.layout.tp * self.layout.pp)
+
+    def head_ranks(self) -> list[int]:
+        """Returns the `head_rank` of each member of this rank's tensor-parallel group, in the group's order."""
+        return [head_rank(member, self.tp_groups, self.kv_groups) for member in own_group(self.tp_groups)]
 
     def build_backend(self, workload: Workload, clock: Stopwatch) -> NeuronBackend:
         return NeuronBackend(self, workload, clock)

@@ -1,0 +1,146 @@
+"""Muon's update of the blocks' matrices, for both backends. It is the rule of `torch.optim.Muon`, on sharded weights.
+
+The momentum and the weights are updated shard by shard. Only the orthogonalization in between needs whole matrices, and
+`trainer.job.muon_work` says which rank does which.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from trainer.job.muon_work import BlockBatch, matrix_parameters
+from trainer.optim.exchange import Exchange, with_rows
+from trainer.optim.whole_matrices import Blocks, TensorParallelGroup, WholeMatrices
+
+_MOMENTUM = 0.95
+_ADAMW_RMS = 0.2  # The usual root mean square of AdamW's update, in units of the learning rate.
+
+
+@dataclass(frozen=True)
+class DataParallelGroup:
+    """The ranks that have the same partition of the same blocks."""
+
+    shards: int  # Into how many shards they cut a parameter's rows.
+    own_shard: int
+    exchange: Exchange
+
+
+@dataclass(frozen=True)
+class MuonShard:
+    """This rank's rows of one parameter, in fp32."""
+
+    weight: torch.Tensor
+    momentum: torch.Tensor
+    gradient: torch.Tensor
+
+
+@dataclass(frozen=True)
+class MuonSettings:
+    """One step's settings. They are scalars on the device, so the host reads nothing, and no value is compiled in."""
+
+    lr: torch.Tensor
+    kept: torch.Tensor  # The share of a weight that weight decay leaves.
+    divisor: torch.Tensor  # What clipping divides the gradients by.
+    applies: torch.Tensor  # If it is false, all state stays as it is.
+
+
+class Muon:
+    """Updates the matrices of one rank's blocks. All ranks of a pipeline stage do so together."""
+
+    def __init__(
+        self,
+        batches: Sequence[BlockBatch],
+        data_parallel: DataParallelGroup,
+        tensor_parallel: TensorParallelGroup,
+        device: torch.device,
+        dtype: torch.dtype,
+    ) -> None:
+        """`dtype` is the type in which the matrices are sent and orthogonalized."""
+        self._batches = batches
+        self._data_parallel = data_parallel
+        self._partition = tensor_parallel.own
+        self._dtype = dtype
+        self._parameters = matrix_parameters(self._partition.shape)
+        rounds = [each for batch in batches for each in batch.rounds]
+        self._whole_matrices = WholeMatrices(tensor_parallel, rounds, device)
+        self._row_scales = {parameter: self._scale_by_row(parameter).to(device) for parameter in self._parameters}
+
+    def step(self, shards: Mapping[str, MuonShard], settings: MuonSettings) -> None:
+        """Applies one update to the shards, which are given by their parameters' names."""
+        for batch in self._batches:
+            shards_of = {
+                parameter: [shards[_in_layer(parameter, layer)] for layer in batch.layers]
+                for parameter in self._parameters
+            }
+            blocks: Blocks = {}
+            for parameter, of_layers in shards_of.items():
+                directions = [self._advance_momentum(shard, settings) for shard in of_layers]
+                blocks[parameter] = self._collect(parameter, directions, batch)
+
+            blocks = self._whole_matrices.orthogonalize(blocks, batch.rounds)
+
+            for parameter, of_layers in shards_of.items():
+                updates = self._hand_back(parameter, blocks.pop(parameter), batch)
+                for shard, update in zip(of_layers, updates, strict=True):
+                    _update_weight(shard.weight, update, self._row_scales[parameter], settings)
+
+    def _advance_momentum(self, shard: MuonShard, settings: MuonSettings) -> torch.Tensor:
+        """Returns the direction to orthogonalize, which is Nesterov's. In a step that is skipped, it is zero."""
+        gradient = shard.gradient / settings.divisor
+        momentum = _MOMENTUM * shard.momentum + (1 - _MOMENTUM) * gradient
+        direction = _MOMENTUM * momentum + (1 - _MOMENTUM) * gradient
+        shard.momentum.copy_(torch.where(settings.applies, momentum, shard.momentum))
+        return torch.where(settings.applies, direction, 0).to(self._dtype)
+
+    def _collect(self, parameter: str, shards: list[torch.Tensor], batch: BlockBatch) -> torch.Tensor:
+        """Takes this rank's shard of a parameter in each block. Returns its partitions in the blocks that it takes."""
+        rows, columns = self._partition.local_shape(parameter)
+        shard_rows = self._shard_rows(parameter)
+        by_block = torch.stack([with_rows(shard, shard_rows) for shard in shards])
+        by_block = with_rows(by_block, batch.takers * batch.blocks_each)
+        by_taker = by_block.view(batch.takers, batch.blocks_each, shard_rows, columns)
+
+        by_shard = self._data_parallel.exchange.collect(by_taker)
+        partitions = by_shard.transpose(0, 1).reshape(batch.blocks_each, -1, columns)
+        return partitions[:, :rows]
+
+    def _hand_back(self, parameter: str, partitions: torch.Tensor, batch: BlockBatch) -> torch.Tensor:
+        """Does the reverse of `_collect`. The shards that it returns all have the rows of the longest."""
+        shards = self._data_parallel.shards
+        shard_rows = self._shard_rows(parameter)
+        padded = torch.stack([with_rows(partition, shards * shard_rows) for partition in partitions])
+        by_shard = padded.view(batch.blocks_each, shards, shard_rows, -1).transpose(0, 1)
+
+        by_taker = self._data_parallel.exchange.hand_back(by_shard, batch.takers)
+        return by_taker.flatten(0, 1)[: len(batch.layers)]
+
+    def _shard_rows(self, parameter: str) -> int:
+        """Returns the rows of a parameter's longest shard."""
+        rows, _ = self._partition.local_shape(parameter)
+        return math.ceil(rows / self._data_parallel.shards)
+
+    def _scale_by_row(self, parameter: str) -> torch.Tensor:
+        """Returns a column with the factor that gives each row of this rank's shard an update of AdamW's size.
+
+        An orthogonal matrix has a root mean square of 1 / sqrt(its longer side). Fused matrices differ in that.
+        """
+        shard_rows = self._shard_rows(parameter)
+        first_row = self._data_parallel.own_shard * shard_rows
+        scales = torch.zeros(shard_rows)
+        for tile in self._partition.tiles(parameter, scales, first_row):
+            longer_side = max(self._partition.shape.weights[tile.name].shape)
+            tile.values.fill_(_ADAMW_RMS * math.sqrt(longer_side))
+        return scales.unsqueeze(1)
+
+
+def _in_layer(parameter: str, layer: int) -> str:
+    """Turns the name of a parameter of block 0 into that of another block's."""
+    return parameter.replace("layers.0.", f"layers.{layer}.", 1)
+
+
+def _update_weight(weight: torch.Tensor, update: torch.Tensor, scales: torch.Tensor, settings: MuonSettings) -> None:
+    change = (settings.lr * scales * update)[: len(weight)]
+    new_weight = settings.kept * weight - change
+    weight.copy_(torch.where(settings.applies, new_weight, weight))
