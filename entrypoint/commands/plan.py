@@ -16,6 +16,7 @@ from entrypoint.launch.environment import rank_environment
 from entrypoint.planning import graph_size, layouts
 from entrypoint.planning.estimate import estimate
 from entrypoint.planning.memory import Memory, mask_cost, memory_by_stage, memory_needed
+from entrypoint.planning.muon import muon_flops, muon_workspace
 from entrypoint.planning.phases import Outlook, local_start_point
 from entrypoint.planning.prices import is_for_sagemaker, prices_for
 from entrypoint.planning.reach import reach
@@ -130,6 +131,7 @@ def _plan(outlook: Outlook, next_start: StartPoint, platform: Platform, mfu: flo
         "advice": layouts.advice(fullest, candidates) if fits is False else None,
         "matrix_instructions": graph_size.matrix_instructions(largest),
         "should_compile": graph_size.should_compile(largest),
+        "muon": _muon(fullest) if fullest.uses_muon else None,
         "traffic_bytes_per_token": layouts.traffic_per_token(fullest),
         "traffic_by_axis": traffic_by_axis(fullest),
         "layouts": [asdict(candidate) for candidate in candidates],
@@ -163,6 +165,18 @@ def _pipeline(workload: Workload) -> list[dict[str, Any]]:
         {"layers": [len(stage.layers) for stage in stages], "memory_bytes": _with_total(memory)}
         for stages, memory in zip(workload.layout.stages(workload.shape), memory_by_stage(workload), strict=True)
     ]
+
+
+def _muon(workload: Workload) -> dict[str, Any]:
+    """The share compares a rank's FLOPs in the update with those in a step's forward and backward passes."""
+    update_flops = muon_flops(workload)
+    passes_flops = workload.layout.accumulation * graph_size.flops_per_micro_batch(workload)
+    workspaces = [muon_workspace(workload, stages) for stages in workload.layout.stages(workload.shape)]
+    return {
+        "flops_per_rank": update_flops,
+        "added_flops": update_flops / passes_flops,
+        "workspace_bytes": max(workspaces),
+    }
 
 
 def _with_total(memory: Memory) -> dict[str, int]:

@@ -1,12 +1,14 @@
-"""The size of a micro-batch's graph on Trainium, against the limit of Neuron's compiler.
+"""The size of the graphs on Trainium, against the limit of Neuron's compiler.
 
-In a pipeline, each stage's forward and backward passes are graphs of their own.
+A micro-batch is one graph. In a pipeline, each stage's forward and backward passes are graphs of their own. The update
+is another graph, which has matrix products only under Muon.
 """
 
 import math
 from typing import NamedTuple
 
 from entrypoint.planning.activations import Widths, local_widths
+from entrypoint.planning.muon import flops_of_largest_matrix, muon_flops
 from trainer.job import Job
 from trainer.job.attention import attends_on_one_core
 from trainer.job.workload import Workload
@@ -17,7 +19,7 @@ INSTRUCTION_LIMIT = 5_000_000  # Beyond it the compiler fails, with NCC_EBVF030 
 # Only matrix instructions are counted, so half of the limit is left for transposes, copies and element-wise work.
 # The largest of AWS's published graphs, Llama 2 7B at tp 8, has a third.
 MATRIX_SHARE = 0.5
-_FLOPS_PER_INSTRUCTION = 2 * 128 * 128 * 512  # The largest tile of the tensor engine.
+FLOPS_PER_INSTRUCTION = 2 * 128 * 128 * 512  # The largest tile of the tensor engine.
 
 
 class _Flops(NamedTuple):
@@ -101,12 +103,15 @@ def matrix_instructions(workload: Workload) -> int | None:
     layout = workload.layout
     if layout.backend != "neuron":
         return None
+    largest_graph = max(_flops_of_largest_pass(workload), muon_flops(workload))
+    return largest_graph // FLOPS_PER_INSTRUCTION // layout.lnc
+
+
+def _flops_of_largest_pass(workload: Workload) -> int:
     stages = [stage for of_rank in _flops_by_rank(workload, local_widths(workload)) for stage in of_rank]
-    if layout.pp > 1:
-        largest_graph = max(max(stage.forward, stage.backward) for stage in stages)
-    else:
-        largest_graph = max(stage.total for stage in stages)
-    return largest_graph // _FLOPS_PER_INSTRUCTION // layout.lnc
+    if workload.layout.pp > 1:
+        return max(max(stage.forward, stage.backward) for stage in stages)
+    return max(stage.total for stage in stages)
 
 
 def largest_workload(job: Job) -> Workload:
@@ -121,12 +126,23 @@ def should_compile(workload: Workload) -> bool:
 def describe(workload: Workload) -> str:
     """Says whether the workload should compile, and what to change if not."""
     millions = (matrix_instructions(workload) or 0) / 1e6
+    if muon_flops(workload) > _flops_of_largest_pass(workload):
+        graph = "Muon's update is the largest graph. It"
+        remedy = _remedy_for_muon(workload)
+    else:
+        graph = "A micro-batch's largest graph"
+        remedy = "Raise parallel.tp or parallel.pp, or lower train.micro_batch_size or data.seq_len."
     size = (
-        f"A micro-batch's largest graph has an estimated {millions:.1f} million matrix "
-        f"instructions, and the compiler takes {INSTRUCTION_LIMIT / 1e6:g} million of all kinds."
+        f"{graph} has an estimated {millions:.1f} million matrix instructions, "
+        f"and the compiler takes {INSTRUCTION_LIMIT / 1e6:g} million of all kinds."
     )
     if should_compile(workload):
         return f"{size} It should compile."
-    return (
-        f"{size} It may not compile. Raise parallel.tp or parallel.pp, or lower train.micro_batch_size or data.seq_len."
-    )
+    return f"{size} It may not compile. {remedy}"
+
+
+def _remedy_for_muon(workload: Workload) -> str:
+    one_matrix = flops_of_largest_matrix(workload) // FLOPS_PER_INSTRUCTION // workload.layout.lnc
+    if one_matrix > MATRIX_SHARE * INSTRUCTION_LIMIT:
+        return "One matrix alone is too large, on any layout. Try mode=precompile, or use optim.name=adamw."
+    return "Raise parallel.tp or parallel.pp, or use more nodes."

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from entrypoint.planning.activations import FP32_BYTES, Activations, activations_of, mask_bias_bytes, value_bytes
+from entrypoint.planning.muon import muon_workspace
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
 from trainer.model.partition import Partition
 from trainer.model.spec import EMBEDDING_PARAMETER, HEAD
 from trainer.model.stages import PipelineStage
-
-_MOMENT_BYTES = 2 * FP32_BYTES  # Adam has two moments for each trained value.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +36,7 @@ class _Parameter:
     shape: tuple[int, ...]
     count: int  # How many of them the rank has.
     is_trained: bool
+    state_tensors: int  # How many the optimizer keeps for it, if it is trained.
 
     @property
     def size(self) -> int:
@@ -86,20 +86,22 @@ def _memory_of_rank(
     trained = [parameter for parameter in parameters.values() if parameter.is_trained]
     frozen = [parameter for parameter in parameters.values() if not parameter.is_trained]
     trained_shard = sum(parameter.shard_values(layout.shards) for parameter in trained)
+    state_values = sum(parameter.state_tensors * parameter.shard_values(layout.shards) for parameter in trained)
 
     activations = _kept_activations(layout, stages, micro_batch)
     loss = micro_batch.loss if stages[-1].is_last else 0
     workspace = round(max(loss, micro_batch.recompute))
+    muon = muon_workspace(workload, stages)
 
     if layout.backend == "neuron":
         trained_values = sum(parameter.values for parameter in trained)
         # XLA reuses only buffers that a graph reads, so the update's new weights lie beside the old ones. Its reduced
         # gradients and cast shards share the runtime's scratchpad with the activations, which stays at its largest.
-        extra_scratchpad = max(0, (FP32_BYTES + size) * trained_shard - activations - workspace)
+        extra_scratchpad = max(0, (FP32_BYTES + size) * trained_shard + muon - activations - workspace)
         return Memory(
             weights=size * sum(parameter.values for parameter in parameters.values()),
             gradients=FP32_BYTES * trained_values,
-            optimizer=(FP32_BYTES + _MOMENT_BYTES) * trained_shard,  # It holds the master weights too.
+            optimizer=FP32_BYTES * (trained_shard + state_values),  # It holds the master weights too.
             activations=activations,
             workspace=workspace,
             update=size * trained_values + extra_scratchpad,
@@ -109,9 +111,10 @@ def _memory_of_rank(
     return Memory(
         weights=FP32_BYTES * trained_shard + size * frozen_shard,
         gradients=FP32_BYTES * trained_shard,
-        optimizer=_MOMENT_BYTES * trained_shard,
+        optimizer=FP32_BYTES * state_values,
         activations=activations,
         workspace=workspace + _working_copies(workload, stages, parameters),
+        update=max(0, muon - activations - workspace),
     )
 
 
@@ -126,8 +129,8 @@ def _parameters_of_rank(
 
     parameters = {}
     for name, local_shape in shapes.items():
-        is_trained = shape.is_trained(name)
-        parameters[name] = _Parameter(local_shape, counts[name], is_trained)
+        state_tensors = len(workload.state_kinds(name))
+        parameters[name] = _Parameter(local_shape, counts[name], shape.is_trained(name), state_tensors)
     return parameters
 
 

@@ -1,6 +1,7 @@
 """How long one step takes in a layout. Every estimate of time, and every ranking of layouts, starts from here."""
 
 from entrypoint.planning.graph_size import flops_per_micro_batch
+from entrypoint.planning.muon import muon_flops, muon_traffic
 from entrypoint.planning.speeds import speeds_of
 from entrypoint.planning.traffic import tokens_per_step, traffic_among_replicas, traffic_by_axis
 from trainer.job import hardware
@@ -22,9 +23,9 @@ def model_flops_per_step(workload: Workload) -> int:
 
 
 def step_seconds(workload: Workload, mfu: float | None = None, peak_flops: float | None = None) -> float:
-    """Estimates a step as its compute, the traffic that it waits for, and the pipeline's bubble.
+    """Estimates a step as its compute, the traffic that it waits for, the pipeline's bubble, and Muon's update.
 
-    An `mfu` replaces all three. `peak_flops` stands in for a rank's listed peak.
+    An `mfu` replaces them all. `peak_flops` stands in for a rank's listed peak.
     """
     layout = workload.layout
     peak_flops = peak_flops or known_peak_flops(layout) or _UNKNOWN_PEAK_FLOPS
@@ -35,7 +36,21 @@ def step_seconds(workload: Workload, mfu: float | None = None, peak_flops: float
     traffic_s = _traffic_seconds(workload)
     if _shards_send_in_the_background(workload):
         traffic_s["shards"] = max(0, traffic_s["shards"] - compute_s)
-    return (compute_s + sum(traffic_s.values())) / (1 - layout.bubble)
+    passes_s = (compute_s + sum(traffic_s.values())) / (1 - layout.bubble)
+    return passes_s + _muon_seconds(workload, peak_flops)
+
+
+def _muon_seconds(workload: Workload, peak_flops: float) -> float:
+    """Nothing overlaps with the update, so all of its traffic counts."""
+    layout = workload.layout
+    traffic = muon_traffic(workload)
+    tokens = tokens_per_step(workload)
+    compute_s = muon_flops(workload) / (_compute_share(workload) * peak_flops)
+    tp_s = _sending_seconds(workload, traffic.tp / tokens, size=layout.tp, stride=1)
+    shards_s = _sending_seconds(workload, traffic.shards / tokens, size=layout.shards, stride=layout.tp)
+    replica_size = layout.tp * layout.shards
+    replicas_s = _sending_seconds(workload, traffic.replicas / tokens, size=layout.replicas, stride=replica_size)
+    return compute_s + tp_s + shards_s + replicas_s
 
 
 def _compute_share(workload: Workload) -> float:

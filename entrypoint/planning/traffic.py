@@ -1,6 +1,7 @@
 """The bytes that all ranks together send for one token of a step, with ring collectives."""
 
 from entrypoint.planning.activations import FP32_BYTES, local_widths, value_bytes
+from entrypoint.planning.muon import muon_traffic
 from trainer.job.workload import Workload
 
 _REPEATED_GATHERS = {"none": 0, "selective": 1, "full": 2}  # Recompute repeats a block half's first gather.
@@ -11,7 +12,11 @@ def tokens_per_step(workload: Workload) -> int:
 
 
 def traffic_by_axis(workload: Workload) -> dict[str, int]:
-    return {"tp": _tensor(workload), "cp": _context(workload), "pp": _pipeline(workload), "dp": _data(workload)}
+    """Muon's exchanges cross several axes, and have an entry of their own in a run that uses Muon."""
+    traffic = {"tp": _tensor(workload), "cp": _context(workload), "pp": _pipeline(workload), "dp": _data(workload)}
+    if workload.uses_muon:
+        traffic["muon"] = round(muon_traffic(workload).total / tokens_per_step(workload))
+    return traffic
 
 
 def _tensor(workload: Workload) -> int:

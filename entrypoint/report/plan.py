@@ -88,6 +88,10 @@ def _workload(fullest: Workload, plan: Plan) -> list[str]:
             f"tp {fullest.layout.tp} pads the {heads} query heads to {heads + fullest.padded_heads}, "
             f"which adds {plan['padding_cost']:.1%} to the compute."
         )
+    if plan["muon"]:
+        added = plan["muon"]["added_flops"]
+        workspace = _gib(plan["muon"]["workspace_bytes"])
+        lines.append(f"Muon adds {added:.1%} to the compute. Its estimated {workspace} reuse the activations' memory.")
     sent = [f"{size / 1e6:,.2f} MB for {axis}" for axis, size in plan["traffic_by_axis"].items() if size]
     if sent:
         lines.append(f"For each token, the ranks send an estimated {', '.join(sent)}.")

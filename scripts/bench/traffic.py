@@ -2,6 +2,7 @@
 
 python scripts/bench/traffic.py [key=value ...]
 python scripts/bench/traffic.py pipeline RECIPE [key=value ...]
+python scripts/bench/traffic.py muon RECIPE [key=value ...]
 
 Run it with the Python of `scripts/setup --neuron-like`, with neuronx-distributed importable. It needs 16 GB.
 """
@@ -15,6 +16,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 from entrypoint.host.devices import Devices
+from entrypoint.planning.graph_size import FLOPS_PER_INSTRUCTION
 from tests.neuron.simulation import trace
 from tests.support.in_process import job_for
 from tests.support.offline import SWITCHES
@@ -74,6 +76,30 @@ def print_pipeline(recipe: str, *settings: str) -> None:
     print("MB a token:", *(f"{axis} {sums[f'{axis} bytes'] * share / 1e6:.2f}" for axis in ("tp", "pp", "dp")))
 
 
+def print_muon(recipe: str, *settings: str) -> None:
+    """Compares one rank's whole step under the two optimizers. The recipe must have no pipeline."""
+    job = job_for(recipe, *settings, devices=Devices("neuron", 32, "trn1"))
+    layout = job.layout
+    shorter = ["train.max_steps=2", f"train.global_batch_size={layout.dp}"]
+    print(f"{recipe}: {layout.describe_axes()}. Collectives are {' / '.join(KINDS)}.")
+    print("optimizer | TFLOPs | GB sent | the update's collectives | graphs | the update's matrix instructions")
+    for name in ("adamw", "muon"):
+        found = trace(5, layout.world_size, recipe, *settings, *shorter, f"optim.name={name}")
+        graphs = {phase: found["graphs"][graph] for phase, graph in found["order"]}
+        update = graphs["update"]
+        step = collections.Counter({key: layout.accumulation * count for key, count in graphs["micro-batch"].items()})
+        step.update(update)
+        cells = [
+            name,
+            f"{step['flops'] / 1e12:.1f}",
+            f"{(step['tp bytes'] + step['dp bytes']) / 1e9:.1f}",
+            " / ".join(str(update.get(kind, 0)) for kind in KINDS),
+            str(len(found["graphs"])),
+            f"{update.get('flops', 0) // FLOPS_PER_INSTRUCTION:,}",
+        ]
+        print(" | ".join(cells), flush=True)
+
+
 def print_table(*settings: str) -> None:
     print(f"{RECIPE} on {NODES} nodes. Collectives are {' / '.join(KINDS)}.")
     print("changes | FLOPs / model's | micro-batch | update | tp MB/token | dp MB/token | fp32 logits | graphs")
@@ -86,5 +112,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         if sys.argv[1:2] == ["pipeline"]:
             print_pipeline(*sys.argv[2:])
+        elif sys.argv[1:2] == ["muon"]:
+            print_muon(*sys.argv[2:])
         else:
             print_table(*sys.argv[1:])

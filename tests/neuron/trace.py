@@ -27,8 +27,9 @@ from torch_xla.debug import metrics
 
 from entrypoint.host import neuron_cores
 from entrypoint.host.devices import Devices
-from entrypoint.planning.graph_size import flops_per_micro_batch
+from entrypoint.planning.graph_size import flops_per_micro_batch, matrix_instructions
 from entrypoint.planning.memory import memory_by_stage
+from entrypoint.planning.muon import muon_flops, muon_traffic
 from entrypoint.planning.traffic import traffic_by_axis
 from tests.neuron.hlo import describe, total_bytes
 from tests.neuron.hlo_proto import without_float64
@@ -187,6 +188,9 @@ def main():
     found["planned_weight_bytes"] = planned.weights
     found["planned_flops"] = flops_per_micro_batch(workload)
     found["planned_tp_bytes"] = traffic_by_axis(workload)["tp"]
+    found["planned_muon_flops"] = muon_flops(workload)
+    found["planned_muon_bytes"] = muon_traffic(workload).total
+    found["planned_instructions"] = matrix_instructions(workload)
     found["model_flops"] = job.shape.flops_per_token(job.config.data.seq_len)
     found["fallbacks"] = [name for name in metrics.counter_names() if name.startswith("aten::")]
     found["other_device_work"] = [
