@@ -9,6 +9,7 @@ import pytest
 from tests.support.arrow import save_columns
 from tests.trainer.formats.test_mds import FIXTURES as MDS_FIXTURES
 from trainer.errors import InputError
+from trainer.prepare.files.named_paths import NamedPath, telling_paths
 from trainer.prepare.inputs import find_inputs
 
 CARD = "---\nlicense: mit\n---\n# A data set\n"
@@ -275,6 +276,45 @@ def test_held_out_data_that_a_shell_has_named_is_refused_until_a_split_is_chosen
     assert read(*names, split="train") == [train]
     assert read(*names, split="test") == [test]
     assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize("split", [None, "train"])
+@pytest.mark.parametrize(
+    "names",
+    [
+        "a.jsonl {s3}/b.jsonl",
+        "{here}/a.jsonl {s3}/b.jsonl",
+        "test_run/a.jsonl test_run/b.jsonl {s3}/b.jsonl",
+        "a.jsonl {s3}/eval_2024/b.jsonl",
+        "a.jsonl {above}/b.jsonl",
+        "a.jsonl ../b.jsonl",
+    ],
+)
+def test_a_folder_that_only_leads_to_the_inputs_names_no_split(names, split, s3, monkeypatch):
+    make("b.jsonl test_project/a.jsonl test_project/test_run/a.jsonl test_project/test_run/b.jsonl")
+    s3.put("b.jsonl", b"{}")
+    s3.put("eval_2024/b.jsonl", b"{}")
+    monkeypatch.chdir("set/test_project")
+    names = names.format(s3=s3.url, here=Path.cwd(), above=Path.cwd().parent).split()
+    assert len(read(*names, split=split)) == len(names)
+
+
+@pytest.mark.parametrize("held_out", ["set/test.jsonl", "set/test/a.jsonl", "set/test", "set/gsm_test/"])
+def test_held_out_data_is_still_known_beside_an_input_from_elsewhere(held_out, s3):
+    make("test.jsonl test/a.jsonl gsm_test/a.jsonl")
+    s3.put("web.jsonl", b"{}")
+    names = [held_out, f"{s3.url}/web.jsonl"]
+    with pytest.raises(InputError, match=f"along with the rest: {held_out}. Add"):
+        read(*names)
+    assert [item.name for item in find_inputs(names, Path("out"), split="train")] == names[1:]
+
+
+@pytest.mark.parametrize(
+    "other", ["s3://test/b.jsonl", "hf://datasets/dev/test/b.jsonl", "/dev/shm/b.jsonl", "/home/dev/web/b.jsonl"]
+)
+def test_a_bucket_an_owner_or_a_way_from_the_root_names_no_split(other):
+    named = [NamedPath(path, path, is_folder=False) for path in ("/mnt/a.jsonl", other)]
+    assert telling_paths(named) == [{"a.jsonl": "/mnt/a.jsonl"}, {"b.jsonl": other}]
 
 
 def test_a_readme_that_a_shell_has_named_draws_a_warning(capsys):

@@ -79,7 +79,7 @@ def test_all_formats_give_the_tokens_and_the_report_of_a_local_output(s3, out, w
     s3.put("in/d.jsonl", b"")
     s3.put("in/e.txt", b"A text file is one document, and no part may end inside it.\n" * 4000)
     shutil.copytree(ROOT / "tests/fixtures/mds/text", "shards")
-    inputs = [f"{s3.url}/in", write_documents(count=200), "shards", "--split=all"]
+    inputs = [f"{s3.url}/in", write_documents(count=200), "shards"]
 
     prepare(*inputs, out="on-disk")
     expected_report = report_of(capsys.readouterr(), "on-disk")

@@ -23,7 +23,7 @@ from trainer.storage.walk import is_hidden, list_below, refuse_broken_link
 from trainer.util import console
 from trainer.util.plural import count_of
 
-_HUB = "hf://datasets/"
+HUB_PREFIX = "hf://datasets/"
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -68,7 +68,7 @@ def list_input(name: str, out: Path | Folder) -> Listing:
     """Lists an input, without hidden files and without the token files in `out`."""
     if name.startswith("s3://"):
         return _in_s3(name, out)
-    if name.startswith(_HUB) or hub.is_hub_id(name):
+    if name.startswith(HUB_PREFIX) or hub.is_hub_id(name):
         return _on_hub(name)
     return _on_disk(name, out)
 
@@ -163,7 +163,7 @@ def _on_hub(name: str) -> Listing:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
-    parts = name.removeprefix(_HUB).rstrip("/").split("/")
+    parts = name.removeprefix(HUB_PREFIX).rstrip("/").split("/")
     repository = "/".join(parts[:2])
     wanted = "/".join(parts[2:])
     above = _above_wildcard(wanted)
@@ -185,7 +185,7 @@ def _on_hub(name: str) -> Listing:
         if given is Given.FILE or not is_hidden(below_top):  # Every repository has a .gitattributes, so say nothing.
             version = functools.partial(str, entries[path].blob_id)
             download = functools.partial(_download, repository, path)
-            files[below_top] = StoredFile(f"{_HUB}{repository}/{path}", entries[path].size, version, download)
+            files[below_top] = StoredFile(f"{HUB_PREFIX}{repository}/{path}", entries[path].size, version, download)
     return Listing(name, given, files, on_hub=True)
 
 

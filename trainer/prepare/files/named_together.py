@@ -1,9 +1,8 @@
 """Inputs that are named side by side, as when a shell expands data/* before `prepare` sees it."""
 
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from posixpath import basename, dirname
+from posixpath import basename, dirname, join
 
 from trainer.errors import InputError
 from trainer.prepare.files.card import CARD_FILE
@@ -11,7 +10,8 @@ from trainer.prepare.files.data_files import is_never_data
 from trainer.prepare.files.file_names import format_of
 from trainer.prepare.files.indexed_folders import SAVED_SPLITS
 from trainer.prepare.files.left_out import LeftOut, some_of
-from trainer.prepare.files.listing import Given, Listing, list_input
+from trainer.prepare.files.listing import HUB_PREFIX, Given, Listing, list_input
+from trainer.prepare.files.named_paths import NamedPath, telling_paths
 from trainer.prepare.files.split_names import find_layout
 from trainer.prepare.files.splits import ALL, KEYWORDS, TRAIN, Layout, choose_split, purpose_of
 from trainer.storage.folder import Folder
@@ -63,24 +63,27 @@ def choose_among_named(
 
 def _layout_of_named(listings: list[Listing], format_name: str | None) -> Layout:
     """Sorts the inputs themselves into splits, by their names. A pattern has no name to go by."""
-    name_of_path = {}
+    named = []
     for listing in listings:
-        path, file = next(iter(listing.files.items()))
         if listing.given is Given.FILE:
-            name_of_path[file.name] = listing.name
+            named.append(NamedPath(listing.name, _path_of(listing), is_folder=False))
         elif listing.given is Given.FOLDER and not _may_have_splits(listing, format_name):
             # Only the folder's own name is judged, so one file with a name that says nothing stands for its files.
-            folder = file.name.removesuffix(path)
-            name_of_path[f"{folder}any.{_format_in(listing)}"] = listing.name
+            stand_in = join(_path_of(listing), f"any.{_format_in(listing)}")
+            named.append(NamedPath(listing.name, stand_in, is_folder=True))
 
-    # The folders that all inputs share say nothing. commonpath would spoil the // of an address.
-    shared = os.path.commonprefix(list(name_of_path))  # noqa: RUF071
-    top = shared[: shared.rfind("/") + 1]
-    name_of_path = {path.removeprefix(top): name for path, name in name_of_path.items()}
     data_sets = []
-    for splits in find_layout(name_of_path, format_name).data_sets:
-        data_sets.append({split: [name_of_path[path] for path in paths] for split, paths in splits.items()})
+    for name_of_path in telling_paths(named):
+        for splits in find_layout(name_of_path, format_name).data_sets:
+            data_sets.append({split: [name_of_path[path] for path in paths] for split, paths in splits.items()})
     return Layout(data_sets)
+
+
+def _path_of(listing: Listing) -> str:
+    """Returns the input as it was typed, but a data set on the hub by its whole address."""
+    if listing.on_hub:
+        return HUB_PREFIX + listing.name.removeprefix(HUB_PREFIX)
+    return listing.name
 
 
 def _may_have_splits(listing: Listing, format_name: str | None) -> bool:
