@@ -13,7 +13,7 @@ from trainer.prepare.files.data_sets import Wanted, choose_files
 from trainer.prepare.files.indexed_folders import with_listed_shards
 from trainer.prepare.files.left_out import LeftOut
 from trainer.prepare.files.listing import Given, Listing, StoredFile, list_input
-from trainer.storage.folder import Folder
+from trainer.storage.folder import FileVersion, Folder
 from trainer.storage.many_requests import in_threads
 
 
@@ -25,16 +25,19 @@ class Input:
     size: int
     version: str  # Changes when the content does.
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
-    version_now: Callable[[], str] | None = None
+    stat: Callable[[], FileVersion] | None = None
 
     def is_as_listed(self) -> bool:
-        """Whether this host has the file, in that version. Another host may not have the driver's disk."""
+        """Whether this host has the file, with that size and time. Another host may not have the driver's disk."""
+        if self.stat is None:
+            return True
         try:
-            return self.version_now is None or self.version_now() == self.version
+            found = self.stat()
         except OSError as error:
             if error.filename is None:  # S3 has failed or refused, and says why.
                 raise
             return False
+        return found.size == self.size and str(found.modified_ns) == self.version
 
 
 def find_inputs(
@@ -61,7 +64,7 @@ def find_inputs(
 
 
 def _as_input(file: StoredFile) -> Input:
-    return Input(file.name, file.size, file.version(), file.open, file.version)
+    return Input(file.name, file.size, file.version(), file.open, file.stat)
 
 
 def _list_all(names: Sequence[str], out: Path | Folder) -> list[Listing]:

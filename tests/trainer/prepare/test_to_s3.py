@@ -329,6 +329,21 @@ def test_an_input_that_changes_during_the_work_is_refused(s3, out, capsys):
     assert "c.jsonl has changed or gone since the start" in capsys.readouterr().err
 
 
+def test_a_file_with_the_listed_time_but_another_size_is_not_taken_for_the_input(s3, out, capsys):
+    inputs = [write_documents("a.jsonl"), write_documents("b.jsonl"), write_documents("c.jsonl")]
+    write_documents("shorter.jsonl", count=50)
+    for name in ("c.jsonl", "shorter.jsonl"):
+        os.utime(name, (1, 1))  # As in an image whose files all have one time.
+
+    def swap_the_file(request):
+        if request.name == "PutObject" and "/.spills/" in path_of(request):
+            shutil.copy2("shorter.jsonl", "c.jsonl")
+
+    s3.answers = swap_the_file
+    prepare(*inputs, out=out, status=2)
+    assert "c.jsonl has changed or gone since the start" in capsys.readouterr().err
+
+
 def test_a_spill_that_has_vanished_is_missed_and_made_again(s3, out, capsys):
     def lose_one(request):
         return (200, "") if request.name == "PutObject" and path_of(request).endswith("00000001") else None

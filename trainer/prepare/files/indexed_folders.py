@@ -4,6 +4,7 @@ import collections
 import functools
 import io
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import PurePosixPath
 from posixpath import basename, dirname
 from typing import IO
@@ -71,7 +72,7 @@ def _mds_shards(index: bytes, folder: str, files: dict[str, StoredFile]) -> dict
         stored = below[stored_name]
         unpack = functools.partial(_unpacked, shard, stored_name, folder, stored)
         name = f"{folder}/{shard.name}"
-        shards[name] = StoredFile(name, stored.size, stored.version, unpack)
+        shards[name] = replace(stored, name=name, open=unpack)
     return shards
 
 

@@ -17,7 +17,7 @@ from trainer.config.load import absolute
 from trainer.errors import InputError
 from trainer.formats.token_manifest import OUTPUT_FILES, is_output_name
 from trainer.storage import hub
-from trainer.storage.folder import Folder, open_folder
+from trainer.storage.folder import FileVersion, Folder, open_folder
 from trainer.storage.paths import expand_home
 from trainer.storage.walk import is_hidden, list_below, refuse_broken_link
 from trainer.util import console
@@ -35,6 +35,7 @@ class StoredFile:
     size: int
     version: Callable[[], str]  # In S3 it costs a request, which a file that is left out does not need.
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    stat: Callable[[], FileVersion] | None = None  # Looks at the file again. The hub is asked only for its listing.
 
     def read(self, limit: int) -> bytes:
         with self.open() as stream:
@@ -154,8 +155,13 @@ def _files_below(folder: Folder, out: Path | Folder) -> dict[str, int]:
 
 
 def _in_folder(folder: Folder, path: str, size: int) -> StoredFile:
-    version = functools.partial(folder.version, path)
-    return StoredFile(f"{folder}/{path}", size, version, functools.partial(folder.open, path))
+    return StoredFile(
+        name=f"{folder}/{path}",
+        size=size,
+        version=functools.partial(folder.version, path),
+        open=functools.partial(folder.open, path),
+        stat=functools.partial(folder.stat, path),
+    )
 
 
 def _on_hub(name: str) -> Listing:
