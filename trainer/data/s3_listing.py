@@ -8,6 +8,7 @@ from typing import Any
 
 from trainer.errors import InputError
 from trainer.formats import mds
+from trainer.formats.group_list import refuse_lost_groups
 from trainer.formats.megatron import MASK_SUFFIX, PAIR_SUFFIXES
 from trainer.formats.token_manifest import MANIFEST, UNFINISHED
 from trainer.storage.folder import FileVersion, S3Folder, modified_ns
@@ -32,6 +33,7 @@ class S3Listing:
         below = folder.objects(recursive=True)
         _refuse_keys_that_lead_outside(url, below)
         refuse_unfinished(url, below)
+        refuse_lost_groups(folder, below)
 
         visible = {name: item for name, item in below.items() if not is_hidden(name)}
         if visible or is_whole_bucket(url):

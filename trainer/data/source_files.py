@@ -10,6 +10,7 @@ from typing import NamedTuple
 from trainer.data.s3_listing import S3Listing, refuse_unfinished
 from trainer.errors import InputError
 from trainer.formats import arrow, mds
+from trainer.formats.group_list import refuse_lost_groups
 from trainer.formats.megatron import MASK_SUFFIX, PAIR_SUFFIXES, TokenFile
 from trainer.formats.token_manifest import FILE_OF_A_PART, MANIFEST, PREFIX, TokenManifest
 from trainer.formats.token_part import TokenPart
@@ -183,12 +184,13 @@ def find_prefixes(path: Path, listing: Listing | None = None) -> list[str]:
 
 
 def _prefixes_below(top: Path, listing: Listing) -> list[str]:
-    """Refuses an output of `prepare` that is unfinished, and MDS folders that have to be named one by one."""
+    """Refuses an output of `prepare` that is not whole, and MDS folders that have to be named one by one."""
     for folder in {file.parent for file in listing.hidden}:  # The writer's working files are hidden.
         if TokenWriter.left_unfinished(folder) and not TokenManifest.read(folder):
             raise InputError(f"{folder} is unfinished. Run its trainer prepare command again, or delete it.")
     names = [str(file.relative_to(top)) for file in listing.files + listing.hidden]
     refuse_unfinished(str(top), names)  # It may have been copied from S3.
+    refuse_lost_groups(LocalFolder(str(top)), names)
     prefixes = {str(file.with_suffix("")) for file in listing.files if file.suffix in PAIR_SUFFIXES}
     if not prefixes:
         mds.refuse_splits(str(top), (str(file.relative_to(top)) for file in listing.files))

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import shutil
 from pathlib import Path
 
 import pandas
@@ -10,6 +11,7 @@ import pytest
 from entrypoint.cli import main
 from tests.trainer.prepare.test_prepare import prepare
 from trainer.data.source import Source
+from trainer.data.source_files import open_source_files
 from trainer.errors import InputError
 from trainer.formats.token_manifest import TokenManifest
 from trainer.prepare import by_group, chunks, output
@@ -94,6 +96,33 @@ def test_a_finished_output_is_left_as_it_is(capsys):
     assert main(["prepare", "all.jsonl", "--tokenizer=bytes", "--out=out"]) == 2
     assert capsys.readouterr().err.count("already holds the sources of another --split-by") == 2
     assert all_files("out") == before
+
+
+@pytest.mark.parametrize("is_in_s3", [False, True])
+def test_a_copy_that_lacks_a_source_is_refused_but_each_source_in_it_opens(is_in_s3, request):
+    assert split(write_records("all.jsonl", DOCUMENTS)) == 0
+    shutil.copytree("out", "copy/whole")
+    shutil.copytree("out", "copy/cut", ignore=shutil.ignore_patterns("khm"))
+    for path in Path("copy/cut/vie").glob("tokens.*"):
+        path.unlink()
+    shutil.copytree("copy/cut", "copy/unlisted", ignore=shutil.ignore_patterns(".groups.json", "vie"))
+    top = "copy"
+    if is_in_s3:
+        s3 = request.getfixturevalue("s3")
+        for name, content in all_files("copy").items():
+            s3.put(f"copy/{name}", content)
+        top = f"{s3.url}/copy"
+
+    def tokens_in(folder):
+        return sum(part.length for part in open_source_files(f"{top}/{folder}", "data").parts)
+
+    for path in (top, f"{top}/cut"):
+        with pytest.raises(InputError, match=f"{top}/cut/khm has no token files.* lacks 2 of its 4 sources"):
+            open_source_files(path, "data")
+    tokens = {folder.name: TokenManifest.read(folder).tokens for folder in Path("out").glob("???")}
+    assert tokens_in("whole") == sum(tokens.values())
+    assert tokens_in("cut/tha") == tokens["tha"]
+    assert tokens_in("unlisted") == tokens["tha"] + tokens["eng"]
 
 
 @pytest.mark.parametrize("calls", [0, 1, 2, 3, 7, 12])
