@@ -5,7 +5,7 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from entrypoint.commands.inputs import describe_inputs, inputs_of, reading_options
@@ -21,7 +21,8 @@ from trainer.prepare.by_group import PreparedGroups, prepare_groups
 from trainer.prepare.encode import Encoder, prepare, settle_kind
 from trainer.prepare.inputs import Input
 from trainer.prepare.options import Options
-from trainer.prepare.to_s3.driver import prepare_to_s3
+from trainer.prepare.to_s3.driver import ShowProgress, prepare_to_s3
+from trainer.prepare.to_s3.parts import Joined
 from trainer.prepare.to_s3.unfinished import require_usable
 from trainer.prepare.to_s3.workers import OpenWorkers, workers_here
 from trainer.prepare.workers import encode_here
@@ -65,7 +66,7 @@ def _prepare(
     tokenizer: Tokenizer,
     options: Options,
     flags: argparse.Namespace,
-    show: Callable[[Bookmark], None],
+    show: ShowProgress,
 ) -> TokenManifest | PreparedGroups:
     encode: Encoder
     open_workers: OpenWorkers
@@ -120,23 +121,25 @@ def _describe_tokens(tokenizer: Tokenizer) -> str:
 
 
 @contextlib.contextmanager
-def _progress(files: int) -> Iterator[Callable[[Bookmark], None]]:
+def _progress(files: int) -> Iterator[ShowProgress]:
     """Yields the function that shows progress: as a spinner on a terminal, and as lines elsewhere."""
 
-    def describe(bookmark: Bookmark) -> str:
-        file_number = min(bookmark.input_index + 1, files)
-        documents = count_of(bookmark.documents, "document")
-        tokens = count_of(bookmark.tokens, "token")
+    def describe(progress: Bookmark | Joined) -> str:
+        if isinstance(progress, Joined):
+            return f"Joined {progress.parts_done:,} of {count_of(progress.parts, 'pair')} of files."
+        file_number = min(progress.input_index + 1, files)
+        documents = count_of(progress.documents, "document")
+        tokens = count_of(progress.tokens, "token")
         return f"File {file_number:,} of {files:,}: {documents}, {tokens}."
 
-    def print_line(bookmark: Bookmark) -> None:
-        if bookmark.tokens:
-            console.say(describe(bookmark))
+    def print_line(progress: Bookmark | Joined) -> None:
+        if isinstance(progress, Joined) or progress.tokens:
+            console.say(describe(progress))
 
     if sys.stdout.isatty():
         from rich.status import Status as Spinner
 
         with Spinner("Starting.") as spinner:
-            yield lambda bookmark: spinner.update(describe(bookmark))
+            yield lambda progress: spinner.update(describe(progress))
     else:
         yield print_line

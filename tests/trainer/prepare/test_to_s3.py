@@ -64,7 +64,7 @@ def let_go_on(s3):
 
 
 def report_of(printed, out):
-    own_lines = ("All is tokenized", "File ")
+    own_lines = ("All is tokenized", "File ", "Joined ")
     lines = (printed.out + printed.err).replace(out, "OUT").splitlines()
     return [line for line in lines if not line.startswith(own_lines)]
 
@@ -290,6 +290,24 @@ def test_a_part_that_has_lost_its_ids_is_written_again(s3, out):
     prepare("a.jsonl", out=out)
     prepare("a.jsonl", out="on-disk")
     assert_same_source(out, "on-disk")
+
+
+@pytest.mark.parametrize("split", [[], ["--split-by=lang"]])
+def test_the_joining_counts_its_pairs_and_goes_on_from_those_that_are_there(s3, out, split, capsys, monkeypatch):
+    def joining_lines():
+        return [line for line in capsys.readouterr().out.splitlines() if line.startswith("Joined")]
+
+    monkeypatch.setattr(driver, "BOOKMARK_EVERY_S", -1)
+    stop_at(s3, "manifest.json")
+    prepare(write_documents(), *split, out=out, status=1)
+    pairs = [key for key in s3.etags() if key.endswith(".bin")]
+    expected = [f"Joined {done} of {len(pairs)} pairs of files." for done in range(1, len(pairs) + 1)]
+    assert len(pairs) > 1 and joining_lines() == expected
+
+    let_go_on(s3)
+    s3.client.delete_object(Bucket=s3.bucket, Key=pairs[0])
+    prepare("a.jsonl", *split, out=out)
+    assert joining_lines() == expected[-1:]
 
 
 def test_a_mistaken_command_does_not_discard_much_work(s3, out, capsys, monkeypatch):

@@ -21,7 +21,7 @@ from trainer.prepare.output import (
     tokenizer_for,
 )
 from trainer.prepare.to_s3.bundles import Bundle, divide, short_digest
-from trainer.prepare.to_s3.parts import Contents, folder_of, part_tokens, read_ranges, write_part
+from trainer.prepare.to_s3.parts import Contents, Joined, folder_of, part_tokens, read_ranges, write_part
 from trainer.prepare.to_s3.spills import NO_GROUP, SPILLS, are_all, bytes_by_bundle, list_spills
 from trainer.prepare.to_s3.tokenizing import Progress, tokenize
 from trainer.prepare.to_s3.unfinished import Unfinished, owning
@@ -34,6 +34,7 @@ from trainer.util import console
 from trainer.util.plural import count_of
 
 Prepared = TokenManifest | PreparedGroups
+ShowProgress = Callable[[Bookmark | Joined], None]
 
 _MOST_BYTES_DISCARDED = 10**9  # Less than that is made again in minutes.
 
@@ -44,7 +45,7 @@ def prepare_to_s3(
     out: S3Folder,
     options: Options,
     open_workers: OpenWorkers = workers_here,
-    on_progress: Callable[[Bookmark], None] = lambda _: None,
+    on_progress: ShowProgress = lambda _: None,
 ) -> Prepared:
     """Does what `prepare` does, or `prepare_groups` with --split-by."""
     work = Work(tokenizer_for(options, tokenizer), options, out)
@@ -79,13 +80,14 @@ class _Driver:
         request: str,
         workers: Workers,
         output: Unfinished,
-        on_progress: Callable[[Bookmark], None],
+        on_progress: ShowProgress,
     ) -> None:
         self._inputs = inputs
         self._request = request
         self._workers = workers
         self._output = output
         self._on_progress = on_progress
+        self._shown_at = time.monotonic()
         self._out = workers.work.out
         self._tokenizer = workers.work.tokenizer
         self._options = workers.work.options
@@ -122,15 +124,17 @@ class _Driver:
                 f"Continuing: {progress.files:,} of {count_of(len(self._inputs), 'file')} are tokenized in full. "
                 "The counts below are of the new work."
             )
-        shown_at = time.monotonic()
         for step in tokenize(self._workers, left):
             self._output.lease.check()
             progress.add(step)
             self._refuse_too_many(progress.groups)
-            if time.monotonic() - shown_at > BOOKMARK_EVERY_S:
-                shown = Bookmark(self._request, progress.files, documents=progress.documents, tokens=progress.tokens)
-                self._on_progress(shown)
-                shown_at = time.monotonic()
+            self._show(Bookmark(self._request, progress.files, documents=progress.documents, tokens=progress.tokens))
+
+    def _show(self, progress: Bookmark | Joined) -> None:
+        """Passes the progress on, but not so often that it would flood a log."""
+        if time.monotonic() - self._shown_at > BOOKMARK_EVERY_S:
+            self._on_progress(progress)
+            self._shown_at = time.monotonic()
 
     def _bundles_left(self, written: dict[str, list[str]]) -> list[Bundle]:
         return [bundle for bundle in self._bundles if not are_all(bundle.name, written.get(bundle.name, []))]
@@ -169,8 +173,12 @@ class _Driver:
             left += [part for part in parts if not part.is_among(names, has_mask=self._options.chat)]
         if left:
             console.say(f"All is tokenized. Joining the tokens into {count_of(len(left), 'pair')} of files.")
+        part_count = sum(map(len, contents.parts.values()))
+        parts_done = part_count - len(left)
         for _ in self._workers.run(write_part, left):
             self._output.lease.check()
+            parts_done += 1
+            self._show(Joined(parts_done, part_count))
 
     def _publish(self, contents: Contents) -> Prepared:
         self._output.lease.confirm()

@@ -41,6 +41,14 @@ class Part:
         return all(self.prefix + suffix in names for suffix in suffixes)
 
 
+@dataclass(frozen=True)
+class Joined:
+    """How far the second pass has come. The parts that an earlier command has written count as done."""
+
+    parts_done: int
+    parts: int
+
+
 class Contents:
     """All that the spills hold, and the parts into which it goes."""
 
