@@ -1,6 +1,5 @@
 """Checks that the storage can do what the job will ask of it, by a rehearsal on each node."""
 
-import contextlib
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -10,8 +9,7 @@ from entrypoint.checks.storage import has_checkpoints
 from entrypoint.platforms.base import Platform
 from entrypoint.stacks import stack_of
 from trainer.config.phases import sources_of
-from trainer.data.local_copies import PYDOC, is_copied
-from trainer.errors import InputError
+from trainer.data.local_copies import Access, foreseen_access
 from trainer.job import Job
 from trainer.runs import disk_rehearsal, s3_rehearsal
 from trainer.runs.rehearsal import Harm, RehearsalError
@@ -101,14 +99,7 @@ def _fills_data_cache(job: Job) -> bool:
     cache = Path(job.config.data.cache)
     if cache.is_dir() and not os.access(cache, os.W_OK) and any(cache.iterdir()):
         return False  # It was filled beforehand, and is mounted read-only.
-    fetches_data = any(_is_copied_there(job, path) for path in _sources(job))
+    fetches_data = any(foreseen_access(job.config, path) is Access.THROUGH_THE_CACHE for path in _sources(job))
     # The model's config has been fetched by now, to the folder that its weights will go to.
     fetches_weights = hub.is_hub_id(job.config.model.init_from or "") and hub.cache_in(str(cache)).exists()
     return fetches_data or fetches_weights
-
-
-def _is_copied_there(job: Job, path: str) -> bool:
-    """Whether a source is known to go into `data.cache`. What keeps S3 from telling is for other checks to report."""
-    with contextlib.suppress(OSError, InputError):
-        return path != PYDOC and is_copied(job.config, path)
-    return False

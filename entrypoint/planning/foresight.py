@@ -9,7 +9,7 @@ from trainer.checkpoint.start_point import StartPoint
 from trainer.config.phases import ALSO_TRAIN, MASK, sources_of
 from trainer.config.schema import Config
 from trainer.data import source
-from trainer.data.local_copies import find_mds, is_copied, is_on_a_disk, make_local_copy
+from trainer.data.local_copies import Access, find_mds, foreseen_access, is_on_a_disk, make_local_copy
 from trainer.data.s3_listing import S3Listing
 from trainer.errors import InputError
 from trainer.formats.megatron import MASK_SUFFIX
@@ -44,9 +44,11 @@ def foreseen(job: Job, must_know: bool = False) -> Job:
     if ALSO_TRAIN not in job.config.undecided:
         return job
 
-    # Examples are small, and worth a download. Text may take terabytes.
-    paths = sources_of(config)
-    may_download = must_know and all(_is_read_in_place(config, path) or holds_examples(path) for path in paths)
+    def is_cheap_to_open(path: str) -> bool:
+        """Examples are small, and worth a download. Text may take terabytes."""
+        return foreseen_access(config, path) is Access.IN_PLACE or holds_examples(path)
+
+    may_download = must_know and all(map(is_cheap_to_open, sources_of(config)))
     job = with_foreseen_also_train(job, point, may_download)
     if must_know and ALSO_TRAIN in job.config.undecided:
         console.warn(
@@ -66,12 +68,6 @@ def _start_point(config: Config) -> StartPoint:
     with contextlib.suppress(OSError, InputError):  # The ranks wait for an outage, and report the rest.
         return newest_start_point(config)
     return StartPoint()
-
-
-def _is_read_in_place(config: Config, path: str) -> bool:
-    with contextlib.suppress(OSError, InputError):
-        return not is_copied(config, path)
-    return False
 
 
 def holds_examples_here(path: str) -> bool:

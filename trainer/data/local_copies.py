@@ -1,5 +1,6 @@
 """Turns a `data.path` that training cannot read where it lies into token files on a disk."""
 
+import enum
 import hashlib
 import shutil
 import tempfile
@@ -21,6 +22,15 @@ from trainer.util import console
 PYDOC = "builtin:pydoc"
 
 
+class Access(enum.Enum):
+    """How training gets at a source."""
+
+    IN_PLACE = enum.auto()
+    THROUGH_THE_CACHE = enum.auto()  # It is downloaded or unpacked into `data.cache`.
+    BUILT_IN = enum.auto()  # It is made in the run's folder.
+    UNKNOWN = enum.auto()
+
+
 def is_on_a_disk(path: str) -> bool:
     """Whether a source can be opened with no network, and with nothing to make first."""
     return not path.startswith(("builtin:", "s3://")) and not is_local_mds(path)
@@ -34,6 +44,16 @@ def is_copied(config: Config, path: str) -> bool:
         return True
     folder = S3Folder(path)
     return any(map(folder.has, arrow.MARKS)) or _is_mds(folder)
+
+
+def foreseen_access(config: Config, path: str) -> Access:
+    """Tells how a source will be read. What keeps S3 from telling is no error here, since the start reports that."""
+    if path == PYDOC:
+        return Access.BUILT_IN
+    try:
+        return Access.THROUGH_THE_CACHE if is_copied(config, path) else Access.IN_PLACE
+    except (OSError, InputError):
+        return Access.UNKNOWN
 
 
 def make_local_copies(
