@@ -11,12 +11,12 @@ from trainer.config.schema import Config
 from trainer.job import Job
 from trainer.job.layout import Layout
 from trainer.runs.lease import RENEW_EVERY_S
+from trainer.storage.s3 import PART_BYTES
 
 TOKENS_IN_AN_EXAMPLE = 512  # Assumed, because the data is out of reach.
 _READS_FOR_PLAIN_TEXT = 1.03  # For one sample.
 _READS_FOR_MASKED_TEXT = 3.3  # The index is read too, for the starts of the sample's documents.
 _READS_FOR_AN_EXAMPLE = 2
-_PART_BYTES = 2**24  # Of an upload.
 # A save also writes the run's small files, lists folders and prunes. These were counted in a small run.
 _OTHER_WRITES_IN_A_SAVE = 60
 _OTHER_READS_IN_A_SAVE = 20
@@ -108,7 +108,7 @@ def _nodes_per_replica(layout: Layout) -> float:
 def _writes_per_save(job: Job) -> int:
     """Each rank begins the upload of its file, sends the parts, and completes it."""
     ranks = job.layout.world_size
-    parts_per_rank = math.ceil(job.checkpoint_bytes / ranks / _PART_BYTES)
+    parts_per_rank = math.ceil(job.checkpoint_bytes / ranks / PART_BYTES)
     return ranks * (parts_per_rank + 2) + _OTHER_WRITES_IN_A_SAVE
 
 

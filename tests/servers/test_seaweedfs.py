@@ -183,7 +183,7 @@ def test_a_deletion_spares_a_file_that_has_been_replaced(bucket):
 
 
 def test_an_owner_cannot_finish_its_upload_after_a_takeover(bucket, monkeypatch):
-    monkeypatch.setattr(s3_requests, "_PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(s3_requests, "PART_BYTES", 5 * 2**20)
     folder = open_folder(f"s3://{BUCKET}/takeover")
     owner = fence_for(folder, "first")
     assert owner.take(b"first", replacing=None)

@@ -17,7 +17,7 @@ from trainer.storage import s3_errors
 from trainer.storage.s3_errors import ConditionError, UnavailableError, UploadConflictError
 
 ATTEMPTS = 10  # With their pauses, they outlast about 20 s of errors.
-_PART_BYTES = 2**24
+PART_BYTES = 2**24  # Of an upload.
 _PARTS_IN_FLIGHT = 8
 _PARTS_OF_ONE_SIZE = 1000  # S3 takes 10,000 parts, so their size doubles after this many.
 _DELETIONS_PER_REQUEST = 1000
@@ -239,7 +239,7 @@ class Upload(io.RawIOBase):
 
     def _part_bytes(self) -> int:
         doublings = len(self._parts) // _PARTS_OF_ONE_SIZE
-        return _PART_BYTES * 2**doublings
+        return PART_BYTES * 2**doublings
 
     def _send(self, content: bytearray) -> None:
         if not self._id:

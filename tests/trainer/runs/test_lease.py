@@ -138,7 +138,7 @@ def test_a_thawed_job_changes_nothing_whichever_change_it_was_about_to_make(fold
     monkeypatch.setattr(lease, "EXPIRY_S", 0.2)
     monkeypatch.setattr(lease, "_SLOW_STORAGE_FACTOR", 0)
     monkeypatch.setattr(lease, "RENEW_EVERY_S", 1000)  # As if frozen.
-    monkeypatch.setattr(s3_requests, "_PART_BYTES", 2**23)
+    monkeypatch.setattr(s3_requests, "PART_BYTES", 2**23)
     old, new = lease.Lease([folder]), lease.Lease([folder])
     old.acquire()
     step = old.guard(folder.url) / "step-00000001"

@@ -27,7 +27,7 @@ def test_retries_do_not_run_out(s3, monkeypatch):
 
 
 def test_a_large_file_goes_in_parts_and_a_failed_one_leaves_none(s3, monkeypatch):
-    monkeypatch.setattr(s3_requests, "_PART_BYTES", 5 * 2**20)
+    monkeypatch.setattr(s3_requests, "PART_BYTES", 5 * 2**20)
     folder, content = open_folder(s3.url), random.Random(0).randbytes(11 * 2**20)
     folder.write("whole", content)
     assert s3.etags()["whole"][0].endswith('-3"') and folder.read("whole") == content
