@@ -48,7 +48,10 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
     if status == Status.STOPPED:
         is_by_the_clock = stop.reason in (None, DEADLINE_IS_NEAR)
         cause = f"ahead of {deadline.set_by}" if deadline and is_by_the_clock else "by a signal"
-        sagemaker.record_failure(f"Stopped {cause}. {_what_a_new_job_finds(config, platform)}")
+        reason = f"Stopped {cause}. {_what_a_new_job_finds(config, platform)}"
+        if deadline and deadline.is_the_users and is_by_the_clock:
+            reason += " A new job needs a later run.stop_at, or none."
+        sagemaker.record_failure(reason)
     return status
 
 

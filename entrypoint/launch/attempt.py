@@ -19,6 +19,7 @@ from entrypoint.launch.stopping import StopRequest, make_scratch
 from trainer.distributed.control import DUMP_SIGNAL, ROLLING_BACK, Heartbeat, NodeFolder, Outcome
 from trainer.errors import Status
 from trainer.job import Attempts, Job
+from trainer.job.deadline import CONTINUE_LATER, how_to_continue
 from trainer.util import console
 
 _POLL_S = 0.1
@@ -190,13 +191,13 @@ class _Watch:
         if news and news.failed:
             return news if self._seconds_since("failure") > _OWN_VERDICT_S else None
         if self.stop.is_out_of_time and self.has_nothing_to_save:  # They may be compiling, which no stop interrupts.
-            console.say("Stopped with no new step to save. The next job needs a later deadline.")
+            console.say(f"Stopped with no new step to save. {CONTINUE_LATER}")
             return Outcome(Status.STOPPED)
         if self.training and not self._is_going_back():
             return None
         overdue = self.stop and self._seconds_since("stop") > _STARTUP_STOP_S
         if overdue or (news and self._seconds_since("news") > _OWN_VERDICT_S):
-            console.say("Stopped before training began or resumed. Run the same command to continue.")
+            console.say(f"Stopped before training began or resumed. {how_to_continue(self.job.config)}")
             return Outcome(Status.STOPPED)
         return None
 

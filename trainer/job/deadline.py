@@ -10,6 +10,8 @@ from trainer.job import Job
 from trainer.metric_table import Record
 
 DEADLINE_IS_NEAR = "The job's deadline is near"  # The reason for the stop, in messages.
+# It holds for a platform's time limit too, which the ranks cannot tell from the user's own deadline.
+CONTINUE_LATER = "To continue, start a job with a later deadline: if you set run.stop_at, give a later time, or null."
 EXIT_S = 10.0  # For the ranks and the launcher to end. The entrypoint stops this early, whatever the ranks do.
 LAST_MOMENT_S = 5.0  # With so little left, a job waits only for steps that it would otherwise lose.
 RECENT = 3  # How many of the newest saves and steps count. The slowest of them decides.
@@ -22,6 +24,13 @@ def seconds_left(config: Config) -> float:
     """Returns the time until `run.stop_at` by this node's clock. It is infinite for a job with no deadline."""
     stop_at = config.run.stop_at
     return unix_time_of(stop_at) - time.time() if stop_at else math.inf
+
+
+def how_to_continue(config: Config, has_stopped_for_deadline: bool = False) -> str:
+    """Says what continues a stopped run. Near its `run.stop_at`, the same command would be refused."""
+    if has_stopped_for_deadline or seconds_left(config) <= EXIT_S:
+        return CONTINUE_LATER
+    return "Run the same command to continue."
 
 
 def margin_s(job: Job, micro_batches_s: float, save_s: float) -> float:

@@ -87,4 +87,4 @@ class DeadlineWatch:
         if seconds_left(self._job.config) <= margin:
             self.has_asked_to_stop = True
             self._request_stop()
-            console.say(f"{DEADLINE_IS_NEAR}, and a stop may take {margin:,.0f} s. A further job needs a new deadline.")
+            console.say(f"{DEADLINE_IS_NEAR}, and a stop may take {margin:,.0f} s.")

@@ -39,6 +39,7 @@ Publish = Callable[[Record], None]
 class StepsEnded(NamedTuple):
     verdict: Verdict
     last_step: int  # The last that was applied.
+    is_out_of_time: bool  # Whether this rank has asked for a stop ahead of the deadline.
 
 
 def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank: Rank) -> StepsEnded:
@@ -79,7 +80,7 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
             loop.checkpointer.finish()
             if saver.saved_step is not None:  # The next start goes on from that.
                 rank.parent.release()
-    return StepsEnded(verdict, progress.step)
+    return StepsEnded(verdict, progress.step, deadline.has_asked_to_stop)
 
 
 def job_began_after(run: OpenRun) -> int:

@@ -12,8 +12,9 @@ from trainer.distributed.control import ROLLING_BACK, RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError, Status, StoppedError
 from trainer.job import Job
+from trainer.job.deadline import how_to_continue
 from trainer.lightning import Verdict
-from trainer.loop.assembly import job_began_after, run_steps
+from trainer.loop.assembly import StepsEnded, job_began_after, run_steps
 from trainer.loop.callbacks import load_callbacks
 from trainer.loop.load_model import load_model
 from trainer.loop.open_model import open_model
@@ -51,7 +52,7 @@ def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
         try:
             return _train_through_rollbacks(job, rank)
         except StoppedError:
-            console.say("Stopped before training began or resumed. Run the same command to continue.")
+            console.say(f"Stopped before training began or resumed. {how_to_continue(job.config)}")
             return Status.STOPPED
 
 
@@ -80,10 +81,10 @@ def _train_from_checkpoint(job: Job, rank: Rank, reused_backend: Backend | None)
         rank.lease.has_changed_the_run = True
         rank.cpu_group.on_first(lambda: run.take_over(rank))
 
-    verdict, last_step = run_steps(run, model, callbacks, rank)
-    if verdict is Verdict.ROLL_BACK:
+    ended = run_steps(run, model, callbacks, rank)
+    if ended.verdict is Verdict.ROLL_BACK:
         return RolledBack(_after_a_rollback(job, job_began_after(run)), model.backend)
-    return _conclude(run, last_step, rank)
+    return _conclude(run, ended, rank)
 
 
 def _after_a_rollback(job: Job, began_after: int) -> Job:
@@ -117,17 +118,20 @@ def _already_finished(config: Config, start: FoundStart, rank: Rank) -> Status:
     return Status.DONE
 
 
-def _conclude(run: OpenRun, step: int, rank: Rank) -> Status:
+def _conclude(run: OpenRun, ended: StepsEnded, rank: Rank) -> Status:
     config = run.job.config
+    step = ended.last_step
     if step >= config.train.max_steps:
         rank.cpu_group.on_first(lambda: run.folder.note("finished", step=step))
         console.say(f"Finished at step {step}. The run is in {config.run.dir}.")
         return Status.DONE
 
     was_signalled = rank.any_has_a_stop_signal()
+    [ranks_out_of_time] = rank.cpu_group.sum([ended.is_out_of_time])
     rank.cpu_group.on_first(lambda: run.folder.note("stopped", step=step))
     if run.job.checkpoints_are_durable:
-        console.say(f"Stopped after step {step}. Run the same command to continue.")
+        advice = how_to_continue(config, has_stopped_for_deadline=ranks_out_of_time > 0)
+        console.say(f"Stopped after step {step}. {advice}")
     else:
         console.say(f"Stopped after step {step}. {config.checkpoint.dir} will be lost with this container.")
     # A stop that the user has planned, as by train.stop_after_steps, must not make the platform start the job again.

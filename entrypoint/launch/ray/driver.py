@@ -24,7 +24,7 @@ from entrypoint.resolve import in_ray_cluster
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
-from trainer.job.deadline import DEADLINE_IS_NEAR
+from trainer.job.deadline import CONTINUE_LATER, DEADLINE_IS_NEAR
 from trainer.runs.standby import Standby
 from trainer.storage.folder import open_folder
 from trainer.util import console
@@ -157,7 +157,7 @@ def _fit(
         fitting = in_background(trainer.fit)  # Off the main thread, where it would take over SIGINT.
         _watch(fitting, switchboard, stop, policy)
     if not fitting.done():  # Ray ends the workers once this driver has left.
-        console.say("Stopped before Ray had started the workers. The next job needs a later deadline.")
+        console.say(f"Stopped before Ray had started the workers. {CONTINUE_LATER}")
         return [NodeEnding(Outcome(Status.STOPPED), draining=False)]
     endings = ray.get(switchboard.endings.remote(), timeout=_SILENCE_S)
     ray.kill(switchboard)

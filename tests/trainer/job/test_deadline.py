@@ -114,6 +114,22 @@ def test_a_run_times_a_save_stops_in_time_and_leaves_no_deadline_behind(train, u
     assert_same_curve("run", unbroken, tolerance=0)
 
 
+LATER = "To continue, start a job with a later deadline: if you set run.stop_at, give a later time, or null."
+
+
+@pytest.mark.usefixtures("after_a_save_of_400_s")
+def test_after_a_stop_for_the_deadline_the_last_line_asks_for_a_later_one(train, clock, monkeypatch, capsys):
+    link = QuietLink()
+    run_out_of_time(clock, link, monkeypatch, at_step=4, left_s=1000)
+    assert train(STOP_AT, link=link) == Status.STOPPED
+    assert capsys.readouterr().out.splitlines()[-1] == f"Stopped after step 3. {LATER}"
+
+
+def test_after_a_stop_long_before_the_deadline_the_same_command_continues(train, capsys):
+    train(STOP_AT, "train.stop_after_steps=1")
+    assert capsys.readouterr().out.splitlines()[-1] == "Stopped after step 1. Run the same command to continue."
+
+
 def test_a_distant_deadline_changes_nothing(train, unbroken):
     assert train(STOP_AT, "checkpoint.keep=null") == Status.DONE
     assert saved_steps() == [4, 8, 12]
