@@ -25,14 +25,16 @@ from trainer.config.load import changed_settings, load_config, same_path
 from trainer.config.phases import naming_the_phase, phases_from, sources_of
 from trainer.config.recipe_rates import is_recipe, suiting_the_job
 from trainer.config.schema import Config, ParallelConfig
-from trainer.config.validate import check_config
+from trainer.config.validate import check_config, check_stop_at
 from trainer.errors import InputError, OutageError
 from trainer.job import Job
+from trainer.job.deadline import seconds_left
 from trainer.job.layout import derive_layout
 from trainer.model.hf_config import resolve_shape, resolve_shape_offline
 from trainer.model.peft_files import holds_adapter
 from trainer.model.shape import ModelShape
 from trainer.model_tokenizer.vocabulary import grows_by_itself, with_datas_vocabulary
+from trainer.plan.finished import find_finished
 from trainer.runs.folder import CONFIG, read_saved_config
 from trainer.storage import hub
 from trainer.storage.folder import LocalFolder
@@ -41,9 +43,17 @@ from trainer.util import console
 
 
 def resolve_config(
-    named: str | None, arguments: Sequence[str], platform: Platform, flags: Mapping[str, str] | None = None
+    named: str | None,
+    arguments: Sequence[str],
+    platform: Platform,
+    flags: Mapping[str, str] | None = None,
+    *,
+    excuses_a_finished_run: bool = False,
 ) -> Config:
-    """Merges the file, the platform's settings, variables and arguments. `flags` are those of AWS's samples."""
+    """Merges the file, the platform's settings, variables and arguments. `flags` are those of AWS's samples.
+
+    With `excuses_a_finished_run`, a `run.stop_at` that has passed is refused only if the run has steps left.
+    """
     name = named or os.environ.get("TRAINER_CONFIG") or platform.config
     path = sources.find_config(name) if name else None
     of_file = sources.from_file(path) if path else []
@@ -71,6 +81,9 @@ def resolve_config(
         budget = _budget_of_the_run(config)
         config = load({}, {MAX_TOKENS: budget}) if budget else config
     check_config(config)
+    is_excused = excuses_a_finished_run and seconds_left(config) <= 0 and find_finished(config)
+    if not is_excused:
+        check_stop_at(config)
     if path and config.train.callbacks and not any(setting.key == CALLBACKS for setting in beside_the_file):
         _refuse_a_checkpoints_callbacks(path, config)
     lists_of_stages = [setting for setting in of_file + beside_the_file if setting.key == "stages" and setting.value]

@@ -17,7 +17,8 @@ from entrypoint.platforms.deadline import deadline_of
 from entrypoint.resolve import in_ray_cluster, launcher, resolve_config, shape_of
 from trainer.config.schema import Config
 from trainer.errors import Status, require_extra
-from trainer.job.deadline import DEADLINE_IS_NEAR
+from trainer.job.deadline import DEADLINE_IS_NEAR, EXIT_S, seconds_left
+from trainer.plan.finished import find_finished
 from trainer.util import console
 
 
@@ -35,11 +36,18 @@ def run(options: argparse.Namespace) -> int:
 
 def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -> Status:
     with own_torchrun.mute_other_ranks(platform):
-        config = resolve_config(options.config, options.settings, platform, options.aws_flags)
+        config = resolve_config(
+            options.config, options.settings, platform, options.aws_flags, excuses_a_finished_run=True
+        )
         deadline = deadline_of(config, platform)
         if deadline:
             console.say(f"The job's deadline is {deadline.moment} ({deadline.set_by}).")
-        if launcher(config, platform, os.environ) == "ray":
+        # With no time left, no rank would get far enough to find that the run is finished.
+        finished = find_finished(config) if seconds_left(config) <= EXIT_S else None
+        if finished:
+            console.say(finished.describe())
+            status = Status.DONE
+        elif launcher(config, platform, os.environ) == "ray":
             status = run_on_ray(config, platform, stop)
         else:
             status = node.run(config, platform, stop)

@@ -38,7 +38,6 @@ def check_config(config: Config) -> None:
             f"With train.epochs, a stage can change only the schedule and train.only, and not {other_keys[0]}. "
             "Set train.max_steps."
         )
-    _check_stop_at(config)
     _check_lora(config)
     phases = phases_of(with_default_min_lr(config))
     for phase in phases:
@@ -96,7 +95,7 @@ def check_lists(config: Config) -> None:
             raise InputError(f"{key} is {flat[key]}, but each source needs a name of its own.")
 
 
-def _check_stop_at(config: Config) -> None:
+def check_stop_at(config: Config) -> None:
     """A time that has passed is bad input, and no stop. Whatever starts a stopped job again would do so for ever."""
     stop_at = config.run.stop_at
     now = time.time()

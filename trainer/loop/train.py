@@ -21,6 +21,7 @@ from trainer.loop.open_model import open_model
 from trainer.loop.open_run import OpenRun, guarded_run_folder, open_run, settle_start
 from trainer.loop.ownership import owning_the_run
 from trainer.loop.rank_state import Rank
+from trainer.plan.finished import Finished
 from trainer.runs.folder import RunFolder
 from trainer.util import console
 from trainer.util.stopwatch import Stopwatch
@@ -96,17 +97,11 @@ def _after_a_rollback(job: Job, began_after: int) -> Job:
 
 
 def _already_finished(config: Config, start: FoundStart, rank: Rank) -> Status:
-    train = config.train
-    reached = f"step {start.progress.step}"
-    if train.max_tokens:
-        key = "train.max_tokens"
-        value = f"{train.max_tokens:,}"
-        reached += f", with {start.progress.tokens:,} tokens"
-    else:
-        key = "train.epochs" if train.epochs else "train.max_steps"
-        value = f"{train.epochs:g}" if train.epochs else str(train.max_steps)
+    finished = Finished.of(config.train, start.progress.step, start.progress.tokens)
     if start.is_branch:
-        raise InputError(f"{key} is {value}, but the branch begins after {reached}. Raise it.")
+        raise InputError(
+            f"{finished.key} is {finished.value}, but the branch begins after {finished.reached}. Raise it."
+        )
 
     def restore_a_lost_run_folder() -> None:
         folder = guarded_run_folder(config, rank)
@@ -114,7 +109,7 @@ def _already_finished(config: Config, start: FoundStart, rank: Rank) -> Status:
             folder.begin(config, start.folder)
 
     rank.cpu_group.on_first(restore_a_lost_run_folder)
-    console.say(f"The run has already finished, at {reached}. To go on, raise {key} from {value}.")
+    console.say(finished.describe())
     return Status.DONE
 
 

@@ -137,6 +137,42 @@ def test_a_distant_deadline_changes_nothing(train, unbroken):
 
 
 @pytest.fixture
+def start_late(small_config, monkeypatch):
+    """Runs the command with a `run.stop_at` that has passed."""
+    monkeypatch.setattr(StopRequest, "listen", lambda _: None)  # This process keeps its signal handlers.
+    late = ["run.dir=run", "run.stop_at=2020-01-31T11:00Z"]
+    return lambda *settings, config=small_config: main(["train", "--config", config, *late, *settings])
+
+
+@pytest.mark.parametrize(
+    ("length", "longer"),
+    [
+        ("train.max_steps=2", "train.max_steps=3"),
+        ("train.max_tokens=300", "train.max_tokens=1M"),
+        ("train.epochs=0.01", "train.epochs=1"),
+    ],
+)
+def test_a_finished_run_says_so_after_its_deadline_unless_it_is_to_go_on(train, start_late, length, longer, capsys):
+    train(length)
+    train(length)
+    without_a_deadline = capsys.readouterr().out.splitlines()[-1]
+    assert "already finished" in without_a_deadline
+    for settings, options in [([length], {}), (["train.max_steps=auto"], {}), ([], {"config": "run/config.yaml"})]:
+        assert start_late(*settings, **options) == Status.DONE
+        assert capsys.readouterr().out.splitlines()[-1] == without_a_deadline
+
+    assert start_late(longer) == start_late(length, "checkpoint.resume=never") == Status.BAD_INPUT
+    assert capsys.readouterr().err.count("which has passed") == 2
+
+
+def test_a_run_with_steps_left_is_refused_after_its_deadline(train, start_late, capsys):
+    assert start_late() == Status.BAD_INPUT
+    train("train.stop_after_steps=1")
+    assert start_late() == Status.BAD_INPUT
+    assert capsys.readouterr().err.count("which has passed") == 2
+
+
+@pytest.fixture
 def after_a_save_of_400_s(train):
     train("train.stop_after_steps=1")
     path = Path("run/events.jsonl")
