@@ -64,7 +64,7 @@ def let_go_on(s3):
 
 
 def report_of(printed, out):
-    own_lines = ("All is tokenized", "File ")
+    own_lines = ("All is tokenized", "File ", "Joined ")
     lines = (printed.out + printed.err).replace(out, "OUT").splitlines()
     return [line for line in lines if not line.startswith(own_lines)]
 
@@ -79,7 +79,7 @@ def test_all_formats_give_the_tokens_and_the_report_of_a_local_output(s3, out, w
     s3.put("in/d.jsonl", b"")
     s3.put("in/e.txt", b"A text file is one document, and no part may end inside it.\n" * 4000)
     shutil.copytree(ROOT / "tests/fixtures/mds/text", "shards")
-    inputs = [f"{s3.url}/in", write_documents(count=200), "shards", "--split=all"]
+    inputs = [f"{s3.url}/in", write_documents(count=200), "shards"]
 
     prepare(*inputs, out="on-disk")
     expected_report = report_of(capsys.readouterr(), "on-disk")
@@ -292,6 +292,24 @@ def test_a_part_that_has_lost_its_ids_is_written_again(s3, out):
     assert_same_source(out, "on-disk")
 
 
+@pytest.mark.parametrize("split", [[], ["--split-by=lang"]])
+def test_the_joining_counts_its_pairs_and_goes_on_from_those_that_are_there(s3, out, split, capsys, monkeypatch):
+    def joining_lines():
+        return [line for line in capsys.readouterr().out.splitlines() if line.startswith("Joined")]
+
+    monkeypatch.setattr(driver, "BOOKMARK_EVERY_S", -1)
+    stop_at(s3, "manifest.json")
+    prepare(write_documents(), *split, out=out, status=1)
+    pairs = [key for key in s3.etags() if key.endswith(".bin")]
+    expected = [f"Joined {done} of {len(pairs)} pairs of files." for done in range(1, len(pairs) + 1)]
+    assert len(pairs) > 1 and joining_lines() == expected
+
+    let_go_on(s3)
+    s3.client.delete_object(Bucket=s3.bucket, Key=pairs[0])
+    prepare("a.jsonl", *split, out=out)
+    assert joining_lines() == expected[-1:]
+
+
 def test_a_mistaken_command_does_not_discard_much_work(s3, out, capsys, monkeypatch):
     monkeypatch.setattr(driver, "_MOST_BYTES_DISCARDED", 1000)
     stop_at(s3, "manifest.json")
@@ -325,6 +343,21 @@ def test_removing_one_of_many_files_changes_few_bundles():
 def test_an_input_that_changes_during_the_work_is_refused(s3, out, capsys):
     inputs = [write_documents("a.jsonl"), write_documents("b.jsonl"), write_documents("c.jsonl")]
     s3.answers = lambda request: os.utime("c.jsonl", (1, 1)) if "/.spills/" in path_of(request) else None
+    prepare(*inputs, out=out, status=2)
+    assert "c.jsonl has changed or gone since the start" in capsys.readouterr().err
+
+
+def test_a_file_with_the_listed_time_but_another_size_is_not_taken_for_the_input(s3, out, capsys):
+    inputs = [write_documents("a.jsonl"), write_documents("b.jsonl"), write_documents("c.jsonl")]
+    write_documents("shorter.jsonl", count=50)
+    for name in ("c.jsonl", "shorter.jsonl"):
+        os.utime(name, (1, 1))  # As in an image whose files all have one time.
+
+    def swap_the_file(request):
+        if request.name == "PutObject" and "/.spills/" in path_of(request):
+            shutil.copy2("shorter.jsonl", "c.jsonl")
+
+    s3.answers = swap_the_file
     prepare(*inputs, out=out, status=2)
     assert "c.jsonl has changed or gone since the start" in capsys.readouterr().err
 

@@ -17,13 +17,13 @@ from trainer.config.load import absolute
 from trainer.errors import InputError
 from trainer.formats.token_manifest import OUTPUT_FILES, is_output_name
 from trainer.storage import hub
-from trainer.storage.folder import Folder, open_folder
+from trainer.storage.folder import FileVersion, Folder, open_folder
 from trainer.storage.paths import expand_home
 from trainer.storage.walk import is_hidden, list_below, refuse_broken_link
 from trainer.util import console
 from trainer.util.plural import count_of
 
-_HUB = "hf://datasets/"
+HUB_PREFIX = "hf://datasets/"
 _WILDCARD = re.compile(r"[*?\[]")
 
 
@@ -35,6 +35,7 @@ class StoredFile:
     size: int
     version: Callable[[], str]  # In S3 it costs a request, which a file that is left out does not need.
     open: Callable[[], contextlib.AbstractContextManager[IO[bytes]]]
+    stat: Callable[[], FileVersion] | None = None  # Looks at the file again. The hub is asked only for its listing.
 
     def read(self, limit: int) -> bytes:
         with self.open() as stream:
@@ -68,7 +69,7 @@ def list_input(name: str, out: Path | Folder) -> Listing:
     """Lists an input, without hidden files and without the token files in `out`."""
     if name.startswith("s3://"):
         return _in_s3(name, out)
-    if name.startswith(_HUB) or hub.is_hub_id(name):
+    if name.startswith(HUB_PREFIX) or hub.is_hub_id(name):
         return _on_hub(name)
     return _on_disk(name, out)
 
@@ -154,8 +155,13 @@ def _files_below(folder: Folder, out: Path | Folder) -> dict[str, int]:
 
 
 def _in_folder(folder: Folder, path: str, size: int) -> StoredFile:
-    version = functools.partial(folder.version, path)
-    return StoredFile(f"{folder}/{path}", size, version, functools.partial(folder.open, path))
+    return StoredFile(
+        name=f"{folder}/{path}",
+        size=size,
+        version=functools.partial(folder.version, path),
+        open=functools.partial(folder.open, path),
+        stat=functools.partial(folder.stat, path),
+    )
 
 
 def _on_hub(name: str) -> Listing:
@@ -163,7 +169,7 @@ def _on_hub(name: str) -> Listing:
     from huggingface_hub import HfApi
     from huggingface_hub.hf_api import RepoFile
 
-    parts = name.removeprefix(_HUB).rstrip("/").split("/")
+    parts = name.removeprefix(HUB_PREFIX).rstrip("/").split("/")
     repository = "/".join(parts[:2])
     wanted = "/".join(parts[2:])
     above = _above_wildcard(wanted)
@@ -185,7 +191,7 @@ def _on_hub(name: str) -> Listing:
         if given is Given.FILE or not is_hidden(below_top):  # Every repository has a .gitattributes, so say nothing.
             version = functools.partial(str, entries[path].blob_id)
             download = functools.partial(_download, repository, path)
-            files[below_top] = StoredFile(f"{_HUB}{repository}/{path}", entries[path].size, version, download)
+            files[below_top] = StoredFile(f"{HUB_PREFIX}{repository}/{path}", entries[path].size, version, download)
     return Listing(name, given, files, on_hub=True)
 
 
