@@ -104,7 +104,6 @@ def check_start(
         return
     manifest = checkpoint.manifest
     model_changes = _model_changes(job, manifest)
-    _require_same_optimizer(job.config, checkpoint)
     if start.is_branch:
         _check_branch(job, checkpoint, model_changes)
         console.say(f"Branching from {checkpoint.folder}, after step {manifest.step}.")
@@ -135,19 +134,6 @@ def _require_same_run(config: Config, resume: str, own: Checkpoint, store: Check
         raise InputError(
             f"checkpoint.resume is {resume}, but {store.root} already holds a run at step {own.manifest.step}. "
             "Branch into a new run.dir and checkpoint.dir, or continue this run with checkpoint.resume=auto."
-        )
-
-
-def _require_same_optimizer(config: Config, checkpoint: Checkpoint) -> None:
-    """Neither optimizer can take over the other's state, so only the weights can go on."""
-    stored = checkpoint.manifest.run_config.optim.name
-    wanted = config.optim.name
-    if wanted != stored:
-        raise InputError(
-            f"optim.name is {wanted}, but {checkpoint.folder} holds the state of {stored}. To go on from it, set "
-            f"optim.name={stored}. To change the optimizer, begin a new run from its weights: run.dir=NEW_FOLDER "
-            f"model.init_from={checkpoint.folder} optim.name={wanted}, with no checkpoint.resume (and a new "
-            "checkpoint.dir, if that is set). That run has its own schedule, and reads its data from the start."
         )
 
 

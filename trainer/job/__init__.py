@@ -71,8 +71,12 @@ class Job:
         self.workloads()
 
     def distinct_workloads(self) -> list[Workload]:
-        """Returns one of those workloads for each set of graphs."""
-        by_shapes = {str(workload.config.graph_shapes()): workload for workload in self.workloads()}
+        """Returns one of those workloads for each set of graphs. If any of a set updates all weights, so does that."""
+        by_shapes: dict[str, Workload] = {}
+        for workload in self.workloads():
+            shapes = str(workload.config.graph_shapes())
+            if workload.updates_all or shapes not in by_shapes:
+                by_shapes[shapes] = workload
         return list(by_shapes.values())
 
     def shape_at(self, step: int) -> ModelShape:

@@ -6,6 +6,7 @@ The ranks do this at each start. The commands that only look ahead, such as `pla
 import json
 from dataclasses import dataclass, replace
 
+from trainer.checkpoint.optimizer_check import require_same_optimizer
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.upgrade import upgraded
 from trainer.config.lengths import EPOCHS, LENGTH_KEYS, MAX_STEPS, MAX_TOKENS
@@ -126,6 +127,7 @@ def settle_without_data(config: Config, point: StartPoint, holds_examples: Holds
 
 def _with_schedule(config: Config, point: StartPoint, holds_examples: HoldsExamples, data: RunData | None) -> Decided:
     """Decides the learning rate, the length and the warm-up, and how the schedule goes on from the checkpoint."""
+    require_same_optimizer(config, point)
     next_step = point.step + 1
     paths = config_at(config, next_step).data.path
     only_examples = bool(paths) and all(map(holds_examples, paths))

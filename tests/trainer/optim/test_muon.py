@@ -54,6 +54,17 @@ def test_another_optimizer_is_refused_at_a_resume_and_a_branch_with_a_way_that_w
             assert torch.equal(begun[name], weight)
 
 
+def test_plan_refuses_it_too_so_nothing_is_compiled_in_vain(train, small_config, capsys):
+    train(MUON, "train.stop_after_steps=1")
+    assert main(["plan", f"--config={small_config}", "run.dir=run"]) == 2
+    assert "set optim.name=muon" in capsys.readouterr().err
+
+
+def test_precompiling_reaches_muon_although_the_last_stage_trains_only_the_embeddings(small_config):
+    job = job_for(small_config, MUON, "stages=[{after_step: 6, train.only: embeddings}]")
+    assert [workload.updates_all for workload in job.distinct_workloads()] == [True]
+
+
 def test_lora_is_refused(small_config):
     with pytest.raises(InputError, match="LoRA freezes the matrices that Muon updates"):
         job_for(small_config, MUON, "lora.rank=4", "model.init_from=somewhere")
