@@ -71,7 +71,9 @@ def muon_workspace(workload: Workload, stages: Sequence[PipelineStage]) -> int:
 
 
 def _batches(workload: Workload, stages: Sequence[PipelineStage]) -> list[BlockBatch]:
-    return block_batches(workload.shape, workload.layout, stages) if workload.uses_muon else []
+    """While only the embeddings train, the native backend leaves Muon out. The neuron backend keeps its one graph."""
+    runs = workload.uses_muon and (workload.updates_all or workload.layout.backend == "neuron")
+    return block_batches(workload.shape, workload.layout, stages) if runs else []
 
 
 def _flops_of_matrix(rows: int, columns: int) -> int:
@@ -81,9 +83,9 @@ def _flops_of_matrix(rows: int, columns: int) -> int:
     return 2 * NEWTON_SCHULZ_STEPS * multiply_adds
 
 
-def _exchanged_values(workload: Workload, group_size: int, things: int, part: int) -> int:
-    """Returns what a rank sends to collect things and to hand them back, if it holds `part` values of each."""
-    to_each_other_rank = part if workload.layout.kind.has_all_to_all else things * part
+def _exchanged_values(workload: Workload, group_size: int, item_count: int, part: int) -> int:
+    """Returns what a rank sends to collect items and to hand them back, if it holds `part` values of each."""
+    to_each_other_rank = part if workload.layout.kind.has_all_to_all else item_count * part
     return 2 * (group_size - 1) * to_each_other_rank
 
 
@@ -96,6 +98,7 @@ def _shard_sizes(workload: Workload) -> list[int]:
 
 
 def _workspace_of_batch(workload: Workload, batch: BlockBatch) -> int:
+    """The peak comes in the first round, which has the largest matrices, or while the blocks are handed back."""
     layout = workload.layout
     hidden_size = workload.shape.hidden_size
     size = value_bytes(workload)
@@ -107,6 +110,12 @@ def _workspace_of_batch(workload: Workload, batch: BlockBatch) -> int:
     inputs_and_results = 2 * size * taken_blocks
     in_the_exchange = 3 * size * layout.tp * largest.part_rows * hidden_size
     iterating = (2 * size + FP32_BYTES) * matrix + (2 * size + 3 * FP32_BYTES) * gram
+    in_a_round = inputs_and_results + in_the_exchange + iterating
+
+    # With many replicas, a rank's shards of all the batch's blocks are larger than the blocks that it takes.
+    shards_of_one_parameter = len(batch.layers) * max(_shard_sizes(workload))
+    among_blocks = size * (taken_blocks + 2 * shards_of_one_parameter)
+
     gathers = not layout.kind.has_all_to_all and layout.tp * layout.shards > 1
     gathered = 2 * size * min(GATHERED_VALUES, max(layout.tp, batch.takers) * taken_blocks) if gathers else 0
-    return inputs_and_results + in_the_exchange + iterating + gathered
+    return max(in_a_round, among_blocks) + gathered

@@ -47,7 +47,13 @@ def _muon_seconds(workload: Workload, peak_flops: float) -> float:
     tokens = tokens_per_step(workload)
     compute_s = muon_flops(workload) / (_compute_share(workload) * peak_flops)
     tp_s = _sending_seconds(workload, traffic.tp / tokens, size=layout.tp, stride=1)
-    shards_s = _sending_seconds(workload, traffic.shards / tokens, size=layout.shards, stride=layout.tp)
+    shards_s = _sending_seconds(
+        workload,
+        traffic.shards / tokens,
+        size=layout.shards,
+        stride=layout.tp,
+        in_a_ring=not layout.kind.has_all_to_all,
+    )
     replica_size = layout.tp * layout.shards
     replicas_s = _sending_seconds(workload, traffic.replicas / tokens, size=layout.replicas, stride=replica_size)
     return compute_s + tp_s + shards_s + replicas_s
@@ -81,7 +87,9 @@ def _traffic_seconds(workload: Workload) -> dict[str, float]:
     }
 
 
-def _sending_seconds(workload: Workload, bytes_per_token: float, *, size: int, stride: int) -> float:
+def _sending_seconds(
+    workload: Workload, bytes_per_token: float, *, size: int, stride: int, in_a_ring: bool = True
+) -> float:
     """Times a step's traffic in groups of `size` ranks, whose numbers lie `stride` apart."""
     layout = workload.layout
     speeds = speeds_of(layout)
@@ -89,7 +97,7 @@ def _sending_seconds(workload: Workload, bytes_per_token: float, *, size: int, s
     link_s = bytes_per_rank / speeds.link_bytes_per_s
     if size * stride <= layout.procs_per_node:
         return link_s
-    # Each group's ring leaves a node once, and the node's groups share its network.
-    groups_on_a_node = min(stride, layout.procs_per_node)
-    network_s = groups_on_a_node * bytes_per_rank / speeds.network_bytes_per_s
+    # A node's senders share its network. A group's ring leaves a node once, while in an all-to-all every rank does.
+    senders_on_a_node = min(stride, layout.procs_per_node) if in_a_ring else layout.procs_per_node
+    network_s = senders_on_a_node * bytes_per_rank / speeds.network_bytes_per_s
     return max(link_s, network_s)

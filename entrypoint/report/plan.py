@@ -91,7 +91,7 @@ def _workload(fullest: Workload, plan: Plan) -> list[str]:
     if plan["muon"]:
         added = plan["muon"]["added_flops"]
         workspace = _gib(plan["muon"]["workspace_bytes"])
-        lines.append(f"Muon adds {added:.1%} to the compute. Its estimated {workspace} reuse the activations' memory.")
+        lines.append(f"Muon adds {added:.1%} to the compute. Its workspace is an estimated {workspace}.")
     sent = [f"{size / 1e6:,.2f} MB for {axis}" for axis, size in plan["traffic_by_axis"].items() if size]
     if sent:
         lines.append(f"For each token, the ranks send an estimated {', '.join(sent)}.")

@@ -19,11 +19,12 @@ pytestmark = [*needs_nxd, pytest.mark.usefixtures("forked")]
 
 def test_twelve_steps_follow_pytorchs_muon_through_each_pair_of_axes_and_both_backends(start, train, monkeypatch):
     """At tp 4, trn1 has the copies of a KV head on ranks that are not neighbours."""
-    settings = [MUON, "model.overrides.num_hidden_layers=3"]
+    settings = [MUON, "model.overrides.num_hidden_layers=4"]
     peer, batches = one_process(train, monkeypatch, *settings)
     pass_through(start, ["tp=4", "tp=2", "pp=2"], *settings, *NEURON, env=simulated())
-    train(*settings, "train.stop_after_steps=2")
-    pass_through(start, ["pp=2 tp=2", "tp=1"], *settings, *NEURON, env=simulated())
+    train(*settings, "train.stop_after_steps=1")
+    last_layouts = ["pp=2 tp=2", "tp=1", "pp=4"]
+    pass_through(start, last_layouts, *settings, *NEURON, env=simulated())
     assert_within_rounding_of_muon(peer, batches, model_in_bf16=False)
     assert_follows_muon(peer, batches, steps=12)
 

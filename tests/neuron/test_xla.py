@@ -47,7 +47,7 @@ config, device = OptimConfig(lr=3e-4, min_lr=0, warmup_steps=10), torch_xla.devi
 plain = torch.randn(4, 4, requires_grad=True)
 lazy = plain.detach().to(device).requires_grad_()
 peer = torch.optim.AdamW([plain], betas=config.betas, weight_decay=config.weight_decay)
-ours = DeviceAdamW([lazy], traits=[Traits(is_decayed=True, is_vocabulary=False)])
+ours = DeviceAdamW([lazy], traits=[Traits(is_decayed=True, is_vocabulary=False, is_by_muon=False)])
 for step in range(1, 1201):
     lr = peer.param_groups[0]["lr"] = learning_rate(config, step, 1200)
     plain.grad = torch.randn(4, 4) * (torch.nan if step == 500 else 1)
@@ -55,7 +55,7 @@ for step in range(1, 1201):
     if step != 500:
         peer.step()
     clip_and_check = lambda gradients, clip_norm: (None, 1, gradients[0].abs().sum() < 1e38)
-    ours.step(None, settings_vector(config, lr, 1.0, updates_all=True).to(device), clip_and_check)
+    ours.step(None, settings_vector(config, lr, 1.0, updates_all=True).to(device), clip_and_check, lambda *_: None)
     torch_xla.sync()
 print([(lazy.cpu() - plain).abs().max().item(), torch_xla.debug.metrics.metric_data("CompileTime")[0]])
 """)

@@ -14,7 +14,7 @@ from tests.support.small import assert_same_curve, stored_tensors
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 # What the named axes leave of the four ranks is data parallelism. So these are all pairs of tp, pp, cp and dp.
 PAIRS = ["tp=2 pp=2", "tp=2 cp=2", "pp=2 cp=2", "tp=2", "pp=2", "cp=2"]
-OTHERS = ["tp=4", "tp=1", "replicas=4", "replicas=2", "tp=2 replicas=2", "pp=2 replicas=2 virtual_stages=2"]
+OTHERS = ["tp=4", "pp=4", "replicas=4", "replicas=2", "tp=2 replicas=2", "pp=2 replicas=2 virtual_stages=2"]
 
 
 @pytest.mark.parametrize("layouts", [PAIRS, OTHERS], ids=["pairs", "others"])

@@ -17,6 +17,14 @@ def without_rounding():
     return mock.patch.object(torch.Tensor, "bfloat16", torch.Tensor.clone)
 
 
+def update_by_pytorch(gradient):
+    """Returns what the first step of PyTorch's Muon subtracts from a weight of zero, at a learning rate of 1."""
+    weight = torch.nn.Parameter(torch.zeros_like(gradient))
+    weight.grad = gradient.clone()
+    torch.optim.Muon([weight], lr=1, adjust_lr_fn="match_rms_adamw").step()
+    return -weight.detach()
+
+
 class MuonAndAdamW:
     """PyTorch's Muon for the linear layers of the blocks, and its AdamW for all other weights."""
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from trainer.config.schema import Config
 from trainer.job.layout import Layout
-from trainer.job.optimizer_state import state_kinds
+from trainer.job.optimizer_state import MOMENTUM, state_kinds
 from trainer.model.partition import Partition
 from trainer.model.shape import ModelShape
 
@@ -38,6 +38,10 @@ class Workload:
     def state_kinds(self, parameter: str) -> tuple[str, ...]:
         """Names the tensors that the optimizer keeps for a trained parameter of `Llama`."""
         return state_kinds(self.config.optim, self.shape.weights_in(parameter)[0])
+
+    def is_by_muon(self, parameter: str) -> bool:
+        """Whether Muon updates a trained parameter of `Llama`. AdamW updates the others."""
+        return MOMENTUM in self.state_kinds(parameter)
 
     @property
     def masks(self) -> int:

@@ -130,6 +130,11 @@ def _in_layer(weight: WeightSpec, index: int) -> WeightSpec:
     return replace(weight, name=f"model.layers.{index}.{weight.name}", parameter=f"layers.{index}.{weight.parameter}")
 
 
+def parameter_in_layer(parameter: str, index: int) -> str:
+    """Turns the name of a parameter of block 0 into that of another block's."""
+    return f"layers.{index}.{parameter.removeprefix('layers.0.')}"
+
+
 def adapter_table(shape: "ModelShape") -> list[WeightSpec]:
     """Lists LoRA's two factors for each target, under PEFT's names. An adapter adds B @ A to its weight.
 

@@ -1,4 +1,4 @@
-"""How a group of ranks that each hold a part of several things give each thing to one rank, and take it back."""
+"""How ranks that each hold a part of several items, such as matrices, give each item to one rank and take it back."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,30 +15,30 @@ class Exchange(ABC):
 
     @abstractmethod
     def collect(self, own_parts: torch.Tensor) -> torch.Tensor:
-        """Takes this rank's part of each thing, stacked. The group has no fewer ranks than there are things.
+        """Takes this rank's part of each item, stacked. The group has no fewer ranks than there are items.
 
-        Returns all parts of one thing, stacked: the n-th rank gets the n-th thing. A rank beyond those gets zeros.
+        Returns all parts of one item, stacked: the n-th rank gets the n-th item. A rank beyond those gets zeros.
         """
 
     @abstractmethod
-    def hand_back(self, all_parts: torch.Tensor, things: int) -> torch.Tensor:
+    def hand_back(self, all_parts: torch.Tensor, item_count: int) -> torch.Tensor:
         """Does the reverse of `collect`."""
 
 
 class NoExchange(Exchange):
-    """A group of one rank has its one thing whole."""
+    """A group of one rank has its one item whole."""
 
     def collect(self, own_parts: torch.Tensor) -> torch.Tensor:
         return own_parts
 
-    def hand_back(self, all_parts: torch.Tensor, things: int) -> torch.Tensor:
+    def hand_back(self, all_parts: torch.Tensor, item_count: int) -> torch.Tensor:
         return all_parts
 
 
 class GatheringExchange(Exchange):
     """An exchange made of all-gathers and reduce-scatters, for devices on which an all-to-all cannot be counted on.
 
-    Each rank gathers all things, and keeps its own. So the values go in slices, which bounds the memory.
+    Each rank gathers all items, and keeps its own. So the values go in slices, which bounds the memory.
     """
 
     def __init__(
@@ -51,25 +51,25 @@ class GatheringExchange(Exchange):
         self._is_own = (torch.arange(size) == rank).to(device)
 
     def collect(self, own_parts: torch.Tensor) -> torch.Tensor:
-        things, *part_shape = own_parts.shape
-        is_own = self._is_own[:things].view(1, things, 1)
+        item_count, *part_shape = own_parts.shape
+        is_own = self._is_own[:item_count].view(1, item_count, 1)
         collected = []
-        for values in self._slices(own_parts, things):
-            of_all_things = self._all_gather(values.contiguous()).view(self._size, things, -1)
-            collected.append(torch.where(is_own, of_all_things, 0).sum(1))
+        for values in self._slices(own_parts, item_count):
+            of_all_items = self._all_gather(values.contiguous()).view(self._size, item_count, -1)
+            collected.append(torch.where(is_own, of_all_items, 0).sum(1))
         return torch.cat(collected, dim=1).view(self._size, *part_shape)
 
-    def hand_back(self, all_parts: torch.Tensor, things: int) -> torch.Tensor:
+    def hand_back(self, all_parts: torch.Tensor, item_count: int) -> torch.Tensor:
         part_shape = all_parts.shape[1:]
-        is_own = self._is_own[:things].view(1, things, 1)
+        is_own = self._is_own[:item_count].view(1, item_count, 1)
         received = []
-        for values in self._slices(all_parts, things):
+        for values in self._slices(all_parts, item_count):
             among_zeros = torch.where(is_own, values.unsqueeze(1), 0)  # The sum is then exact, in any type.
             received.append(self._reduce_scatter(among_zeros.flatten(0, 1)))
-        return torch.cat(received, dim=1).view(things, *part_shape)
+        return torch.cat(received, dim=1).view(item_count, *part_shape)
 
-    def _slices(self, parts: torch.Tensor, things: int) -> tuple[torch.Tensor, ...]:
-        width = GATHERED_VALUES // (self._size * things)
+    def _slices(self, parts: torch.Tensor, item_count: int) -> tuple[torch.Tensor, ...]:
+        width = GATHERED_VALUES // (self._size * item_count)
         return parts.flatten(1).split(width, dim=1)
 
 

@@ -5,12 +5,13 @@ The momentum and the weights are updated shard by shard. Only the orthogonalizat
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from trainer.job.muon_work import BlockBatch, matrix_parameters
+from trainer.model.spec import parameter_in_layer
 from trainer.optim.exchange import Exchange, with_rows
 from trainer.optim.whole_matrices import Blocks, TensorParallelGroup, WholeMatrices
 
@@ -22,7 +23,7 @@ _ADAMW_RMS = 0.2  # The usual root mean square of AdamW's update, in units of th
 class DataParallelGroup:
     """The ranks that have the same partition of the same blocks."""
 
-    shards: int  # Into how many shards they cut a parameter's rows.
+    shard_count: int  # Into how many shards they cut a parameter's rows.
     own_shard: int
     exchange: Exchange
 
@@ -71,20 +72,24 @@ class Muon:
         """Applies one update to the shards, which are given by their parameters' names."""
         for batch in self._batches:
             shards_of = {
-                parameter: [shards[_in_layer(parameter, layer)] for layer in batch.layers]
+                parameter: [shards[parameter_in_layer(parameter, layer)] for layer in batch.layers]
                 for parameter in self._parameters
             }
-            blocks: Blocks = {}
-            for parameter, of_layers in shards_of.items():
-                directions = [self._advance_momentum(shard, settings) for shard in of_layers]
-                blocks[parameter] = self._collect(parameter, directions, batch)
+            self._step_batch(batch, shards_of, settings)
 
-            blocks = self._whole_matrices.orthogonalize(blocks, batch.rounds)
+    def _step_batch(self, batch: BlockBatch, shards_of: dict[str, list[MuonShard]], settings: MuonSettings) -> None:
+        """`shards_of` gives, for each of block 0's parameters, this rank's shard of it in each block."""
+        blocks: Blocks = {}
+        for parameter, shards in shards_of.items():
+            directions = (self._advance_momentum(shard, settings) for shard in shards)
+            blocks[parameter] = self._collect(parameter, directions, batch)
 
-            for parameter, of_layers in shards_of.items():
-                updates = self._hand_back(parameter, blocks.pop(parameter), batch)
-                for shard, update in zip(of_layers, updates, strict=True):
-                    _update_weight(shard.weight, update, self._row_scales[parameter], settings)
+        blocks = self._whole_matrices.orthogonalize(blocks, batch.rounds)
+
+        for parameter, shards in shards_of.items():
+            updates = self._hand_back(parameter, blocks.pop(parameter), batch)
+            _update_weights(shards, updates, self._row_scales[parameter], settings)
+            del updates  # They would otherwise lie beside the next parameter's.
 
     def _advance_momentum(self, shard: MuonShard, settings: MuonSettings) -> torch.Tensor:
         """Returns the direction to orthogonalize, which is Nesterov's. In a step that is skipped, it is zero."""
@@ -94,32 +99,32 @@ class Muon:
         shard.momentum.copy_(torch.where(settings.applies, momentum, shard.momentum))
         return torch.where(settings.applies, direction, 0).to(self._dtype)
 
-    def _collect(self, parameter: str, shards: list[torch.Tensor], batch: BlockBatch) -> torch.Tensor:
+    def _collect(self, parameter: str, directions: Iterable[torch.Tensor], batch: BlockBatch) -> torch.Tensor:
         """Takes this rank's shard of a parameter in each block. Returns its partitions in the blocks that it takes."""
         rows, columns = self._partition.local_shape(parameter)
         shard_rows = self._shard_rows(parameter)
-        by_block = torch.stack([with_rows(shard, shard_rows) for shard in shards])
+        by_block = torch.stack([with_rows(direction, shard_rows) for direction in directions])
         by_block = with_rows(by_block, batch.takers * batch.blocks_each)
         by_taker = by_block.view(batch.takers, batch.blocks_each, shard_rows, columns)
 
-        by_shard = self._data_parallel.exchange.collect(by_taker)
+        by_shard = self._data_parallel.exchange.collect(by_taker)  # [shard_count, blocks_each, shard_rows, columns]
         partitions = by_shard.transpose(0, 1).reshape(batch.blocks_each, -1, columns)
-        return partitions[:, :rows]
+        return partitions[:, :rows]  # [blocks_each, rows, columns]
 
     def _hand_back(self, parameter: str, partitions: torch.Tensor, batch: BlockBatch) -> torch.Tensor:
         """Does the reverse of `_collect`. The shards that it returns all have the rows of the longest."""
-        shards = self._data_parallel.shards
+        shard_count = self._data_parallel.shard_count
         shard_rows = self._shard_rows(parameter)
-        padded = torch.stack([with_rows(partition, shards * shard_rows) for partition in partitions])
-        by_shard = padded.view(batch.blocks_each, shards, shard_rows, -1).transpose(0, 1)
+        padded = torch.stack([with_rows(partition, shard_count * shard_rows) for partition in partitions])
+        by_shard = padded.view(batch.blocks_each, shard_count, shard_rows, -1).transpose(0, 1)
 
         by_taker = self._data_parallel.exchange.hand_back(by_shard, batch.takers)
-        return by_taker.flatten(0, 1)[: len(batch.layers)]
+        return by_taker.flatten(0, 1)[: len(batch.layers)]  # [blocks, shard_rows, columns]
 
     def _shard_rows(self, parameter: str) -> int:
         """Returns the rows of a parameter's longest shard."""
         rows, _ = self._partition.local_shape(parameter)
-        return math.ceil(rows / self._data_parallel.shards)
+        return math.ceil(rows / self._data_parallel.shard_count)
 
     def _scale_by_row(self, parameter: str) -> torch.Tensor:
         """Returns a column with the factor that gives each row of this rank's shard an update of AdamW's size.
@@ -135,12 +140,11 @@ class Muon:
         return scales.unsqueeze(1)
 
 
-def _in_layer(parameter: str, layer: int) -> str:
-    """Turns the name of a parameter of block 0 into that of another block's."""
-    return parameter.replace("layers.0.", f"layers.{layer}.", 1)
-
-
-def _update_weight(weight: torch.Tensor, update: torch.Tensor, scales: torch.Tensor, settings: MuonSettings) -> None:
-    change = (settings.lr * scales * update)[: len(weight)]
-    new_weight = settings.kept * weight - change
-    weight.copy_(torch.where(settings.applies, new_weight, weight))
+def _update_weights(
+    shards: list[MuonShard], updates: torch.Tensor, row_scales: torch.Tensor, settings: MuonSettings
+) -> None:
+    for shard, update in zip(shards, updates, strict=True):
+        weight = shard.weight
+        change = (settings.lr * row_scales * update)[: len(weight)]
+        new_weight = settings.kept * weight - change
+        weight.copy_(torch.where(settings.applies, new_weight, weight))

@@ -5,10 +5,17 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from entrypoint.cli import main
+from entrypoint.host.devices import Devices
+from entrypoint.planning.muon import muon_workspace
 from tests.support.in_process import built_backend, job_for
 from tests.support.muon import MUON
 from tests.support.peak_memory import PeakMemory
-from trainer.optim.muon import MuonSettings
+from tests.support.threaded_ranks import Meeting, Member
+from trainer.backends.native.exchange import ExchangeAmongReplicas, exchange_in
+from trainer.job.muon_work import block_batches
+from trainer.model.partition import Partition
+from trainer.optim.muon import DataParallelGroup, Muon, MuonSettings, MuonShard
+from trainer.optim.whole_matrices import TensorParallelGroup
 
 MATRIX_VALUES = 32 * (2 * 4096 * 4096 + 2 * 1024 * 4096 + 3 * 14336 * 4096)  # In the blocks of Llama 3.1 8B.
 
@@ -36,6 +43,36 @@ def test_its_flops_and_workspace_are_those_of_a_real_update(plan, precision):
             backend.step_muon(gradients, MuonSettings(lr=one, kept=one, divisor=one, applies=one > 0))
     assert planned["flops_per_rank"] == flops.get_total_flops()
     assert planned["workspace_bytes"] == pytest.approx(memory.peak, rel=0.25)
+
+
+@pytest.mark.parametrize(("tp", "replicas"), [(1, 1), (8, 1), (1, 16), (8, 16), (1, 128)])
+def test_its_workspace_is_that_of_an_8b_update_on_16_nodes(monkeypatch, tp, replicas):
+    """The update runs on tensors with no values, and its collectives do nothing."""
+    settings = [MUON, "parallel.nodes=16", f"parallel.tp={tp}", f"parallel.replicas={replicas}"]
+    workload = job_for("llama3.1-8b-gpu", *settings, devices=Devices("cuda", 8)).workload_at(1)
+    shape, layout = workload.shape, workload.layout
+    [stages] = layout.stages(shape)
+    meta = torch.device("meta")
+    for collective in ("all_to_all_single", "broadcast"):
+        monkeypatch.setattr(torch.distributed, collective, lambda *_, **__: None)
+
+    partitions = [Partition(shape, tp, rank, rank) for rank in range(tp)]
+    in_tp = exchange_in(Member(Meeting(tp), 0), layout.kind, meta)
+    in_dp = exchange_in(Member(Meeting(layout.shards), 0), layout.kind, meta)
+    if replicas > 1:
+        in_dp = ExchangeAmongReplicas(Member(Meeting(replicas), 0), layout.shards, in_dp)
+    groups = DataParallelGroup(layout.shards, 0, in_dp), TensorParallelGroup(partitions, partitions[0], in_tp)
+    muon = Muon(block_batches(shape, layout, stages), *groups, meta, torch.bfloat16)
+
+    shards = {}
+    for parameter in filter(workload.is_by_muon, shape.base_by_parameter):
+        rows, columns = partitions[0].local_shape(parameter)
+        shard = torch.empty(rows // layout.shards, columns, device=meta)
+        shards[parameter] = MuonShard(shard, shard, shard)
+    one = torch.ones((), device=meta)
+    with PeakMemory() as memory:
+        muon.step(shards, MuonSettings(lr=one, kept=one, divisor=one, applies=one > 0))
+    assert muon_workspace(workload, stages) == pytest.approx(memory.peak, rel=0.3)
 
 
 def test_a_workspace_beyond_the_activations_adds_to_the_total(plan):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.muon import without_rounding
+from tests.support.muon import update_by_pytorch, without_rounding
 from trainer.optim.newton_schulz import orthogonalize
 
 pytestmark = pytest.mark.versions
@@ -11,11 +11,7 @@ SHAPES = [(96, 96), (32, 160), (160, 32)]
 
 
 def by_pytorch(gradient):
-    """Returns the update that one step of PyTorch's Muon subtracts, without its scale."""
-    weight = torch.nn.Parameter(torch.zeros_like(gradient))
-    weight.grad = gradient.clone()
-    torch.optim.Muon([weight], lr=1, momentum=0, nesterov=False, adjust_lr_fn="match_rms_adamw").step()
-    return -weight.detach() / (0.2 * max(gradient.shape) ** 0.5)
+    return update_by_pytorch(gradient) / (0.2 * max(gradient.shape) ** 0.5)
 
 
 def some_gradient(shape):

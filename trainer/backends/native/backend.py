@@ -99,7 +99,7 @@ class NativeBackend(Backend):
             spec = self._workload.shape.weights_in(name)[0]
             if not spec.split:
                 self.replicated.append(parameter)
-            if MOMENTUM in self._workload.state_kinds(name):
+            if self._workload.is_by_muon(name):
                 self._momenta[name] = torch.empty_like(_local(parameter))
             elif spec.decay:
                 decayed.append(parameter)

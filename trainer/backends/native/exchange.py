@@ -30,8 +30,8 @@ class AllToAllExchange(Exchange):
     def collect(self, own_parts: torch.Tensor) -> torch.Tensor:
         return self._all_to_all(with_rows(own_parts, self._group.size()))
 
-    def hand_back(self, all_parts: torch.Tensor, things: int) -> torch.Tensor:
-        return self._all_to_all(all_parts)[:things]
+    def hand_back(self, all_parts: torch.Tensor, item_count: int) -> torch.Tensor:
+        return self._all_to_all(all_parts)[:item_count]
 
     def _all_to_all(self, parts: torch.Tensor) -> torch.Tensor:
         received = parts.new_empty(parts.shape)
@@ -40,9 +40,9 @@ class AllToAllExchange(Exchange):
 
 
 class ExchangeAmongReplicas(Exchange):
-    """Shares things out over the ranks of all replicas, so that no replica repeats another's work.
+    """Shares items out over the ranks of all replicas, so that no replica repeats another's work.
 
-    Each replica has all parts of every thing. It collects only its own things, and sends the others its results.
+    Each replica has all parts of every item. It collects only its own items, and sends the others its results.
     """
 
     def __init__(self, replicas: dist.ProcessGroup, shards: int, within_replica: Exchange) -> None:
@@ -51,14 +51,14 @@ class ExchangeAmongReplicas(Exchange):
         self._within_replica = within_replica
 
     def collect(self, own_parts: torch.Tensor) -> torch.Tensor:
-        of_this_replica = own_parts[self._things_of(self._replicas.rank())]
+        of_this_replica = own_parts[self._items_of(self._replicas.rank())].clone()  # A view would keep all items alive.
         return self._within_replica.collect(with_rows(of_this_replica, self._shards))
 
-    def hand_back(self, all_parts: torch.Tensor, things: int) -> torch.Tensor:
+    def hand_back(self, all_parts: torch.Tensor, item_count: int) -> torch.Tensor:
         of_this_replica = self._within_replica.hand_back(all_parts, self._shards)
-        own_parts = of_this_replica.new_empty(things, *of_this_replica.shape[1:])
+        own_parts = of_this_replica.new_empty(item_count, *of_this_replica.shape[1:])
         for replica in range(self._replicas.size()):
-            of_replica = own_parts[self._things_of(replica)]
+            of_replica = own_parts[self._items_of(replica)]
             if not len(of_replica):
                 break
             if replica == self._replicas.rank():
@@ -66,7 +66,7 @@ class ExchangeAmongReplicas(Exchange):
             dist.broadcast(of_replica, group=self._replicas, group_src=replica)
         return own_parts
 
-    def _things_of(self, replica: int) -> slice:
+    def _items_of(self, replica: int) -> slice:
         return slice(replica * self._shards, (replica + 1) * self._shards)
 
 

@@ -7,7 +7,7 @@ import torch
 import torch_xla
 
 from trainer.config.schema import OptimConfig
-from trainer.job.optimizer_state import MOMENTS
+from trainer.job.optimizer_state import MOMENTS, MOMENTUM
 from trainer.optim.clip import Clipping
 from trainer.optim.muon import MuonSettings
 
@@ -20,7 +20,7 @@ class Traits(NamedTuple):
 
     is_decayed: bool
     is_vocabulary: bool  # Any other weight stands still under `train.only=embeddings`, and has its own step count.
-    state_kinds: tuple[str, ...]
+    is_by_muon: bool
 
 
 class _Update(NamedTuple):
@@ -52,7 +52,8 @@ class DeviceAdamW(torch.optim.Optimizer):
         # Made now rather than in the first step, which would then need a graph of its own.
         self.updates = torch.zeros(2).to(device)  # Those of the embedding and the head, and those of the rest.
         for shard, of_shard in zip(self.shards, traits, strict=True):
-            self.state[shard] = {kind: torch.zeros(shard.shape).to(device) for kind in of_shard.state_kinds}
+            kinds = (MOMENTUM,) if of_shard.is_by_muon else MOMENTS
+            self.state[shard] = {kind: torch.zeros(shard.shape).to(device) for kind in kinds}
 
     @torch.no_grad()
     def step(  # type: ignore[override]
@@ -71,7 +72,7 @@ class DeviceAdamW(torch.optim.Optimizer):
         of_vocabulary = next_update(vocabulary_updates, finite)
         of_the_rest = next_update(other_updates, finite & (updates_all > 0))
         for shard, gradient, traits in zip(self.shards, gradients, self.traits, strict=True):
-            if traits.state_kinds != MOMENTS:  # Muon updates it, below.
+            if traits.is_by_muon:
                 continue
             update = of_vocabulary if traits.is_vocabulary else of_the_rest
             mean, variance = (self.state[shard][kind] for kind in MOMENTS)

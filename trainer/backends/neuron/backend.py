@@ -105,7 +105,7 @@ class NeuronBackend(Backend):
         return Traits(
             is_decayed=shape.weights_in(parameter)[0].decay,
             is_vocabulary=shape.is_vocabulary(parameter),
-            state_kinds=self._workload.state_kinds(parameter),
+            is_by_muon=self._workload.is_by_muon(parameter),
         )
 
     def _data_parallel_group(self) -> DataParallelGroup:
