@@ -4,7 +4,7 @@ import difflib
 import importlib.util
 import re
 from collections.abc import Iterable
-from enum import IntEnum
+from enum import IntEnum, StrEnum
 from typing import NamedTuple
 
 
@@ -17,11 +17,31 @@ class Status(IntEnum):
     STOPPED = 75  # EX_TEMPFAIL
 
 
+class Cause(StrEnum):
+    """Why a run has failed, where that lies in its settings. A run with other settings may well succeed."""
+
+    DIVERGED = "diverged"
+    OUT_OF_MEMORY = "out of memory"
+
+
 class TrainerError(Exception):
     """A failure whose message says all that is needed."""
 
     status = Status.FAILED
     retry = False  # Whether an automatic restart may mend it.
+    cause: Cause | None = None
+
+
+class DivergedError(TrainerError):
+    """The loss or the weights have gone out of bounds. A restart would take the same steps again."""
+
+    cause = Cause.DIVERGED
+
+
+class OutOfMemoryError(TrainerError):
+    """A rank could not allocate memory."""
+
+    cause = Cause.OUT_OF_MEMORY
 
 
 class OutageError(TrainerError):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from trainer.distributed.control import NodeFolder, Outcome, RankLink
 from trainer.distributed.job_token import StoredToken
-from trainer.errors import InputError, Status, TrainerError, is_lost_connection
+from trainer.errors import Cause, InputError, Status, TrainerError, is_lost_connection
 from trainer.job import Job
 from trainer.storage.folder import open_folder
 from trainer.util import console
@@ -105,7 +105,7 @@ def _agreed_key(job: Job, groups: "RankGroups") -> bytes:
 def _outcome_of(error: Exception, rank: int) -> Outcome:
     """Describes the error that is being handled. Only one that nothing explains keeps its traceback."""
     if isinstance(error, TrainerError):
-        return Outcome(error.status, str(error), error.retry)
+        return Outcome(error.status, str(error), error.retry, cause=error.cause)
     if isinstance(error, OSError):
         return Outcome(Status.FAILED, f"Rank {rank} failed: {error}", retry=True)
     if is_lost_connection(error):  # The cause is another rank's, and this traceback would only bury that.
@@ -113,16 +113,18 @@ def _outcome_of(error: Exception, rank: int) -> Outcome:
         return Outcome(Status.FAILED, message, retry=True, lost_peer=True)
     if _is_out_of_memory(error):
         advice = "trainer plan shows what takes the memory, and what to change."
-        return Outcome(Status.FAILED, f"Rank {rank} ran out of memory. {advice} {error}".strip(), retry=True)
+        message = f"Rank {rank} ran out of memory. {advice} {error}".strip()
+        return Outcome(Status.FAILED, message, retry=True, cause=Cause.OUT_OF_MEMORY)
     return Outcome(Status.FAILED, f"Rank {rank} failed.\n{traceback.format_exc().strip()}", retry=True)
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """torch has a class for this on GPUs, and only a message on the CPU."""
+    """torch has a class for this on GPUs, and only a message on the CPU and under torch-xla."""
     return (
         isinstance(error, MemoryError)
         or type(error).__name__ == "OutOfMemoryError"
         or "can't allocate memory" in str(error)
+        or "RESOURCE_EXHAUSTED" in str(error)
     )
 
 

@@ -106,13 +106,18 @@ class Meeting:
         self.has_met = True
         return result
 
-    def leave(self, note: Note, timeout_s: float, give_up: Callable[[], bool]) -> None:
-        """Gets the note to as many nodes as come in time. They see empty notes from the others."""
+    def leave(self, note: Note, timeout_s: float, give_up: Callable[[], bool]) -> list[Note]:
+        """Gets the note to as many nodes as come in time. They see empty notes from the others.
+
+        It returns the notes that this node has got to see, if any.
+        """
         wait = _Wait(self, timeout_s, give_up, leaving=True)
+        notes: list[Note] = []
         with contextlib.suppress(TrainerError):
-            self._meet(note, wait, None)
+            notes, _ = self._meet(note, wait, None)
         if wait.lacks_token:
             self._knock(give_up)
+        return notes
 
     def explain_refusal(self, addresses: list[str]) -> str:
         return (

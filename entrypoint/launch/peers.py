@@ -86,13 +86,13 @@ class Peers:
                 raise InputError(str(error)) from error
             raise
 
-        leavers = {node: note for node, note in enumerate(notes) if "status" in note}
-        if leavers:
-            for node, note in leavers.items():
-                Outcome(note["status"], f"Node {node} gave up: {note['message']}").raise_if_failed()
+        farewells = _farewells(notes)
+        if farewells:
+            for farewell in farewells:
+                farewell.raise_if_failed()
             return None
         if any("value" in note for note in notes):
-            raise TrainerError("The other nodes were in the middle of trainer tune. Start all nodes again.")
+            raise TrainerError("The other nodes were in the middle of trainer tune or sweep. Start all nodes again.")
         self.attempts = fullest(Attempts(**note["attempts"]) for note in notes)
         if self.attempts.count and _only_some_precompile(notes):
             if job.precompiling:
@@ -125,12 +125,17 @@ class Peers:
             return [note], ""
         return self._meeting.exchange(note, timeout_s, self._stop.__bool__, peer_monitor=self.peer_monitor)
 
-    def leave(self, outcome: Outcome, timeout_s: float = _FAREWELL_S) -> None:
-        """Tells the nodes that come in time why this one ends."""
-        if self._meeting:
-            note = {"status": outcome.status, "message": outcome.message}
-            timeout_s = min(timeout_s, _STOP_FAREWELL_S) if self._stop else timeout_s
-            self._meeting.leave(note, timeout_s, lambda: self._stop.forced)
+    def leave(self, outcome: Outcome, timeout_s: float = _FAREWELL_S) -> Outcome:
+        """Tells the nodes that come in time why this one ends, and returns the outcome to end with.
+
+        That is another node's, if only that one knows the cause. This node's ranks have then just lost their peers.
+        """
+        if not self._meeting:
+            return outcome
+        note = {"status": outcome.status, "message": outcome.message, "cause": outcome.cause}
+        timeout_s = min(timeout_s, _STOP_FAREWELL_S) if self._stop else timeout_s
+        notes = self._meeting.leave(note, timeout_s, lambda: self._stop.forced)
+        return next((each for each in [outcome, *_farewells(notes)] if each.cause), outcome)
 
 
 @contextlib.contextmanager
@@ -145,6 +150,16 @@ def failing_together(config: Config, platform: Platform, stop: StopRequest, *, t
                 timeout_s = _QUICK_FAREWELL_ON_S3_S if config.checkpoint.dir.startswith("s3://") else _QUICK_FAREWELL_S
                 Peers(config, platform, stop, tuning=tuning).leave(outcome, timeout_s)
         raise
+
+
+def _farewells(notes: list[Note]) -> list[Outcome]:
+    """Returns the outcomes of the nodes that leave. Those with a known cause come first."""
+    farewells = [
+        Outcome(note["status"], f"Node {node} gave up: {note['message']}", cause=note.get("cause"))
+        for node, note in enumerate(notes)
+        if "status" in note
+    ]
+    return sorted(farewells, key=lambda farewell: farewell.cause is None)
 
 
 def _only_some_precompile(notes: list[Note]) -> bool:

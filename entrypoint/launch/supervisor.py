@@ -105,8 +105,7 @@ def supervise(
                 except TrainerError as error:
                     give_up_with = Outcome.of_error(error)
             if give_up_with:
-                peers.leave(give_up_with)
-                give_up_with.raise_if_failed()
+                peers.leave(give_up_with).raise_if_failed()
             # A node that is frozen is taken for lost only after its own timeout.
             own_timeout_s = run.compile_timeout_s if result.slow else run.hang_timeout_s
             patience_s = replacement_wait_s(job.config) + own_timeout_s

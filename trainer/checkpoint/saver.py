@@ -14,7 +14,7 @@ from trainer.checkpoint.store import CheckpointStore
 from trainer.checkpoint.tensors import WEIGHT, stored_name
 from trainer.checkpoint.writer import TileWriter, write_file
 from trainer.distributed.cpu_group import CpuGroup
-from trainer.errors import OutageError, TrainerError
+from trainer.errors import DivergedError, OutageError, TrainerError
 from trainer.job import Job
 from trainer.job.deadline import LAST_MOMENT_S, seconds_left
 from trainer.job.deadline_watch import DeadlineWatch
@@ -283,4 +283,4 @@ def _check_finite(tiles: Iterable[Tile], step: int) -> None:
     """Refuses to save a weight that has overflowed, since such a checkpoint would push out the good ones."""
     for tile in tiles:
         if not np.isfinite(tile.values.numpy()).all():
-            raise TrainerError(f"{tile.name} is not finite at step {step}, so it was not saved. Lower optim.lr.")
+            raise DivergedError(f"{tile.name} is not finite at step {step}, so it was not saved. Lower optim.lr.")

@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import IO, Any
 
-from trainer.errors import InputError, Status, TrainerError
+from trainer.errors import Cause, DivergedError, InputError, OutOfMemoryError, Status, TrainerError
 from trainer.storage.folder import LocalFolder
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
@@ -60,11 +60,13 @@ class Outcome:
     retry: bool = False  # Whether a restart may mend the failure.
     time: float = 0.0  # When a rank reported it.
     lost_peer: bool = False  # Whether the failure only follows from that of another rank or node.
+    cause: Cause | None = None
 
     @classmethod
     def of_error(cls, error: TrainerError | OSError) -> "Outcome":
-        status = error.status if isinstance(error, TrainerError) else Status.FAILED
-        return cls(status, str(error), lost_peer=isinstance(error, LostPeerError))
+        if isinstance(error, OSError):
+            return cls(Status.FAILED, str(error))
+        return cls(error.status, str(error), lost_peer=isinstance(error, LostPeerError), cause=error.cause)
 
     @property
     def failed(self) -> bool:
@@ -73,6 +75,10 @@ class Outcome:
     def raise_if_failed(self) -> None:
         if self.status == Status.BAD_INPUT:
             raise InputError(self.message)
+        if self.cause == Cause.DIVERGED:
+            raise DivergedError(self.message)
+        if self.cause == Cause.OUT_OF_MEMORY:
+            raise OutOfMemoryError(self.message)
         if self.lost_peer:
             raise LostPeerError(self.message)
         if self.failed:

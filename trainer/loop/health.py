@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trainer.backends.base import Backend
-from trainer.errors import TrainerError
+from trainer.errors import DivergedError
 from trainer.loop.metrics import StepResult
 from trainer.util import console
 
@@ -21,7 +21,7 @@ class SkippedSteps:
     def check(self, result: StepResult) -> None:
         self.in_a_row = self.in_a_row + 1 if result.skipped else 0
         if self.in_a_row >= self.limit:
-            raise TrainerError(
+            raise DivergedError(
                 f"Steps {result.step - self.in_a_row + 1} to {result.step} all had a loss or gradient that was not "
                 "finite, and none was applied. Run again from the last checkpoint with a lower optim.lr, more "
                 "optim.warmup_steps or train.precision=fp32, and check the data at those steps." + self.way_back()

@@ -18,7 +18,7 @@ from trainer.data.corpus import Corpus
 from trainer.data.local_copies import is_gone
 from trainer.data.segments import Segment, until
 from trainer.distributed.cpu_group import CpuGroup
-from trainer.errors import InputError, OutageError, TrainerError
+from trainer.errors import DivergedError, InputError, OutageError
 from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.loop.metrics import StepResult
@@ -202,4 +202,4 @@ class SpikeGuard:
 
     def _end(self, step: int, why: str) -> NoReturn:
         self.note("stopped", step=step, spike_step=self.watch.began)
-        raise TrainerError(f"{self._describe()} {why}")
+        raise DivergedError(f"{self._describe()} {why}")
