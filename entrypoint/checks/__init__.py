@@ -12,13 +12,19 @@ from trainer.storage.s3_errors import NoCredentialsError, UnavailableError
 from trainer.util import console
 
 
-def preflight(job: Job, platform: Platform, warn: Callable[[str], None] = console.warn) -> None:
-    """Runs the quick checks and raises the first failure, so that a mistake is refused before any rank starts."""
-    # On several nodes the ranks check the data, with one scan for all. A precompile before that could take hours.
-    leave_data = job.layout.nodes > 1 and data.is_present(job) and not job.config.precompile.before_training
+def preflight(
+    job: Job, platform: Platform, warn: Callable[[str], None] = console.warn, *, starts_later: bool = False
+) -> None:
+    """Runs the quick checks and raises the first failure, so that a mistake is refused before any rank starts.
+
+    A job that `starts_later`, or precompiles first, also gets the checks that its ranks would make hours from now.
+    """
+    trains_later = starts_later or job.config.precompile.before_training
+    # On several nodes the ranks check the data, with one scan for all.
+    leave_data = job.layout.nodes > 1 and data.is_present(job) and not trains_later
     thorough = [data.check_first_weights, data.check_data_suits_model, data.check_defaults_and_held_out_data]
-    before_precompile = thorough if job.config.precompile.before_training else []
-    for check in (*QUICK.values(), *before_precompile):
+    ahead_of_the_ranks = thorough if trains_later else []
+    for check in (*QUICK.values(), *ahead_of_the_ranks):
         if check is data.check_token_files and (leave_data or platform.local_rank):
             continue
         for finding in _despite_an_outage(check, job, platform):

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from entrypoint import platforms
@@ -23,12 +24,19 @@ from trainer.util import console
 
 
 def run(options: argparse.Namespace) -> int:
+    return run_as_a_job(options, _train)
+
+
+def run_as_a_job(
+    options: argparse.Namespace, work: Callable[[argparse.Namespace, Platform, StopRequest], Status]
+) -> Status:
+    """Gives `work` the platform and the stop signals, and tells the platform of a failure."""
     try:
         with StopRequest() as stop:
             stop.listen()  # First of all: as PID 1, a signal with no handler would be dropped.
             platform = platforms.detect(os.environ)
             sagemaker.mark_unsynced_folder(platform)
-            return _train(options, platform, stop)
+            return work(options, platform, stop)
     except Exception as error:
         sagemaker.record_failure(str(error))
         raise
@@ -47,20 +55,31 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
         if finished:
             console.say(finished.describe())
             status = Status.DONE
-        elif launcher(config, platform, os.environ) == "ray":
-            status = run_on_ray(config, platform, stop)
         else:
-            status = node.run(config, platform, stop)
+            status = launch(config, platform, stop)
     if status == Status.DONE:
         status = hand_over_model(config, platform, stop=stop)
     if status == Status.STOPPED:
-        is_by_the_clock = stop.reason in (None, DEADLINE_IS_NEAR)
-        cause = f"ahead of {deadline.set_by}" if deadline and is_by_the_clock else "by a signal"
-        reason = f"Stopped {cause}. {_what_a_new_job_finds(config, platform)}"
-        if deadline and deadline.is_the_users and is_by_the_clock:
-            reason += " A new job needs a later run.stop_at, or none."
-        sagemaker.record_failure(reason)
+        record_stop(config, platform, stop)
     return status
+
+
+def launch(config: Config, platform: Platform, stop: StopRequest, later_runs: Sequence[Config] = ()) -> Status:
+    """Hands the run to its launcher. The nodes first check the `later_runs` of a sweep."""
+    if launcher(config, platform, os.environ) == "ray":
+        return run_on_ray(config, platform, stop, later_runs=later_runs)
+    return node.run(config, platform, stop, later_runs=later_runs)
+
+
+def record_stop(config: Config, platform: Platform, stop: StopRequest) -> None:
+    """Tells SageMaker, which shows a stopped job as a failed one, why it has stopped and how to go on."""
+    deadline = deadline_of(config, platform)
+    is_by_the_clock = stop.reason in (None, DEADLINE_IS_NEAR)
+    cause = f"ahead of {deadline.set_by}" if deadline and is_by_the_clock else "by a signal"
+    reason = f"Stopped {cause}. {_what_a_new_job_finds(config, platform)}"
+    if deadline and deadline.is_the_users and is_by_the_clock:
+        reason += " A new job needs a later run.stop_at, or none."
+    sagemaker.record_failure(reason)
 
 
 def _what_a_new_job_finds(config: Config, platform: Platform) -> str:
@@ -76,7 +95,13 @@ def _what_a_new_job_finds(config: Config, platform: Platform) -> str:
     return f"What the run has saved is in {url}. A new job with the same settings continues from there."
 
 
-def run_on_ray(config: Config, platform: Platform, stop: StopRequest, tuning: TuneOptions | None = None) -> Status:
+def run_on_ray(
+    config: Config,
+    platform: Platform,
+    stop: StopRequest,
+    tuning: TuneOptions | None = None,
+    later_runs: Sequence[Config] = (),
+) -> Status:
     stop.heed_deadline(config)
     if not config.model.init_from:  # Quick, unlike Ray. Weights may be on the workers alone.
         stop.run_unless_stopped(lambda: shape_of(config))
@@ -84,4 +109,4 @@ def run_on_ray(config: Config, platform: Platform, stop: StopRequest, tuning: Tu
     os.environ.update(ray_environment(not in_ray_cluster(os.environ), os.environ))
     from entrypoint.launch.ray import driver
 
-    return driver.run(config, platform, stop, tuning=tuning)
+    return driver.run(config, platform, stop, tuning=tuning, later_runs=later_runs)

@@ -3,8 +3,9 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from entrypoint import checks, secret
 from entrypoint.host import devices
@@ -43,10 +44,12 @@ def run(
     tuning: TuneOptions | None = None,
     *,
     records_dir: str | None = None,
+    later_runs: Sequence[Config] = (),
 ) -> Status:
     """Returns DONE or STOPPED, or raises the cause of a failure.
 
     Under Ray, `policy` has what the driver knows of earlier attempts, and rank 0 leaves its records in `records_dir`.
+    The `later_runs` of a sweep are only checked, so that a mistake in one of them is refused before this run trains.
     """
     stop.heed_deadline(config)
     is_restart = policy is not None and policy.attempts.count > 0
@@ -55,6 +58,7 @@ def run(
         jobs = stop.run_unless_stopped(lambda: make_jobs(config, platform))
         if jobs and not (tuning or is_restart):
             stop.run_unless_stopped(functools.partial(_refuse_too_near_a_deadline, jobs.as_given, platform))
+            stop.run_unless_stopped(lambda: _check_later_runs(later_runs, platform))
     if jobs is None:
         Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
         console.say(f"Stopped before training began or resumed. {how_to_continue(config)}")
@@ -122,6 +126,16 @@ def _refuse_too_near_a_deadline(job: Job, platform: Platform) -> None:
             f"The job has to end by {deadline.moment} ({deadline.set_by}), which leaves no time to train: a save of "
             f"this run has taken {save_s:,.0f} s, so a stop needs over {needed_s:,.0f} s. Give the job more time."
         )
+
+
+def _check_later_runs(configs: Sequence[Config], platform: Platform) -> None:
+    for config in configs:
+        try:
+            job = with_what_lora_trains(_job(config, platform, steps_done(config)))
+            # Each run prints its own warnings when it starts.
+            checks.preflight(job, platform, warn=lambda _: None, starts_later=not job.precompiling)
+        except InputError as error:
+            raise InputError(f"The later run {Path(config.run.dir).name} cannot start: {error}") from error
 
 
 def _job(config: Config, platform: Platform, after_step: int) -> Job:

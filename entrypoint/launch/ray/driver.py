@@ -5,6 +5,7 @@ import os
 import socket
 import tempfile
 import time
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from typing import Any
 
@@ -37,7 +38,14 @@ _RAYS_STOP_WAIT_S = 3  # The default of RAY_JOB_STOP_WAIT_TIME_S.
 _WORST_FIRST = [Status.BAD_INPUT, Status.FAILED, Status.STOPPED, Status.DONE]
 
 
-def run(config: Config, platform: Platform, stop: StopRequest, *, tuning: TuneOptions | None) -> Status:
+def run(
+    config: Config,
+    platform: Platform,
+    stop: StopRequest,
+    *,
+    tuning: TuneOptions | None,
+    later_runs: Sequence[Config] = (),
+) -> Status:
     """Returns DONE or STOPPED, or raises the cause of a failure."""
     local = None if in_ray_cluster(os.environ) else devices.detect(config.parallel, os.environ)
     patience_s = _first_patience_s(config, is_local=local is not None)
@@ -57,7 +65,7 @@ def run(config: Config, platform: Platform, stop: StopRequest, *, tuning: TuneOp
             patience_s = replacement_wait_s(config)
             config = _pinned(config, allotment)
             try:
-                endings = _fit(config, platform, allotment, stop, policy, tuning)
+                endings = _fit(config, platform, allotment, stop, policy, tuning, later_runs)
             except TrainingFailedError as error:
                 _count_lost_node(error, policy, stop)
                 stop.sleep(policy.pause_s)
@@ -122,6 +130,7 @@ def _fit(
     stop: StopRequest,
     policy: RestartPolicy,
     tuning: TuneOptions | None,
+    later_runs: Sequence[Config],
 ) -> list[NodeEnding]:
     """Has Ray Train run one worker on each node, until all have ended or one is lost."""
     logging.getLogger("ray.train").setLevel(logging.ERROR)
@@ -136,6 +145,7 @@ def _fit(
         switchboard=switchboard,
         attempts=policy.attempts,
         tuning=tuning,
+        later_runs=[_pinned(later, allotment) for later in later_runs],
     )
     scaling = ScalingConfig(
         num_workers=allotment.nodes,

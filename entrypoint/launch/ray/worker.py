@@ -9,6 +9,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,7 @@ class Assignment:
     switchboard: Any
     attempts: Attempts
     tuning: TuneOptions | None
+    later_runs: Sequence[Config]
 
 
 def run_node(arguments: dict[str, Any]) -> None:
@@ -79,7 +81,15 @@ def run_node(arguments: dict[str, Any]) -> None:
             on_attempts=lambda attempts: switchboard.note_attempts.remote(node_rank, attempts),
         )
         try:
-            status = node.run(config, platform, stop, policy, assignment.tuning, records_dir=reporter.records_dir)
+            status = node.run(
+                config,
+                platform,
+                stop,
+                policy,
+                assignment.tuning,
+                records_dir=reporter.records_dir,
+                later_runs=assignment.later_runs,
+            )
             outcome = Outcome(status)
         except (TrainerError, OSError) as error:
             outcome = Outcome.of_error(error)
