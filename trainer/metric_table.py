@@ -14,6 +14,7 @@ EVALUATION_KEYS = ("val_loss", TASKS)  # The record of an evaluated step has one
 # As a share of a score. The rounding of another layout, or a few more steps, can move a score by about this much.
 LEAST_NOISE = 0.005
 CHANGES = "changes"
+MEASURED_ON = "measured_on"  # `trainer eval` gives a digest of each score's data, under the score's flat name.
 _OF = "_of/"  # In a flat name, it stands between a metric and its source or task.
 
 

@@ -20,7 +20,7 @@ from trainer.data.padding_check import check_padding
 from trainer.data.samples import Samples
 from trainer.data.tokenizer_checks import check_one_tokenizer
 from trainer.errors import InputError, Status
-from trainer.metric_table import Record
+from trainer.metric_table import MEASURED_ON, Record
 from trainer.model_tokenizer.choice import models_tokenizer
 from trainer.model_tokenizer.suitability import check_against_model
 from trainer.plan.leaks import refuse_leaks
@@ -74,6 +74,7 @@ def _evaluate(trained: Trained, sources: list[Samples], tasks: list[Task], token
 
     saved = trained.origin.manifest if isinstance(trained.origin, Checkpoint) else None
     fields = evaluation_fields(scores, sources, tasks, saved.baselines if saved else {}, saved.step if saved else 0)
+    fields[MEASURED_ON] = {score.name: score.data for score in scores}
     if sources:
         loss = math.nan if fields["val_loss"] is None else fields["val_loss"]
         fields["perplexity"] = math.exp(min(loss, _LARGEST_EXPONENT))
