@@ -17,7 +17,7 @@ from trainer.storage.folder import S3Folder
 from trainer.storage.paths import expand_home
 from trainer.util import console
 
-_COMMANDS_WITH_AWS_FLAGS = ("train", "plan", "doctor", "render", "tune")
+_COMMANDS_WITH_AWS_FLAGS = ("train", "plan", "doctor", "render", "tune", "sweep")
 _EPILOG = """\
 With no command, it trains. Any other program on PATH is run as given.
 Exit status: 0 done; 75 saved for a signal or a deadline, run again; 2 bad config or input; 1 any other failure."""
@@ -87,6 +87,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     _add_config_options(add("train", "start a run, or continue it"))
     _add_plan_options(add("plan", "show what train would do; needs no device or data"))
     _add_tune_options(add("tune", "time the likely settings on this hardware, and print the fastest"))
+    _add_sweep_options(add("sweep", "train each combination of some keys' values, and compare the runs"))
     _add_config_options(add("doctor", "check this host and this config"))
     _add_status_options(add("status", "show a run's progress and health, and write a page of plots"))
     _add_show_options(add("show", "print the samples that the model reads in a step"))
@@ -145,11 +146,26 @@ def _add_tune_options(tune: argparse.ArgumentParser) -> None:
     tune.add_argument("--fresh", action="store_true", help="forget the earlier trials")
 
 
+def _add_sweep_options(sweep: argparse.ArgumentParser) -> None:
+    _add_config_options(sweep)
+    _add_vary_option(sweep, required=True)
+
+
+def _add_vary_option(command: argparse.ArgumentParser, required: bool) -> None:
+    command.add_argument(
+        "--vary",
+        action="append",
+        required=required,
+        metavar="KEY=V1,V2,...",
+        help="a key to sweep, such as optim.lr=1e-3,3e-3; repeat it for more keys",
+    )
+
+
 def _add_status_options(status: argparse.ArgumentParser) -> None:
-    status.add_argument("run", metavar="RUN_DIR", help="a run, or its checkpoint.dir")
+    status.add_argument("run", metavar="RUN_DIR", help="a run or a sweep, or its checkpoint.dir")
     status.add_argument("others", nargs="*", default=[], metavar="RUN_DIR", help="more runs, to compare")
     status.add_argument("--out", metavar="FILE", help="default: status.html in the run's folder")
-    status.add_argument("--json", action="store_true", help="print a list with an object for each run")
+    status.add_argument("--json", action="store_true", help="print a list with an object for each run, or a sweep's")
 
 
 def _add_rollback_options(rollback: argparse.ArgumentParser) -> None:

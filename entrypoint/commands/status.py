@@ -1,4 +1,4 @@
-"""`trainer status`: prints how one run or several are doing, and writes their page of plots."""
+"""`trainer status`: prints how one run, several or a sweep are doing, and writes their page of plots."""
 
 import argparse
 import itertools
@@ -12,9 +12,12 @@ from entrypoint.report.comparison import different_settings, tokenizers_differ
 from entrypoint.report.facts import side_by_side
 from entrypoint.report.standing import short_names
 from entrypoint.report.summary import Summary, read_summary
+from entrypoint.sweep.definition import Sweep, read_sweep
+from entrypoint.sweep.report import Report
+from entrypoint.sweep.rows import read_row
 from trainer.config.load import absolute
 from trainer.errors import InputError, Status
-from trainer.runs.folder import CONFIG
+from trainer.runs.folder import CONFIG, SWEEP
 from trainer.util import console
 
 _LEAST_COLUMN_WIDTH = 20
@@ -22,6 +25,12 @@ _LEAST_COLUMN_WIDTH = 20
 
 def run(options: argparse.Namespace) -> int:
     urls = [absolute(name) for name in (options.run, *options.others)]
+    sweeps = {url: sweep for url in urls if (sweep := read_sweep(url))}
+    if sweeps and options.others:
+        raise InputError(f"{next(iter(sweeps))} holds a sweep. Name it alone, or name the folders of its runs.")
+    if sweeps:
+        return _show_sweep(sweeps[urls[0]], urls[0], options)
+
     summaries = [read_summary(url) for url in urls]
     if len({summary.name for summary in summaries}) < len(summaries):  # Their paths then tell them apart.
         short = short_names(urls)
@@ -44,6 +53,18 @@ def run(options: argparse.Namespace) -> int:
     return Status.DONE
 
 
+def _show_sweep(sweep: Sweep, url: str, options: argparse.Namespace) -> Status:
+    """Reads the runs anew, since they may have come further than the sweep's file says."""
+    report = Report.of(sweep, [read_row(member) for member in sweep.members])
+    console.say(json.dumps(report.to_json(), indent=2) if options.json else report.as_text())
+    summaries = [row.summary for row in report.rows if row.summary]
+    if summaries and (options.out or not options.json):
+        written = _write_page(summaries, tokenizers_differ(summaries), url, options.out)
+        if not options.json:
+            console.say(f"\nReport: {written}")
+    return Status.DONE
+
+
 def _write_page(summaries: list[Summary], per_byte: bool, url: str, out: str | None) -> Path:
     report = Path(out) if out else _default_page(summaries, url)
     if not out and report.exists() and not page.is_ours(report.read_bytes()):
@@ -53,7 +74,9 @@ def _write_page(summaries: list[Summary], per_byte: bool, url: str, out: str | N
 
 
 def _default_page(summaries: list[Summary], url: str) -> Path:
-    """A run's page goes into its own folder, if that can be written. Any other goes into the working folder."""
+    """The page of a run or a sweep goes into its own folder, if that can be written, and any other into this one."""
+    if Path(url, SWEEP).exists() and os.access(url, os.W_OK):
+        return Path(url, "status.html")
     if len(summaries) > 1:
         return Path("comparison-status.html")
     is_checkpoint = Path(url, ".metadata").exists()

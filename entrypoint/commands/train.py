@@ -47,9 +47,7 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
         config = resolve_config(
             options.config, options.settings, platform, options.aws_flags, excuses_a_finished_run=True
         )
-        deadline = deadline_of(config, platform)
-        if deadline:
-            console.say(f"The job's deadline is {deadline.moment} ({deadline.set_by}).")
+        announce_deadline(config, platform)
         # With no time left, no rank would get far enough to find that the run is finished.
         finished = find_finished(config) if seconds_left(config) <= EXIT_S else None
         if finished:
@@ -62,6 +60,12 @@ def _train(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
     if status == Status.STOPPED:
         record_stop(config, platform, stop)
     return status
+
+
+def announce_deadline(config: Config, platform: Platform) -> None:
+    deadline = deadline_of(config, platform)
+    if deadline:
+        console.say(f"The job's deadline is {deadline.moment} ({deadline.set_by}).")
 
 
 def launch(config: Config, platform: Platform, stop: StopRequest, later_runs: Sequence[Config] = ()) -> Status:

@@ -20,6 +20,7 @@ from trainer.storage.textfile import read_json_object
 from trainer.util import console
 
 _CHANNEL_KEYS = {"train": "data.path", "training": "data.path", "validation": "data.val_path"}
+CHANNELS = "SageMaker's channels"  # The source of the settings that point at them.
 HOSTNAME_LIBRARY = Path("/opt/trainer/libhostname.so")
 GRACE_S = 120
 # `render` copies the job's MaxRuntimeInSeconds into this hyperparameter. Its prefix keeps it out of the config.
@@ -60,7 +61,7 @@ def detect(environment: Mapping[str, str]) -> Platform | None:
         runs_dir=str(root / "output/data"),
         config=config,
         defaults=from_mapping(defaults, "SageMaker"),
-        settings=from_mapping(settings, "SageMaker's channels") + from_mapping(hyperparameters, "the hyperparameters"),
+        settings=from_mapping(settings, CHANNELS) + from_mapping(hyperparameters, "the hyperparameters"),
         variables=_network_variables(resources, environment) if len(hosts) > 1 else {},
         model_dir=root / "model",
     )

@@ -119,6 +119,12 @@ class Summary:
         last_step = events[-1].get("step", math.inf)
         return min(1.0, self._training_s(timed, after_step, last_step) / wall_s)
 
+    @property
+    def training_s(self) -> float:
+        """The time that the run's own steps took, without start-up, compiling and the steps that were done twice."""
+        timed = [record for record in self.metrics if record.get("tokens_per_s")]
+        return self._training_s(timed, self.began_after, math.inf) if timed else 0.0
+
     def _training_s(self, timed: list[Record], after_step: int, last_step: float) -> float:
         """Returns the time that these steps took, by their logged speeds.
 

@@ -24,6 +24,8 @@ METRICS = "metrics.jsonl"
 EVENTS = "events.jsonl"
 RESOLVED_CONFIG = "config.resolved.yaml"  # Takes CONFIG's place where the user has a file of that name.
 DATA_ORDER = "data-order.json"  # What each step of the last start reads. A rollback by hand needs it.
+SWEEP = "sweep.json"  # The folder of a sweep has it, and holds a folder for each of its runs.
+SWEEP_FORMAT = "trainer sweep 1"
 # How the trainer's own files begin.
 _FIRST_RECORD = {
     METRICS: re.compile(rb'\{"step": \d+, "loss": [^,]+, "grad_norm": [^,]+, "lr": [^,]+, "tokens": '),
@@ -45,7 +47,9 @@ class RunFolder:
         self._journals: dict[str, Journal] = {}
 
     def refuse_foreign_files(self) -> None:
-        """Refuses a folder where a start would overwrite another program's file."""
+        """Refuses a folder where a start would overwrite another program's file, and the folder of a sweep."""
+        if holds_a_sweep(self._files):
+            raise InputError(f"run.dir is {self.path}, which holds a sweep. Name one of its runs, or another folder.")
         for name, pattern in _FIRST_RECORD.items():
             head = self._head(name).rstrip(b"\0")  # A host's crash can leave zeros where it had not synced yet.
             if not (pattern.match(head) or _is_cut_short(head)):
@@ -142,6 +146,11 @@ class RunFolder:
 def _is_cut_short(head: bytes) -> bool:
     """Whether a file can be one of the trainer's that a kill has left empty, or with a part of its first record."""
     return b"\n" not in head and any(opening.startswith(head[: len(opening)]) for opening in _RECORD_OPENINGS)
+
+
+def holds_a_sweep(folder: Folder) -> bool:
+    """Another program may have a file of the same name, so the file's beginning decides."""
+    return folder.has(SWEEP) and SWEEP_FORMAT.encode() in folder.read_range(SWEEP, 0, 64)
 
 
 def read_saved_config(folder: Folder) -> dict[str, Any] | None:

@@ -1,0 +1,41 @@
+"""`trainer sweep`: trains each combination of the varied keys as an ordinary run, and compares the runs."""
+
+import argparse
+from collections.abc import Sequence
+
+from entrypoint.commands import train
+from entrypoint.launch.stopping import StopRequest
+from entrypoint.platforms.base import Platform
+from entrypoint.sweep.definition import TRAIN_LOSS
+from entrypoint.sweep.grid import resolve_grid
+from entrypoint.sweep.runner import precompile_all, run_sweep
+from trainer.config.schema import Config
+from trainer.errors import InputError, Status
+from trainer.util import console
+
+
+def run(options: argparse.Namespace) -> int:
+    return train.run_as_a_job(options, _sweep)
+
+
+def _sweep(options: argparse.Namespace, platform: Platform, stop: StopRequest) -> Status:
+    if platform.local_rank is not None:
+        raise InputError("sweep starts its own ranks. Run it once on each node, and not under torchrun.")
+    grid = resolve_grid(options, platform)
+    train.announce_deadline(grid.job_config, platform)
+
+    def launch(config: Config, later_runs: Sequence[Config]) -> Status:
+        return train.launch(config, platform, stop, later_runs)
+
+    if grid.job_config.mode == "precompile":
+        status = precompile_all(grid, launch)
+    else:
+        if grid.sweep.metric == TRAIN_LOSS:
+            console.warn(
+                "Nothing is held out. The training loss ranks the runs only if they read the same data, and no sample "
+                "twice. To rank them in any case, set data.val_path, or data.val_fraction=0.01."
+            )
+        status = run_sweep(grid, platform, stop, launch)
+    if status == Status.STOPPED:
+        train.record_stop(grid.job_config, platform, stop)
+    return status

@@ -1,0 +1,99 @@
+"""Finds the keys whose best value lies at the edge of those tried, and the value to try next."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from entrypoint.sweep.axes import Axis, Choice
+from entrypoint.sweep.definition import Sweep
+from entrypoint.sweep.keys import SEED, changes_the_result
+from entrypoint.sweep.ranking import has_more_tokens
+from entrypoint.sweep.rows import Row
+from entrypoint.sweep.run_record import State
+from trainer.config.lengths import LENGTH_KEYS
+from trainer.config.schema import KEYS
+
+_RATIO_BESIDE_ZERO = 3  # No ratio leads from 0 to the next value.
+_LARGEST_RATIO = 10
+_DIGITS = 2
+
+
+@dataclass(frozen=True)
+class Edge:
+    key: str
+    side: Literal["smallest", "largest"]
+    value: float
+    next_value: float  # It lies beyond `value`.
+
+    def widen(self, axis: Axis) -> Axis:
+        text = f"{self.next_value:.12g}" if isinstance(self.next_value, float) else str(self.next_value)
+        new = Choice(text, self.next_value)
+        return replace(axis, choices=[new, *axis.choices] if self.side == "smallest" else [*axis.choices, new])
+
+
+def find_edges(sweep: Sweep, best: Row, rows: Sequence[Row]) -> list[Edge]:
+    """A value whose run has diverged counts as tried, since it shows that nothing better lies on that side."""
+    edges = []
+    for axis in sweep.axes:
+        if axis.key != SEED and changes_the_result(axis.key):
+            edge = _edge_of(axis, best.member.values[axis.key])
+            if edge and _has_won_by_this_key(best, axis.key, rows, sweep.metric):
+                edges.append(edge)
+    return edges
+
+
+def _edge_of(axis: Axis, best_value: Any) -> Edge | None:
+    numbers = sorted(choice.value for choice in axis.choices if _is_number(choice.value))
+    if not _is_number(best_value) or len(numbers) < 2 or numbers[0] < best_value < numbers[-1]:
+        return None
+    is_smallest = best_value == numbers[0]
+    neighbour = numbers[1] if is_smallest else numbers[-2]
+    is_whole = all(isinstance(number, int) for number in numbers)
+    next_value = _within_bounds(axis.key, best_value, _beyond(best_value, neighbour, is_whole))
+    if next_value == best_value:
+        return None
+    return Edge(axis.key, "smallest" if is_smallest else "largest", best_value, next_value)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def _beyond(edge: float, neighbour: float, is_whole: bool) -> float:
+    """Goes on by the grid's own ratio, and rounds. It returns `edge` where there is no such value."""
+    ratio = edge / neighbour if neighbour else _RATIO_BESIDE_ZERO
+    exact = edge * min(max(ratio, 1 / _LARGEST_RATIO), _LARGEST_RATIO)
+    if is_whole:
+        return math.ceil(round(exact, 6))
+    rounded = float(f"{exact:.{_DIGITS}g}")
+    goes_beyond = (rounded - edge) * (edge - neighbour) > 0
+    return rounded if goes_beyond else exact
+
+
+def _within_bounds(key: str, edge: float, wanted: float) -> float:
+    """Stops at a bound that the key may take, and halfway to one that it may not."""
+    bounds = KEYS[key].metadata.get("bounds", {}) if key in KEYS else {}
+    for bound in (bounds.get("above"), bounds.get("below")):
+        if bound is not None and min(edge, wanted) <= bound <= max(edge, wanted):
+            return type(wanted)(round((edge + bound) / 2, 12))
+    return min(max(wanted, bounds.get("at_least", wanted)), bounds.get("at_most", wanted))
+
+
+def _has_won_by_this_key(best: Row, key: str, rows: Sequence[Row], metric: str) -> bool:
+    """That a longer run is better is no news, and a tie shows that the key has had no effect."""
+    rivals = [
+        row
+        for row in rows
+        if row is not best
+        and row.state == State.FINISHED
+        and row.member.values | {key: None} == best.member.values | {key: None}
+    ]
+    if not rivals:
+        return True
+    is_tie = any(rival.value_of(metric) == best.value_of(metric) for rival in rivals)
+    if key in LENGTH_KEYS:
+        is_longest = all(best.tokens > rival.tokens for rival in rivals)
+    else:
+        is_longest = all(has_more_tokens(best, rival) for rival in rivals)
+    return not (is_tie or is_longest)

@@ -1,0 +1,48 @@
+"""Refuses a sweep that would disturb what its folder holds, or compare unlike runs."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from entrypoint.sweep.grid import Grid
+from entrypoint.sweep.keys import changed_keys, deciding_settings
+from entrypoint.sweep.rows import Row
+from entrypoint.sweep.run_record import State
+from trainer.checkpoint.store import CheckpointStore
+from trainer.errors import InputError
+from trainer.runs.folder import EVENTS, SWEEP, holds_a_sweep
+from trainer.storage.folder import open_folder
+
+
+def check_folders(grid: Grid) -> None:
+    """A folder is either one run's or one sweep's, so that `status` and `export` know what is meant by it."""
+    config = grid.job_config
+    places = {"run.dir": open_folder(config.run.dir), "checkpoint.dir": open_folder(config.checkpoint.dir)}
+    for key, folder in places.items():
+        if folder.has(EVENTS) or CheckpointStore(folder).steps():
+            raise InputError(f"{key} is {folder}, which holds a run. A sweep needs a folder of its own.")
+        if folder.has(SWEEP) and not holds_a_sweep(folder):
+            raise InputError(f"{folder.path_of(SWEEP)} was not written by the trainer. Move it, or change {key}.")
+
+
+def check_same_settings(row: Row, settings: Mapping[str, Any], unstable_keys: list[str]) -> None:
+    """Refuses to go on with a run, or to show its result, under other `settings` than it began with."""
+    member = row.member
+    has_a_result = row.manifest or row.state in (State.DIVERGED, State.RUNNING)
+    if not has_a_result:  # It begins anew in any case.
+        return
+    is_inside = member.checkpoint_dir.startswith(member.folder)
+    folders = member.folder if is_inside else f"{member.folder} and {member.checkpoint_dir}"
+    if not row.record:
+        raise InputError(
+            f"The run {member.name} was not begun by a sweep with this checkpoint.dir, so its settings are not known. "
+            f"Choose another run.dir, or delete {folders}."
+        )
+    now = deciding_settings(settings)
+    for key in changed_keys(row.record.given, now):
+        if key not in unstable_keys:
+            raise InputError(
+                f"{key} is {json.dumps(now[key])}, but the run {member.name} began with "
+                f"{json.dumps(row.record.given[key])}, and a sweep compares only runs that are alike. "
+                f"Set {key} back, or choose another run.dir. To train that run anew, delete {folders}."
+            )

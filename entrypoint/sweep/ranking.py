@@ -1,0 +1,131 @@
+"""Ranks the finished runs of a sweep, and names the best where their scores can be compared."""
+
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from entrypoint.report.comparison import tokenizers_differ
+from entrypoint.sweep.definition import TRAIN_LOSS, Sweep
+from entrypoint.sweep.keys import SEED
+from entrypoint.sweep.rows import Row
+from entrypoint.sweep.run_record import State
+from trainer.data.segments import streams_at_end
+from trainer.metric_table import LEAST_NOISE, score_named
+
+HOLD_DATA_OUT = "Set data.val_path, or data.val_fraction=0.01, in a new run.dir."
+_UNDECIDED = (State.WAITING, State.RUNNING, State.STOPPED, State.FAILED)
+_KEYS_OF_INPUTS = ("model.", "data.", "stages", "checkpoint.resume")
+_LIKE_BUDGETS = 1.05  # Batches of other sizes round one budget of tokens to other totals.
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The runs that differ only in their seeds. They count together, since a lucky seed is no better setting."""
+
+    rows: list[Row]  # The best first.
+    value: float  # The mean of their scores.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ranking:
+    is_complete: bool  # Whether every run has come to an end.
+    ranked: list[Row] = field(default_factory=list)  # The finished runs, the best first, if they can be compared.
+    best: Setup | None = None
+    notes: list[str] = field(default_factory=list)  # Why there is no best, or what to bear in mind about it.
+
+
+def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
+    is_complete = not any(row.state in _UNDECIDED for row in rows)
+    finished = [row for row in rows if row.state == State.FINISHED]
+    obstacle = _why_not_comparable(sweep, finished) if finished else None
+    if obstacle:
+        return Ranking(is_complete=is_complete, notes=[f"No run is named the best. {obstacle}"])
+
+    ranked = sorted(finished, key=lambda row: _badness(sweep, _score(sweep, row)))
+    if not is_complete:
+        note = "No run is named the best until all have come to their end. The sweep's command continues them."
+        return Ranking(is_complete=False, ranked=ranked, notes=[note])
+    setups = _setups(sweep, ranked, rows)
+    if not setups:
+        notes = ["No run is named the best, because no setting has finished with every seed."] if finished else []
+        return Ranking(is_complete=True, ranked=ranked, notes=notes)
+    return Ranking(is_complete=True, ranked=ranked, best=setups[0], notes=_reservations(sweep, setups, finished))
+
+
+def has_more_tokens(row: Row, other: Row) -> bool:
+    return row.tokens > _LIKE_BUDGETS * other.tokens
+
+
+def _score(sweep: Sweep, row: Row) -> float:
+    value = row.value_of(sweep.metric)
+    assert value is not None
+    return value
+
+
+def _badness(sweep: Sweep, value: float) -> float:
+    metric = score_named(sweep.metric)
+    return -metric.gain(value) if metric else value
+
+
+def _why_not_comparable(sweep: Sweep, finished: Sequence[Row]) -> str | None:
+    for row in finished:
+        if row.lacks_its_evaluation and sweep.metric != TRAIN_LOSS:
+            return f"A stop has dropped the last evaluation of {row.member.name}. The same command makes up for it."
+        if row.value_of(sweep.metric) is None:
+            return f"{row.member.name} has no final {sweep.metric}."
+
+    if len({row.scores[sweep.metric].data for row in finished}) > 1:
+        if tokenizers_differ([row.summary for row in finished if row.summary]):
+            return "The runs have different tokenizers. If they held out the same text, compare their bits per byte."
+        if sweep.metric == TRAIN_LOSS:
+            return f"The runs trained on different data, so their training losses cannot be compared. {HOLD_DATA_OUT}"
+        return (
+            f"The runs measured {sweep.metric} on different held-out data, or with another data.seq_len or mask. "
+            "trainer eval can score them all in one way."
+        )
+    if sweep.metric == TRAIN_LOSS and any(map(_has_repeated_data, finished)):
+        return f"The training data repeats, so a low training loss may come from learning it by heart. {HOLD_DATA_OUT}"
+
+    varies_inputs = any(axis.key.startswith(_KEYS_OF_INPUTS) for axis in sweep.axes)
+    inputs = [(row.manifest.model, row.manifest.data["data.path"]) for row in finished if row.manifest]
+    if not varies_inputs and any(each != inputs[0] for each in inputs):
+        return "The files of the training data or of the model's config have changed between the runs."
+    return None
+
+
+def _has_repeated_data(row: Row) -> bool:
+    """Until a sample comes again, its training loss is a loss on text that the model has never seen."""
+    assert row.manifest
+    return any(stream.drawn > stream.samples for stream in streams_at_end(row.manifest.history).values())
+
+
+def _setups(sweep: Sweep, ranked: Sequence[Row], rows: Sequence[Row]) -> list[Setup]:
+    """Returns those in which every run has finished, the best first."""
+
+    def without_seed(row: Row) -> str:
+        has_other_keys = len(sweep.axes) > 1
+        return repr(row.member.values | {SEED: None} if has_other_keys else row.member.values)
+
+    unfinished = {without_seed(row) for row in rows if row.state != State.FINISHED}
+    groups: dict[str, list[Row]] = {}
+    for row in ranked:
+        if without_seed(row) not in unfinished:
+            groups.setdefault(without_seed(row), []).append(row)
+    setups = [Setup(group, statistics.fmean(_score(sweep, row) for row in group)) for group in groups.values()]
+    return sorted(setups, key=lambda setup: _badness(sweep, setup.value))
+
+
+def _reservations(sweep: Sweep, setups: Sequence[Setup], finished: Sequence[Row]) -> list[str]:
+    best, *others = setups
+    notes = []
+    if sweep.metric == TRAIN_LOSS:
+        notes.append(
+            "Nothing was held out, so this is the mean training loss over the last tenth of the steps. "
+            "No run has read a sample twice."
+        )
+    if others and abs(others[0].value - best.value) <= LEAST_NOISE * abs(best.value):
+        notes.append(f"The next best is within {LEAST_NOISE:.1%} of it, which may be chance.")
+    shortest = min(finished, key=lambda row: row.tokens)
+    if has_more_tokens(best.rows[0], shortest):
+        notes.append("It has trained on more tokens than some other runs. One train.max_tokens gives all the same.")
+    return notes

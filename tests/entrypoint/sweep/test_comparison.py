@@ -1,0 +1,167 @@
+"""What a sweep says of its runs, and what it refuses to compare. The runs train in the test's own process."""
+
+import json
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+
+from entrypoint.cli import main
+from entrypoint.host.devices import Devices
+from entrypoint.launch.stopping import StopRequest
+from entrypoint.resolve import make_job, shape_of
+from tests.support.in_process import QuietLink, single_rank, train_here
+from tests.support.small import learnable_tokens, metrics, write_tokens
+from trainer.errors import InputError
+from trainer.loop.train import train
+
+pytestmark = pytest.mark.heavy
+
+
+@pytest.fixture
+def sweep(small_config, monkeypatch, capsys):
+    """Returns what the command has printed. `sweep.result` then has its JSON, and `sweep.trained` the runs' names."""
+
+    def launch(config, platform, *_):
+        sweep.trained.append(Path(config.run.dir).name)
+        job = make_job(config, shape_of(config), platform, Devices("cpu"))
+        with single_rank(job) as groups:
+            return train(job, groups, QuietLink())
+
+    def sweep(*arguments, status=0):
+        sweep.trained = []
+        capsys.readouterr()
+        ended = main(["sweep", "--config", small_config, "run.dir=s", *arguments])
+        printed = capsys.readouterr()
+        assert ended == status, printed.err
+        sweep.result = json.loads(Path("s/sweep.json").read_text()) if status == 0 else None
+        return printed.out + printed.err
+
+    monkeypatch.setattr("entrypoint.commands.train.launch", launch)
+    monkeypatch.setattr(StopRequest, "listen", lambda _: None)
+    return sweep
+
+
+def final(name, key="val_loss"):
+    return metrics(f"s/{name}")[-1][key]
+
+
+@pytest.mark.parametrize(
+    ("vary", "best", "next_values"),
+    [
+        ("optim.lr=1e-3,3e-3", "optim.lr=0.003", [0.009]),
+        ("optim.lr=1e-3,1e-2,1e30", "optim.lr=0.01", []),
+        ("optim.lr=1e-2,1e30", "optim.lr=0.01", [0.001]),
+        ("optim.weight_decay=0,30", "optim.weight_decay=0.0", []),
+        ("model.overrides.hidden_size=16,32", "hidden_size=32", [64]),
+        ("train.max_steps=4,8", "train.max_steps=8", []),
+        ("train.global_batch_size=2,8", "train.global_batch_size=8", []),
+        ("train.max_skipped_in_a_row=5,6", "train.max_skipped_in_a_row=5", []),
+    ],
+    ids=["edge", "inside", "beside a divergence", "bound", "whole numbers", "longer", "more tokens", "no effect"],
+)
+def test_an_edge_is_named_only_where_a_better_value_may_lie_beyond(sweep, vary, best, next_values):
+    output = sweep("--vary", vary)
+    assert sweep.result["best"] == best
+    assert [edge["next_value"] for edge in sweep.result["edges"]] == next_values
+    assert ("at the edge" in output) == bool(next_values)
+
+
+def test_a_wider_grid_stays_within_the_keys_bounds(sweep):
+    sweep("--vary=optim.decay_fraction=0.3,0.9", "optim.schedule=wsd", "optim.lr=0.2", "optim.min_lr=0")
+    assert final("optim.decay_fraction=0.9") < final("optim.decay_fraction=0.3")
+    assert sweep.result["wider_command"].endswith("optim.decay_fraction=0.3,0.9,0.95")
+
+
+def test_seeds_are_averaged_and_have_no_edge(sweep):
+    output = sweep("--vary=optim.lr=1e-3,1e-2", "--vary=run.seed=1,2")
+    mean = statistics.fmean(final(f"optim.lr=0.01_run.seed={seed}") for seed in (1, 2))
+    assert f"The best is optim.lr=1e-2, with val_loss {mean:.4f} as the mean of 2 seeds." in output
+    assert [edge["key"] for edge in sweep.result["edges"]] == ["optim.lr"]
+
+
+def test_other_seeds_hold_out_the_same_part(sweep):
+    sweep("--vary=run.seed=1,2", "data.val_path=null", "data.val_fraction=0.2", "eval.max_samples=5")
+    assert sweep.result["best"] == min(sweep.trained, key=final) and not sweep.result["edges"]
+
+
+def test_the_score_of_keep_best_ranks_the_runs(sweep):
+    write_tokens("near", learnable_tokens(16 * 20 + 1, seed=2))
+    write_tokens("far", learnable_tokens(16 * 4 + 1, seed=3)[::-1])  # Training makes this one less likely.
+    held_out = ["data.val_path=[near,far]", "data.val_names=[near,far]"]
+    sweep("--vary=optim.lr=1e-4,3e-2", *held_out, "checkpoint.keep_best=val_loss_of/far")
+    assert final("optim.lr=0.03") < final("optim.lr=0.0001") and sweep.result["best"] == "optim.lr=0.0001"
+
+
+def test_with_nothing_held_out_the_training_loss_ranks_only_runs_that_read_no_sample_twice(sweep):
+    command = ["--vary=optim.lr=1e-3,1e-2", "data.val_path=null", "train.max_steps=20"]
+    output = sweep(*command, "train.global_batch_size=2")  # The data has 70 samples.
+    last_two = statistics.fmean(record["loss"] for record in metrics("s/optim.lr=0.01")[-2:])
+    assert (sweep.result["best"], sweep.result["runs"][1]["score"]) == ("optim.lr=0.01", last_two)
+    assert "Nothing was held out" in output
+
+    shutil.rmtree("s")
+    assert "The training data repeats" in sweep(*command, "train.global_batch_size=4")
+    assert sweep.result["best"] is None and [run["rank"] for run in sweep.result["runs"]] == [None, None]
+
+
+@pytest.mark.parametrize("vary", ["data.val_path=a,b", "data.seq_len=8,16", "data.val_path=a,null"])
+def test_scores_on_other_data_name_no_best(sweep, vary):
+    for seed, name in enumerate("ab", 2):
+        write_tokens(name, learnable_tokens(65, seed))
+    assert "No run is named the best" in sweep("--vary", vary)
+    assert sweep.result["best"] is None and not sweep.result["edges"]
+
+
+def test_training_data_that_has_changed_between_commands_names_no_best(sweep):
+    write_tokens("text", learnable_tokens(1000, seed=2))
+    sweep("--vary=optim.lr=1e-3", "data.path=text")
+    write_tokens("text", learnable_tokens(2000, seed=3))
+    assert "have changed between the runs" in sweep("--vary=optim.lr=1e-3,1e-2", "data.path=text")
+
+
+def test_another_setting_is_refused_unless_it_leaves_the_result_alone_or_the_run_is_deleted(sweep):
+    sweep("--vary=optim.lr=1e-3")
+    before = Path("s/sweep.json").read_text()
+    for setting in ("train.max_steps=13", "optim.weight_decay=auto"):
+        output = sweep("--vary=optim.lr=1e-3,1e-2", setting, status=2)
+        assert f"{setting.partition('=')[0]} is " in output and "optim.lr=0.001 began with" in output
+    assert Path("s/sweep.json").read_text() == before
+
+    sweep("--vary=optim.lr=1e-3,1e-2", "train.micro_batch_size=4", "checkpoint.keep=1")
+    assert sweep.trained == ["optim.lr=0.01"]
+    shutil.rmtree("s/optim.lr=0.001")
+    sweep("--vary=optim.lr=1e-3", "train.max_steps=13")
+    assert sweep.result["runs"][0]["step"] == 13
+
+
+def test_train_may_finish_a_run_and_one_that_it_changes_leaves_the_ranking(sweep):
+    sweep("--vary=optim.lr=1e-3,1e-2", "train.stop_after_steps=4")
+    train_here("s/optim.lr=0.001/config.yaml", "train.stop_after_steps=null")
+    train_here("s/optim.lr=0.01/config.yaml", "train.stop_after_steps=null", "train.max_steps=14")
+    assert "trainer train has changed its train.max_steps" in sweep("--vary=optim.lr=1e-3,1e-2")
+    assert not sweep.trained and [run["state"] for run in sweep.result["runs"]] == ["finished", "changed"]
+
+
+def test_a_folder_is_either_a_runs_or_a_sweeps(sweep, small_config):
+    train_here(small_config, "run.dir=plain", "train.max_steps=1")
+    Path("foreign").mkdir()
+    Path("foreign/sweep.json").write_text("{}")
+    sweep("--vary=optim.lr=1e-3")
+    files = {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    assert "which holds a run" in sweep("--vary=optim.lr=1e-3", "run.dir=plain", status=2)
+    assert "which holds a run" in sweep("--vary=optim.lr=1e-3", "checkpoint.dir=plain/checkpoints", status=2)
+    assert "not written by the trainer" in sweep("--vary=optim.lr=1e-3", "run.dir=foreign", status=2)
+    assert "its settings are not known" in sweep("--vary=optim.lr=1e-3", "checkpoint.dir=elsewhere", status=2)
+    with pytest.raises(InputError, match="holds a sweep"):
+        train_here(small_config, "run.dir=s")
+    assert files == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+
+def test_status_reads_a_sweep_that_has_moved(sweep, capsys):
+    sweep("--vary=optim.lr=1e-3,1e-2")
+    Path("s").rename("moved")
+    assert main(["status", "moved"]) == 0
+    assert f"Its run is in {Path.cwd()}/moved/optim.lr=0.01" in capsys.readouterr().out
