@@ -290,6 +290,7 @@ def _add_render_options(render: argparse.ArgumentParser) -> None:
 
     render.add_argument("platform", choices=["docker", "kuberay", "sagemaker", "slurm"])
     _add_config_options(render)
+    _add_vary_option(render, required=False)
     render.add_argument("--image", help="default: llama-trainer:latest; on Slurm, no container")
     render.add_argument("--name", help="of the job; default: that of run.dir")
     render.add_argument("--grace-s", type=float, default=300, help="time for a stop's save; default: 300")

@@ -6,6 +6,7 @@ import importlib
 import io
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import replace
 
 from entrypoint.host import devices
@@ -22,6 +23,7 @@ from entrypoint.render.request import Request
 from entrypoint.render.secrets import written_secrets
 from entrypoint.render.site import Site
 from entrypoint.resolve import make_job, resolve_config, shape_offline
+from entrypoint.sweep.launch_file import rendered_sweep
 from trainer.checkpoint.start_point import StartPoint
 from trainer.errors import InputError, Status
 from trainer.job import Job
@@ -48,8 +50,15 @@ def run(options: argparse.Namespace) -> int:
         if options.platform != "docker":
             console.warn(f"The file names the image {options.image}. Give the address of yours with --image.")
     platform = Platform(options.platform, runs_dir=f"{options.mount}/runs" if options.platform == "kuberay" else "runs")
-    config = resolve_config(options.config, options.settings, platform, options.aws_flags)
-    request = Request(config, options, site)
+    if options.vary:
+        sweep = rendered_sweep(options, platform)
+        config = sweep.shared_config
+        runs = sweep.configs
+        request = Request(config, options, site, sweep_command=sweep.command)
+    else:
+        config = resolve_config(options.config, options.settings, platform, options.aws_flags)
+        runs = [config]
+        request = Request(config, options, site)
     if config.checkpoint.resume == "never":
         raise InputError("checkpoint.resume is never, so the job could not continue after a stop. Use auto.")
     if not config.data.path and config.mode != "precompile" and "InputDataConfig" not in request.site.patch:
@@ -57,9 +66,9 @@ def run(options: argparse.Namespace) -> int:
     check_addresses(request)
     _check_flags(request)
     _warn_of_secrets(request)
-    job = _checked_job(request, platform)
-    if job and options.platform != "docker":  # The others may have a time limit.
-        request = replace(request, planned_hours=_planned_hours(job))
+    jobs = [_checked_job(replace(request, config=each), platform) for each in runs]
+    if options.platform != "docker":  # The others may have a time limit.
+        request = replace(request, planned_hours=_planned_hours(jobs))
     if isinstance(sys.stdout, io.TextIOWrapper):  # It is a file for another machine, whatever this one's locale.
         sys.stdout.reconfigure(encoding="utf-8")
     console.say(importlib.import_module(f"entrypoint.render.{options.platform}").render(request))
@@ -111,8 +120,10 @@ def _warn_of_secrets(request: Request) -> None:
         console.warn(f"The value of {name} is written into the file. {safer_way}")
 
 
-def _planned_hours(job: Job) -> float | None:
-    return None if job.precompiling else planned_hours(job, _start_point(job))
+def _planned_hours(jobs: Sequence[Job | None]) -> float | None:
+    """Returns the time for all the runs, if that of each is known."""
+    hours = [planned_hours(job, _start_point(job)) if job and not job.precompiling else None for job in jobs]
+    return None if None in hours else sum(filter(None, hours))
 
 
 def _start_point(job: Job) -> StartPoint:

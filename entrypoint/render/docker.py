@@ -135,7 +135,7 @@ def _command(request: Request, indent: int = 2) -> str:
     lines += [["--env", f"{name}={value}"] for name, value in (variables | request.site.variables).items()]
     if extra:
         lines.append(extra)
-    lines.append([request.options.image, "train"])
+    lines.append([request.options.image, *request.command])
     lines += [[word] for word in request.arguments()]
     stop_timeout_s = math.ceil(request.options.grace_s)
     first = f'docker run --rm --name {_container_name(request)} --stop-timeout {stop_timeout_s} "${{options[@]}}"'

@@ -67,10 +67,11 @@ def prepare(request: Request) -> str:
 
 def whole_job(request: Request, config_text: str, precompiles: bool) -> str:
     """Returns a script that prepares, precompiles and trains. Run again, it repeats no part that has finished."""
-    train = 'trainer train --config "$(dirname "$0")/config.yaml"'
+    train = f'trainer {shlex.join(request.command)} --config "$(dirname "$0")/config.yaml"'
     lines = ["set -e", _AFTER_A_STOP, f"trainer await-nodes {request.nodes}", *_prepare_lines(request)]
     if precompiles:
-        done = _marker(request.config.run.dir, "precompiled", config_text, request.options.image, request.site)
+        compiled_for = [config_text, request.options.image, request.site, *request.sweep_command]
+        done = _marker(request.config.run.dir, "precompiled", *compiled_for)
         lines += _once(f"{train} mode=precompile", done, "The graphs are already compiled.")
     return "\n".join([*lines, f"exec {train} mode=ray"]) + "\n"
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,6 +36,12 @@ class Request:
     options: argparse.Namespace
     site: Site
     planned_hours: float | None = None  # Of the whole run, where `plan` could estimate them on this machine.
+    sweep_command: Sequence[str] = ()  # With --vary: `sweep` and its flags.
+
+    @property
+    def command(self) -> list[str]:
+        """What follows `trainer`, up to the settings."""
+        return list(self.sweep_command or ["train"])
 
     @property
     def name(self) -> str:

@@ -78,6 +78,8 @@ def render(request: Request) -> str:
         },
         "StoppingCondition": {"MaxRuntimeInSeconds": seconds},
     }
+    if request.sweep_command:  # SageMaker's own command is `train`.
+        job["AlgorithmSpecification"] |= {"ContainerEntrypoint": ["trainer"], "ContainerArguments": request.command}
     if request.options.uncompressed:
         job["OutputDataConfig"]["CompressionType"] = "NONE"
     retries = request.config.run.max_restarts

@@ -9,6 +9,9 @@ from trainer.runs.folder import EVENTS
 
 def count_saves(request: Request) -> str:
     """Returns a function that counts the run's checkpoints so far. A new one refills the budget of restarts."""
+    if request.sweep_command:
+        of_all_runs = f"{shlex.quote(request.config.run.dir)}/*/{EVENTS}"
+        return f'saves() {{ cat {of_all_runs} 2>/dev/null | grep -c \'"event": "saved"\' || true; }}'
     events = shlex.quote(f"{request.config.run.dir}/{EVENTS}")
     return f'saves() {{ grep -c \'"event": "saved"\' {events} 2>/dev/null || true; }}'
 

@@ -29,7 +29,8 @@ def render(request: Request) -> str:
         preparation.append("export NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility")
     # A PATH for the job would hide srun from this script, so only the task gets that one.
     preparation += [f"export {name}={shlex.quote(value)}" for name, value in variables.items() if name != "PATH"]
-    program = shlex.join([*(["env", f"PATH={variables['PATH']}"] if "PATH" in variables else []), "trainer", "train"])
+    with_path = ["env", f"PATH={variables['PATH']}"] if "PATH" in variables else []
+    program = shlex.join([*with_path, "trainer", *request.command])
     wait = {}
     if request.nodes > 1:
         wait["parallel.replace_timeout_s"] = request.config.parallel.replace_timeout_s or _REJOIN_S
