@@ -6,11 +6,14 @@ import torch
 from entrypoint.planning.graph_size import INSTRUCTION_LIMIT, MATRIX_SHARE
 from tests.neuron.simulation import NEURON, needs_nxd, simulated, trace
 from tests.neuron.test_graphs import graphs_of
-from tests.support import faults
 from tests.support.axes import pass_through
-from tests.support.embeddings import ONLY_EMBEDDINGS_IN, WARMING_UP
 from tests.support.families import family_run
-from tests.support.muon import MUON, assert_follows_muon, assert_within_rounding_of_muon
+from tests.support.muon import (
+    MUON,
+    assert_follows_muon,
+    assert_within_rounding_of_muon,
+    check_stages_and_a_skipped_step,
+)
 from tests.support.peer import one_process
 from tests.support.small import assert_same_curve, stored_tensors
 
@@ -38,13 +41,7 @@ def test_padded_heads_on_trn2_follow_it(start, train, monkeypatch):
 
 def test_it_goes_through_stages_that_train_only_the_embeddings_and_through_a_skipped_step(start, train, monkeypatch):
     """The NaN reaches the first value of every gradient, which is the one that XLA's collective token picks up."""
-    settings = [MUON, *WARMING_UP]
-    with monkeypatch.context() as patches:
-        faults.nan_activations([6], patch=patches.setattr)
-        peer, batches = one_process(train, monkeypatch, *settings)
-    nan = {"nan_activations": {"steps": [6], "rank": 3}}
-    pass_through(start, ["tp=2 train.stop_after_steps=12"], *settings, *NEURON, env=simulated(), faults=nan)
-    assert_follows_muon(peer, batches, steps=12, skipped=[6], only_embeddings_in=ONLY_EMBEDDINGS_IN)
+    check_stages_and_a_skipped_step(start, train, monkeypatch, NEURON, env=simulated())
 
 
 def test_in_bf16_it_stays_within_rounding_and_resumes_exactly(start, train, monkeypatch):

@@ -3,11 +3,14 @@
 import pytest
 import torch
 
-from tests.support import faults
 from tests.support.axes import FIVE_LAYERS, pass_through
-from tests.support.embeddings import ONLY_EMBEDDINGS_IN, WARMING_UP
 from tests.support.families import SMALL_FAMILIES, family_run
-from tests.support.muon import MUON, assert_follows_muon, assert_within_rounding_of_muon
+from tests.support.muon import (
+    MUON,
+    assert_follows_muon,
+    assert_within_rounding_of_muon,
+    check_stages_and_a_skipped_step,
+)
 from tests.support.peer import one_process
 from tests.support.small import assert_same_curve, stored_tensors
 
@@ -42,13 +45,7 @@ def test_each_family_follows_it_with_padded_heads_and_features(start, train, mon
 
 
 def test_it_goes_through_stages_that_train_only_the_embeddings_and_through_a_skipped_step(start, train, monkeypatch):
-    settings = [MUON, *WARMING_UP]
-    with monkeypatch.context() as patches:
-        faults.nan_activations([6], patch=patches.setattr)
-        peer, batches = one_process(train, monkeypatch, *settings)
-    nan = {"nan_activations": {"steps": [6], "rank": 3}}
-    pass_through(start, ["tp=2 train.stop_after_steps=12"], *settings, faults=nan)
-    assert_follows_muon(peer, batches, steps=12, skipped=[6], only_embeddings_in=ONLY_EMBEDDINGS_IN)
+    check_stages_and_a_skipped_step(start, train, monkeypatch)
 
 
 def test_a_resume_on_the_same_layout_is_exact(start):

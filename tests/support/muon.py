@@ -6,7 +6,10 @@ from unittest import mock
 
 import torch
 
-from tests.support.peer import assert_follows_transformers, peer_loss
+from tests.support import faults
+from tests.support.axes import pass_through
+from tests.support.embeddings import ONLY_EMBEDDINGS_IN, WARMING_UP
+from tests.support.peer import assert_follows_transformers, one_process, peer_loss
 from tests.support.small import stored_tensors, trained_steps
 
 MUON = "optim.name=muon"
@@ -58,6 +61,17 @@ class MuonAndAdamW:
 def assert_follows_muon(peer, batches, steps, **options):
     """In fp32, ./run is PyTorch's Muon with its rounding taken out, to the tolerance that holds for AdamW."""
     assert_follows_transformers(peer, batches, steps, optimizer=MuonAndAdamW(peer), always_clips=False, **options)
+
+
+def check_stages_and_a_skipped_step(start, train, monkeypatch, backend=(), **options):
+    """Some stages train only the embeddings, and one of four ranks has a NaN in step 6."""
+    settings = [MUON, *WARMING_UP]
+    with monkeypatch.context() as patches:
+        faults.nan_activations([6], patch=patches.setattr)
+        peer, batches = one_process(train, monkeypatch, *settings)
+    nan = {"nan_activations": {"steps": [6], "rank": 3}}
+    pass_through(start, ["tp=2 train.stop_after_steps=12"], *settings, *backend, faults=nan, **options)
+    assert_follows_muon(peer, batches, steps=12, skipped=[6], only_embeddings_in=ONLY_EMBEDDINGS_IN)
 
 
 def assert_within_rounding_of_muon(peer, batches, model_in_bf16):
