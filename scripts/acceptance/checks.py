@@ -61,6 +61,7 @@ class Acceptance:
                     Check(f"{name} against the CPU", functools.partial(self.pipeline, pipeline, virtual_stages))
                 )
         checks.append(Check("a Qwen with padded heads against the CPU", self.qwen))
+        checks.append(Check("Muon against the CPU", self.muon))
         for recipe in sorted(recipes, key=is_experimental):  # Those come last: a failed compile can lock the cache.
             speed, tracing = (functools.partial(check, recipe) for check in (self.speed, self.tracing))
             checks.append(Check(f"speed of {recipe}", speed, needs_device=True, advisory=is_experimental(recipe)))
@@ -195,6 +196,13 @@ class Acceptance:
         self.runs.finish(self.runs.start("qwen", *run.on_device, *settings), 0)
         self.runs.finish(self.runs.start("qwen-cpu", *run.shared, *settings, *_ON_CPU), 0)
         return self._follows("qwen", "qwen-cpu")
+
+    def muon(self) -> str:
+        """The learning rate is high, so that a wrong update would show in the next steps."""
+        settings = ["optim.name=muon", "optim.lr=5e-3", "optim.warmup_steps=0", "train.stop_after_steps=5"]
+        self.runs.finish(self.runs.start("muon", *self.small.on_device, *settings), 0)
+        self.runs.finish(self.runs.start("muon-cpu", *self.small.shared, *settings, *_ON_CPU), 0)
+        return self._follows("muon", "muon-cpu")
 
     def _follows(self, run: str, reference: str) -> str:
         # A wrong mask, or a stage that gets zeros, changes the first losses little, and the gradient's norm a lot.

@@ -30,7 +30,12 @@ from trainer.model.hf_config import resolve_shape
 
 RECIPES = ["llama3.1-8b-trn1", "llama3.1-8b-trn2", "llama3.1-8b-tp8-trn1"]
 # Each recipe is compiled in these forms, by the name of their folder.
-VARIANTS = {"as-it-is": [], "masked": ["data.document_mask=true"], "no-subgraphs": ["train.subgraphs=false"]}
+VARIANTS = {
+    "as-it-is": [],
+    "masked": ["data.document_mask=true"],
+    "no-subgraphs": ["train.subgraphs=false"],
+    "muon": ["optim.name=muon"],
+}
 
 
 def trace_recipe(recipe, settings, layout, folder):

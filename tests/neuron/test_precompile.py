@@ -63,6 +63,7 @@ def test_the_acceptance_script_vouches_only_for_what_can_fail_without_a_device()
         "a pipeline against the CPU": "pass",
         "an interleaved pipeline against the CPU": "pass",
         "a Qwen with padded heads against the CPU": "pass",
+        "Muon against the CPU": "pass",
         "speed of small-trn1": "n/a",
         "tracing of small-trn1": "n/a",
         "speed with train.subgraphs=false": "n/a",

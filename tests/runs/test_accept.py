@@ -26,6 +26,7 @@ def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing(forke
         "a pipeline against the CPU": "pass",
         "an interleaved pipeline against the CPU": "pass",
         "a Qwen with padded heads against the CPU": "pass",
+        "Muon against the CPU": "pass",
         "speed of small-gpu": "n/a",
         "speed of bold.yaml": "warn",
     }
@@ -35,4 +36,4 @@ def test_a_failure_of_an_experimental_recipe_is_reported_and_fails_nothing(forke
 def test_a_run_that_cannot_start_fails_every_row_that_trains():
     verdicts = accept("--device=cpu", status=1, env={"TRAINER_RUN__SEED": "-1"})
     of_runs = [verdict for row, verdict in verdicts.items() if not row.startswith("flash kernel")]
-    assert of_runs == ["FAIL"] * 11
+    assert of_runs == ["FAIL"] * 12
