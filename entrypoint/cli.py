@@ -101,7 +101,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     await_nodes.add_argument("nodes", type=int)
     _add_prepare_options(add("prepare", "turn text or conversations into token files"))
     _add_extend_tokenizer_options(add("extend-tokenizer", "learn more tokens from text, on top of a model's own"))
-    _add_export_options(add("export", "write a run's newest checkpoint as a Hugging Face folder"))
+    _add_export_options(add("export", "write a run's checkpoint as a Hugging Face folder"))
     _add_eval_options(add("eval", "measure a model's loss on held-out data, and its scores on tasks"))
     _add_generate_options(add("generate", "sample text from a model"))
     return parser, dict(commands.choices)
