@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from trainer.config.lengths import MAX_TOKENS
 from trainer.config.sources import Setting, recipes
 from trainer.config.values import is_null
 from trainer.storage.textfile import read_text
@@ -27,6 +28,8 @@ def suiting_the_job(recipe: Sequence[Setting], later: Sequence[Setting]) -> list
         dropped.update(_RATE_KEYS)
         if not after.get("stages"):  # Stages begin at steps that were chosen for the recipe's length.
             dropped.add("train.max_steps")
+    if not is_null(after.get(MAX_TOKENS)):  # The recipe's warm-up could take up most of a smaller budget.
+        dropped.add("optim.warmup_steps")
     return [setting for setting in recipe if setting.key not in dropped]
 
 

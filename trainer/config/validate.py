@@ -25,6 +25,7 @@ from trainer.metric_table import SCORES, flat_name, score_named
 from trainer.util import console
 
 _ONE_FOR_EACH = {"data.weights": "data.path", "data.names": "data.path", "data.val_names": "data.val_path"}
+_WARM_UP_OF_A_TRIAL = 100  # In steps. A run that is mostly such a warm-up is too short to be meant for a model.
 _NOTHING_TO_EVALUATE = "there is nothing to evaluate. Set data.val_path, data.val_fraction or eval.tasks."
 
 
@@ -208,14 +209,17 @@ def _why_idle(key: str, phase: Phase, values_before: dict[str, Any]) -> str | No
 
 
 def _idle_warm_ups(config: Config, steps_done: int) -> Iterator[str]:
-    """Finds each warm-up that the next schedule, or the run's end, cuts short."""
+    """Finds each warm-up that the next schedule or the run's end cuts short, or soon follows."""
     phases = phases_of(config)
     openers = [phases[0], *(phase for phase in phases[1:] if phase.begins_a_schedule)]
     ends = [phase.after_step for phase in openers[1:]] + [phases[-1].last_step]
     for phase, end in zip(openers, ends, strict=True):
         warm_up = phase.changes.get("optim.warmup_steps", 0) if phase.after_step else phase.config.optim.warmup_steps
-        if end > steps_done and warm_up > end - phase.after_step:
-            whole_run = len(openers) == 1
-            length = f"train.max_steps ({end})" if whole_run else f"its schedule, from step {phase.steps[0]} to {end}"
-            effect = "so the learning rate will not reach its peak"
-            yield f"optim.warmup_steps ({warm_up}) is longer than {length}, {effect}."
+        if end <= steps_done:
+            continue
+        steps = end - phase.after_step
+        length = f"the run's {end} steps" if len(openers) == 1 else f"its schedule, from step {phase.steps[0]} to {end}"
+        if warm_up > steps:
+            yield f"optim.warmup_steps ({warm_up}) is longer than {length}, so the learning rate will not reach its peak."
+        elif warm_up > max(steps / 2, _WARM_UP_OF_A_TRIAL):
+            yield f"optim.warmup_steps ({warm_up}) takes up most of {length}. A tenth or less is usual."

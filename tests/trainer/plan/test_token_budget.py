@@ -128,3 +128,21 @@ def test_plan_counts_the_stages_of_a_recipe_with_no_data(capsys):
     assert main(["plan", "--config=llama3.1-8b-stages-trn1", "train.max_tokens=200B", "--json"]) == 0
     # 500 steps of 256 and 1,500 of 512 samples leave 192,659,968,000 tokens, for steps of 1,024 x 8,192.
     assert json.loads(capsys.readouterr().out)["config"]["train.max_steps"] == 2000 + 22967
+
+
+@pytest.mark.parametrize(
+    ("settings", "warmup_steps", "warns"),
+    [
+        ("train.max_tokens=20B", 238, False),
+        ("train.max_tokens=1T", 2000, False),
+        ("train.max_tokens=20B optim.warmup_steps=2000", 2000, True),
+        ("train.max_steps=2385", 2000, True),
+    ],
+)
+def test_a_recipes_warm_up_gives_way_to_a_budget_and_any_other_long_one_is_warned_of(
+    capsys, settings, warmup_steps, warns
+):
+    assert main(["plan", "--config=llama3.1-8b-trn1", "--json", *settings.split()]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["config"]["optim.warmup_steps"] == warmup_steps
+    assert ("takes up most of the run's 2385 steps" in output.err) == warns
