@@ -20,6 +20,7 @@ from trainer.errors import InputError
 from trainer.job import Job
 from trainer.plan.announcement import advise_on_few_steps
 from trainer.plan.defaults import with_default_first_evaluation
+from trainer.plan.finished import Finished
 from trainer.plan.run_plan import RunPlan
 from trainer.plan.settle import Decided, Settled, settle_job, settle_without_data
 from trainer.util import console
@@ -67,6 +68,9 @@ class Outlook:
             _remark_on_the_length(config, point, settled)
         if point.saved and point.is_branch:
             refuse_dropped_stages(config, point.saved)
+            knows_the_last_step = settled or config.knows_its_length
+            if knows_the_last_step and config.train.max_steps <= point.step:
+                raise Finished.of(config.train, point.step, point.saved.tokens).error_for_a_branch()
 
         choices = decided.describe_choices(given)
         if choices and not settled and not point.is_resume:

@@ -10,7 +10,7 @@ from trainer.checkpoint.resume import FoundStart, locate_start
 from trainer.config.schema import Config
 from trainer.distributed.control import ROLLING_BACK, RankLink
 from trainer.distributed.cpu_group import CpuGroup
-from trainer.errors import InputError, Status, StoppedError
+from trainer.errors import Status, StoppedError
 from trainer.job import Job
 from trainer.job.deadline import how_to_continue
 from trainer.lightning import Verdict
@@ -99,9 +99,7 @@ def _after_a_rollback(job: Job, began_after: int) -> Job:
 def _already_finished(config: Config, start: FoundStart, rank: Rank) -> Status:
     finished = Finished.of(config.train, start.progress.step, start.progress.tokens)
     if start.is_branch:
-        raise InputError(
-            f"{finished.key} is {finished.value}, but the branch begins after {finished.reached}. Raise it."
-        )
+        raise finished.error_for_a_branch()
 
     def restore_a_lost_run_folder() -> None:
         folder = guarded_run_folder(config, rank)

@@ -29,6 +29,9 @@ class Finished:
     def describe(self) -> str:
         return f"The run has already finished, at {self.reached}. To go on, raise {self.key} from {self.value}."
 
+    def error_for_a_branch(self) -> InputError:
+        return InputError(f"{self.key} is {self.value}, but the branch begins after {self.reached}. Raise it.")
+
 
 def find_finished(config: Config) -> Finished | None:
     """Returns the length that the run has reached, if this config leaves it no step. It opens no data and no weights.

@@ -146,3 +146,10 @@ def test_a_recipes_warm_up_gives_way_to_a_budget_and_any_other_long_one_is_warne
     output = capsys.readouterr()
     assert json.loads(output.out)["config"]["optim.warmup_steps"] == warmup_steps
     assert ("takes up most of the run's 2385 steps" in output.err) == warns
+
+
+@pytest.mark.parametrize("length", ["train.max_tokens=1k", "train.max_steps=8"])
+def test_plan_refuses_a_branch_that_has_no_step_left_as_a_start_does(small_config, unbroken, capsys, length):
+    branch = ["run.dir=run", f"checkpoint.resume={unbroken}/checkpoints/step-00000008"]
+    assert main(["plan", f"--config={small_config}", *branch, length]) == 2
+    assert "but the branch begins after step 8" in capsys.readouterr().err
