@@ -8,6 +8,7 @@ from entrypoint.checks.origin import check_origin
 from entrypoint.platforms.base import Platform
 from trainer.checkpoint.accepted_sources import accepted_sources
 from trainer.checkpoint.locate import holds_checkpoints, newest_folder, newest_start_point
+from trainer.checkpoint.optimizer_check import require_same_optimizer
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config.load import same_path
 from trainer.config.phases import sources_of
@@ -80,9 +81,10 @@ def check_data_suits_model(job: Job, _: Platform) -> Iterator[Finding]:
 
 def check_defaults_and_held_out_data(job: Job, _: Platform) -> Iterator[Finding]:
     """Settles the config as the ranks will, where the data needs no copy. That refuses held-out data which leaks."""
+    point = newest_start_point(job.config)
+    require_same_optimizer(job.config, point)  # That needs no data.
     if not _needs_no_copy(job):
         return
-    point = newest_start_point(job.config)
     settled = settle_job(job, point, OpenSources(), from_step=point.step + 1)
     choices = settled.describe_choices(job.config)
     if choices:

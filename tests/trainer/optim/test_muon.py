@@ -60,6 +60,12 @@ def test_plan_refuses_it_too_so_nothing_is_compiled_in_vain(train, small_config,
     assert "set optim.name=muon" in capsys.readouterr().err
 
 
+def test_doctor_refuses_it_too_although_the_data_would_have_to_be_copied(train, small_config, capsys):
+    train(MUON, "train.stop_after_steps=1")
+    assert main(["doctor", "--config=tiny", "run.dir=run"]) != 0
+    assert "set optim.name=muon" in capsys.readouterr().out
+
+
 def test_precompiling_reaches_muon_although_the_last_stage_trains_only_the_embeddings(small_config):
     job = job_for(small_config, MUON, "stages=[{after_step: 6, train.only: embeddings}]")
     assert [workload.updates_all for workload in job.distinct_workloads()] == [True]
