@@ -17,6 +17,7 @@ from entrypoint.platforms.deadline import with_deadline
 from entrypoint.stacks import choose_backend, stack_of
 from trainer.checkpoint.locate import newest_manifest, saved_model
 from trainer.checkpoint.manifest import MANIFEST
+from trainer.checkpoint.optimizer_check import warn_of_muon_on_other_weights
 from trainer.config import sources
 from trainer.config.callback_entries import CALLBACKS, CLASS_PATH
 from trainer.config.catalog import BUILT_IN
@@ -81,6 +82,7 @@ def resolve_config(
         budget = _budget_of_the_run(config)
         config = load({}, {MAX_TOKENS: budget}) if budget else config
     check_config(config)
+    warn_of_muon_on_other_weights(config)
     is_excused = excuses_a_finished_run and seconds_left(config) <= 0 and find_finished(config)
     if not is_excused:
         check_stop_at(config)

@@ -45,11 +45,6 @@ def check_config(config: Config) -> None:
         with naming_the_phase(phase.after_step):
             _check_phase(phase)
     _check_keep_best(config.checkpoint.keep_best, phases)
-    if config.optim.name == "muon" and config.model.init_from:
-        console.warn(
-            "optim.name is muon, and model.init_from gives trained weights. If AdamW trained them, as it did most "
-            "published models, Muon is reported to give a worse model than optim.name=adamw."
-        )
     for warning in (*_idle_settings(config, phases), *_idle_in_phases(phases)):
         console.warn(warning)
     if config.knows_its_length:  # Otherwise the start warns, once it has opened the data.

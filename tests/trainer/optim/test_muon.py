@@ -32,6 +32,7 @@ def test_a_checkpoint_has_one_momentum_for_each_matrix_of_a_block_and_exports_as
         kinds = ["momentum_buffer"] if name.endswith("_proj.weight") else ["exp_avg", "exp_avg_sq"]
         expected |= {f"optimizer.{kind}.{name}" for kind in kinds}
     assert stored.keys() == expected
+    assert "with Muon" in Path("exported/README.md").read_text()
     assert job_for(small_config, MUON).checkpoint_bytes == sum(tensor.nbytes for tensor in stored.values())
 
 
@@ -76,10 +77,11 @@ def test_lora_is_refused(small_config):
         job_for(small_config, MUON, "lora.rank=4", "model.init_from=somewhere")
 
 
-def test_only_a_start_from_trained_weights_is_warned_of(train, capsys):
+def test_only_a_start_from_weights_that_muon_has_not_trained_is_warned_of(train, unbroken, capsys):
     train(MUON, "train.max_steps=1")
+    train(MUON, "train.max_steps=1", "run.dir=longer", "model.init_from=run")
     assert "worse model" not in capsys.readouterr().err
-    train(MUON, "train.max_steps=1", "run.dir=tuned", "model.init_from=run")
+    train(MUON, "train.max_steps=1", "run.dir=tuned", f"model.init_from={unbroken}")
     assert "Muon is reported to give a worse model" in capsys.readouterr().err
 
 
