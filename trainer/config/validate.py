@@ -59,7 +59,9 @@ def evaluates(config: Config) -> bool:
 
 def check_min_lr(config: Config) -> None:
     optim = config.optim
-    if "optim.lr" not in config.undecided and optim.min_lr is not None and optim.min_lr > optim.lr:
+    if "optim.lr" in config.undecided or optim.min_lr is None:
+        return
+    if optim.min_lr > optim.lr and not math.isclose(optim.min_lr, optim.lr):  # A tenth of 3e-3 rounds to above 3e-4.
         raise InputError(f"optim.min_lr is {optim.min_lr}, above optim.lr ({optim.lr}). Use at most {optim.lr}.")
 
 

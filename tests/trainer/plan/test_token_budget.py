@@ -153,3 +153,9 @@ def test_plan_refuses_a_branch_that_has_no_step_left_as_a_start_does(small_confi
     branch = ["run.dir=run", f"checkpoint.resume={unbroken}/checkpoints/step-00000008"]
     assert main(["plan", f"--config={small_config}", *branch, length]) == 2
     assert "but the branch begins after step 8" in capsys.readouterr().err
+
+
+def test_a_stage_may_take_the_rate_at_which_the_run_would_have_ended(capsys):
+    assert main(["plan", "--config=tiny", "--json", "stages=[{after_step: 100, optim.lr: 3e-4}]"]) == 0
+    rates = json.loads(capsys.readouterr().out)["stages"][-1]["lr"]
+    assert list(rates.values()) == pytest.approx([3e-4] * 3)
