@@ -55,13 +55,13 @@ def run(options: argparse.Namespace) -> int:
     job = make_job(config, shape, platform, devices.assume(config.parallel, os.environ), steps_done, offline=True)
     outlook = Outlook.of(job, point)
     job = outlook.job
+    for warning in schedule_warnings(job.config, outlook.point):
+        console.warn(warning)
     plan = _plan(outlook, point, platform, options.mfu, options.price)
     plan["launcher"] = launcher(config, platform, os.environ)
     console.say(
         json.dumps(plan, indent=2) if options.json else describe_plan(job, plan, is_for_sagemaker(job, platform))
     )
-    for warning in schedule_warnings(job.config, outlook.point):
-        console.warn(warning)
     if plan["stop"]["warning"]:
         console.warn(plan["stop"]["warning"])
     if options.check:
