@@ -109,12 +109,13 @@ def test_a_branch_counts_its_parents_tokens(train, unbroken):
     assert logged("tokens")[7:] == [1024, 1280, 1536]
 
 
-def test_discarded_steps_use_up_no_budget(train, monkeypatch):
+def test_discarded_steps_use_up_no_budget(train, monkeypatch, capsys):
     faults.high_loss(range(43, 50), monkeypatch.setattr)
     data = write_tokens("tokens", learnable_tokens(16 * 4000 + 1, seed=3))
     settings = [f"data.path={data}", "train.global_batch_size=4", "train.micro_batch_size=4", "train.on_spike=rollback"]
     train(*settings, "optim.schedule=constant", "checkpoint.every_steps=10", f"train.max_tokens={60 * 64}")
     assert Path("run/checkpoints/rollback-1.json").exists()
+    assert capsys.readouterr().out.count("That includes what a rollback has passed over.") == 1
     assert logged("tokens") == [64 * step for step in range(1, 61)] and saved_steps()[-1] == 60
 
 
