@@ -217,6 +217,7 @@ def _idle_warm_ups(config: Config, steps_done: int) -> Iterator[str]:
         steps = end - phase.after_step
         length = f"the run's {end} steps" if len(openers) == 1 else f"its schedule, from step {phase.steps[0]} to {end}"
         if warm_up > steps:
-            yield f"optim.warmup_steps ({warm_up}) is longer than {length}, so the learning rate will not reach its peak."
+            effect = "so the learning rate will not reach its peak"
+            yield f"optim.warmup_steps ({warm_up}) is longer than {length}, {effect}."
         elif warm_up > max(steps / 2, _WARM_UP_OF_A_TRIAL):
             yield f"optim.warmup_steps ({warm_up}) takes up most of {length}. A tenth or less is usual."

@@ -23,8 +23,8 @@ def announce(plan: RunPlan, settled: Settled, given: Config) -> None:
     _describe_choices(settled, given)
     if point.is_branch:
         _describe_branch(plan, point)
-    has_skipped = any(segment.skipped for segment in plan.samples.segments)
-    remark = " That includes what a rollback has passed over." if has_skipped else ""
+    has_rolled_back = point.pending_rollbacks or (point.saved and point.saved.rollbacks)
+    remark = " That includes what a rollback has passed over." if has_rolled_back else ""
     for name, (tokens, passes) in plan.samples.usage().items():
         console.say(f"The run takes {tokens:,} tokens from {name}: {passes:.2f} passes.{remark}")
         if passes > 1 and not config.train.epochs:
