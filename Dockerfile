@@ -54,7 +54,7 @@ RUN python3 -m pip install --no-cache-dir --no-deps --no-build-isolation . \
 # enroot copies the labels into its start script, which the TorchNeuron base's description of several lines would break.
 LABEL org.opencontainers.image.title="llama-trainer" \
     org.opencontainers.image.description="Pretrains and fine-tunes Llama on AWS Trainium, GPUs or CPUs" \
-    org.opencontainers.image.version="0.2.0"
+    org.opencontainers.image.version="0.3.0"
 WORKDIR /work
 # The Neuron base polls an inference port that training never serves, and its entrypoint passes arguments to eval.
 HEALTHCHECK NONE

@@ -4,7 +4,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  name: llama3-1-8b-trn1-767d94eab3
+  name: llama3-1-8b-trn1-7146a93604
   labels:
     volcano.sh/queue-name: llama
     trainer/job: llama3-1-8b-trn1
@@ -47,11 +47,11 @@ data:
       trainer prepare --tokenizer=meta-llama/Llama-3.1-8B --out=/shared/tokens -- /shared/text
       touch /shared/tokens/.prepared-2ffbc7da7dd5
     fi
-    if [[ -e /shared/runs/llama3.1-8b-trn1/.precompiled-3421a90e3361 ]]; then
+    if [[ -e /shared/runs/llama3.1-8b-trn1/.precompiled-b9289fc1e7f5 ]]; then
       echo 'The graphs are already compiled.'
     else
       trainer train --config "$(dirname "$0")/config.yaml" mode=precompile
-      touch /shared/runs/llama3.1-8b-trn1/.precompiled-3421a90e3361
+      touch /shared/runs/llama3.1-8b-trn1/.precompiled-b9289fc1e7f5
     fi
     exec trainer train --config "$(dirname "$0")/config.yaml" mode=ray
 ---
@@ -121,7 +121,7 @@ spec:
               type: RuntimeDefault
           containers:
           - name: ray-head
-            image: 111122223333.dkr.ecr.us-west-2.amazonaws.com/llama-trainer:0.2.0
+            image: 111122223333.dkr.ecr.us-west-2.amazonaws.com/llama-trainer:0.3.0
             resources:
               requests:
                 cpu: '4'
@@ -160,7 +160,7 @@ spec:
               claimName: fsx-claim
           - name: files
             configMap:
-              name: llama3-1-8b-trn1-767d94eab3
+              name: llama3-1-8b-trn1-7146a93604
           - name: ray-tmp
             emptyDir: {}
           serviceAccountName: trainer
@@ -188,7 +188,7 @@ spec:
               type: RuntimeDefault
           containers:
           - name: ray-worker
-            image: 111122223333.dkr.ecr.us-west-2.amazonaws.com/llama-trainer:0.2.0
+            image: 111122223333.dkr.ecr.us-west-2.amazonaws.com/llama-trainer:0.3.0
             resources:
               requests:
                 cpu: '120'
@@ -235,7 +235,7 @@ spec:
               claimName: fsx-claim
           - name: files
             configMap:
-              name: llama3-1-8b-trn1-767d94eab3
+              name: llama3-1-8b-trn1-7146a93604
           - name: shm
             emptyDir:
               medium: Memory
