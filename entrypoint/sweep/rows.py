@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from entrypoint.report.summary import Summary, read_summary
 from entrypoint.sweep.definition import TRAIN_LOSS, Member
-from entrypoint.sweep.keys import changed_keys
+from entrypoint.sweep.keys import changed_keys, deciding_settings
 from entrypoint.sweep.run_record import RunRecord, State
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.store import CheckpointStore
@@ -76,7 +76,7 @@ def read_row(member: Member) -> Row:
     summary = _summary(member)
     row = Row(member=member, state=State.WAITING, record=record, summary=summary)
     if summary and record and record.settled:
-        changed = changed_keys(record.settled, summary.settings)
+        changed = changed_keys(record.settled, deciding_settings(summary.settings))
         if changed:
             return replace(row, state=State.CHANGED, message=f"trainer train has changed its {', '.join(changed)}.")
     if summary and row.manifest and row.manifest.step >= summary.max_steps:

@@ -165,3 +165,8 @@ def test_status_reads_a_sweep_that_has_moved(sweep, capsys):
     Path("s").rename("moved")
     assert main(["status", "moved"]) == 0
     assert f"Its run is in {Path.cwd()}/moved/optim.lr=0.01" in capsys.readouterr().out
+
+
+def test_a_sweep_that_must_begin_anew_ranks_its_runs(sweep):
+    sweep("--vary=optim.lr=1e-3,1e-2", "checkpoint.resume=never")
+    assert [run["rank"] for run in sweep.result["runs"]] == [2, 1]
