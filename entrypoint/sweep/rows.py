@@ -102,14 +102,19 @@ def _at_its_end(row: Row, summary: Summary, manifest: Manifest) -> Row:
     scores = {TRAIN_LOSS: FinalScore(train_loss, _training_mix(manifest))} | _final_scores(row, summary, manifest)
     row = replace(row, state=State.FINISHED, scores=scores)
 
-    blind_guess = math.log(manifest.model["vocab_size"])
-    has_learnt_nothing = train_loss is None or train_loss > blind_guess - _AS_GOOD_AS_A_GUESS
     ends_in_a_spike = not summary.saved[0].good
-    if ends_in_a_spike and has_learnt_nothing:
+    if ends_in_a_spike and not _beats_a_blind_guess(train_loss, manifest):
         return replace(row, state=State.DIVERGED, message="Its loss has spiked, and ends no better than a blind guess.")
     if "val_loss" in scores and scores["val_loss"].value is None:
         return replace(row, state=State.DIVERGED, message="Its last held-out loss is not finite.")
+    if train_loss is None and not _beats_a_blind_guess(row.value_of("val_loss"), manifest):
+        return replace(row, state=State.DIVERGED, message="Its last steps were not finite, and none was applied.")
     return row
+
+
+def _beats_a_blind_guess(loss: float | None, manifest: Manifest) -> bool:
+    blind_guess = math.log(manifest.model["vocab_size"])
+    return loss is not None and loss <= blind_guess - _AS_GOOD_AS_A_GUESS
 
 
 def _last_mean_loss(summary: Summary) -> float | None:

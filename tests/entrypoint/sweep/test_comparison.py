@@ -170,3 +170,10 @@ def test_status_reads_a_sweep_that_has_moved(sweep, capsys):
 def test_a_sweep_that_must_begin_anew_ranks_its_runs(sweep):
     sweep("--vary=optim.lr=1e-3,1e-2", "checkpoint.resume=never")
     assert [run["rank"] for run in sweep.result["runs"]] == [2, 1]
+
+
+@pytest.mark.parametrize("held_out", [[], ["data.val_path=null"]])
+def test_a_run_that_ends_in_too_few_skipped_steps_for_a_spike_has_diverged(sweep, held_out):
+    sweep("--vary=optim.lr=1e-2,1e6", "train.max_steps=3", *held_out)
+    assert [run["state"] for run in sweep.result["runs"]] == ["finished", "diverged"]
+    assert sweep.result["best"] == "optim.lr=0.01"
