@@ -8,7 +8,7 @@ from typing import Any, Literal
 from entrypoint.sweep.axes import Axis, Choice
 from entrypoint.sweep.definition import Sweep
 from entrypoint.sweep.keys import SEED, changes_the_result
-from entrypoint.sweep.ranking import has_more_tokens
+from entrypoint.sweep.ranking import Setup, has_more_tokens
 from entrypoint.sweep.rows import Row
 from entrypoint.sweep.run_record import State
 from trainer.config.lengths import LENGTH_KEYS
@@ -25,27 +25,49 @@ class Edge:
     side: Literal["smallest", "largest"]
     value: float
     next_value: float  # It lies beyond `value`.
+    among: dict[str, Any]  # The values of the keys that are not numeric. `value` is the best among the runs with these.
 
     def widen(self, axis: Axis) -> Axis:
+        if any(choice.value == self.next_value for choice in axis.choices):  # Another edge has added it.
+            return axis
         text = f"{self.next_value:.12g}" if isinstance(self.next_value, float) else str(self.next_value)
         new = Choice(text, self.next_value)
         return replace(axis, choices=[new, *axis.choices] if self.side == "smallest" else [*axis.choices, new])
 
 
-def find_edges(sweep: Sweep, best: Row, rows: Sequence[Row]) -> list[Edge]:
-    """A value whose run has diverged counts as tried, since it shows that nothing better lies on that side."""
+def find_edges(sweep: Sweep, setups: Sequence[Setup], rows: Sequence[Row]) -> list[Edge]:
+    """Returns the edges for each value of the keys that are not numeric, with those of the best run first.
+
+    The loser's edges count too: an optimizer whose best rate was not tried has not lost a fair comparison.
+    A value whose run has diverged counts as tried, since it shows that nothing better lies on that side.
+    """
+    varied = [axis for axis in sweep.axes if len(axis.choices) > 1]
+    numeric = [axis for axis in varied if len(_numbers_of(axis)) > 1]
+    other_keys = [axis.key for axis in varied if axis not in numeric]
+    tunable = [axis for axis in numeric if axis.key != SEED and changes_the_result(axis.key)]
+
     edges = []
-    for axis in sweep.axes:
-        if axis.key != SEED and changes_the_result(axis.key):
-            edge = _edge_of(axis, best.member.values[axis.key])
+    groups_seen = []
+    for setup in setups:  # The best come first, so the first of each group is its best.
+        best = setup.rows[0]
+        among = {key: best.member.values[key] for key in other_keys}
+        if among in groups_seen:
+            continue
+        groups_seen.append(among)
+        for axis in tunable:
+            edge = _edge_of(axis, best.member.values[axis.key], among)
             if edge and _has_won_by_this_key(best, axis.key, rows, sweep.metric):
                 edges.append(edge)
     return edges
 
 
-def _edge_of(axis: Axis, best_value: Any) -> Edge | None:
-    numbers = sorted(choice.value for choice in axis.choices if _is_number(choice.value))
-    if not _is_number(best_value) or len(numbers) < 2 or numbers[0] < best_value < numbers[-1]:
+def _numbers_of(axis: Axis) -> list[float]:
+    return sorted(choice.value for choice in axis.choices if _is_number(choice.value))
+
+
+def _edge_of(axis: Axis, best_value: Any, among: dict[str, Any]) -> Edge | None:
+    numbers = _numbers_of(axis)
+    if not _is_number(best_value) or numbers[0] < best_value < numbers[-1]:
         return None
     is_smallest = best_value == numbers[0]
     neighbour = numbers[1] if is_smallest else numbers[-2]
@@ -53,7 +75,7 @@ def _edge_of(axis: Axis, best_value: Any) -> Edge | None:
     next_value = _within_bounds(axis.key, best_value, _beyond(best_value, neighbour, is_whole))
     if next_value == best_value:
         return None
-    return Edge(axis.key, "smallest" if is_smallest else "largest", best_value, next_value)
+    return Edge(axis.key, "smallest" if is_smallest else "largest", best_value, next_value, among)
 
 
 def _is_number(value: Any) -> bool:

@@ -30,8 +30,12 @@ class Setup:
 class Ranking:
     is_complete: bool  # Whether every run has come to an end.
     ranked: list[Row] = field(default_factory=list)  # The finished runs, the best first, if they can be compared.
-    best: Setup | None = None
+    setups: list[Setup] = field(default_factory=list)  # The best first. There are none until a best can be named.
     notes: list[str] = field(default_factory=list)  # Why there is no best, or what to bear in mind about it.
+
+    @property
+    def best(self) -> Setup | None:
+        return self.setups[0] if self.setups else None
 
 
 def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
@@ -49,7 +53,7 @@ def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
     if not setups:
         notes = ["No run is named the best, because no setting has finished with every seed."] if finished else []
         return Ranking(is_complete=True, ranked=ranked, notes=notes)
-    return Ranking(is_complete=True, ranked=ranked, best=setups[0], notes=_reservations(sweep, setups, finished))
+    return Ranking(is_complete=True, ranked=ranked, setups=setups, notes=_reservations(sweep, setups, finished))
 
 
 def has_more_tokens(row: Row, other: Row) -> bool:

@@ -28,7 +28,7 @@ class Report:
     @classmethod
     def of(cls, sweep: Sweep, rows: Sequence[Row]) -> "Report":
         ranking = rank(sweep, rows)
-        edges = find_edges(sweep, ranking.best.rows[0], rows) if ranking.best else []
+        edges = find_edges(sweep, ranking.setups, rows)
         return cls(sweep, list(rows), ranking, edges)
 
     @property
@@ -40,10 +40,12 @@ class Report:
         """The sweep's command, with one more value beyond each edge."""
         if not self.edges:
             return None
-        edges = {edge.key: edge for edge in self.edges}
         words = ["trainer", "sweep", *self.sweep.arguments]
         for axis in self.sweep.axes:
-            wider = edges[axis.key].widen(axis) if axis.key in edges else axis
+            wider = axis
+            for edge in self.edges:
+                if edge.key == axis.key:
+                    wider = edge.widen(wider)
             words += ["--vary", wider.as_argument()]
         return shlex.join(words)
 
@@ -114,32 +116,40 @@ class Report:
             progress = [f"{row.summary.step:,}", f"{row.tokens:,}", str(timedelta(seconds=round(row.training_s)))]
         return [
             str(self._rank_of(row) or "-"),
-            *self._as_typed(row).values(),
+            *self._as_typed(row.member.values).values(),
             row.state,
             *("-" if value is None else f"{value:.4f}" for value in values),
             *progress,
         ]
 
-    def _as_typed(self, row: Row) -> dict[str, str]:
+    def _as_typed(self, values: dict[str, Any]) -> dict[str, str]:
+        """Returns the values of varied keys as the command line gave them."""
         return {
-            axis.key: next(choice.text for choice in axis.choices if choice.value == row.member.values[axis.key])
+            axis.key: next(choice.text for choice in axis.choices if choice.value == values[axis.key])
             for axis in self.sweep.axes
+            if axis.key in values
         }
 
     def _describe_best(self, best: Setup) -> list[str]:
-        texts = self._as_typed(best.rows[0])
+        texts = self._as_typed(best.rows[0].member.values)
         result = f"{self.sweep.metric} {best.value:.4f}"
         if len(best.rows) > 1:
             del texts[SEED]
             result += f" as the mean of {len(best.rows)} seeds"
-        settings = shlex.join(f"{key}={text}" for key, text in texts.items())
-        return [f"The best is {settings}, with {result}.", f"Its run is in {best.rows[0].member.folder}"]
+        return [f"The best is {_as_settings(texts)}, with {result}.", f"Its run is in {best.rows[0].member.folder}"]
 
     def _describe_edges(self) -> list[str]:
         if not self.wider_command:
             return []
-        lines = [
-            f"The best {edge.key} lies at the edge: it is the {edge.side} of those tried. A better one may lie beyond."
-            for edge in self.edges
-        ]
+        lines = [self._describe_edge(edge) for edge in self.edges]
         return [*lines, "This command widens the sweep, and trains only the new runs:", self.wider_command]
+
+    def _describe_edge(self, edge: Edge) -> str:
+        subject = f"The best {edge.key}"
+        if edge.among:
+            subject += f" with {_as_settings(self._as_typed(edge.among))}"
+        return f"{subject} lies at the edge: it is the {edge.side} of those tried. A better one may lie beyond."
+
+
+def _as_settings(texts: dict[str, str]) -> str:
+    return shlex.join(f"{key}={text}" for key, text in texts.items())

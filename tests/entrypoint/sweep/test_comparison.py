@@ -68,6 +68,24 @@ def test_an_edge_is_named_only_where_a_better_value_may_lie_beyond(sweep, vary, 
     assert ("at the edge" in output) == bool(next_values)
 
 
+def test_the_edge_of_a_loser_is_named_too(sweep):
+    output = sweep("--vary=optim.name=adamw,muon", "--vary=optim.lr=3e-2,5e-2")
+    assert sweep.result["best"] == "optim.lr=0.05_optim.name=muon"
+    assert final("optim.lr=0.03_optim.name=adamw") < final("optim.lr=0.05_optim.name=adamw")
+    assert sweep.result["edges"] == [
+        {"key": "optim.lr", "side": "largest", "value": 0.05, "next_value": 0.083, "among": {"optim.name": "muon"}},
+        {"key": "optim.lr", "side": "smallest", "value": 0.03, "next_value": 0.018, "among": {"optim.name": "adamw"}},
+    ]
+    assert "The best optim.lr with optim.name=adamw lies at the edge: it is the smallest" in output
+    assert sweep.result["wider_command"].endswith("optim.lr=0.018,3e-2,5e-2,0.083")
+
+
+def test_an_edge_that_two_optimizers_share_widens_the_grid_once(sweep):
+    sweep("--vary=optim.name=adamw,muon", "--vary=optim.lr=1e-3,3e-3")
+    assert sorted(edge["among"]["optim.name"] for edge in sweep.result["edges"]) == ["adamw", "muon"]
+    assert sweep.result["wider_command"].endswith("optim.lr=1e-3,3e-3,0.009")
+
+
 def test_a_wider_grid_stays_within_the_keys_bounds(sweep):
     sweep("--vary=optim.decay_fraction=0.3,0.9", "optim.schedule=wsd", "optim.lr=0.2", "optim.min_lr=0")
     assert final("optim.decay_fraction=0.9") < final("optim.decay_fraction=0.3")
