@@ -49,10 +49,12 @@ def resolve_config(
     flags: Mapping[str, str] | None = None,
     *,
     excuses_a_finished_run: bool = False,
+    checks_stop_at: bool = True,
 ) -> Config:
     """Merges the file, the platform's settings, variables and arguments. `flags` are those of AWS's samples.
 
     With `excuses_a_finished_run`, a `run.stop_at` that has passed is refused only if the run has steps left.
+    Without `checks_stop_at`, it is the caller that refuses such a time.
     """
     name = named or os.environ.get("TRAINER_CONFIG") or platform.config
     path = sources.find_config(name) if name else None
@@ -82,7 +84,7 @@ def resolve_config(
         config = load({}, {MAX_TOKENS: budget}) if budget else config
     check_config(config)
     is_excused = excuses_a_finished_run and seconds_left(config) <= 0 and find_finished(config)
-    if not is_excused:
+    if checks_stop_at and not is_excused:
         check_stop_at(config)
     if path and config.train.callbacks and not any(setting.key == CALLBACKS for setting in beside_the_file):
         _refuse_a_checkpoints_callbacks(path, config)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from entrypoint.commands import train
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms.base import Platform
+from entrypoint.sweep.deadline import refuse_a_passed_stop_at
 from entrypoint.sweep.definition import TRAIN_LOSS
 from entrypoint.sweep.grid import resolve_grid
 from entrypoint.sweep.runner import precompile_all, run_sweep
@@ -28,6 +29,7 @@ def _sweep(options: argparse.Namespace, platform: Platform, stop: StopRequest) -
         return train.launch(config, platform, stop, later_runs)
 
     if grid.job_config.mode == "precompile":
+        refuse_a_passed_stop_at(grid.job_config, platform)
         status = precompile_all(grid, launch)
     else:
         if grid.sweep.metric == TRAIN_LOSS:

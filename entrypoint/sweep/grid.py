@@ -97,9 +97,10 @@ def resolve_combinations(axes: Sequence[Axis], options: argparse.Namespace, plat
 
 
 def _resolve(choices: dict[str, Choice], options: argparse.Namespace, platform: Platform, *further: str) -> Config:
+    """Lets a `run.stop_at` pass that lies in the past, since only the runs' folders show whether that matters."""
     settings = [*options.settings, *_as_settings(choices), *further]
     try:
-        return resolve_config(options.config, settings, platform, options.aws_flags)
+        return resolve_config(options.config, settings, platform, options.aws_flags, checks_stop_at=False)
     except InputError as error:
         raise InputError(f"With {' '.join(_as_settings(choices))}: {error}") from error
 

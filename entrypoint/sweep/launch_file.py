@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from entrypoint.platforms.base import Platform
+from entrypoint.sweep.deadline import refuse_a_passed_stop_at
 from entrypoint.sweep.grid import resolve_combinations, varied_axes
 from entrypoint.sweep.keys import changed_keys
 from trainer.config.lengths import LENGTH_KEYS
@@ -31,6 +32,7 @@ def rendered_sweep(options: argparse.Namespace, platform: Platform) -> RenderedS
             raise InputError(f"--vary names {axis.key}, but a launch file provides the files of one run. {_BY_HAND}")
 
     configs = [combination.config for combination in resolve_combinations(axes, options, platform)]
+    refuse_a_passed_stop_at(configs[0], platform)
     keys = [axis.key for axis in axes]
     shared_config, *others = (_without(config, keys) for config in configs)
     for other in others:

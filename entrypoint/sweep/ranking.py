@@ -73,7 +73,7 @@ def _badness(sweep: Sweep, value: float) -> float:
 
 def _why_not_comparable(sweep: Sweep, finished: Sequence[Row]) -> str | None:
     for row in finished:
-        if row.lacks_its_evaluation and sweep.metric != TRAIN_LOSS:
+        if row.awaits(sweep.metric):
             return f"A stop has dropped the last evaluation of {row.member.name}. The same command makes up for it."
         if row.value_of(sweep.metric) is None:
             return f"{row.member.name} has no final {sweep.metric}."

@@ -58,10 +58,9 @@ class Row:
         """Whether no further command starts this run. Memory may be had on other devices, or with other settings."""
         return self.state in (State.FINISHED, State.DIVERGED, State.CHANGED)
 
-    @property
-    def lacks_its_evaluation(self) -> bool:
-        """Whether a stop has dropped the evaluation of the run's last step."""
-        if self.state != State.FINISHED or not self.manifest:
+    def awaits(self, metric: str) -> bool:
+        """Whether the run lacks this score only because a stop has dropped the evaluation of its last step."""
+        if metric == TRAIN_LOSS or self.state != State.FINISHED or not self.manifest:
             return False
         last_config = config_at(self.manifest.run_config, self.manifest.step)
         return evaluates(last_config) and self.scores.keys() <= {TRAIN_LOSS}

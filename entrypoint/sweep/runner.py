@@ -15,7 +15,7 @@ from entrypoint.launch.stopping import StopRequest
 from entrypoint.platforms import sagemaker
 from entrypoint.platforms.base import Platform
 from entrypoint.sweep import guards
-from entrypoint.sweep.definition import TRAIN_LOSS
+from entrypoint.sweep.deadline import has_come_to_its_end, refuse_a_passed_stop_at
 from entrypoint.sweep.grid import Grid
 from entrypoint.sweep.keys import deciding_settings
 from entrypoint.sweep.late_evaluation import evaluate_late
@@ -26,7 +26,7 @@ from entrypoint.sweep.undo import Undo
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Cause, InputError, Status, StoppedError, TrainerError
-from trainer.job.deadline import how_to_continue
+from trainer.job.deadline import EXIT_S, how_to_continue, seconds_left
 from trainer.runs.folder import SWEEP
 from trainer.util import console
 
@@ -48,7 +48,11 @@ def precompile_all(grid: Grid, launch: Launch) -> Status:
 
 def run_sweep(grid: Grid, platform: Platform, stop: StopRequest, launch: Launch) -> Status:
     """Returns DONE or STOPPED, or raises the cause of a failure. A sweep in which no run can finish is one."""
-    stop.heed_deadline(grid.job_config)
+    is_out_of_time = seconds_left(grid.job_config) <= EXIT_S
+    only_compares = is_out_of_time and has_come_to_its_end(grid.sweep)
+    if not only_compares:
+        refuse_a_passed_stop_at(grid.job_config, platform)
+        stop.heed_deadline(grid.job_config)
     first_config = next(iter(grid.configs.values()))
     with failing_together(first_config, platform, stop):
         rows = stop.run_unless_stopped(lambda: _read_and_check(grid, platform))
@@ -56,7 +60,8 @@ def run_sweep(grid: Grid, platform: Platform, stop: StopRequest, launch: Launch)
         console.say(f"Stopped before training began or resumed. {how_to_continue(grid.job_config)}")
         return Status.STOPPED
 
-    runner = _Runner(grid, platform, stop, launch, rows, queue=_runs_to_start(rows))
+    queue = [] if only_compares else _runs_to_start(rows)
+    runner = _Runner(grid, platform, stop, launch, rows, queue)
     try:
         runner.train_all()
         best = runner.conclude()
@@ -205,7 +210,7 @@ class _Runner:
 
     def _compare(self) -> str | None:
         for name, row in self.rows.items():
-            if row.lacks_its_evaluation and self.grid.sweep.metric != TRAIN_LOSS and not self.stop:
+            if row.awaits(self.grid.sweep.metric) and not self.stop:
                 evaluate_late(row, self.stop)
                 self.rows[name] = read_row(row.member)
         report = self._report()

@@ -195,3 +195,17 @@ def test_a_run_that_ends_in_too_few_skipped_steps_for_a_spike_has_diverged(sweep
     sweep("--vary=optim.lr=1e-2,1e6", "train.max_steps=3", *held_out)
     assert [run["state"] for run in sweep.result["runs"]] == ["finished", "diverged"]
     assert sweep.result["best"] == "optim.lr=0.01"
+
+
+def test_a_stop_at_that_has_passed_is_refused_only_if_work_is_left(sweep):
+    passed = "run.stop_at=2020-01-31T11:00Z"
+    sweep("--vary=optim.lr=1e-3,1e-2")
+    assert "The best is optim.lr=1e-2" in sweep("--vary=optim.lr=1e-3,1e-2", passed)
+    assert not sweep.trained
+    assert "which has passed" in sweep("--vary=optim.lr=1e-3,1e-2,3e-2", passed, status=2)
+    assert "which has passed" in sweep("--vary=optim.lr=1e-3,1e-2", passed, "mode=precompile", status=2)
+
+
+def test_render_refuses_a_sweep_whose_stop_at_has_passed(capsys):
+    assert main(["render", "slurm", "--config=tiny", "--vary=run.seed=1,2", "run.stop_at=2020-01-31T11:00Z"]) == 2
+    assert "which has passed" in capsys.readouterr().err
