@@ -14,7 +14,7 @@ from entrypoint.resolve import resolve_config
 from entrypoint.sweep.axes import Axis, Choice, read_axes
 from entrypoint.sweep.definition import TRAIN_LOSS, Member, Sweep
 from entrypoint.sweep.names import run_name
-from trainer.config.callback_entries import CALLBACKS
+from trainer.config.callback_entries import CALLBACKS, CLASS_PATH
 from trainer.config.interpolation import escape
 from trainer.config.lengths import LENGTH_KEYS
 from trainer.config.phases import phases_of
@@ -91,6 +91,7 @@ def resolve_combinations(axes: Sequence[Axis], options: argparse.Namespace, plat
         choices = dict(zip(keys, chosen, strict=True))
         with _printing_only_news(printed):
             combination = Combination(choices, _resolve(choices, options, platform))
+        _refuse_early_stopping(combination.config)
         _compare_with_earlier(combination, combinations)
         combinations.append(combination)
     return combinations
@@ -118,6 +119,16 @@ def _printing_only_news(printed: set[str]) -> Iterator[None]:
     if text and text not in printed:
         printed.add(text)
         console.note(text)
+
+
+def _refuse_early_stopping(config: Config) -> None:
+    """Such a sweep would end with no result, and each further command would train on past the early stops."""
+    for entry in config.train.callbacks:
+        if entry[CLASS_PATH].endswith("EarlyStopping"):
+            raise InputError(
+                f"{CALLBACKS} has {entry[CLASS_PATH]}, but a sweep ranks only runs that finish their schedule. "
+                f"Remove that entry, or set '{CALLBACKS}=[]'. To try shorter runs, vary their length."
+            )
 
 
 def _compare_with_earlier(combination: Combination, earlier: Sequence[Combination]) -> None:

@@ -99,6 +99,10 @@ def test_a_warning_about_all_runs_appears_once(capsys):
         (["--vary=optim.lr=1,1e-3", "optim.min_lr=0.1"], "With optim.lr=1e-3: optim.min_lr is 0.1, above"),
         (["--vary=run.seed=1,2", "run.dir=runs/${run.seed}"], "run.dir refers to a varied key"),
         (["--vary=optim.min_lr=3e-3,${optim.lr}"], "give the same run"),
+        (
+            ["--vary=run.seed=1,2", "train.callbacks=[pytorch_lightning.callbacks.EarlyStopping]"],
+            "EarlyStopping, but a sweep ranks only runs that finish their schedule",
+        ),
         *(
             ([f"--vary={key}=1,2"], f"{key} cannot be varied")
             for key in ("run.dir", "mode", "parallel.nodes", "checkpoint.dir", "precompile.cache", "log.every_steps")
