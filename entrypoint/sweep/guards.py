@@ -7,7 +7,6 @@ from typing import Any
 from entrypoint.sweep.grid import Grid
 from entrypoint.sweep.keys import changed_keys, deciding_settings
 from entrypoint.sweep.rows import Row
-from entrypoint.sweep.run_record import State
 from trainer.checkpoint.store import CheckpointStore
 from trainer.errors import InputError
 from trainer.runs.folder import EVENTS, SWEEP, holds_a_sweep
@@ -28,8 +27,7 @@ def check_folders(grid: Grid) -> None:
 def check_same_settings(row: Row, settings: Mapping[str, Any], unstable_keys: list[str]) -> None:
     """Refuses to go on with a run, or to show its result, under other `settings` than it began with."""
     member = row.member
-    has_a_result = row.manifest or row.state in (State.DIVERGED, State.RUNNING)
-    if not has_a_result:  # It begins anew in any case.
+    if not row.has_a_result:
         return
     is_inside = member.checkpoint_dir.startswith(member.folder)
     folders = member.folder if is_inside else f"{member.folder} and {member.checkpoint_dir}"

@@ -54,6 +54,11 @@ class Row:
         return sum(event["event"] == "started" for event in self.summary.events) if self.summary else 0
 
     @property
+    def has_a_result(self) -> bool:
+        """Whether anything of this run would be kept. A run without a result begins anew in any case."""
+        return self.manifest is not None or self.state in (State.DIVERGED, State.RUNNING)
+
+    @property
     def is_over(self) -> bool:
         """Whether no further command starts this run. Memory may be had on other devices, or with other settings."""
         return self.state in (State.FINISHED, State.DIVERGED, State.CHANGED)

@@ -30,6 +30,7 @@ class State(StrEnum):
 @dataclass(frozen=True, kw_only=True)
 class RunRecord:
     given: dict[str, Any]  # The deciding settings as the sweep gave them, some of them `auto`.
+    initial_checkpoint: str | None = None  # Such as step-00000012, if model.init_from names a run.
     seconds: float = 0.0  # From the launch to the end, over all jobs that have ended in good order.
     # The rest is from the end of the last job. A job that is under way, or was killed, has left none of it.
     ending: State | None = None

@@ -17,6 +17,7 @@ from entrypoint.platforms.base import Platform
 from entrypoint.sweep import guards
 from entrypoint.sweep.deadline import has_come_to_its_end, refuse_a_passed_stop_at
 from entrypoint.sweep.grid import Grid
+from entrypoint.sweep.initial_weights import initial_checkpoint
 from entrypoint.sweep.keys import deciding_settings
 from entrypoint.sweep.late_evaluation import evaluate_late
 from entrypoint.sweep.report import Report
@@ -170,8 +171,12 @@ class _Runner:
             return None
         name = self.queue.pop(0)
         row = self.rows[name]
-        given = deciding_settings(self.grid.configs[name].flat())
-        record = RunRecord(given=given, seconds=row.record.seconds if row.record else 0.0)
+        config = self.grid.configs[name]
+        record = RunRecord(
+            given=deciding_settings(config.flat()),
+            initial_checkpoint=initial_checkpoint(row, config, self.rows.values()),
+            seconds=row.record.seconds if row.record else 0.0,
+        )
         sweep_files = [f"{place}/{SWEEP}" for place in self.grid.sweep.places]
         self.undo = Undo.of([f"{row.member.checkpoint_dir}/{RECORD_FILE}", *sweep_files])
         record.write(row.member.checkpoint_dir)

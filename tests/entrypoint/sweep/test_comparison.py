@@ -15,6 +15,8 @@ from tests.support.in_process import QuietLink, single_rank, train_here
 from tests.support.small import learnable_tokens, metrics, write_tokens
 from trainer.errors import InputError
 from trainer.loop.train import train
+from trainer.runs.lease import Lease
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
 
@@ -209,3 +211,26 @@ def test_a_stop_at_that_has_passed_is_refused_only_if_work_is_left(sweep):
 def test_render_refuses_a_sweep_whose_stop_at_has_passed(capsys):
     assert main(["render", "slurm", "--config=tiny", "--vary=run.seed=1,2", "run.stop_at=2020-01-31T11:00Z"]) == 2
     assert "which has passed" in capsys.readouterr().err
+
+
+def test_all_runs_begin_from_the_same_checkpoint_of_a_parent(sweep, small_config):
+    from_parent = ["model.config=null", "model.init_from=parent"]
+    train_here(small_config, "run.dir=parent", "train.stop_after_steps=4")
+    sweep("--vary=optim.lr=1e-3,1e-2", *from_parent, "train.stop_after_steps=2")
+
+    train_here(small_config, "run.dir=parent")
+    sweep("--vary=optim.lr=1e-3,1e-2", *from_parent)  # These runs have their weights already.
+    assert sweep.result["best"] == "optim.lr=0.01"
+    output = sweep("--vary=optim.lr=1e-3,1e-2,1e-4", *from_parent, status=2)
+    assert "began from step-00000004" in output and "is now step-00000012" in output and not sweep.trained
+
+
+def test_a_parent_that_is_still_training_is_refused(sweep, small_config):
+    train_here(small_config, "run.dir=parent", "train.stop_after_steps=4")
+    lease = Lease([open_folder("parent/checkpoints")])
+    lease.acquire()
+    try:
+        output = sweep("--vary=optim.lr=1e-3,1e-2", "model.config=null", "model.init_from=parent", status=2)
+    finally:
+        lease.release()
+    assert "which is still training" in output and not Path("s").exists()
