@@ -14,7 +14,8 @@ from trainer.metric_table import LEAST_NOISE, score_named
 
 HOLD_DATA_OUT = "Set data.val_path, or data.val_fraction=0.01, in a new run.dir."
 _UNDECIDED = (State.WAITING, State.RUNNING, State.STOPPED, State.FAILED)
-_KEYS_OF_INPUTS = ("model.", "data.", "stages", "checkpoint.resume")
+_KEYS_OF_THE_DATA = ("data.", "stages", "checkpoint.resume")
+_KEYS_OF_THE_MODEL = ("model.", *_KEYS_OF_THE_DATA)  # The data's tokenizer may grow the vocabulary.
 _LIKE_BUDGETS = 1.05  # Batches of other sizes round one budget of tokens to other totals.
 
 
@@ -90,11 +91,22 @@ def _why_not_comparable(sweep: Sweep, finished: Sequence[Row]) -> str | None:
     if sweep.metric == TRAIN_LOSS and any(map(_has_repeated_data, finished)):
         return f"The training data repeats, so a low training loss may come from learning it by heart. {HOLD_DATA_OUT}"
 
-    varies_inputs = any(axis.key.startswith(_KEYS_OF_INPUTS) for axis in sweep.axes)
-    inputs = [(row.manifest.model, row.manifest.data["data.path"]) for row in finished if row.manifest]
-    if not varies_inputs and any(each != inputs[0] for each in inputs):
-        return "The files of the training data or of the model's config have changed between the runs."
+    manifests = [row.manifest for row in finished if row.manifest]
+    training_data = [manifest.data["data.path"] for manifest in manifests]
+    if _differ(training_data) and not _varies(sweep, _KEYS_OF_THE_DATA):
+        return "The files of the training data have changed between the runs."
+    models = [manifest.model for manifest in manifests]
+    if _differ(models) and not _varies(sweep, _KEYS_OF_THE_MODEL):
+        return "The model's config has changed between the runs."
     return None
+
+
+def _differ(values: Sequence[object]) -> bool:
+    return any(value != values[0] for value in values)
+
+
+def _varies(sweep: Sweep, prefixes: tuple[str, ...]) -> bool:
+    return any(axis.key.startswith(prefixes) for axis in sweep.axes)
 
 
 def _has_repeated_data(row: Row) -> bool:

@@ -134,11 +134,12 @@ def test_scores_on_other_data_name_no_best(sweep, vary):
     assert sweep.result["best"] is None and not sweep.result["edges"]
 
 
-def test_training_data_that_has_changed_between_commands_names_no_best(sweep):
+@pytest.mark.parametrize(("first", "second"), [("optim.lr=1e-3", "1e-2"), ("model.overrides.hidden_size=16", "32")])
+def test_training_data_that_has_changed_between_commands_names_no_best(sweep, first, second):
     write_tokens("text", learnable_tokens(1000, seed=2))
-    sweep("--vary=optim.lr=1e-3", "data.path=text")
+    sweep(f"--vary={first}", "data.path=text")
     write_tokens("text", learnable_tokens(2000, seed=3))
-    assert "have changed between the runs" in sweep("--vary=optim.lr=1e-3,1e-2", "data.path=text")
+    assert "have changed between the runs" in sweep(f"--vary={first},{second}", "data.path=text")
 
 
 def test_another_setting_is_refused_unless_it_leaves_the_result_alone_or_the_run_is_deleted(sweep):
