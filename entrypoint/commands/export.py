@@ -2,10 +2,10 @@
 
 import argparse
 
+from entrypoint.commands.one_run import url_of_one_run
 from entrypoint.commands.trained import base_of
 from trainer.checkpoint.locate import find_averaged, find_checkpoint
 from trainer.checkpoint.locate_best import find_best
-from trainer.config.load import absolute
 from trainer.errors import InputError, Status
 from trainer.runs.disk_rehearsal import require_usable_output
 from trainer.tokens.tokenizer import read_tokenizer
@@ -16,7 +16,7 @@ def run(options: argparse.Namespace) -> int:
     require_usable_output("--out", options.out)
     tokenizer_files = read_tokenizer(options.tokenizer).files() if options.tokenizer else None
     find = find_best if options.best else find_checkpoint
-    checkpoint, *earlier = find_averaged(find(absolute(options.run)), options.average_last)
+    checkpoint, *earlier = find_averaged(find(url_of_one_run(options.run)), options.average_last)
     if options.adapter and not checkpoint.manifest.base:
         raise InputError(f"--adapter is for a run with LoRA, and {checkpoint.folder} has no adapters.")
     if options.adapter and earlier:

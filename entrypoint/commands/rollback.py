@@ -4,12 +4,12 @@ import argparse
 import contextlib
 import json
 
+from entrypoint.commands.one_run import url_of_one_run
 from entrypoint.report.summary import read_summary
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import DamagedError, Manifest
 from trainer.checkpoint.rollbacks import Rollback, read_rollbacks
 from trainer.checkpoint.store import CheckpointStore, open_checkpoint
-from trainer.config.load import absolute
 from trainer.data.segments import Segment, until
 from trainer.errors import InputError, Status
 from trainer.runs.folder import CONFIG, DATA_ORDER
@@ -21,7 +21,7 @@ from trainer.util import console
 def run(options: argparse.Namespace) -> int:
     if options.skip_steps is not None and not 0 <= options.skip_steps < 2**31:
         raise InputError(f"--skip-steps is {options.skip_steps}, but must be a number of steps, or 0.")
-    url = absolute(options.run)
+    url = url_of_one_run(options.run)
     root = find_store(open_folder(url)).root
     if not CheckpointStore(root).steps():
         raise InputError(f"There is no checkpoint in {url}. Give a run's folder, or its checkpoint.dir.")

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from entrypoint.commands.one_run import url_of_one_run
 from entrypoint.report.samples import marked, printable, spelled
 from trainer.checkpoint.locate import find_store
 from trainer.checkpoint.manifest import MANIFEST, DamagedError, Manifest
@@ -15,7 +16,7 @@ from trainer.checkpoint.rollbacks import read_rollbacks
 from trainer.checkpoint.start_point import StartPoint
 from trainer.checkpoint.store import CheckpointStore
 from trainer.config import sources
-from trainer.config.load import absolute, load_config
+from trainer.config.load import load_config
 from trainer.config.phases import phases_of, sources_of
 from trainer.config.schema import Config
 from trainer.data.held_out import cut_for
@@ -37,7 +38,7 @@ _ANY_VOCABULARY = 2**63
 
 
 def run(options: argparse.Namespace) -> int:
-    shown = _Run.read(open_folder(absolute(options.run)), options)
+    shown = _Run.read(open_folder(url_of_one_run(options.run)), options)
     for sample in shown.samples(options.step, options.discarded, options.samples):
         if options.json:
             console.say(json.dumps(sample))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from entrypoint.commands.one_run import url_of_one_run
 from trainer.checkpoint.locate import find_checkpoint
 from trainer.checkpoint.store import Checkpoint
 from trainer.checkpoint.upgrade import has_chosen_its_mask
@@ -45,7 +46,7 @@ class Trained:
         local = expand_home(options.run)
         if hub.is_hub_id(options.run) or any((local / name).exists() for name in published.CONFIG_FILES):
             return cls._published(options.run, base_of(options), load_config("default", later), given_keys)
-        checkpoint = find_checkpoint(absolute(options.run))
+        checkpoint = find_checkpoint(url_of_one_run(options.run))
         config = load_config("default", _settings_of(checkpoint, options.run, later) + later)
         return cls(checkpoint, checkpoint.folder, checkpoint.manifest.shape, config, given_keys, base_of(options))
 

@@ -235,3 +235,10 @@ def test_a_parent_that_is_still_training_is_refused(sweep, small_config):
     finally:
         lease.release()
     assert "which is still training" in output and not Path("s").exists()
+
+
+def test_a_command_for_one_run_names_the_best_run_of_a_sweep(sweep, capsys):
+    sweep("--vary=optim.lr=1e-3,1e-2")
+    for command in ("export s --out=model", "eval s", "generate s --prompt=a", "show s --step=1", "rollback s --to=4"):
+        assert main(command.split()) == 2
+        assert f"The best is {Path.cwd()}/s/optim.lr=0.01\n" in capsys.readouterr().err
