@@ -1,13 +1,16 @@
 """Refuses a sweep that would disturb what its folder holds, or compare unlike runs."""
 
 import json
+import os
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from entrypoint.sweep.grid import Grid
 from entrypoint.sweep.keys import changed_keys, deciding_settings
 from entrypoint.sweep.rows import Row
 from trainer.checkpoint.store import CheckpointStore
+from trainer.config.schema import PATHS
 from trainer.errors import InputError
 from trainer.runs.folder import EVENTS, SWEEP, holds_a_sweep
 from trainer.storage.folder import open_folder
@@ -38,9 +41,25 @@ def check_same_settings(row: Row, settings: Mapping[str, Any], unstable_keys: li
         )
     now = deciding_settings(settings)
     for key in changed_keys(row.record.given, now):
-        if key not in unstable_keys:
+        if key not in unstable_keys and not _has_moved_with_the_run(row, key, row.record.given[key], now[key]):
             raise InputError(
                 f"{key} is {json.dumps(now[key])}, but the run {member.name} began with "
                 f"{json.dumps(row.record.given[key])}, and a sweep compares only runs that are alike. "
                 f"Set {key} back, or choose another run.dir. To train that run anew, delete {folders}."
             )
+
+
+def _has_moved_with_the_run(row: Row, key: str, before: Any, now: Any) -> bool:
+    """Whether a key's paths are the same as seen from the run's folder, as after a move of the whole project."""
+    if key not in PATHS or not row.summary:
+        return False
+    old_folder = row.summary.settings["run.dir"]
+    return _seen_from(old_folder, before) == _seen_from(row.member.folder, now)
+
+
+def _seen_from(folder: str, value: Any) -> Any:
+    """Makes the local paths in a setting relative to a folder."""
+    if isinstance(value, list):
+        return [_seen_from(folder, each) for each in value]
+    is_local_path = isinstance(value, str) and Path(value).is_absolute()
+    return os.path.relpath(value, folder) if is_local_path else value

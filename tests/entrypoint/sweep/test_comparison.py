@@ -242,3 +242,16 @@ def test_a_command_for_one_run_names_the_best_run_of_a_sweep(sweep, capsys):
     for command in ("export s --out=model", "eval s", "generate s --prompt=a", "show s --step=1", "rollback s --to=4"):
         assert main(command.split()) == 2
         assert f"The best is {Path.cwd()}/s/optim.lr=0.01\n" in capsys.readouterr().err
+
+
+def test_a_sweep_goes_on_after_a_move_together_with_its_data(sweep, monkeypatch):
+    Path("old").mkdir()
+    for name in ("text", "other"):
+        write_tokens(f"old/{name}", learnable_tokens(2000, seed=2))
+    monkeypatch.chdir("old")
+    sweep("--vary=optim.lr=1e-3", "data.path=text")
+    monkeypatch.chdir("..")
+    monkeypatch.chdir(Path("old").rename("new"))
+    assert "data.path is " in sweep("--vary=optim.lr=1e-3,1e-2", "data.path=other", status=2)
+    sweep("--vary=optim.lr=1e-3,1e-2", "data.path=text")
+    assert sweep.trained == [sweep.result["best"]] == ["optim.lr=0.01"]
