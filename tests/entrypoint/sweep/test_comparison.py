@@ -11,8 +11,9 @@ from entrypoint.cli import main
 from entrypoint.host.devices import Devices
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.resolve import make_job, shape_of
+from tests.support.command import ROOT
 from tests.support.in_process import QuietLink, single_rank, train_here
-from tests.support.small import learnable_tokens, metrics, write_tokens
+from tests.support.small import assert_same_curve, learnable_tokens, metrics, write_tokens
 from trainer.errors import InputError
 from trainer.loop.train import train
 from trainer.runs.lease import Lease
@@ -31,10 +32,11 @@ def sweep(small_config, monkeypatch, capsys):
         with single_rank(job) as groups:
             return train(job, groups, QuietLink())
 
-    def sweep(*arguments, status=0):
+    def sweep(*arguments, status=0, config=small_config):
         sweep.trained = []
         capsys.readouterr()
-        ended = main(["sweep", "--config", small_config, "run.dir=s", *arguments])
+        config_flag = ["--config", config] if config else []
+        ended = main(["sweep", *config_flag, "run.dir=s", *arguments])
         printed = capsys.readouterr()
         assert ended == status, printed.err
         sweep.result = json.loads(Path("s/sweep.json").read_text()) if status == 0 else None
@@ -255,3 +257,20 @@ def test_a_sweep_goes_on_after_a_move_together_with_its_data(sweep, monkeypatch)
     assert "data.path is " in sweep("--vary=optim.lr=1e-3,1e-2", "data.path=other", status=2)
     sweep("--vary=optim.lr=1e-3,1e-2", "data.path=text")
     assert sweep.trained == [sweep.result["best"]] == ["optim.lr=0.01"]
+
+
+def test_a_sweep_that_release_0_3_0_left_half_finished_is_read_and_continued(sweep, capsys):
+    """Never make the fixture anew."""
+    shutil.copytree(ROOT / "tests/fixtures/sweep-0.3.0", ".", dirs_exist_ok=True)
+    stored = json.loads(Path("s/sweep.json").read_text())
+    assert main(["status", "s", "--json"]) == 0
+    read = json.loads(capsys.readouterr().out)
+    assert [run["state"] for run in read["runs"]] == ["finished", "diverged", "stopped"]
+    assert read.keys() >= stored.keys() and read["runs"][0].keys() >= stored["runs"][0].keys()
+
+    arguments = json.loads(Path("arguments.json").read_text())
+    sweep(*arguments, "--vary=optim.lr=1e-2,1e30,3e-2,1e-3", config=None)
+    assert sweep.trained == ["optim.lr=0.03", "optim.lr=0.001"]
+    assert_same_curve("s/optim.lr=0.03", "unbroken", tolerance=1e-4)
+    assert [run["rank"] for run in sweep.result["runs"]] == [2, None, 1, 3]
+    assert sweep.result["runs"][0]["val_loss"] == stored["runs"][0]["val_loss"]
