@@ -1,5 +1,6 @@
 """Ranks the finished runs of a sweep, and names the best where their scores can be compared."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -46,7 +47,9 @@ def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
     if obstacle:
         return Ranking(is_complete=is_complete, notes=[f"No run is named the best. {obstacle}"])
 
-    ranked = sorted(finished, key=lambda row: _badness(sweep, _score(sweep, row)))
+    # The first order breaks the ties of the second, which are common in the accuracy on a small task.
+    by_val_loss = sorted(finished, key=lambda row: row.value_of("val_loss") or math.inf)
+    ranked = sorted(by_val_loss, key=lambda row: _badness(sweep, _score(sweep, row)))
     if not is_complete:
         note = "No run is named the best until all have come to their end. The sweep's command continues them."
         return Ranking(is_complete=False, ranked=ranked, notes=[note])

@@ -14,6 +14,7 @@ from entrypoint.resolve import make_job, shape_of
 from tests.support.command import ROOT
 from tests.support.in_process import QuietLink, single_rank, train_here
 from tests.support.small import assert_same_curve, learnable_tokens, metrics, write_tokens
+from tests.support.tasks import with_quiz
 from trainer.errors import InputError
 from trainer.loop.train import train
 from trainer.runs.lease import Lease
@@ -114,6 +115,13 @@ def test_the_score_of_keep_best_ranks_the_runs(sweep):
     held_out = ["data.val_path=[near,far]", "data.val_names=[near,far]"]
     sweep("--vary=optim.lr=1e-4,3e-2", *held_out, "checkpoint.keep_best=val_loss_of/far")
     assert final("optim.lr=0.03") < final("optim.lr=0.0001") and sweep.result["best"] == "optim.lr=0.0001"
+
+
+def test_the_held_out_loss_breaks_a_tie_in_a_tasks_accuracy(sweep):
+    sweep("--vary=optim.lr=1e-3,1e-2", *with_quiz(), "checkpoint.keep_best=acc_of/quiz")
+    slow, fast = sweep.result["runs"]
+    assert slow["score"] == fast["score"] and fast["val_loss"] < slow["val_loss"]
+    assert sweep.result["best"] == fast["name"]
 
 
 def test_with_nothing_held_out_the_training_loss_ranks_only_runs_that_read_no_sample_twice(sweep):
