@@ -1,5 +1,6 @@
 """Ranks the finished runs of a sweep, and names the best where their scores can be compared."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from trainer.metric_table import LEAST_NOISE, score_named
 
 HOLD_DATA_OUT = "Set data.val_path, or data.val_fraction=0.01, in a new run.dir."
 _UNDECIDED = (State.WAITING, State.RUNNING, State.STOPPED, State.FAILED)
-_KEYS_OF_INPUTS = ("model.", "data.", "stages", "checkpoint.resume")
+_KEYS_OF_THE_DATA = ("data.", "stages", "checkpoint.resume")
+_KEYS_OF_THE_MODEL = ("model.", *_KEYS_OF_THE_DATA)  # The data's tokenizer may grow the vocabulary.
 _LIKE_BUDGETS = 1.05  # Batches of other sizes round one budget of tokens to other totals.
 
 
@@ -30,8 +32,12 @@ class Setup:
 class Ranking:
     is_complete: bool  # Whether every run has come to an end.
     ranked: list[Row] = field(default_factory=list)  # The finished runs, the best first, if they can be compared.
-    best: Setup | None = None
+    setups: list[Setup] = field(default_factory=list)  # The best first. There are none until a best can be named.
     notes: list[str] = field(default_factory=list)  # Why there is no best, or what to bear in mind about it.
+
+    @property
+    def best(self) -> Setup | None:
+        return self.setups[0] if self.setups else None
 
 
 def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
@@ -41,7 +47,9 @@ def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
     if obstacle:
         return Ranking(is_complete=is_complete, notes=[f"No run is named the best. {obstacle}"])
 
-    ranked = sorted(finished, key=lambda row: _badness(sweep, _score(sweep, row)))
+    # The first order breaks the ties of the second, which are common in the accuracy on a small task.
+    by_val_loss = sorted(finished, key=lambda row: row.value_of("val_loss") or math.inf)
+    ranked = sorted(by_val_loss, key=lambda row: _badness(sweep, _score(sweep, row)))
     if not is_complete:
         note = "No run is named the best until all have come to their end. The sweep's command continues them."
         return Ranking(is_complete=False, ranked=ranked, notes=[note])
@@ -49,7 +57,7 @@ def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
     if not setups:
         notes = ["No run is named the best, because no setting has finished with every seed."] if finished else []
         return Ranking(is_complete=True, ranked=ranked, notes=notes)
-    return Ranking(is_complete=True, ranked=ranked, best=setups[0], notes=_reservations(sweep, setups, finished))
+    return Ranking(is_complete=True, ranked=ranked, setups=setups, notes=_reservations(sweep, setups, finished))
 
 
 def has_more_tokens(row: Row, other: Row) -> bool:
@@ -69,7 +77,7 @@ def _badness(sweep: Sweep, value: float) -> float:
 
 def _why_not_comparable(sweep: Sweep, finished: Sequence[Row]) -> str | None:
     for row in finished:
-        if row.lacks_its_evaluation and sweep.metric != TRAIN_LOSS:
+        if row.awaits(sweep.metric):
             return f"A stop has dropped the last evaluation of {row.member.name}. The same command makes up for it."
         if row.value_of(sweep.metric) is None:
             return f"{row.member.name} has no final {sweep.metric}."
@@ -86,11 +94,22 @@ def _why_not_comparable(sweep: Sweep, finished: Sequence[Row]) -> str | None:
     if sweep.metric == TRAIN_LOSS and any(map(_has_repeated_data, finished)):
         return f"The training data repeats, so a low training loss may come from learning it by heart. {HOLD_DATA_OUT}"
 
-    varies_inputs = any(axis.key.startswith(_KEYS_OF_INPUTS) for axis in sweep.axes)
-    inputs = [(row.manifest.model, row.manifest.data["data.path"]) for row in finished if row.manifest]
-    if not varies_inputs and any(each != inputs[0] for each in inputs):
-        return "The files of the training data or of the model's config have changed between the runs."
+    manifests = [row.manifest for row in finished if row.manifest]
+    training_data = [manifest.data["data.path"] for manifest in manifests]
+    if _differ(training_data) and not _varies(sweep, _KEYS_OF_THE_DATA):
+        return "The files of the training data have changed between the runs."
+    models = [manifest.model for manifest in manifests]
+    if _differ(models) and not _varies(sweep, _KEYS_OF_THE_MODEL):
+        return "The model's config has changed between the runs."
     return None
+
+
+def _differ(values: Sequence[object]) -> bool:
+    return any(value != values[0] for value in values)
+
+
+def _varies(sweep: Sweep, prefixes: tuple[str, ...]) -> bool:
+    return any(axis.key.startswith(prefixes) for axis in sweep.axes)
 
 
 def _has_repeated_data(row: Row) -> bool:

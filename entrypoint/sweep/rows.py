@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from entrypoint.report.summary import Summary, read_summary
 from entrypoint.sweep.definition import TRAIN_LOSS, Member
-from entrypoint.sweep.keys import changed_keys
+from entrypoint.sweep.keys import changed_keys, deciding_settings
 from entrypoint.sweep.run_record import RunRecord, State
 from trainer.checkpoint.manifest import Manifest
 from trainer.checkpoint.store import CheckpointStore
@@ -54,14 +54,18 @@ class Row:
         return sum(event["event"] == "started" for event in self.summary.events) if self.summary else 0
 
     @property
+    def has_a_result(self) -> bool:
+        """Whether anything of this run would be kept. A run without a result begins anew in any case."""
+        return self.manifest is not None or self.state in (State.DIVERGED, State.RUNNING)
+
+    @property
     def is_over(self) -> bool:
         """Whether no further command starts this run. Memory may be had on other devices, or with other settings."""
         return self.state in (State.FINISHED, State.DIVERGED, State.CHANGED)
 
-    @property
-    def lacks_its_evaluation(self) -> bool:
-        """Whether a stop has dropped the evaluation of the run's last step."""
-        if self.state != State.FINISHED or not self.manifest:
+    def awaits(self, metric: str) -> bool:
+        """Whether the run lacks this score only because a stop has dropped the evaluation of its last step."""
+        if metric == TRAIN_LOSS or self.state != State.FINISHED or not self.manifest:
             return False
         last_config = config_at(self.manifest.run_config, self.manifest.step)
         return evaluates(last_config) and self.scores.keys() <= {TRAIN_LOSS}
@@ -76,7 +80,7 @@ def read_row(member: Member) -> Row:
     summary = _summary(member)
     row = Row(member=member, state=State.WAITING, record=record, summary=summary)
     if summary and record and record.settled:
-        changed = changed_keys(record.settled, summary.settings)
+        changed = changed_keys(record.settled, deciding_settings(summary.settings))
         if changed:
             return replace(row, state=State.CHANGED, message=f"trainer train has changed its {', '.join(changed)}.")
     if summary and row.manifest and row.manifest.step >= summary.max_steps:
@@ -102,14 +106,19 @@ def _at_its_end(row: Row, summary: Summary, manifest: Manifest) -> Row:
     scores = {TRAIN_LOSS: FinalScore(train_loss, _training_mix(manifest))} | _final_scores(row, summary, manifest)
     row = replace(row, state=State.FINISHED, scores=scores)
 
-    blind_guess = math.log(manifest.model["vocab_size"])
-    has_learnt_nothing = train_loss is None or train_loss > blind_guess - _AS_GOOD_AS_A_GUESS
     ends_in_a_spike = not summary.saved[0].good
-    if ends_in_a_spike and has_learnt_nothing:
+    if ends_in_a_spike and not _beats_a_blind_guess(train_loss, manifest):
         return replace(row, state=State.DIVERGED, message="Its loss has spiked, and ends no better than a blind guess.")
     if "val_loss" in scores and scores["val_loss"].value is None:
         return replace(row, state=State.DIVERGED, message="Its last held-out loss is not finite.")
+    if train_loss is None and not _beats_a_blind_guess(row.value_of("val_loss"), manifest):
+        return replace(row, state=State.DIVERGED, message="Its last steps were not finite, and none was applied.")
     return row
+
+
+def _beats_a_blind_guess(loss: float | None, manifest: Manifest) -> bool:
+    blind_guess = math.log(manifest.model["vocab_size"])
+    return loss is not None and loss <= blind_guess - _AS_GOOD_AS_A_GUESS
 
 
 def _last_mean_loss(summary: Summary) -> float | None:

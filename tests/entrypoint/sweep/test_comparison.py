@@ -11,10 +11,14 @@ from entrypoint.cli import main
 from entrypoint.host.devices import Devices
 from entrypoint.launch.stopping import StopRequest
 from entrypoint.resolve import make_job, shape_of
+from tests.support.command import ROOT
 from tests.support.in_process import QuietLink, single_rank, train_here
-from tests.support.small import learnable_tokens, metrics, write_tokens
+from tests.support.small import assert_same_curve, learnable_tokens, metrics, write_tokens
+from tests.support.tasks import with_quiz
 from trainer.errors import InputError
 from trainer.loop.train import train
+from trainer.runs.lease import Lease
+from trainer.storage.folder import open_folder
 
 pytestmark = pytest.mark.heavy
 
@@ -29,10 +33,11 @@ def sweep(small_config, monkeypatch, capsys):
         with single_rank(job) as groups:
             return train(job, groups, QuietLink())
 
-    def sweep(*arguments, status=0):
+    def sweep(*arguments, status=0, config=small_config):
         sweep.trained = []
         capsys.readouterr()
-        ended = main(["sweep", "--config", small_config, "run.dir=s", *arguments])
+        config_flag = ["--config", config] if config else []
+        ended = main(["sweep", *config_flag, "run.dir=s", *arguments])
         printed = capsys.readouterr()
         assert ended == status, printed.err
         sweep.result = json.loads(Path("s/sweep.json").read_text()) if status == 0 else None
@@ -68,6 +73,24 @@ def test_an_edge_is_named_only_where_a_better_value_may_lie_beyond(sweep, vary, 
     assert ("at the edge" in output) == bool(next_values)
 
 
+def test_the_edge_of_a_loser_is_named_too(sweep):
+    output = sweep("--vary=optim.name=adamw,muon", "--vary=optim.lr=3e-2,5e-2")
+    assert sweep.result["best"] == "optim.lr=0.05_optim.name=muon"
+    assert final("optim.lr=0.03_optim.name=adamw") < final("optim.lr=0.05_optim.name=adamw")
+    assert sweep.result["edges"] == [
+        {"key": "optim.lr", "side": "largest", "value": 0.05, "next_value": 0.083, "among": {"optim.name": "muon"}},
+        {"key": "optim.lr", "side": "smallest", "value": 0.03, "next_value": 0.018, "among": {"optim.name": "adamw"}},
+    ]
+    assert "The best optim.lr with optim.name=adamw lies at the edge: it is the smallest" in output
+    assert sweep.result["wider_command"].endswith("optim.lr=0.018,3e-2,5e-2,0.083")
+
+
+def test_an_edge_that_two_optimizers_share_widens_the_grid_once(sweep):
+    sweep("--vary=optim.name=adamw,muon", "--vary=optim.lr=1e-3,3e-3")
+    assert sorted(edge["among"]["optim.name"] for edge in sweep.result["edges"]) == ["adamw", "muon"]
+    assert sweep.result["wider_command"].endswith("optim.lr=1e-3,3e-3,0.009")
+
+
 def test_a_wider_grid_stays_within_the_keys_bounds(sweep):
     sweep("--vary=optim.decay_fraction=0.3,0.9", "optim.schedule=wsd", "optim.lr=0.2", "optim.min_lr=0")
     assert final("optim.decay_fraction=0.9") < final("optim.decay_fraction=0.3")
@@ -94,6 +117,13 @@ def test_the_score_of_keep_best_ranks_the_runs(sweep):
     assert final("optim.lr=0.03") < final("optim.lr=0.0001") and sweep.result["best"] == "optim.lr=0.0001"
 
 
+def test_the_held_out_loss_breaks_a_tie_in_a_tasks_accuracy(sweep):
+    sweep("--vary=optim.lr=1e-3,1e-2", *with_quiz(), "checkpoint.keep_best=acc_of/quiz")
+    slow, fast = sweep.result["runs"]
+    assert slow["score"] == fast["score"] and fast["val_loss"] < slow["val_loss"]
+    assert sweep.result["best"] == fast["name"]
+
+
 def test_with_nothing_held_out_the_training_loss_ranks_only_runs_that_read_no_sample_twice(sweep):
     command = ["--vary=optim.lr=1e-3,1e-2", "data.val_path=null", "train.max_steps=20"]
     output = sweep(*command, "train.global_batch_size=2")  # The data has 70 samples.
@@ -114,11 +144,12 @@ def test_scores_on_other_data_name_no_best(sweep, vary):
     assert sweep.result["best"] is None and not sweep.result["edges"]
 
 
-def test_training_data_that_has_changed_between_commands_names_no_best(sweep):
+@pytest.mark.parametrize(("first", "second"), [("optim.lr=1e-3", "1e-2"), ("model.overrides.hidden_size=16", "32")])
+def test_training_data_that_has_changed_between_commands_names_no_best(sweep, first, second):
     write_tokens("text", learnable_tokens(1000, seed=2))
-    sweep("--vary=optim.lr=1e-3", "data.path=text")
+    sweep(f"--vary={first}", "data.path=text")
     write_tokens("text", learnable_tokens(2000, seed=3))
-    assert "have changed between the runs" in sweep("--vary=optim.lr=1e-3,1e-2", "data.path=text")
+    assert "have changed between the runs" in sweep(f"--vary={first},{second}", "data.path=text")
 
 
 def test_another_setting_is_refused_unless_it_leaves_the_result_alone_or_the_run_is_deleted(sweep):
@@ -165,3 +196,89 @@ def test_status_reads_a_sweep_that_has_moved(sweep, capsys):
     Path("s").rename("moved")
     assert main(["status", "moved"]) == 0
     assert f"Its run is in {Path.cwd()}/moved/optim.lr=0.01" in capsys.readouterr().out
+
+
+def test_a_sweep_that_must_begin_anew_ranks_its_runs(sweep):
+    sweep("--vary=optim.lr=1e-3,1e-2", "checkpoint.resume=never")
+    assert [run["rank"] for run in sweep.result["runs"]] == [2, 1]
+
+
+@pytest.mark.parametrize("held_out", [[], ["data.val_path=null"]])
+def test_a_run_that_ends_in_too_few_skipped_steps_for_a_spike_has_diverged(sweep, held_out):
+    sweep("--vary=optim.lr=1e-2,1e6", "train.max_steps=3", *held_out)
+    assert [run["state"] for run in sweep.result["runs"]] == ["finished", "diverged"]
+    assert sweep.result["best"] == "optim.lr=0.01"
+
+
+def test_a_stop_at_that_has_passed_is_refused_only_if_work_is_left(sweep):
+    passed = "run.stop_at=2020-01-31T11:00Z"
+    sweep("--vary=optim.lr=1e-3,1e-2")
+    assert "The best is optim.lr=1e-2" in sweep("--vary=optim.lr=1e-3,1e-2", passed)
+    assert not sweep.trained
+    assert "which has passed" in sweep("--vary=optim.lr=1e-3,1e-2,3e-2", passed, status=2)
+    assert "which has passed" in sweep("--vary=optim.lr=1e-3,1e-2", passed, "mode=precompile", status=2)
+
+
+def test_render_refuses_a_sweep_whose_stop_at_has_passed(capsys):
+    assert main(["render", "slurm", "--config=tiny", "--vary=run.seed=1,2", "run.stop_at=2020-01-31T11:00Z"]) == 2
+    assert "which has passed" in capsys.readouterr().err
+
+
+def test_all_runs_begin_from_the_same_checkpoint_of_a_parent(sweep, small_config):
+    from_parent = ["model.config=null", "model.init_from=parent"]
+    train_here(small_config, "run.dir=parent", "train.stop_after_steps=4")
+    sweep("--vary=optim.lr=1e-3,1e-2", *from_parent, "train.stop_after_steps=2")
+
+    train_here(small_config, "run.dir=parent")
+    sweep("--vary=optim.lr=1e-3,1e-2", *from_parent)  # These runs have their weights already.
+    assert sweep.result["best"] == "optim.lr=0.01"
+    output = sweep("--vary=optim.lr=1e-3,1e-2,1e-4", *from_parent, status=2)
+    assert "began from step-00000004" in output and "is now step-00000012" in output and not sweep.trained
+
+
+def test_a_parent_that_is_still_training_is_refused(sweep, small_config):
+    train_here(small_config, "run.dir=parent", "train.stop_after_steps=4")
+    lease = Lease([open_folder("parent/checkpoints")])
+    lease.acquire()
+    try:
+        output = sweep("--vary=optim.lr=1e-3,1e-2", "model.config=null", "model.init_from=parent", status=2)
+    finally:
+        lease.release()
+    assert "which is still training" in output and not Path("s").exists()
+
+
+def test_a_command_for_one_run_names_the_best_run_of_a_sweep(sweep, capsys):
+    sweep("--vary=optim.lr=1e-3,1e-2")
+    for command in ("export s --out=model", "eval s", "generate s --prompt=a", "show s --step=1", "rollback s --to=4"):
+        assert main(command.split()) == 2
+        assert f"The best is {Path.cwd()}/s/optim.lr=0.01\n" in capsys.readouterr().err
+
+
+def test_a_sweep_goes_on_after_a_move_together_with_its_data(sweep, monkeypatch):
+    Path("old").mkdir()
+    for name in ("text", "other"):
+        write_tokens(f"old/{name}", learnable_tokens(2000, seed=2))
+    monkeypatch.chdir("old")
+    sweep("--vary=optim.lr=1e-3", "data.path=text")
+    monkeypatch.chdir("..")
+    monkeypatch.chdir(Path("old").rename("new"))
+    assert "data.path is " in sweep("--vary=optim.lr=1e-3,1e-2", "data.path=other", status=2)
+    sweep("--vary=optim.lr=1e-3,1e-2", "data.path=text")
+    assert sweep.trained == [sweep.result["best"]] == ["optim.lr=0.01"]
+
+
+def test_a_sweep_that_release_0_3_0_left_half_finished_is_read_and_continued(sweep, capsys):
+    """Never make the fixture anew."""
+    shutil.copytree(ROOT / "tests/fixtures/sweep-0.3.0", ".", dirs_exist_ok=True)
+    stored = json.loads(Path("s/sweep.json").read_text())
+    assert main(["status", "s", "--json"]) == 0
+    read = json.loads(capsys.readouterr().out)
+    assert [run["state"] for run in read["runs"]] == ["finished", "diverged", "stopped"]
+    assert read.keys() >= stored.keys() and read["runs"][0].keys() >= stored["runs"][0].keys()
+
+    arguments = json.loads(Path("arguments.json").read_text())
+    sweep(*arguments, "--vary=optim.lr=1e-2,1e30,3e-2,1e-3", config=None)
+    assert sweep.trained == ["optim.lr=0.03", "optim.lr=0.001"]
+    assert_same_curve("s/optim.lr=0.03", "unbroken", tolerance=1e-4)
+    assert [run["rank"] for run in sweep.result["runs"]] == [2, None, 1, 3]
+    assert sweep.result["runs"][0]["val_loss"] == stored["runs"][0]["val_loss"]
