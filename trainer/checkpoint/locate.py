@@ -14,7 +14,7 @@ from trainer.checkpoint.store import Checkpoint, CheckpointStore, newest_sound, 
 from trainer.config.load import RUN_DIR
 from trainer.config.schema import Config
 from trainer.errors import InputError
-from trainer.runs.folder import read_saved_config
+from trainer.runs.folder import holds_a_sweep, read_saved_config
 from trainer.runs.spikes import SpikeWatch
 from trainer.storage.folder import Folder, open_folder
 from trainer.util import console
@@ -94,6 +94,8 @@ def holds_checkpoints(name: str) -> bool:
 
 def saved_model(name: str | None) -> dict[str, Any] | None:
     """Returns the model's config in a run or a checkpoint, and None for anything else. It reads no weights."""
+    if name and holds_a_sweep(open_folder(name)):
+        raise InputError(f"{name} holds a sweep. Name one of its runs, which `trainer status {name}` lists.")
     if not (name and holds_checkpoints(name)):
         return None
     for each in _candidates(open_folder(name)):

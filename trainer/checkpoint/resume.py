@@ -19,7 +19,7 @@ from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import InputError
 from trainer.job import Job
 from trainer.model.shape import LABEL_FIELDS
-from trainer.runs.folder import RunFolder
+from trainer.runs.folder import RunFolder, holds_a_sweep
 from trainer.runs.progress import Progress
 from trainer.storage.folder import Folder, open_folder
 from trainer.storage.ranges import SMALL, reading_among
@@ -86,6 +86,7 @@ def locate_start(job: Job, cpu_group: CpuGroup, holds: ExitStack) -> FoundStart:
             _require_same_run(config, resume, own, store)
         return FoundStart(own, own.manifest.progress, damaged_steps=damaged, rollbacks=rollbacks)
 
+    cpu_group.on_first(lambda: _require_no_sweep(store))
     start = FoundStart() if resume in ("auto", "never") else _branch(open_folder(resume), cpu_group, holds)
     cpu_group.on_first(lambda: _require_no_lost_checkpoints(store, run, rollbacks, start.progress.step))
     return replace(start, rollbacks=rollbacks)
@@ -200,6 +201,11 @@ def _require_no_run(store: CheckpointStore, run: RunFolder) -> None:
             f"checkpoint.resume is never, but {run.path} or {store.root} already holds a run. "
             "Choose a new run.dir, or continue it with checkpoint.resume=auto."
         )
+
+
+def _require_no_sweep(store: CheckpointStore) -> None:
+    if holds_a_sweep(store.root):
+        raise InputError(f"checkpoint.dir is {store.root}, which holds a sweep. Choose another folder.")
 
 
 def _require_no_lost_checkpoints(store: CheckpointStore, run: RunFolder, rollbacks: list[Rollback], step: int) -> None:

@@ -191,6 +191,13 @@ def test_a_folder_is_either_a_runs_or_a_sweeps(sweep, small_config):
     assert files == {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
 
 
+@pytest.mark.parametrize("setting", ["checkpoint.dir=elsewhere", "model.init_from=s"])
+def test_a_plain_run_takes_a_sweeps_folder_neither_for_its_checkpoints_nor_for_weights(sweep, small_config, setting):
+    sweep("--vary=optim.lr=1e-3", "checkpoint.dir=elsewhere")
+    with pytest.raises(InputError, match="holds a sweep"):
+        train_here(small_config, "run.dir=plain", setting)
+
+
 def test_status_reads_a_sweep_that_has_moved(sweep, capsys):
     sweep("--vary=optim.lr=1e-3,1e-2")
     Path("s").rename("moved")
