@@ -47,7 +47,7 @@ def test_commands_and_flags_take_what_they_took(release):
     for name, (nargs, default, required, choices) in recorded(release, "flags").items():
         action = actions.pop(name)
         assert (action.nargs, action.default) == (nargs, NEW_FLAG_DEFAULTS.get(name, default)), name
-        assert name not in NEW_FLAG_DEFAULTS or f"{name.split()[1]} {default}" in (ROOT / "CHANGELOG.md").read_text()
+        assert action.default == default or f"{name.split()[1]} {default}" in (ROOT / "CHANGELOG.md").read_text()
         assert action.required <= required, name
         assert action.choices is None or set(action.choices) >= set(choices), name
     commands = {name.split()[0] for name in recorded(release, "flags")}
@@ -60,7 +60,7 @@ def test_keys_keep_their_types_and_defaults_and_names_stay_known(release):
     defaults = Config().flat()
     for name, (kind, default) in recorded(release, "keys").items():
         assert defaults[name] == NEW_DEFAULTS.get(name, default), name
-        assert name not in NEW_DEFAULTS or f"{name}={json.dumps(default)}" in (ROOT / "CHANGELOG.md").read_text()
+        assert defaults[name] == default or f"{name}={json.dumps(default)}" in (ROOT / "CHANGELOG.md").read_text()
         if kind.startswith("typing.Literal"):  # It may gain choices.
             assert set(KEYS[name].type.__args__) >= set(ast.literal_eval(kind.removeprefix("typing.Literal"))), name
         else:
