@@ -2,7 +2,6 @@
 
 from entrypoint.sweep.definition import read_sweep
 from entrypoint.sweep.report import Report
-from entrypoint.sweep.rows import read_row
 from trainer.config.load import absolute
 from trainer.errors import InputError
 
@@ -13,7 +12,7 @@ def url_of_one_run(name: str) -> str:
     sweep = read_sweep(url)
     if sweep is None:
         return url
-    best = Report.of(sweep, [read_row(member) for member in sweep.members]).best
+    best = Report.read(sweep).best
     if best is None:
         raise InputError(f"{url} holds a sweep. Name the folder of one of its runs, such as {sweep.members[0].name}.")
     raise InputError(f"{url} holds a sweep. Name the folder of one of its runs. The best is {url}/{best.member.name}")

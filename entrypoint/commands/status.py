@@ -14,7 +14,6 @@ from entrypoint.report.standing import short_names
 from entrypoint.report.summary import Summary, read_summary
 from entrypoint.sweep.definition import Sweep, read_sweep
 from entrypoint.sweep.report import Report
-from entrypoint.sweep.rows import read_row
 from trainer.config.load import absolute
 from trainer.errors import InputError, Status
 from trainer.runs.folder import CONFIG, SWEEP
@@ -25,11 +24,12 @@ _LEAST_COLUMN_WIDTH = 20
 
 def run(options: argparse.Namespace) -> int:
     urls = [absolute(name) for name in (options.run, *options.others)]
-    sweeps = {url: sweep for url in urls if (sweep := read_sweep(url))}
-    if sweeps and options.others:
-        raise InputError(f"{next(iter(sweeps))} holds a sweep. Name it alone, or name the folders of its runs.")
-    if sweeps:
-        return _show_sweep(sweeps[urls[0]], urls[0], options)
+    for url in urls:
+        sweep = read_sweep(url)
+        if sweep and options.others:
+            raise InputError(f"{url} holds a sweep. Name it alone, or name the folders of its runs.")
+        if sweep:
+            return _show_sweep(sweep, url, options)
 
     summaries = [read_summary(url) for url in urls]
     if len({summary.name for summary in summaries}) < len(summaries):  # Their paths then tell them apart.
@@ -54,8 +54,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _show_sweep(sweep: Sweep, url: str, options: argparse.Namespace) -> Status:
-    """Reads the runs anew, since they may have come further than the sweep's file says."""
-    report = Report.of(sweep, [read_row(member) for member in sweep.members])
+    report = Report.read(sweep)
     console.say(json.dumps(report.to_json(), indent=2) if options.json else report.as_text())
     summaries = [row.summary for row in report.rows if row.summary]
     if summaries and (options.out or not options.json):

@@ -3,8 +3,7 @@
 from entrypoint.platforms.base import Platform
 from entrypoint.platforms.deadline import deadline_of
 from entrypoint.sweep.definition import Sweep
-from entrypoint.sweep.ranking import rank
-from entrypoint.sweep.rows import read_row
+from entrypoint.sweep.report import Report
 from trainer.config.schema import Config
 from trainer.config.validate import check_stop_at
 
@@ -19,8 +18,8 @@ def refuse_a_passed_stop_at(config: Config, platform: Platform) -> None:
 def has_come_to_its_end(sweep: Sweep) -> bool:
     """Whether nothing is left but the comparison. A sweep whose checkpoints are out of reach counts as unfinished."""
     try:
-        rows = [read_row(member) for member in sweep.members]
+        report = Report.read(sweep)
     except OSError:
         return False
-    awaits_a_score = any(row.awaits(sweep.metric) for row in rows)
-    return rank(sweep, rows).is_complete and not awaits_a_score
+    awaits_a_score = any(row.awaits(sweep.metric) for row in report.rows)
+    return report.ranking.is_complete and not awaits_a_score

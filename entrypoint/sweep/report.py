@@ -11,7 +11,7 @@ from entrypoint.sweep.definition import TRAIN_LOSS, Sweep
 from entrypoint.sweep.edges import Edge, find_edges
 from entrypoint.sweep.keys import SEED
 from entrypoint.sweep.ranking import Ranking, Setup, rank
-from entrypoint.sweep.rows import Row
+from entrypoint.sweep.rows import Row, read_row
 from trainer.runs.folder import SWEEP, SWEEP_FORMAT
 from trainer.storage.folder import open_folder
 
@@ -30,6 +30,11 @@ class Report:
         ranking = rank(sweep, rows)
         edges = find_edges(sweep, ranking.setups, rows)
         return cls(sweep, list(rows), ranking, edges)
+
+    @classmethod
+    def read(cls, sweep: Sweep) -> "Report":
+        """Reads the runs anew, since they may have come further than the sweep's file says."""
+        return cls.of(sweep, [read_row(member) for member in sweep.members])
 
     @property
     def best(self) -> Row | None:
