@@ -122,8 +122,15 @@ def _warn_of_secrets(request: Request) -> None:
 
 def _planned_hours(jobs: Sequence[Job | None]) -> float | None:
     """Returns the time for all the runs, if that of each is known."""
-    hours = [planned_hours(job, _start_point(job)) if job and not job.precompiling else None for job in jobs]
-    return None if None in hours else sum(filter(None, hours))
+    total = 0.0
+    for job in jobs:
+        if job is None or job.precompiling:
+            return None
+        hours = planned_hours(job, _start_point(job))
+        if hours is None:
+            return None
+        total += hours
+    return total
 
 
 def _start_point(job: Job) -> StartPoint:
