@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 import torch.distributed as dist
 
-from trainer.backends.native import exchange
+from trainer.backends.native import collectives
 
 
 class Meeting:
@@ -66,8 +66,8 @@ def patch_collectives(monkeypatch):
 
     monkeypatch.setattr(dist, "all_to_all_single", all_to_all_single)
     monkeypatch.setattr(dist, "broadcast", broadcast)
-    monkeypatch.setattr(exchange, "all_gather", all_gather)
-    monkeypatch.setattr(exchange, "reduce_scatter", reduce_scatter)
+    monkeypatch.setattr(collectives, "all_gather", all_gather)
+    monkeypatch.setattr(collectives, "reduce_scatter", reduce_scatter)
 
 
 def on_threads(work, ranks):

@@ -10,6 +10,20 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
+def gathered(part: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Returns the parts of all the group's ranks, joined along the first dimension."""
+    whole = part.new_empty(group.size() * len(part), *part.shape[1:])
+    all_gather(whole, part.contiguous(), group=group)
+    return whole
+
+
+def summed_and_scattered(whole: torch.Tensor, group: dist.ProcessGroup) -> torch.Tensor:
+    """Returns this rank's part, along the first dimension, of the sum over the group's ranks."""
+    part = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
+    reduce_scatter(part, whole.contiguous(), group=group)
+    return part
+
+
 @functools.cache  # An operation takes only one kernel for a device.
 def avoid_coalesced_gathers_on_gloo() -> None:
     """Makes DTensor and compiled graphs gather CPU tensors with the plain all-gather.
@@ -24,6 +38,4 @@ def avoid_coalesced_gathers_on_gloo() -> None:
 def _gather_plainly(part: torch.Tensor, group_size: int, group: str | dist.ProcessGroup) -> torch.Tensor:
     if isinstance(group, str):
         group = dist.distributed_c10d._resolve_process_group(group)  # type: ignore[arg-type]
-    whole = part.new_empty(group_size * len(part), *part.shape[1:])
-    all_gather(whole, part.contiguous(), group=group)
-    return whole
+    return gathered(part, group)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from trainer.backends.native.collectives import all_gather, reduce_scatter
+from trainer.backends.native.collectives import gathered, summed_and_scattered
 
 
 @dataclass(eq=False)
@@ -46,8 +46,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, context: Context) -> torch.Tensor:
         ctx.context = context
-        parts = part.new_empty(context.seq_len, *part.shape[1:])
-        all_gather(parts, part.contiguous(), group=context.group)
+        parts = gathered(part, context.group)
         chunks = parts.chunk(2 * context.group.size())
         early_chunks = chunks[::2]
         late_chunks = chunks[::-2]  # The last rank has the first of them.
@@ -59,6 +58,5 @@ class _Gather(torch.autograd.Function):
         ranks = context.group.size()
         # In fp32, since a sum of many ranks' terms would lose the small ones in bf16.
         terms = torch.cat([context.own_part(gradient, 0, rank) for rank in range(ranks)]).float()
-        own = terms.new_empty(len(terms) // ranks, *terms.shape[1:])
-        reduce_scatter(own, terms, group=context.group)
+        own = summed_and_scattered(terms, context.group)
         return own.to(gradient.dtype), None

@@ -5,7 +5,7 @@ import functools
 import torch
 import torch.distributed as dist
 
-from trainer.backends.native.collectives import all_gather, reduce_scatter
+from trainer.backends.native.collectives import gathered, summed_and_scattered
 from trainer.job.device_kinds import DeviceKind
 from trainer.optim.exchange import Exchange, GatheringExchange, NoExchange, with_rows
 
@@ -16,8 +16,8 @@ def exchange_in(group: dist.ProcessGroup, kind: DeviceKind, device: torch.device
         return NoExchange()
     if kind.has_all_to_all:
         return AllToAllExchange(group)
-    gather = functools.partial(_gathered, group)
-    scatter = functools.partial(_summed_and_scattered, group)
+    gather = functools.partial(gathered, group=group)
+    scatter = functools.partial(summed_and_scattered, group=group)
     return GatheringExchange(group.size(), group.rank(), device, gather, scatter)
 
 
@@ -68,15 +68,3 @@ class ExchangeAmongReplicas(Exchange):
 
     def _items_of(self, replica: int) -> slice:
         return slice(replica * self._shards, (replica + 1) * self._shards)
-
-
-def _gathered(group: dist.ProcessGroup, part: torch.Tensor) -> torch.Tensor:
-    whole = part.new_empty(group.size() * len(part), *part.shape[1:])
-    all_gather(whole, part, group=group)
-    return whole
-
-
-def _summed_and_scattered(group: dist.ProcessGroup, whole: torch.Tensor) -> torch.Tensor:
-    part = whole.new_empty(len(whole) // group.size(), *whole.shape[1:])
-    reduce_scatter(part, whole.contiguous(), group=group)
-    return part
