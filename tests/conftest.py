@@ -49,19 +49,29 @@ def train(small_config):
 
 
 @pytest.fixture
-def start(small_config):
-    """Starts the installed command on the small config, into ./run. Ends what is still running afterwards."""
+def start_command():
+    """Starts the installed command with a list of arguments. Ends what is still running afterwards."""
     from tests.support.command import Started
 
     started = []
 
-    def start(*settings, **options):
-        started.append(Started(["train", "--config", small_config, "run.dir=run", *settings], **options))
+    def start_command(arguments, **options):
+        started.append(Started(arguments, **options))
         return started[-1]
 
-    yield start
+    yield start_command
     for process in started:
         process.kill()
+
+
+@pytest.fixture
+def start(start_command, small_config):
+    """Starts the installed command on the small config, into ./run."""
+
+    def start(*settings, **options):
+        return start_command(["train", "--config", small_config, "run.dir=run", *settings], **options)
+
+    return start
 
 
 @pytest.fixture(scope="session")

@@ -23,16 +23,11 @@ QUICK_TO_GIVE_UP = "train.max_skipped_in_a_row=2"
 
 
 @pytest.fixture
-def sweep(small_config):
-    started = []
-
+def sweep(start_command, small_config):
     def sweep(*arguments, **options):
-        started.append(Started(["sweep", "--config", small_config, "run.dir=runs/s", *arguments], **options))
-        return started[-1]
+        return start_command(["sweep", "--config", small_config, "run.dir=runs/s", *arguments], **options)
 
-    yield sweep
-    for process in started:
-        process.kill()
+    return sweep
 
 
 def result(folder="runs/s"):
