@@ -13,6 +13,7 @@ from tests.support.muon import (
     assert_follows_muon,
     assert_within_rounding_of_muon,
     check_stages_and_a_skipped_step,
+    check_twelve_steps,
 )
 from tests.support.peer import one_process
 from tests.support.small import assert_same_curve, stored_tensors
@@ -30,6 +31,11 @@ def test_twelve_steps_follow_pytorchs_muon_through_each_pair_of_axes_and_both_ba
     pass_through(start, last_layouts, *settings, *NEURON, env=simulated())
     assert_within_rounding_of_muon(peer, batches, model_in_bf16=False)
     assert_follows_muon(peer, batches, steps=12)
+
+
+@pytest.mark.parametrize("layout", ["tp=2", "pp=2", "pp=2 tp=2"])
+def test_all_twelve_steps_on_one_pair_of_axes_follow_it_too(start, train, monkeypatch, layout):
+    check_twelve_steps(start, train, monkeypatch, layout, NEURON, env=simulated())
 
 
 def test_padded_heads_on_trn2_follow_it(start, train, monkeypatch):

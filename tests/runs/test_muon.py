@@ -10,6 +10,7 @@ from tests.support.muon import (
     assert_follows_muon,
     assert_within_rounding_of_muon,
     check_stages_and_a_skipped_step,
+    check_twelve_steps,
 )
 from tests.support.peer import one_process
 from tests.support.small import assert_same_curve, stored_tensors
@@ -27,6 +28,11 @@ def test_twelve_steps_follow_pytorchs_muon_through_six_layouts(start, train, mon
     pass_through(start, layouts, MUON, *FIVE_LAYERS)
     assert_within_rounding_of_muon(peer, batches, model_in_bf16=False)
     assert_follows_muon(peer, batches, steps=12)
+
+
+@pytest.mark.parametrize("layout", PAIRS)
+def test_all_twelve_steps_on_one_pair_of_axes_follow_it_too(start, train, monkeypatch, layout):
+    check_twelve_steps(start, train, monkeypatch, layout)
 
 
 def test_in_bf16_it_stays_as_near_to_pytorchs_muon_as_rounding_allows(start, train, monkeypatch):

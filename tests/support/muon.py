@@ -63,6 +63,13 @@ def assert_follows_muon(peer, batches, steps, **options):
     assert_follows_transformers(peer, batches, steps, optimizer=MuonAndAdamW(peer), always_clips=False, **options)
 
 
+def check_twelve_steps(start, train, monkeypatch, layout, backend=(), **options):
+    peer, batches = one_process(train, monkeypatch, MUON)
+    pass_through(start, [f"{layout} train.stop_after_steps=12"], MUON, *backend, **options)
+    assert_within_rounding_of_muon(peer, batches, model_in_bf16=False)
+    assert_follows_muon(peer, batches, steps=12)
+
+
 def check_stages_and_a_skipped_step(start, train, monkeypatch, backend=(), **options):
     """Some stages train only the embeddings, and one of four ranks has a NaN in step 6."""
     settings = [MUON, *WARMING_UP]
