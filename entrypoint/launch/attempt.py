@@ -19,7 +19,7 @@ from entrypoint.launch.stopping import StopRequest, make_scratch
 from trainer.distributed.control import DUMP_SIGNAL, ROLLING_BACK, Heartbeat, NodeFolder, Outcome
 from trainer.errors import Status
 from trainer.job import Attempts, Job
-from trainer.job.deadline import CONTINUE_LATER, how_to_continue
+from trainer.job.deadline import CONTINUE_LATER, stopped_before_training
 from trainer.util import console
 
 _POLL_S = 0.1
@@ -197,7 +197,7 @@ class _Watch:
             return None
         overdue = self.stop and self._seconds_since("stop") > _STARTUP_STOP_S
         if overdue or (news and self._seconds_since("news") > _OWN_VERDICT_S):
-            console.say(f"Stopped before training began or resumed. {how_to_continue(self.job.config)}")
+            console.say(stopped_before_training(self.job.config))
             return Outcome(Status.STOPPED)
         return None
 

@@ -25,7 +25,7 @@ from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import InputError, Status, TrainerError
 from trainer.job import Job
-from trainer.job.deadline import earlier_saves_s, how_to_continue, seconds_left, time_for_saves_s
+from trainer.job.deadline import earlier_saves_s, seconds_left, stopped_before_training, time_for_saves_s
 from trainer.runs.folder import RunFolder
 from trainer.util import console
 
@@ -61,7 +61,7 @@ def run(
             stop.run_unless_stopped(lambda: _check_later_runs(later_runs, platform))
     if jobs is None:
         Peers(config, platform, stop, tuning=bool(tuning)).leave(Outcome(Status.STOPPED))
-        console.say(f"Stopped before training began or resumed. {how_to_continue(config)}")
+        console.say(stopped_before_training(config))
         return Status.STOPPED
     raise_open_file_limit()  # Rank 0 holds connections to all the others.
     job = replace(jobs.as_given, records_dir=records_dir)

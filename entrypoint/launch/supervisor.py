@@ -18,7 +18,7 @@ from trainer.distributed import job_token
 from trainer.distributed.control import Outcome
 from trainer.errors import Status, TrainerError
 from trainer.job import Attempts, Job
-from trainer.job.deadline import DEADLINE_IS_NEAR, how_to_continue
+from trainer.job.deadline import DEADLINE_IS_NEAR, stopped_before_training
 from trainer.util import console
 
 # -P keeps the working directory off the import path: many projects have a trainer.py of their own.
@@ -109,7 +109,7 @@ def supervise(
             # A node that is frozen is taken for lost only after its own timeout.
             own_timeout_s = run.compile_timeout_s if result.slow else run.hang_timeout_s
             patience_s = replacement_wait_s(job.config) + own_timeout_s
-    console.say(f"Stopped before training began or resumed. {how_to_continue(job.config)}")
+    console.say(stopped_before_training(job.config))
     return Status.STOPPED
 
 

@@ -27,7 +27,7 @@ from entrypoint.sweep.undo import Undo
 from trainer.config.schema import Config
 from trainer.distributed.control import Outcome
 from trainer.errors import Cause, InputError, Status, StoppedError, TrainerError
-from trainer.job.deadline import EXIT_S, how_to_continue, seconds_left
+from trainer.job.deadline import EXIT_S, seconds_left, stopped_before_training
 from trainer.runs.folder import SWEEP
 from trainer.util import console
 
@@ -58,7 +58,7 @@ def run_sweep(grid: Grid, platform: Platform, stop: StopRequest, launch: Launch)
     with failing_together(first_config, platform, stop):
         rows = stop.run_unless_stopped(lambda: _read_and_check(grid, platform))
     if rows is None:
-        console.say(f"Stopped before training began or resumed. {how_to_continue(grid.job_config)}")
+        console.say(stopped_before_training(grid.job_config))
         return Status.STOPPED
 
     queue = [] if only_compares else _runs_to_start(rows)

@@ -33,6 +33,11 @@ def how_to_continue(config: Config, has_stopped_for_deadline: bool = False) -> s
     return "Run the same command to continue."
 
 
+def stopped_before_training(config: Config) -> str:
+    """Returns the last line of a job that was stopped before its first step."""
+    return f"Stopped before training began or resumed. {how_to_continue(config)}"
+
+
 def margin_s(job: Job, micro_batches_s: float, save_s: float) -> float:
     """Returns how long before its deadline a job stops. `micro_batches_s` is for those that are under way."""
     exit_s = EXIT_S if job.layout.device == "cpu" else _EXIT_ON_ACCELERATORS_S

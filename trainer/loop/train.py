@@ -12,7 +12,7 @@ from trainer.distributed.control import ROLLING_BACK, RankLink
 from trainer.distributed.cpu_group import CpuGroup
 from trainer.errors import Status, StoppedError
 from trainer.job import Job
-from trainer.job.deadline import how_to_continue
+from trainer.job.deadline import how_to_continue, stopped_before_training
 from trainer.lightning import Verdict
 from trainer.loop.assembly import StepsEnded, job_began_after, run_steps
 from trainer.loop.callbacks import load_callbacks
@@ -53,7 +53,7 @@ def train(job: Job, groups: RankGroups, link: RankLink) -> Status:
         try:
             return _train_through_rollbacks(job, rank)
         except StoppedError:
-            console.say(f"Stopped before training began or resumed. {how_to_continue(job.config)}")
+            console.say(stopped_before_training(job.config))
             return Status.STOPPED
 
 
