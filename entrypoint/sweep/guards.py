@@ -30,7 +30,7 @@ def check_folders(grid: Grid) -> None:
 def check_same_settings(row: Row, settings: Mapping[str, Any], unstable_keys: list[str]) -> None:
     """Refuses to go on with a run, or to show its result, under other `settings` than it began with."""
     member = row.member
-    if not row.has_a_result:
+    if not row.is_kept:
         return
     is_inside = member.checkpoint_dir.startswith(member.folder)
     folders = member.folder if is_inside else f"{member.folder} and {member.checkpoint_dir}"

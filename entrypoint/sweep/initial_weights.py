@@ -29,7 +29,7 @@ def initial_checkpoint(row: Row, config: Config, rows: Iterable[Row]) -> str | N
     parent = config.model.init_from
     for other in rows:
         record = other.record
-        if not (other.has_a_result and record and record.given.get(_KEY) == parent):
+        if not (other.is_kept and record and record.given.get(_KEY) == parent):
             continue
         if record.initial_checkpoint not in (None, name):
             raise InputError(

@@ -10,7 +10,6 @@ from entrypoint.sweep.definition import TRAIN_LOSS, Sweep
 from entrypoint.sweep.keys import SEED
 from entrypoint.sweep.rows import Row
 from entrypoint.sweep.run_record import State
-from trainer.data.segments import streams_at_end
 from trainer.metric_table import LEAST_NOISE, score_named
 
 HOLD_DATA_OUT = "Set data.val_path, or data.val_fraction=0.01, in a new run.dir."
@@ -53,6 +52,10 @@ def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
     if not is_complete:
         note = "No run is named the best until all have come to their end. The sweep's command continues them."
         return Ranking(is_complete=False, ranked=ranked, notes=[note])
+    for row in rows:
+        if row.state == State.CHANGED:
+            note = f"No run is named the best, because {row.member.name} has no result. Delete it to train it anew."
+            return Ranking(is_complete=True, ranked=ranked, notes=[note])
     setups = _setups(sweep, ranked, rows)
     if not setups:
         notes = ["No run is named the best, because no setting has finished with every seed."] if finished else []
@@ -91,14 +94,14 @@ def _why_not_comparable(sweep: Sweep, finished: Sequence[Row]) -> str | None:
             f"The runs measured {sweep.metric} on different held-out data, or with another data.seq_len or mask. "
             "trainer eval can score them all in one way."
         )
-    if sweep.metric == TRAIN_LOSS and any(map(_has_repeated_data, finished)):
+    results = [row.result for row in finished if row.result]
+    if sweep.metric == TRAIN_LOSS and any(result.has_repeated_data for result in results):
         return f"The training data repeats, so a low training loss may come from learning it by heart. {HOLD_DATA_OUT}"
 
-    manifests = [row.manifest for row in finished if row.manifest]
-    training_data = [manifest.data["data.path"] for manifest in manifests]
+    training_data = [result.training_data for result in results]
     if _differ(training_data) and not _varies(sweep, _KEYS_OF_THE_DATA):
         return "The files of the training data have changed between the runs."
-    models = [manifest.model for manifest in manifests]
+    models = [result.model for result in results]
     if _differ(models) and not _varies(sweep, _KEYS_OF_THE_MODEL):
         return "The model's config has changed between the runs."
     return None
@@ -110,12 +113,6 @@ def _differ(values: Sequence[object]) -> bool:
 
 def _varies(sweep: Sweep, prefixes: tuple[str, ...]) -> bool:
     return any(axis.key.startswith(prefixes) for axis in sweep.axes)
-
-
-def _has_repeated_data(row: Row) -> bool:
-    """Until a sample comes again, its training loss is a loss on text that the model has never seen."""
-    assert row.manifest
-    return any(stream.drawn > stream.samples for stream in streams_at_end(row.manifest.history).values())
 
 
 def _setups(sweep: Sweep, ranked: Sequence[Row], rows: Sequence[Row]) -> list[Setup]:

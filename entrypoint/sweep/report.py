@@ -96,7 +96,7 @@ class Report:
             "val_loss": row.value_of("val_loss"),
             "train_loss": row.value_of(TRAIN_LOSS),
             "scores": {name: score.value for name, score in row.scores.items()},
-            "step": row.summary.step if row.summary else 0,
+            "step": row.step,
             "max_steps": row.summary.max_steps if row.summary else None,
             "tokens": row.tokens,
             "seconds": max(recorded_s, row.training_s),  # A job that was killed has recorded none.
@@ -117,8 +117,8 @@ class Report:
     def _cells(self, row: Row, scores: Sequence[str]) -> list[str]:
         values = [row.value_of(name) for name in scores]
         progress = ["-", "-", "-"]
-        if row.summary:
-            progress = [f"{row.summary.step:,}", f"{row.tokens:,}", str(timedelta(seconds=round(row.training_s)))]
+        if row.summary or row.result:
+            progress = [f"{row.step:,}", f"{row.tokens:,}", str(timedelta(seconds=round(row.training_s)))]
         return [
             str(self._rank_of(row) or "-"),
             *self._as_typed(row.member.values).values(),

@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from enum import StrEnum
 from typing import Any
 
+from entrypoint.sweep.result import Result
 from trainer.errors import InputError
 from trainer.metric_table import Record
 from trainer.storage.folder import open_folder
@@ -24,7 +25,7 @@ class State(StrEnum):
     FINISHED = "finished"
     DIVERGED = "diverged"
     OUT_OF_MEMORY = "out of memory"
-    CHANGED = "changed"  # `trainer train` has continued it with other settings.
+    CHANGED = "changed"  # `trainer train` has continued it with other settings, before it had a result.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,7 @@ class RunRecord:
     message: str = ""
     settled: dict[str, Any] | None = None  # The deciding settings as the run has saved them.
     late_evaluation: Record | None = None  # From `trainer eval`, if a stop has dropped the run's own last one.
+    result: Result | None = None  # It outlasts the run's checkpoints, and any further training of the run.
 
     @classmethod
     def read(cls, checkpoint_dir: str) -> "RunRecord | None":
@@ -47,7 +49,8 @@ class RunRecord:
         try:
             fields = json.loads(content)
             ending = State(fields["ending"]) if fields["ending"] else None
-            return cls(**fields | {"ending": ending})
+            result = Result.from_json(fields["result"]) if fields.get("result") else None
+            return cls(**fields | {"ending": ending, "result": result})
         except (ValueError, KeyError, TypeError) as error:
             raise InputError(f"{folder.path_of(RECORD_FILE)} is damaged. Delete that run's folders.") from error
 

@@ -98,6 +98,12 @@ def _runs_to_start(rows: dict[str, Row]) -> list[str]:
     return sorted(names, key=lambda name: not is_under_way(name))
 
 
+def _record_result(row: Row) -> None:
+    """Brings the record up to date after a late evaluation, or after `trainer train` has finished the run."""
+    if row.record and row.result and row.record.result != row.result:
+        replace(row.record, result=row.result).write(row.member.checkpoint_dir)
+
+
 @dataclass
 class _Runner:
     """A stop, on any node, ends its methods with a StoppedError."""
@@ -208,6 +214,7 @@ class _Runner:
             ending=ending,
             message=console.redact(outcome.message),
             settled=deciding_settings(row.summary.settings) if row.summary else None,
+            result=row.result,
         )
         record.write(member.checkpoint_dir)
         self.rows[name] = read_row(member)
@@ -218,6 +225,7 @@ class _Runner:
             if row.awaits(self.grid.sweep.metric) and not self.stop:
                 evaluate_late(row, self.stop)
                 self.rows[name] = read_row(row.member)
+            _record_result(self.rows[name])
         report = self._report()
         report.save()
         if self.stop:  # The stop prints the comparison.

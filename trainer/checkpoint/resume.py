@@ -216,7 +216,8 @@ def _require_no_lost_checkpoints(store: CheckpointStore, run: RunFolder, rollbac
     if saves:
         raise InputError(
             f"The run in {run.path} saved step {saves[-1]['step']} to {saves[-1]['dir']}, but {store.root} holds no "
-            "checkpoint. Mount that folder or set checkpoint.dir. To start again, use a new run.dir."
+            "checkpoint. Mount that folder or set checkpoint.dir. To start again, use a new run.dir, "
+            f"or delete {run.path}."
         )
 
 

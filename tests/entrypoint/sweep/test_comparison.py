@@ -173,6 +173,42 @@ def test_train_may_finish_a_run_and_one_that_it_changes_leaves_the_ranking(sweep
     train_here("s/optim.lr=0.01/config.yaml", "train.stop_after_steps=null", "train.max_steps=14")
     assert "trainer train has changed its train.max_steps" in sweep("--vary=optim.lr=1e-3,1e-2")
     assert not sweep.trained and [run["state"] for run in sweep.result["runs"]] == ["finished", "changed"]
+    assert sweep.result["best"] is None and not sweep.result["edges"]  # It may have been the best.
+
+
+def verdict(result):
+    runs = [(run["state"], run["rank"], run["scores"], run["step"], run["tokens"]) for run in result["runs"]]
+    return result["best"], result["edges"], runs
+
+
+@pytest.mark.parametrize("finished_by", ["sweep", "train"])
+def test_the_best_run_keeps_its_place_when_it_is_trained_further(sweep, finished_by):
+    vary = "--vary=optim.lr=1e-3,3e-3"
+    config = "s/optim.lr=0.003/config.yaml"
+    if finished_by == "train":
+        sweep(vary, "train.stop_after_steps=4")
+        train_here(config, "train.stop_after_steps=null")
+    sweep(vary)
+    before = verdict(sweep.result)
+    assert sweep.result["best"] == "optim.lr=0.003" and sweep.result["edges"]
+
+    train_here(config, "train.stop_after_steps=null", "train.max_steps=14")
+    assert "The table shows the result from before that" in sweep(vary)
+    assert not sweep.trained and verdict(sweep.result) == before
+
+
+def test_a_run_keeps_its_result_when_its_checkpoints_are_deleted(sweep):
+    command = ["--vary=optim.lr=1e-3,1e-2,1e6", "train.max_steps=3"]
+    sweep(*command)
+    before = verdict(sweep.result)
+    for checkpoint in Path("s").glob("*/checkpoints/step-*"):
+        shutil.rmtree(checkpoint)
+    assert "Its checkpoints have been deleted" in sweep(*command)
+    assert not sweep.trained and verdict(sweep.result) == before
+    assert "train.max_steps is 4" in sweep(command[0], "train.max_steps=4", status=2)
+
+    shutil.rmtree("s/optim.lr=0.001/checkpoints")  # The record of the result goes with that folder.
+    assert f"delete {Path.cwd()}/s/optim.lr=0.001." in sweep(*command, status=2)
 
 
 def test_a_folder_is_either_a_runs_or_a_sweeps(sweep, small_config):
