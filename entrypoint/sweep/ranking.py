@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from entrypoint.report.comparison import tokenizers_differ
 from entrypoint.sweep.definition import TRAIN_LOSS, Sweep
 from entrypoint.sweep.keys import SEED
+from entrypoint.sweep.result import Result
 from entrypoint.sweep.rows import Row
 from entrypoint.sweep.run_record import State
 from trainer.metric_table import LEAST_NOISE, score_named
@@ -16,6 +17,7 @@ HOLD_DATA_OUT = "Set data.val_path, or data.val_fraction=0.01, in a new run.dir.
 _UNDECIDED = (State.WAITING, State.RUNNING, State.STOPPED, State.FAILED)
 _KEYS_OF_THE_DATA = ("data.", "stages", "checkpoint.resume")
 _KEYS_OF_THE_MODEL = ("model.", *_KEYS_OF_THE_DATA)  # The data's tokenizer may grow the vocabulary.
+_ERRORS_IN_A_CLEAR_LEAD = 2
 _LIKE_BUDGETS = 1.05  # Batches of other sizes round one budget of tokens to other totals.
 
 
@@ -25,6 +27,10 @@ class Setup:
 
     rows: list[Row]  # The best first.
     value: float  # The mean of their scores.
+
+    @property
+    def results(self) -> list[Result]:
+        return [row.result for row in self.rows if row.result]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +66,12 @@ def rank(sweep: Sweep, rows: Sequence[Row]) -> Ranking:
     if not setups:
         notes = ["No run is named the best, because no setting has finished with every seed."] if finished else []
         return Ranking(is_complete=True, ranked=ranked, notes=notes)
+    if sweep.metric == TRAIN_LOSS and _lead_may_come_from_the_samples(setups):
+        note = (
+            "No run is named the best. The runs' last steps read different samples, which may explain "
+            f"the gap between their training losses. {HOLD_DATA_OUT}"
+        )
+        return Ranking(is_complete=True, ranked=ranked, notes=[note])
     return Ranking(is_complete=True, ranked=ranked, setups=setups, notes=_reservations(sweep, setups, finished))
 
 
@@ -129,6 +141,30 @@ def _setups(sweep: Sweep, ranked: Sequence[Row], rows: Sequence[Row]) -> list[Se
             groups.setdefault(without_seed(row), []).append(row)
     setups = [Setup(group, statistics.fmean(_score(sweep, row) for row in group)) for group in groups.values()]
     return sorted(setups, key=lambda setup: _badness(sweep, setup.value))
+
+
+def _lead_may_come_from_the_samples(setups: Sequence[Setup]) -> bool:
+    """Some samples are easier than others. That cancels out only between runs whose last steps read the same ones."""
+    best, *others = setups
+    for other in others:
+        if _samples_read(other) == _samples_read(best):
+            continue
+        error_of_the_lead = math.hypot(_train_loss_error(best), _train_loss_error(other))
+        if other.value - best.value < _ERRORS_IN_A_CLEAR_LEAD * error_of_the_lead:
+            return True
+    return False
+
+
+def _samples_read(setup: Setup) -> set[tuple[int, int, int]]:
+    """Returns what decides the samples of each run's last steps, given the same data."""
+    return {(result.seed, result.steps, result.tokens) for result in setup.results}
+
+
+def _train_loss_error(setup: Setup) -> float:
+    """Returns the standard error of the setup's mean. One that is not known counts as infinite."""
+    errors = [result.train_loss_error for result in setup.results]
+    known_or_infinite = [math.inf if error is None else error for error in errors]
+    return math.hypot(*known_or_infinite) / len(errors)
 
 
 def _reservations(sweep: Sweep, setups: Sequence[Setup], finished: Sequence[Row]) -> list[str]:

@@ -136,6 +136,19 @@ def test_with_nothing_held_out_the_training_loss_ranks_only_runs_that_read_no_sa
     assert sweep.result["best"] is None and [run["rank"] for run in sweep.result["runs"]] == [None, None]
 
 
+@pytest.mark.parametrize("vary", ["train.global_batch_size=2,4", "run.seed=1,2", "train.max_steps=5,6"])
+def test_a_lower_training_loss_on_a_few_other_samples_names_no_best(sweep, vary):
+    length = [] if "max_steps" in vary else ["train.max_steps=6"]
+    assert "read different samples" in sweep("--vary", vary, "data.val_path=null", *length)
+    assert sweep.result["best"] is None and not sweep.result["edges"]
+
+
+def test_a_clear_lead_in_the_training_loss_counts_also_on_other_samples(sweep):
+    write_tokens("text", learnable_tokens(16 * 1000, seed=2))
+    sweep("--vary=train.global_batch_size=2,16", "data.path=text", "data.val_path=null", "train.max_steps=50")
+    assert sweep.result["best"] == "train.global_batch_size=16"
+
+
 @pytest.mark.parametrize("vary", ["data.val_path=a,b", "data.seq_len=8,16", "data.val_path=a,null"])
 def test_scores_on_other_data_name_no_best(sweep, vary):
     for seed, name in enumerate("ab", 2):
