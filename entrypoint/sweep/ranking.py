@@ -177,6 +177,10 @@ def _reservations(sweep: Sweep, setups: Sequence[Setup], finished: Sequence[Row]
         )
     if others and abs(others[0].value - best.value) <= LEAST_NOISE * abs(best.value):
         notes.append(f"The next best is within {LEAST_NOISE:.1%} of it, which may be chance.")
+    result = best.results[0]
+    loss_name = "val_loss" if "val_loss" in result.scores else TRAIN_LOSS
+    if not result.beats_a_blind_guess(loss_name):
+        notes.append(f"Its {loss_name} is no better than that of a blind guess. Try other values, or longer runs.")
     shortest = min(finished, key=lambda row: row.tokens)
     if has_more_tokens(best.rows[0], shortest):
         notes.append("It has trained on more tokens than some other runs. One train.max_tokens gives all the same.")

@@ -266,6 +266,11 @@ def test_a_run_that_ends_in_too_few_skipped_steps_for_a_spike_has_diverged(sweep
     assert sweep.result["best"] == "optim.lr=0.01"
 
 
+def test_a_best_run_that_has_learnt_nothing_is_called_so(sweep):
+    assert "blind guess" in sweep("--vary=optim.lr=1e-7,1e-6")
+    assert "blind guess" not in sweep("--vary=optim.lr=1e-7,1e-6,1e-2")
+
+
 def test_a_stop_at_that_has_passed_is_refused_only_if_work_is_left(sweep):
     passed = "run.stop_at=2020-01-31T11:00Z"
     sweep("--vary=optim.lr=1e-3,1e-2")
