@@ -153,7 +153,8 @@ def test_a_clear_lead_in_the_training_loss_counts_also_on_other_samples(sweep):
 def test_scores_on_other_data_name_no_best(sweep, vary):
     for seed, name in enumerate("ab", 2):
         write_tokens(name, learnable_tokens(65, seed))
-    assert "No run is named the best" in sweep("--vary", vary)
+    output = sweep("--vary", vary)
+    assert "No run is named the best" in output and "so these will rank no run" in output
     assert sweep.result["best"] is None and not sweep.result["edges"]
 
 
