@@ -71,8 +71,13 @@ def _edge_of(axis: Axis, best_value: Any, among: dict[str, Any]) -> Edge | None:
         return None
     is_smallest = best_value == numbers[0]
     neighbour = numbers[1] if is_smallest else numbers[-2]
-    is_whole = all(isinstance(number, int) for number in numbers)
-    next_value = _within_bounds(axis.key, best_value, _beyond(best_value, neighbour, is_whole))
+    exact = _one_ratio_further(best_value, neighbour)
+    whole_numbers = [number for number in numbers if isinstance(number, int)]
+    if len(whole_numbers) == len(numbers):
+        wanted: float = _round_to_whole(axis.key, exact, best_value, unit=math.gcd(*whole_numbers))
+    else:
+        wanted = _round_to_digits(exact, best_value)
+    next_value = _within_bounds(axis.key, best_value, wanted)
     if next_value == best_value:
         return None
     return Edge(axis.key, "smallest" if is_smallest else "largest", best_value, next_value, among)
@@ -82,20 +87,38 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
 
 
-def _beyond(edge: float, neighbour: float, is_whole: bool) -> float:
-    """Goes on by the grid's own ratio, and rounds. It returns `edge` where there is no such value."""
+def _one_ratio_further(edge: float, neighbour: float) -> float:
+    """Goes on by the grid's own ratio. No ratio leads away from an `edge` of 0."""
     ratio = edge / neighbour if neighbour else _RATIO_BESIDE_ZERO
-    exact = edge * min(max(ratio, 1 / _LARGEST_RATIO), _LARGEST_RATIO)
-    if is_whole:
-        return math.ceil(round(exact, 6))
+    return edge * min(max(ratio, 1 / _LARGEST_RATIO), _LARGEST_RATIO)
+
+
+def _round_to_whole(key: str, exact: float, edge: int, unit: int) -> int:
+    """Prefers a multiple of the grid's `unit`, since a batch or a width has to be divisible as those tried were."""
+    multiple = round(exact / unit) * unit
+    if multiple == edge:
+        multiple += unit if exact > edge else -unit
+    if multiple > 0:
+        return multiple
+    if edge == 1 and _bounds_of(key).get("at_least") == 0:
+        return 0
+    return math.ceil(round(exact, 6))
+
+
+def _round_to_digits(exact: float, edge: float) -> float:
+    """Leaves a value unrounded if rounding would not leave it beyond the `edge`."""
     rounded = float(f"{exact:.{_DIGITS}g}")
-    goes_beyond = (rounded - edge) * (edge - neighbour) > 0
-    return rounded if goes_beyond else exact
+    is_still_beyond = (rounded - edge) * (exact - edge) > 0
+    return rounded if is_still_beyond else exact
+
+
+def _bounds_of(key: str) -> dict[str, float]:
+    return KEYS[key].metadata.get("bounds", {}) if key in KEYS else {}
 
 
 def _within_bounds(key: str, edge: float, wanted: float) -> float:
     """Stops at a bound that the key may take, and halfway to one that it may not."""
-    bounds = KEYS[key].metadata.get("bounds", {}) if key in KEYS else {}
+    bounds = _bounds_of(key)
     for bound in (bounds.get("above"), bounds.get("below")):
         if bound is not None and min(edge, wanted) <= bound <= max(edge, wanted):
             return type(wanted)(round((edge + bound) / 2, 12))
