@@ -12,6 +12,7 @@ from entrypoint.sweep.edges import Edge, find_edges
 from entrypoint.sweep.keys import SEED
 from entrypoint.sweep.ranking import Ranking, Setup, rank
 from entrypoint.sweep.rows import Row, read_row
+from trainer.config.interpolation import escape
 from trainer.runs.folder import SWEEP, SWEEP_FORMAT
 from trainer.storage.folder import open_folder
 
@@ -42,10 +43,14 @@ class Report:
 
     @property
     def wider_command(self) -> str | None:
-        """The sweep's command, with one more value beyond each edge."""
+        """The sweep's command, with one more value beyond each edge.
+
+        It names the sweep's present folder in full. From another working folder, it would otherwise train all anew.
+        """
         if not self.edges:
             return None
-        words = ["trainer", "sweep", *self.sweep.arguments]
+        arguments = [argument for argument in self.sweep.arguments if not argument.startswith("run.dir=")]
+        words = ["trainer", "sweep", *arguments, f"run.dir={escape(self.sweep.folder)}"]
         for axis in self.sweep.axes:
             wider = axis
             for edge in self.edges:

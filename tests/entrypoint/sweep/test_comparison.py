@@ -1,6 +1,7 @@
 """What a sweep says of its runs, and what it refuses to compare. The runs train in the test's own process."""
 
 import json
+import shlex
 import shutil
 import statistics
 from pathlib import Path
@@ -253,6 +254,16 @@ def test_status_reads_a_sweep_that_has_moved(sweep, capsys):
     Path("s").rename("moved")
     assert main(["status", "moved"]) == 0
     assert f"Its run is in {Path.cwd()}/moved/optim.lr=0.01" in capsys.readouterr().out
+
+
+def test_the_wider_command_finds_a_moved_sweep_from_another_working_folder(sweep, capsys, monkeypatch):
+    sweep("--vary=optim.lr=1e-3,1e-2")
+    Path("s").rename("moved here")
+    monkeypatch.chdir("moved here")
+    assert main(["status", ".", "--json"]) == 0
+    _, *arguments = shlex.split(json.loads(capsys.readouterr().out)["wider_command"])
+    sweep.trained.clear()
+    assert main(arguments) == 0 and sweep.trained == ["optim.lr=0.1"]
 
 
 def test_a_sweep_that_must_begin_anew_ranks_its_runs(sweep):
