@@ -48,6 +48,9 @@ def _warn_of_a_weak_comparison(sweep: Sweep) -> None:
             "Nothing is held out. The training loss ranks the runs only if they read the same data, and no sample "
             "twice. To rank them in any case, set data.val_path, or data.val_fraction=0.01."
         )
+    left_out = sweep.describe_runs_left_out()
+    if left_out:
+        console.warn(left_out)
     for axis in sweep.axes:
         if axis.key in _DECIDE_WHAT_A_LOSS_IS_OF and len(axis.choices) > 1:
             console.warn(f"Runs with another {axis.key} measure their losses differently, so these will rank no run.")

@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from entrypoint.sweep.axes import Axis, Choice
 from trainer.errors import InputError
-from trainer.runs.folder import SWEEP, holds_a_sweep
+from trainer.runs.folder import EVENTS, SWEEP, holds_a_sweep
 from trainer.storage.folder import open_folder
 
 TRAIN_LOSS = "train_loss"  # It stands in for a score where nothing is held out.
@@ -35,6 +36,17 @@ class Sweep:
     def places(self) -> list[str]:
         """The folders that get the sweep's file. A checkpoint.dir elsewhere may be all that outlasts the job."""
         return [self.folder, self.checkpoint_dir] if self.checkpoint_dir else [self.folder]
+
+    def describe_runs_left_out(self) -> str | None:
+        """Names the runs that an earlier command, with other values, has left in the sweep's folder."""
+        in_the_folder = {events.parent.name for events in Path(self.folder).glob(f"*/{EVENTS}")}
+        left_out = in_the_folder - {member.name for member in self.members}
+        if not left_out:
+            return None
+        return (
+            f"The folder has further runs, which this comparison leaves out: {', '.join(sorted(left_out))}. "
+            "To include a run, list its values in --vary."
+        )
 
 
 def read_sweep(url: str) -> Sweep | None:

@@ -42,6 +42,11 @@ class Report:
         return self.ranking.best.rows[0] if self.ranking.best else None
 
     @property
+    def notes(self) -> list[str]:
+        left_out = self.sweep.describe_runs_left_out()
+        return [*self.ranking.notes, left_out] if left_out else self.ranking.notes
+
+    @property
     def wider_command(self) -> str | None:
         """The sweep's command, with one more value beyond each edge.
 
@@ -72,7 +77,7 @@ class Report:
             "best": self.best.member.name if self.best else None,
             "edges": [asdict(edge) for edge in self.edges],
             "wider_command": self.wider_command,
-            "notes": self.ranking.notes,
+            "notes": self.notes,
             "runs": [self._run_as_json(row) for row in self.rows],
         }
 
@@ -85,7 +90,7 @@ class Report:
     def as_text(self) -> str:
         reasons = [f"{row.member.name}: {row.message.splitlines()[0]}" for row in self.rows if row.message]
         verdict = self._describe_best(self.ranking.best) if self.ranking.best else []
-        paragraphs = [self._table(), reasons, [*verdict, *self.ranking.notes], self._describe_edges()]
+        paragraphs = [self._table(), reasons, [*verdict, *self.notes], self._describe_edges()]
         return "\n\n".join("\n".join(lines) for lines in paragraphs if lines)
 
     def _rank_of(self, row: Row) -> int | None:

@@ -182,6 +182,12 @@ def test_another_setting_is_refused_unless_it_leaves_the_result_alone_or_the_run
     assert sweep.result["runs"][0]["step"] == 13
 
 
+def test_earlier_runs_that_a_command_leaves_out_are_named_before_and_after_it(sweep):
+    sweep("--vary=optim.lr=1e-3,1e-2")
+    assert sweep("--vary=optim.lr=1e-4,1e-3").count("leaves out: optim.lr=0.01.") == 2
+    assert "leaves out" not in sweep("--vary=optim.lr=1e-4,1e-3,1e-2") and not sweep.trained
+
+
 def test_train_may_finish_a_run_and_one_that_it_changes_leaves_the_ranking(sweep):
     sweep("--vary=optim.lr=1e-3,1e-2", "train.stop_after_steps=4")
     train_here("s/optim.lr=0.001/config.yaml", "train.stop_after_steps=null")
