@@ -30,6 +30,8 @@ def how_to_continue(config: Config, has_stopped_for_deadline: bool = False) -> s
     """Says what continues a stopped run. Near its `run.stop_at`, the same command would be refused."""
     if has_stopped_for_deadline or seconds_left(config) <= EXIT_S:
         return CONTINUE_LATER
+    if config.checkpoint.resume == "never":  # That would refuse the run that this job has begun.
+        return "To continue, run the same command with checkpoint.resume=auto."
     return "Run the same command to continue."
 
 

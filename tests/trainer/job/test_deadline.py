@@ -130,6 +130,11 @@ def test_after_a_stop_long_before_the_deadline_the_same_command_continues(train,
     assert capsys.readouterr().out.splitlines()[-1] == "Stopped after step 1. Run the same command to continue."
 
 
+def test_after_a_stop_with_resume_never_the_last_line_names_the_setting_that_continues(train, capsys):
+    train("checkpoint.resume=never", "train.stop_after_steps=1")
+    assert capsys.readouterr().out.endswith("run the same command with checkpoint.resume=auto.\n")
+
+
 def test_a_distant_deadline_changes_nothing(train, unbroken):
     assert train(STOP_AT, "checkpoint.keep=null") == Status.DONE
     assert saved_steps() == [4, 8, 12]
