@@ -52,7 +52,9 @@ def _summary(manifest: Manifest, is_adapter: bool, averaged_steps: Sequence[int]
     method = "all weights"
     if shape.lora:
         method = f"LoRA of rank {shape.lora.rank}" + ("" if is_adapter else ", merged into the weights")
-    if manifest.run_config.optim.name == "muon":  # Whoever fine-tunes the model needs to know.
+    has_updated_the_blocks = manifest.updates > manifest.embedding_only_updates
+    has_used_muon = manifest.run_config.optim.name == "muon" and has_updated_the_blocks
+    if has_used_muon:  # Whoever fine-tunes the model needs to know.
         method += ", with Muon for the blocks' matrices and AdamW for the rest"
     if manifest.embedding_only_updates:
         method += f". In {manifest.embedding_only_updates:,} of the steps, only the embedding and the head were updated"

@@ -36,6 +36,13 @@ def test_a_checkpoint_has_one_momentum_for_each_matrix_of_a_block_and_exports_as
     assert job_for(small_config, MUON).checkpoint_bytes == sum(tensor.nbytes for tensor in stored.values())
 
 
+def test_the_model_card_does_not_name_muon_if_it_has_updated_nothing(train):
+    train("run.dir=base", "train.max_steps=1")
+    train(MUON, "model.config=null", "model.init_from=base", "train.only=embeddings", "train.max_steps=1")
+    assert main(["export", "run", "--out=exported"]) == 0
+    assert "Muon" not in Path("exported/README.md").read_text()
+
+
 @pytest.mark.parametrize(("first", "second"), [("adamw", "muon"), ("muon", "adamw")])
 def test_another_optimizer_is_refused_at_a_resume_and_a_branch_with_a_way_that_works(train, first, second):
     train(f"optim.name={first}", "train.stop_after_steps=4")
