@@ -73,7 +73,7 @@ def _run(job: Job, link: RankLink) -> Status:
         status = precompile_steps(job, groups, link)
     else:
         status = train(job, groups, link)
-    groups.cpu_group.barrier()
+    groups.cpu_group.final_barrier()
     dist.destroy_process_group()
     return status
 

@@ -17,6 +17,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 _SHORTEST_POLL_S = 0.05
 _POLLS_PER_S = 4000
+_KEPT_UNTIL_EXIT: list[Any] = []
 
 
 class CpuGroup:
@@ -30,6 +31,17 @@ class CpuGroup:
 
     def barrier(self) -> None:
         self.sum([0])
+
+    def final_barrier(self) -> None:
+        """Waits for all ranks just before the process exits.
+
+        It keeps the collective alive, so that gloo's thread is not the one to free its tensor. That would need
+        Python's lock, and a thread that still waits for the lock when Python shuts down aborts the process.
+        """
+        if self.size > 1:
+            work = dist.all_reduce(torch.zeros(1, device="cpu"), group=self.group, async_op=True)
+            work.wait()
+            _KEPT_UNTIL_EXIT.append(work)
 
     def sum(self, values: Sequence[float]) -> list[float]:
         return self.start_sum(values)()
