@@ -70,6 +70,8 @@ class Row:
         """Whether the run lacks this score only because a stop has dropped the evaluation of its last step."""
         if metric == TRAIN_LOSS or self.state != State.FINISHED or not self.manifest:
             return False
+        if self.manifest.step != self.step:  # It has been trained further, so that step can no longer be scored.
+            return False
         last_config = config_at(self.manifest.run_config, self.manifest.step)
         return evaluates(last_config) and self.scores.keys() <= {TRAIN_LOSS}
 
