@@ -361,3 +361,13 @@ def test_a_sweep_that_release_0_3_0_left_half_finished_is_read_and_continued(swe
     assert_same_curve("s/optim.lr=0.03", "unbroken", tolerance=1e-4)
     assert [run["rank"] for run in sweep.result["runs"]] == [2, None, 1, 3]
     assert sweep.result["runs"][0]["val_loss"] == stored["runs"][0]["val_loss"]
+
+
+def test_a_result_that_release_0_3_0_has_recorded_is_read_without_its_checkpoints(capsys):
+    shutil.copytree(ROOT / "tests/fixtures/sweep-0.3.0", ".", dirs_exist_ok=True)
+    stored = json.loads(Path("s/sweep.json").read_text())["runs"][0]
+    shutil.rmtree("s/optim.lr=0.01/checkpoints/step-00000010")
+    shutil.copy("record-with-result.json", "s/optim.lr=0.01/checkpoints/sweep-run.json")
+    assert main(["status", "s", "--json"]) == 0
+    read = json.loads(capsys.readouterr().out)["runs"][0]
+    assert all(read[key] == stored[key] for key in ("state", "scores", "step", "tokens"))
