@@ -15,6 +15,14 @@ from tests.support.small import assert_same_curve, saved_steps
 pytestmark = [pytest.mark.clusters, pytest.mark.timeout(2400)]
 
 
+def stop_at_step_4(engine, nodes):
+    """Signals only the second node, while a fault holds the ranks before that step."""
+    nodes[0].wait_for(reached(4))
+    engine("kill", "--signal=TERM", nodes[1].container).expect(0)
+    nodes[1].wait_for(STOPPING)
+    release()
+
+
 def test_torchrun_goes_on_when_a_killed_container_is_replaced(engine, shared, small_config, unbroken, tmp_path):
     network = engine.network("first", "second")
 
@@ -46,10 +54,7 @@ def test_sagemaker_resumes_after_a_stop_and_leaves_a_model(engine, shared, small
         return [engine.run([*network[host], *common, f"--volume={tmp_path / host}:/opt/ml"], "train") for host in hosts]
 
     nodes = job()
-    nodes[0].wait_for(reached(4))
-    engine("kill", "--signal=TERM", nodes[1].container).expect(0)
-    nodes[1].wait_for(STOPPING)
-    release()
+    stop_at_step_4(engine, nodes)
     for node in nodes:
         node.expect(75)
         engine("rm", node.container).expect(0)
@@ -77,10 +82,7 @@ def test_a_sagemaker_sweep_goes_on_in_new_containers_and_leaves_the_best_model(
         ]
 
     nodes = job()
-    nodes[0].wait_for(reached(4))
-    engine("kill", "--signal=TERM", nodes[1].container).expect(0)
-    nodes[1].wait_for(STOPPING)
-    release()
+    stop_at_step_4(engine, nodes)
     for node in nodes:
         assert "Run 2" not in node.expect(75)
         engine("rm", node.container).expect(0)
