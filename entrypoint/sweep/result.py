@@ -96,7 +96,10 @@ def _standard_error(losses: list[float]) -> float | None:
 
 
 def _training_mix(manifest: Manifest) -> str:
-    """Returns what the training loss is of. The seed decides only the order of those samples."""
+    """Returns what the training loss is of. The seed decides only the order of those samples.
+
+    Records store this text and compare it with that of later runs, so its form must stay.
+    """
     identity = {key: value for key, value in manifest.data.items() if key not in ("run.seed", "files")}
     last_config = config_at(manifest.run_config, manifest.step)
     return repr((sorted(identity.items()), last_config.data.document_mask))
