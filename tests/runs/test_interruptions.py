@@ -70,10 +70,15 @@ def test_a_signal_to_one_node_before_training_stops_those_that_wait(start, signa
     assert all("Stopped before training began or resumed" in node.expect(75, timeout=60) for node in nodes)
 
 
-def test_a_terminal_that_closes_stops_the_run_in_good_order(small_config):
+def close_the_terminal_in_step_4(small_config, inherited_handler):
+    """Returns the job's exit status. The handler is set here, since the tests themselves may run under nohup."""
     ours, terminal = pty.openpty()
-    command = [TRAINER, "--config", small_config, "run.dir=run"]
-    with subprocess.Popen(command, env=os.environ | fault_variables(held_at(4)), stdout=terminal) as job:
+    with subprocess.Popen(
+        [TRAINER, "--config", small_config, "run.dir=run"],
+        env=os.environ | fault_variables(held_at(4)),
+        stdout=terminal,
+        preexec_fn=lambda: signal.signal(signal.SIGHUP, inherited_handler),
+    ) as job:
         os.close(terminal)
         while not reached(4)() and job.poll() is None:
             if select.select([ours], [], [], 0.1)[0]:
@@ -81,8 +86,19 @@ def test_a_terminal_that_closes_stops_the_run_in_good_order(small_config):
         os.close(ours)
         [rank] = [child for child in psutil.Process(job.pid).children(True) if is_rank(child)]
         rank.send_signal(signal.SIGHUP)
+        job.send_signal(signal.SIGHUP)
         release()
-    assert job.returncode == 75 and saved_steps() == [3]
+    return job.returncode
+
+
+def test_a_terminal_that_closes_stops_the_run_in_good_order(small_config):
+    assert close_the_terminal_in_step_4(small_config, signal.SIG_DFL) == 75
+    assert saved_steps() == [3]
+
+
+def test_a_run_under_nohup_outlasts_its_terminal(small_config, unbroken):
+    assert close_the_terminal_in_step_4(small_config, signal.SIG_IGN) == 0
+    assert_same_curve("run", unbroken)
 
 
 def test_a_rival_is_refused_and_a_kill_in_mid_save_loses_only_that_save(start, train, unbroken, capsys):
