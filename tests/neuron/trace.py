@@ -40,7 +40,6 @@ from trainer.backends.neuron.groups import NeuronGroups
 from trainer.backends.neuron.pipeline import NeuronPipeline
 from trainer.checkpoint.saver import Saver
 from trainer.distributed import cpu_group
-from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.loop import open_model, precompile, train
 from trainer.loop.train_step import TrainStep
 from trainer.loop.training_loop import TrainingLoop
@@ -124,7 +123,6 @@ def act_alone():
     )
     cpu_group.CpuGroup.__init__ = lambda group, timeout: vars(group).update(rank=0, size=1)
     cpu_group.CpuGroup.start_sum = lambda group, values: lambda: [value * WORLD for value in values]
-    NeuronGroups.lockstep = LockstepGroup(0, 1)
     xr.global_ordinal = lambda: RANK
     xr.world_size = xr.global_device_count = lambda: WORLD
 

@@ -71,10 +71,11 @@ def test_a_pipeline_skips_a_step_and_stops_inside_another_and_resumes_exactly(st
     settings += ["train.precision=bf16"]
     nan = {"nan_activations": {"steps": [2], "rank": 3}}
     start(*settings, "run.dir=whole", faults=nan).expect(0)
-    stop = {"stop_inside": {"step": 4, "after": 5, "rank": 2}, "record_micro_batches": {"folder": "."}}
+    stop = {"stop_inside": {"step": 4, "after": 5}, "record_micro_batches": {"folder": "."}}
     assert "Dropped the unfinished step 4" in start(*settings, faults=nan | stop).expect(75)
-    passes = {path.read_text().split().count("4") for path in Path().glob("micro-batches-*")}
-    assert len(passes) == 1 and 5 <= passes.pop() <= 14 and saved_steps() == [3]
+    passes = [Path(f"micro-batches-{rank}").read_text().split().count("4") for rank in range(4)]
+    first_stages, last_stages = passes[:2], passes[2:]  # Of the two pipelines, which need not be equally far.
+    assert first_stages == last_stages and 5 <= max(passes) <= 14 and saved_steps() == [3]
     start(*settings).expect(0)
     assert [record["step"] for record in metrics() if record.get("skipped")] == [2]
     assert_same_curve("run", "whole", tolerance=0)

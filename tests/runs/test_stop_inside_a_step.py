@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.command import STOPPING, reached, release
-from tests.support.small import assert_same_curve, saved_steps, stored_tensors
+from tests.support.small import assert_same_curve, learnable_tokens, saved_steps, stored_tensors, write_tokens
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("forked")]
 LONG_STEPS = [
@@ -57,3 +57,56 @@ def test_sharded_ranks_stop_within_a_micro_batch_of_the_one_that_was_signalled(s
     planted = {"record_micro_batches": {"folder": str(tmp_path)}, "stop_inside": {"step": 2, "after": 5, "rank": 1}}
     start(*settings, faults=planted).expect(75)
     assert micro_batches_of(2) in ([5, 5], [6, 6]) and saved_steps() == [1]
+
+
+def begun_by(rank, step):
+    path = Path(f"micro-batches-{rank}")
+    return path.read_text().split().count(str(step)) if path.exists() else 0
+
+
+def stop_and_release(job):
+    job.process.send_signal(signal.SIGTERM)
+    job.wait_for(STOPPING)
+    release()
+    job.expect(75)
+
+
+KEEPING_WEIGHTS = ["parallel.procs_per_node=2", "parallel.keep_gathered=true"]
+TWO_PIPELINES = ["parallel.procs_per_node=4", "parallel.pp=2"]
+TWENTY_EACH = ["train.global_batch_size=40", "train.micro_batch_size=1", "train.max_steps=3"]
+
+
+@pytest.mark.parametrize("layout", [KEEPING_WEIGHTS, TWO_PIPELINES], ids=["keep_gathered", "pipeline"])
+def test_a_shard_that_is_far_behind_stops_where_it_is_if_the_weights_are_gathered_once(start, layout):
+    """Rank 0 is held in its 15th micro-batch, and rank 1 in its 3rd. In a pipeline, both have the first stage."""
+    start(*TWENTY_EACH, *layout, "run.dir=whole").expect(0)
+    held = {"wait_inside_each": {"step": 2, "after": [15, 3], "folder": "."}, "record_micro_batches": {"folder": "."}}
+    job = start(*TWENTY_EACH, *layout, faults=held)
+    stop_and_release(job.wait_for(lambda: (begun_by(0, step=2), begun_by(1, step=2)) == (15, 3)))
+    assert begun_by(1, step=2) in (3, 4)  # A pipeline's next stage may have begun to receive one more.
+    assert saved_steps() == [1]
+
+    start(*TWENTY_EACH, *layout).expect(0)
+    assert_same_curve("run", "whole", tolerance=0)
+
+
+@pytest.mark.parametrize("layout", [KEEPING_WEIGHTS, TWO_PIPELINES], ids=["keep_gathered", "pipeline"])
+def test_a_shard_catches_up_with_one_that_has_begun_to_sum_the_gradients(start, layout):
+    held = {"record_micro_batches": {"folder": "."}, "wait_inside": {"step": 2, "after": 3, "folder": ".", "rank": 1}}
+    job = start(*TWENTY_EACH, *layout, faults=held)
+    stop_and_release(job.wait_for(lambda: reached(2)() and begun_by(0, step=2) == 20))
+    assert (begun_by(1, step=2), saved_steps()) == (20, [2])
+
+
+@pytest.mark.parametrize("layout", [KEEPING_WEIGHTS, TWO_PIPELINES], ids=["keep_gathered", "pipeline"])
+def test_a_shard_that_is_far_behind_in_an_evaluation_stops_where_it_is(start, layout, tmp_path):
+    held_out = write_tokens(tmp_path / "held-out", learnable_tokens(16 * 200, seed=2))
+    settings = [*layout, f"data.val_path={held_out}", "train.micro_batch_size=1", "eval.every_steps=2"]
+    job = start(*settings, faults={"wait_in_evaluation": {"after": 3, "folder": ".", "rank": 1}})
+
+    def evaluated_by(rank):
+        return len(Path(f"evaluated-{rank}").read_text())
+
+    stop_and_release(job.wait_for(lambda: reached(0)() and evaluated_by(0) > 10))
+    assert evaluated_by(1) in (3, 4)
+    assert saved_steps() == [2]

@@ -27,7 +27,7 @@ def test_keeping_the_gathered_weights_saves_collectives_and_changes_no_number(st
     train("run.dir=alone", *settings)
     pass_through(start, ["tp=1", "keep_gathered=true"], *settings)
     keeping = [*settings, "parallel.procs_per_node=4", "parallel.keep_gathered=true", "parallel.tp=2"]
-    start(*keeping, faults={"stop_inside": {"step": 6, "after": 2, "rank": 1}}).expect(75)
+    start(*keeping, faults={"stop_inside": {"step": 6, "after": 2}}).expect(75)
     start(*keeping, "train.precision=fp32", "parallel.replicas=2").expect(0)
     assert_same_curve("run", "alone")
 

@@ -134,6 +134,30 @@ def wait_inside(step, after, folder, rank=None):
     before_micro_batch(lambda *place: place == (step, after - 1) and _is_rank(rank) and _hold(step, folder))
 
 
+def wait_inside_each(step, after, folder):
+    """As `wait_inside`, with a number in `after` for each of the first ranks."""
+    for rank, number in enumerate(after):
+        wait_inside(step, number, folder, rank)
+
+
+def wait_in_evaluation(after, folder, rank):
+    """Holds the rank in an evaluation's forward pass number `after`, between the files reached-0 and go-0.
+
+    Every rank counts those passes in a file of its own.
+    """
+    passes = itertools.count(1)
+
+    def count_and_wait(*_, **__):
+        if torch.is_grad_enabled():
+            return
+        with Path(folder, f"evaluated-{os.environ['RANK']}").open("a") as stream:
+            stream.write(".")
+        if next(passes) == after and _is_rank(rank):
+            _hold(0, folder)
+
+    before(Llama, "forward", count_and_wait)
+
+
 def record_micro_batches(folder):
     """Appends each micro-batch's step to a file of this rank."""
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from trainer.distributed.cpu_group import CpuGroup
-from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.job import Job
 from trainer.job.workload import Workload
 from trainer.util.stopwatch import Stopwatch
@@ -25,18 +24,14 @@ class RankGroups(ABC):
     All ranks make theirs together, once. They are the same in every phase, and outlast a rollback.
     """
 
-    dp_rank: int
+    dp_rank: int  # The number of this rank's copy of the model.
+    replica: int  # Replicas meet only in the update, so they can drift apart within a step.
 
     def __init__(self, job: Job, device: torch.device) -> None:
         """Joins the CPU group. The default process group must exist."""
         self.layout = job.layout
         self.device = device
         self.cpu_group = CpuGroup(collective_timeout(job))
-
-    @property
-    @abstractmethod
-    def lockstep(self) -> LockstepGroup:
-        """The ranks that share collectives with this one inside a micro-batch."""
 
     @abstractmethod
     def build_backend(self, workload: Workload, clock: Stopwatch) -> "Backend":

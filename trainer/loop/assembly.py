@@ -48,8 +48,13 @@ def run_steps(run: OpenRun, model: LoadedModel, callbacks: list[Callback], rank:
     steps = _steps_of_start(run)
     rank.link.report(began_after=job_began_after(run), saved_step=progress.step, owns_run=True)
     is_first_start = progress.step == 0 and not rank.cpu_group.on_first(run.folder.has_metrics)
-    timeout = collective_timeout(run.job)
-    stop = StopAgreement(rank.cpu_group, rank.groups.lockstep, lambda: rank.link.stop_requested, timeout)
+    stop = StopAgreement(
+        rank.cpu_group,
+        lambda: rank.link.stop_requested,
+        collective_timeout(run.job),
+        model_copy=rank.groups.dp_rank,
+        replica=rank.groups.replica,
+    )
     deadline = _make_deadline_watch(run, rank)
 
     with deadline.watching(), _loggers(run, rank, progress, steps) as publish:

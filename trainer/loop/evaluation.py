@@ -1,7 +1,6 @@
 """Scores the held-out sources and the tasks, during a run."""
 
 import functools
-import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -137,9 +136,15 @@ class Evaluator:
         return scores
 
     def _add_losses(self, parcels: Iterable[Iterator[MicroBatch]], sums: LossSums) -> None:
-        # After a signal the save comes first: the platform may be counting seconds.
-        until_a_stop = (itertools.takewhile(lambda _: self.stop.may_begin(), parcel) for parcel in parcels)
-        self.train_step.evaluate(until_a_stop, sums)
+        self.train_step.evaluate(map(self._until_a_stop, parcels), sums)
+
+    def _until_a_stop(self, parcel: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
+        """After a signal the save comes first: the platform may be counting seconds."""
+        gathers_once = self.train_step.backend.runner.workload.gathers_once_a_step  # Here, once for each parcel.
+        for number, micro_batch in enumerate(parcel):
+            if not self.stop.may_begin(copies_meet=number == 0 or not gathers_once):
+                return
+            yield micro_batch
 
     @functools.cached_property
     def _feed(self) -> HeldOutFeed:

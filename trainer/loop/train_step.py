@@ -44,7 +44,8 @@ class StepGate:
     def begin_step(self, micro_batches: int) -> None:
         pass
 
-    def may_begin_micro_batch(self) -> bool:
+    def may_begin_micro_batch(self, copies_meet: bool) -> bool:
+        """`copies_meet` says whether FSDP gathers the weights or sums the gradients in this micro-batch."""
         return True
 
     def may_update(self) -> bool:
@@ -122,6 +123,7 @@ class TrainStep:
         otherwise begin the update, and commit the others to a long step in spite of a stop.
         """
         micro_batches = len(batch.tokens)
+        gathers_once = self.backend.runner.workload.gathers_once_a_step
         wait_for_vote = None
 
         def start_vote() -> Callable[[], list[float]]:
@@ -130,9 +132,11 @@ class TrainStep:
 
         def may_begin(number: int) -> bool:
             nonlocal wait_for_vote
-            if not gate.may_begin_micro_batch():
+            is_last = number + 1 == micro_batches
+            copies_meet = number == 0 or is_last or not gathers_once
+            if not gate.may_begin_micro_batch(copies_meet):
                 return False
-            if number + 1 == micro_batches:
+            if is_last:
                 wait_for_vote = start_vote()
             return True
 

@@ -193,8 +193,8 @@ class _Gate(StepGate):
     def begin_step(self, micro_batches: int) -> None:
         self.stop.expect_update(micro_batches)
 
-    def may_begin_micro_batch(self) -> bool:
-        return self.stop.may_begin()
+    def may_begin_micro_batch(self, copies_meet: bool) -> bool:
+        return self.stop.may_begin(copies_meet=copies_meet)
 
     def may_update(self) -> bool:
         return self.stop.may_begin(update=True)

@@ -9,7 +9,6 @@ from trainer.backends.native.backend import NativeBackend
 from trainer.backends.native.context import Context
 from trainer.backends.native.device import join, set_timeout
 from trainer.distributed.cpu_group import silent_stdout
-from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.job import Job
 from trainer.job.layout import Layout
 from trainer.job.workload import Workload
@@ -34,11 +33,6 @@ class NativeGroups(RankGroups):
         self.dp_rank = rank_in_stage // (layout.cp * layout.tp)
         self.tp_rank = rank_in_stage % layout.tp
         self.replica, self.shard_rank = divmod(rank_in_stage // layout.tp, layout.shards)
-
-    @property
-    def lockstep(self) -> LockstepGroup:
-        """This rank's replica. Replicas meet only in the update, so they can drift apart."""
-        return LockstepGroup(self.replica, self.layout.world_size // self.layout.replicas)
 
     def build_backend(self, workload: Workload, clock: Stopwatch) -> NativeBackend:
         return NativeBackend(self, workload)

@@ -14,7 +14,6 @@ from neuronx_distributed.parallel_layers import parallel_state
 from trainer.backends.groups import RankGroups, collective_timeout
 from trainer.backends.neuron.backend import NeuronBackend
 from trainer.backends.neuron.exchange import own_group
-from trainer.distributed.stop_agreement import LockstepGroup
 from trainer.errors import InputError, TrainerError
 from trainer.job import Job
 from trainer.job.workload import Workload
@@ -43,17 +42,13 @@ class NeuronGroups(RankGroups):
         parallel_state.initialize_kv_group(layout.kv_copies)
         # Asked of NxD, never computed: its groups are not always consecutive ranks.
         self.dp_rank = parallel_state.get_data_parallel_rank()
+        self.replica = self.dp_rank  # Under ZeRO-1, each copy of the model has all of its weights.
         self.tp_rank = parallel_state.get_tensor_model_parallel_rank()
         self.pp_rank = parallel_state.get_pipeline_model_parallel_rank()
         self.tp_groups = parallel_state.get_tensor_model_parallel_replica_groups()
         self.pp_groups = parallel_state.get_pipeline_model_parallel_replica_groups()
         self.kv_groups = parallel_state.get_kv_shared_replica_groups()
         self.head_rank = head_rank(dist.get_rank(), self.tp_groups, self.kv_groups)
-
-    @property
-    def lockstep(self) -> LockstepGroup:
-        """This rank's copy of the model. ZeRO-1's replicas meet only in the update, so they can drift apart."""
-        return LockstepGroup(self.dp_rank, self.layout.tp * self.layout.pp)
 
     def head_ranks(self) -> list[int]:
         """Returns the `head_rank` of each member of this rank's tensor-parallel group, in the group's order."""
