@@ -64,6 +64,10 @@ def begun_by(rank, step):
     return path.read_text().split().count(str(step)) if path.exists() else 0
 
 
+def evaluated_by(rank):
+    return len(Path(f"evaluated-{rank}").read_text())
+
+
 def stop_and_release(job):
     job.process.send_signal(signal.SIGTERM)
     job.wait_for(STOPPING)
@@ -103,10 +107,19 @@ def test_a_shard_that_is_far_behind_in_an_evaluation_stops_where_it_is(start, la
     held_out = write_tokens(tmp_path / "held-out", learnable_tokens(16 * 200, seed=2))
     settings = [*layout, f"data.val_path={held_out}", "train.micro_batch_size=1", "eval.every_steps=2"]
     job = start(*settings, faults={"wait_in_evaluation": {"after": 3, "folder": ".", "rank": 1}})
-
-    def evaluated_by(rank):
-        return len(Path(f"evaluated-{rank}").read_text())
-
     stop_and_release(job.wait_for(lambda: reached(0)() and evaluated_by(0) > 10))
     assert evaluated_by(1) in (3, 4)
     assert saved_steps() == [2]
+
+
+def test_no_shard_begins_a_parcel_from_s3_that_a_slow_one_would_have_to_reach(start, s3, tmp_path):
+    """Rank 1 is held early in the third parcel. By then the readers are ahead, so the data holds no rank back."""
+    held_out = write_tokens(tmp_path / "held-out", learnable_tokens(16 * 100, seed=2))
+    for suffix in ("bin", "idx"):
+        s3.put(f"held-out.{suffix}", Path(f"{held_out}.{suffix}").read_bytes())
+    settings = [*KEEPING_WEIGHTS, f"data.val_path={s3.url}/held-out", "train.micro_batch_size=1", "eval.every_steps=2"]
+    planted = {"small_parcels": {"samples": 8}, "slow_rank": {"rank": 1, "seconds": 0.02}}
+    planted |= {"wait_in_evaluation": {"after": 18, "folder": ".", "rank": 1}}
+    job = start(*settings, faults=planted).wait_for(lambda: reached(0)() and evaluated_by(0) >= 24)
+    stop_and_release(job)
+    assert (evaluated_by(0), evaluated_by(1), saved_steps()) == (24, 18, [2])

@@ -140,6 +140,10 @@ def wait_inside_each(step, after, folder):
         wait_inside(step, number, folder, rank)
 
 
+def small_parcels(samples):
+    held_out_feed._MOST_SAMPLES_IN_A_PARCEL = samples
+
+
 def wait_in_evaluation(after, folder, rank):
     """Holds the rank in an evaluation's forward pass number `after`, between the files reached-0 and go-0.
 

@@ -3,7 +3,7 @@
 All ranks go through the same sequence of micro-batches and updates. Ranks that share a collective must all reach it,
 or some would wait for ever. Three kinds of group share them:
 
-- The ranks of one copy of the model share every micro-batch.
+- A copy of the model is the tp x cp x pp ranks that work on the same samples. They share every micro-batch.
 - The copies in one replica share the micro-batches in which FSDP gathers the weights or sums the gradients.
 - All ranks share the updates.
 
@@ -135,7 +135,10 @@ class _Place(NamedTuple):
 
 
 def _limits(places: list[_Place]) -> dict[int, int]:
-    """Returns how far each copy of the model has to run: through all that it shares with a rank that has begun it."""
+    """Returns how far each copy of the model has to run.
+
+    That is as far as its furthest rank, and through any meeting of its replica or any update that a rank has begun.
+    """
     last_update = max(place.last_update for place in places)
     next_update = max(place.next_update for place in places)
     last_meetings: dict[int, int] = defaultdict(int)  # By replica.

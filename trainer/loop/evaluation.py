@@ -140,7 +140,8 @@ class Evaluator:
 
     def _until_a_stop(self, parcel: Iterator[MicroBatch]) -> Iterator[MicroBatch]:
         """After a signal the save comes first: the platform may be counting seconds."""
-        gathers_once = self.train_step.backend.runner.workload.gathers_once_a_step  # Here, once for each parcel.
+        # An evaluation frees the weights after each parcel, so each parcel's first micro-batch gathers them again.
+        gathers_once = self.train_step.backend.runner.workload.gathers_once_a_step
         for number, micro_batch in enumerate(parcel):
             if not self.stop.may_begin(copies_meet=number == 0 or not gathers_once):
                 return

@@ -45,7 +45,7 @@ class StepGate:
         pass
 
     def may_begin_micro_batch(self, copies_meet: bool) -> bool:
-        """`copies_meet` says whether FSDP gathers the weights or sums the gradients in this micro-batch."""
+        """`copies_meet` says whether the copies of the model in a replica may share a collective in it."""
         return True
 
     def may_update(self) -> bool:
@@ -154,6 +154,8 @@ class TrainStep:
         """
         for micro_batches in parcels:
             self._add_losses(micro_batches, sums)
+            # A rank that began to gather the next parcel's weights would commit slower ones to the rest of this one.
+            self.groups.cpu_group.barrier()
         self.groups.cpu_group.sum_in_place(sums.values)
 
     @torch.no_grad()
