@@ -23,6 +23,7 @@ def first_warning(tracker, settings, monkeypatch):
     started = tracker(Config().updated({"run.dir": "run"} | settings), Curve("id", "id", replaces=[]), None)
     wait_until(lambda: warnings)
     started.close("FINISHED")
+    started._thread.join(60)  # Its last try would otherwise find the server gone, and warn into the next test.
     return warnings[0]
 
 
